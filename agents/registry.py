@@ -17,6 +17,12 @@ AGENTS = {
     "ppo": "rollhouse.agents.ppo.agent:PPO",
     "bc": "rollhouse.agents.bc.agent:BC",
     "llarp": "rollhouse.agents.llarp.agent:LLaRP",
+    "ppo-lag": "rollhouse.agents.ppo.lagrangian:PPOLagrangian",
+    "safedreamer": "rollhouse.agents.safedreamer.agent:SafeDreamer",
+    "hasac": "rollhouse.agents.hasac.agent:HASAC",
+    "mazero": "rollhouse.agents.mazero.agent:MAZero",
+    "fedsarsa": "rollhouse.agents.fedsarsa.agent:FedSARSA",
+    "motif": "rollhouse.agents.motif.agent:Motif",
 }
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"

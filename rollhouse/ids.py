@@ -1,29 +1,53 @@
 """The ids of the native envs. Entry points are strings, so registering imports nothing heavy."""
 
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+
+class Native(NamedTuple):
+    batched: str  # the class, below `rollhouse.envs`
+    max_episode_steps: int | None  # what Gymnasium's spec says; a test holds it equal to the env's own
+    kwargs: dict[str, Any] = {}
+    reward_threshold: float | None = None
+
+    @property
+    def reference(self) -> str:
+        return f"rollhouse.envs.{self.batched}"
+
+
 NATIVE_ENVS = {
-    "LangRearrange-v0": "rollhouse.envs.rearrange.env:LangRearrange",
-    "rollhouse/CartPole-v1": "rollhouse.envs.classic.cartpole:CartPole",
-    "rollhouse/Pendulum-v1": "rollhouse.envs.classic.pendulum:Pendulum",
-}
-# What Gymnasium's specs say of each. A test holds the limits equal to the envs' own.
-_SPECS: dict[str, dict[str, Any]] = {
-    "LangRearrange-v0": {"max_episode_steps": 32},
-    "rollhouse/CartPole-v1": {"max_episode_steps": 500, "reward_threshold": 475.0},
-    "rollhouse/Pendulum-v1": {"max_episode_steps": 200},
+    "LangRearrange-v0": Native("rearrange.env:LangRearrange", 32),
+    "rollhouse/CartPole-v1": Native("classic.cartpole:CartPole", 500, reward_threshold=475.0),
+    "rollhouse/Pendulum-v1": Native("classic.pendulum:Pendulum", 200),
+    "rollhouse/MatrixGame-v0": Native("teams.matrix_game:MatrixGame", 1),
+    "rollhouse/Spread-v0": Native("teams.spread:Spread", 25),
+    "rollhouse/Reference-v0": Native("teams.reference:Reference", 25),
+    "rollhouse/SpeakerListener-v0": Native("teams.speaker_listener:SpeakerListener", 25),
+    "rollhouse/Skirmish-v0": Native("teams.skirmish:Skirmish", 100),
+    **{
+        f"rollhouse/Safe{robot}{task}{level}-v0": Native(
+            "safe.env:SafeNavigation", 1000, {"robot": robot.lower(), "task": task.lower(), "level": level}
+        )
+        for robot, task, level in product(("Point", "Car"), ("Goal", "Button", "Push"), (1, 2))
+    },
+    "rollhouse/Corridor-v0": Native("corridor:Corridor", 80),
+    "rollhouse/Orbit-v0": Native("marginal.orbit:Orbit", 1000),
+    "rollhouse/LinearCliff-v0": Native("marginal.linear_cliff:LinearCliff", 1000),
+    "rollhouse/RandomMDP-v0": Native("federated.random_mdp:RandomMDP", 1000),
+    "rollhouse/ContinuousMDP-v0": Native("federated.continuous_mdp:ContinuousMDP", 1000),
 }
 
 
 def register_ids() -> None:
-    for env_id, batched in NATIVE_ENVS.items():
+    for env_id, native in NATIVE_ENVS.items():
         if env_id not in gym.registry:
             gym.register(
                 env_id,
                 entry_point="rollhouse.envs.export.gymnasium:make_single",
                 vector_entry_point="rollhouse.envs.export.gymnasium:make_vector",
-                kwargs={"batched": batched},
-                **_SPECS[env_id],
+                kwargs={"batched": native.reference, **native.kwargs},
+                max_episode_steps=native.max_episode_steps,
+                reward_threshold=native.reward_threshold,
             )

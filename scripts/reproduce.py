@@ -13,28 +13,32 @@ import tyro
 from rollhouse.errors import InputError, unknown_name
 
 ROOT = Path(__file__).resolve().parent.parent
-NAMES = ("language-rearrangement", "llarp")
+NAMES = (
+    *("language-rearrangement", "llarp", "hasac", "mazero", "safedreamer"),
+    *("motif", "llmbar", "sycophancy", "gva", "fedsarsa", "ef21w"),
+)
 FORMAT_VERSION = 1
 
 
 def reproduce(
-    name: Annotated[str, tyro.conf.arg(metavar="NAME")],
+    name: Annotated[str, tyro.conf.arg(metavar="NAME", help=f"One of: {', '.join(NAMES)}.")],
     /,
     seed: int = 0,
     out: Path | None = None,
     train: bool = False,
     only: tuple[str, ...] = (),
     runs: Path | None = None,
+    data: Path | None = None,
 ) -> None:
     """Run one experiment and judge its claims.
 
     Args:
-        name: language-rearrangement or llarp.
         seed: Seeds training and evaluation.
         out: By default, results/NAME.json.
         train: Train the policies, instead of evaluating the shipped ones. Stopped training is resumed.
         only: Measure only these rows, and keep the others' committed figures.
         runs: Where to keep trained runs; by default, runs/NAME-seed-N.
+        data: The folder of outside data, for an experiment that needs some.
     """
     import torch
     from benchmarks.harness import hardware, versions
@@ -51,7 +55,7 @@ def reproduce(
     experiment = import_module(f"experiments.{name.replace('-', '_')}")
 
     start = time.perf_counter()
-    result = experiment.run(Options(seed, train, runs or Path("runs", f"{name}-seed-{seed}"), only, stored))
+    result = experiment.run(Options(seed, train, runs or Path("runs", f"{name}-seed-{seed}"), only, stored, data))
     result = {"format_version": FORMAT_VERSION, **result, "name": name, "claim": result["name"], "seed": seed}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     result |= {"seconds": time.perf_counter() - start, "hardware": hardware(device), "versions": versions()}

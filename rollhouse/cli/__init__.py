@@ -18,6 +18,9 @@ COMMANDS = {
     "report": "Write an HTML page about one or more runs.",
     "play": "Play an env from the keyboard.",
     "record": "Write a policy's episodes as a Minari dataset.",
+    "fit": "Fit a world model to an env's episodes.",
+    "motif": "Run one of Motif's steps: collect, annotate or fit.",
+    "judge": "Test a language model as a judge: check or audit.",
 }
 
 

@@ -16,7 +16,7 @@ def show() -> None:
 
     runs = {name: Run(path).settings for name, path in pretrained_runs().items()}
     sections = {
-        "Envs": {name: _summary(resolve(reference)) for name, reference in NATIVE_ENVS.items()}
+        "Envs": {name: _summary(resolve(native.reference)) for name, native in NATIVE_ENVS.items()}
         | {"ID, module:Name, pettingzoo:MODULE": "Any Gymnasium env, batched env or PettingZoo parallel env."},
         "Agents": {name: _summary(agent_class(name)) for name in AGENTS},
         "Presets": {name: ", ".join(presets(name)) for name in AGENTS},

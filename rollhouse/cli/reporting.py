@@ -1,21 +1,25 @@
 """Gathers what a report shows: each run's logs, a fresh evaluation of its policy, and clips of a few episodes."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollhouse.agents.evaluation import prepare
+from rollhouse.agents.registry import agent_class
+from rollhouse.engine.agent import Agent
 from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes, spread_tasks, summarise
 from rollhouse.errors import InputError, RollhouseError
 from rollhouse.runs.config import merge_env_kwargs
 from rollhouse.runs.directory import Run
 from rollhouse.runs.progress import Progress
 from rollhouse.runs.report.clips import choose, record
-from rollhouse.runs.report.content import Group, Record
+from rollhouse.runs.report.content import Exhibit, Group, Record
 from rollhouse.runs.report.curves import is_number
 from rollhouse.runs.report.grouping import by_config
 
 MOST_TASKS = 1000  # unless more are asked for: a training split can hold 150,000
 CLIP_BYTES = 5_000_000  # on the whole page
+EXHIBIT_ENVS = 8
 CLIPS, CLIPS_OF_TASKS = 3, 9  # different tasks deserve more, on a page about one config
 
 
@@ -41,6 +45,11 @@ def gather(
                 group.notes.append(failures[-1])
                 continue
             entry.summary = summarise(results)
+            if not group.exhibits:
+                try:
+                    group.exhibits = _exhibits(run, kwargs)
+                except Exception as error:
+                    group.notes.append(f"What {name} has learned could not be shown: {_cause(error)}")
             if clips != 0 and group.clips_from is None:
                 group.clips_from = name
                 chosen = choose(results, clips or (CLIPS_OF_TASKS if group.tasks and len(configs) == 1 else CLIPS))
@@ -61,6 +70,14 @@ def _evaluate(run: Run, kwargs: Mapping[str, Any], episodes: int | None, group: 
         with ProgressWatcher(count) as progress:
             tasks = spread_tasks(setup.env, count)
             return run_episodes(setup.env, setup.policy, count, watchers=[progress], tasks=tasks)
+
+
+def _exhibits(run: Run, kwargs: Mapping[str, Any]) -> list[Exhibit]:
+    agent = agent_class(run.settings["agent"])
+    if inspect.getattr_static(agent, "exhibits") is inspect.getattr_static(Agent, "exhibits"):
+        return []  # and no env is built for nothing
+    with prepare(run, env_kwargs=kwargs, episodes=EXHIBIT_ENVS) as setup:
+        return agent.exhibits(run.path, setup.policy, setup.env)
 
 
 def _film(run: Run, kwargs: Mapping[str, Any], episodes: Sequence[Episode], budget: int, group: Group) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -13,6 +14,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, prefixed, section, where_rows
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config as BaseConfig
+from rollhouse.runs.report.content import Exhibit
 
 
 @dataclass(slots=True)
@@ -112,6 +114,11 @@ class Agent(ABC):
             if not isinstance(space, cls.action_spaces):
                 supported = " or ".join(kind.__name__ for kind in cls.action_spaces)
                 raise InputError(f"{cls.__name__} takes {supported} actions, and the env has {type(space).__name__}")
+
+    @classmethod
+    def exhibits(cls, run: Path, policy: Any, env: BatchedEnv) -> list[Exhibit]:
+        """What the report shows of a run beyond its scores and curves. `env` is a small batch, not yet reset."""
+        return []
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         """Act while training. Runs without gradients, and must read no tensor's value if it is to be captured."""

@@ -24,6 +24,7 @@ class Options:
     runs: Path  # where trained runs are kept
     only: tuple[str, ...] = ()
     stored: Mapping[str, Any] = field(default_factory=dict)  # the committed result, for what is not measured again
+    data: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ def shown(figure: Mapping[str, Any], metric: str) -> str:
     numbers = (figure["mean"], *figure["ci"])
     if "success" in metric:
         return "{:.0f} ({:.0f}–{:.0f})".format(*(100 * number for number in numbers))
-    return "{:.1f} ({:.1f}–{:.1f})".format(*numbers)
+    form = ".1f" if abs(numbers[0]) >= 3 or not any(numbers) else ".3g"
+    return "{:{f}} ({:{f}} to {:{f}})".format(*numbers, f=form)
 
 
 def claims_table(result: Mapping[str, Any]) -> str:
@@ -101,7 +103,8 @@ def claims_table(result: Mapping[str, Any]) -> str:
     for part in [{**result, "name": result["claim"]}, *result["parts"]]:
         metric, target = part["metric"], part["target"]
         aims = [] if target is None else [f"{100 * target:.0f}" if "success" in metric else f"{target:g}"]
-        aims += [f"above {label}: {shown(figure, metric)}" for label, figure in part["baselines"].items()]
+        side = "above" if part["higher_is_better"] else "below"
+        aims += [f"{side} {label}: {shown(figure, metric)}" for label, figure in part["baselines"].items()]
         verdict = {True: "yes", False: "**no**", None: ""}[part["holds"]]
         rows.append([part["name"], metric, shown(part["method"], metric), "; ".join(aims), verdict])
     return markdown(["Claim", "Measure", "Result (95% interval)", "Aim", "Holds"], rows)

@@ -112,7 +112,7 @@ class _Fragile(gym.Wrapper):
 def outside(native, arguments, fuse):
     """A native env as an outside simulator, which raises while the file `fuse` exists."""
     arguments = {name: value for name, value in arguments.items() if name != "max_episode_steps"}
-    env = make_single(batched=NATIVE_ENVS.get(native, native), **arguments)
+    env = make_single(**(gym.spec(native).kwargs if native in NATIVE_ENVS else {"batched": native}) | arguments)
     return _Fragile(gym.wrappers.TimeLimit(env, 7), fuse)
 
 

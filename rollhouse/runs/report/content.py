@@ -1,7 +1,11 @@
 """What a report shows, as plain data. Every string here may be a user's text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,17 @@ class Clip:
     split: str | None = None
 
 
+@dataclass(frozen=True)
+class Exhibit:
+    """What only one kind of agent can show of a run: a table, pictures, or both."""
+
+    title: str
+    caption: str
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    pictures: Sequence[NDArray[np.uint8]] = ()  # RGB
+
+
 @dataclass
 class Record:
     """One run."""
@@ -45,4 +60,5 @@ class Group:
     tasks: int | None = None  # how many tasks that env has, if they are a finite set
     clips: list[Clip] = field(default_factory=list)
     clips_from: str | None = None  # the name of the record that the clips show
+    exhibits: list[Exhibit] = field(default_factory=list)  # of the first record that could be evaluated
     notes: list[str] = field(default_factory=list)  # what is missing from the page, and why

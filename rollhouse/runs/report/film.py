@@ -49,7 +49,11 @@ def encode(view: NDArray[np.uint8] | str) -> str:
         return _ESCAPE_CODE.sub("", view)
     picture = Image.fromarray(np.ascontiguousarray(view))
     picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-    file = io.BytesIO()
     # Lossy blocks would show in a small picture, which the page enlarges.
-    picture.save(file, "WEBP", quality=75, lossless=max(picture.size) <= 128, method=2)
+    return data_uri(picture, lossless=max(picture.size) <= 128)
+
+
+def data_uri(picture: Image.Image, lossless: bool) -> str:
+    file = io.BytesIO()
+    picture.save(file, "WEBP", quality=75, lossless=lossless, method=2)
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from importlib import resources
 
 import jinja2
+from PIL import Image
 
 from rollhouse import __version__
 from rollhouse.runs.report import formats, tables
 from rollhouse.runs.report.charts import charts
 from rollhouse.runs.report.content import Clip, Group
+from rollhouse.runs.report.film import data_uri
 
 
 def render(groups: Sequence[Group]) -> str:
@@ -28,6 +30,7 @@ def render(groups: Sequence[Group]) -> str:
         "duration": formats.duration,
         "setting": formats.setting,
         "player_data": _player_data,
+        "picture_uri": lambda pixels: data_uri(Image.fromarray(pixels), lossless=True),
     }
     script = _asset("page.js")
     learning_curves, other_charts = charts(groups)

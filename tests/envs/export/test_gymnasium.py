@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from native_ids import SINGLE_AGENT_IDS
 from toy_envs import ORDERS, Corridor, Relay
 
 import rollhouse
 from rollhouse.envs.export import to_gymnasium, to_gymnasium_vector
 from rollhouse.errors import InputError
-from rollhouse.ids import NATIVE_ENVS
 
 CARTPOLE = "rollhouse/CartPole-v1"
 CORRIDOR = gym.envs.registration.EnvSpec(
@@ -47,7 +47,7 @@ def test_the_checker_only_dislikes_the_spaces_that_gymnasium_chose(name):
     assert all("Box" in message and "space" in message for message in checker_warnings(gym.make(f"rollhouse/{name}")))
 
 
-@pytest.mark.parametrize("env_id", NATIVE_ENVS)
+@pytest.mark.parametrize("env_id", SINGLE_AGENT_IDS)
 def test_specs_agree_with_the_batch_and_hold_only_json(env_id):
     env, batch = gym.make(env_id), rollhouse.make(env_id, num_envs=1, device="cpu", seed=3)
     assert env.spec.max_episode_steps == batch.max_episode_steps

@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from native_ids import ONE_ID_PER_CLASS
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -12,7 +13,6 @@ import rollhouse
 from rollhouse.envs.export import to_gymnasium, to_sb3
 from rollhouse.envs.wrappers import TextAsBytes
 from rollhouse.errors import InputError
-from rollhouse.ids import NATIVE_ENVS
 
 
 @pytest.mark.filterwarnings("ignore:We recommend you to use a symmetric")  # Pendulum's torques, as in Gymnasium
@@ -62,7 +62,7 @@ def test_a_space_that_starts_elsewhere_than_zero_is_refused():
         to_sb3(env)
 
 
-@pytest.mark.parametrize("env_id", NATIVE_ENVS)
+@pytest.mark.parametrize("env_id", ONE_ID_PER_CLASS)
 def test_sb3s_ppo_updates_on_every_native_env(env_id):
     envs = to_sb3(rollhouse.make(env_id, num_envs=4, device="cpu", max_episode_steps=32))
     envs = VecNormalize(VecMonitor(envs), norm_obs=False)

@@ -2,6 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from native_ids import ONE_ID_PER_CLASS
 from tianshou.algorithm import PPO
 from tianshou.algorithm.modelfree.reinforce import ProbabilisticActorPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory
@@ -14,7 +15,6 @@ import rollhouse
 from rollhouse.envs.export import to_gymnasium, to_tianshou
 from rollhouse.envs.wrappers import TextAsBytes
 from rollhouse.errors import InputError
-from rollhouse.ids import NATIVE_ENVS
 
 
 class Network(torch.nn.Module):
@@ -103,7 +103,7 @@ def test_tuple_observations_are_refused():
         to_tianshou(env)
 
 
-@pytest.mark.parametrize("env_id", NATIVE_ENVS)
+@pytest.mark.parametrize("env_id", ONE_ID_PER_CLASS)
 def test_tianshous_ppo_updates_on_every_native_env(env_id):
     envs = to_tianshou(rollhouse.make(env_id, num_envs=4, device="cpu", max_episode_steps=32))
     assert train_ppo(envs, steps=128, steps_per_update=64, repetitions=1).collect_episode >= 4
