@@ -132,6 +132,10 @@ class Agent(ABC):
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         """Learn from `rollout`, which began after `steps` env steps, and return scalars to log."""
 
+    def rank(self, summary: dict[str, Any]) -> list[float]:
+        """How good an evaluation is. The checkpoint whose list compares highest is kept as the best."""
+        return [summary.get("success_rate", 0.0), summary["return_mean"]]
+
     def state_dict(self) -> Tensors:
         """All that training needs to continue, apart from the policy."""
         state = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
