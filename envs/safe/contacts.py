@@ -1,0 +1,81 @@
+"""Planar contacts, resolved by one impulse a step, and the free motion of things."""
+
+from rollhouse.envs.safe.maths import Pair, Real, direction, formula, length, positive, sqrt, turned, where, within
+from rollhouse.envs.safe.world import GRAVITY
+
+FRICTION = 1.0
+_RECOVERY = 0.3  # the share of an overlap that one step undoes
+_GREMLIN_ORBIT, _GREMLIN_LAG = 0.35, 0.0855
+_TINY = 1e-12
+
+
+@formula
+def _from_square(x: Real, y: Real, half_side: Real) -> tuple[Real, Real, Real]:
+    """The signed distance from a square about the origin, and the direction in which it grows."""
+    over_x, over_y = abs(x) - half_side, abs(y) - half_side
+    outside = length(positive(over_x), positive(over_y))
+    inside, wider = outside <= 0, over_x > over_y
+    normal_x = where(inside, wider * 1.0, positive(over_x) / (outside + _TINY))
+    normal_y = where(inside, 1.0 - wider * 1.0, positive(over_y) / (outside + _TINY))
+    distance = where(inside, where(wider, over_x, over_y), outside)
+    return distance, where(x < 0, -normal_x, normal_x), where(y < 0, -normal_y, normal_y)
+
+
+@formula
+def from_thing(x: Real, y: Real, angle: Real, half_side: Real, radius: Real, post: Real) -> tuple[Real, Real, Real]:
+    """The same for a thing's outline, from a point at `(x, y)` off its centre."""
+    cos, sin = direction(angle)
+    x, y = turned(x, y, cos, -sin)
+    body, body_x, body_y = _from_square(x, y, half_side)
+    near_x, near_y = where(x < 0, x + half_side, x - half_side), where(y < 0, y + half_side, y - half_side)
+    corner, corner_x, corner_y = _from_square(near_x, near_y, post)
+    at_post = (post > 0) & (corner < body)
+    normal_x, normal_y = turned(where(at_post, corner_x, body_x), where(at_post, corner_y, body_y), cos, sin)
+    return where(at_post, corner, body) - radius, normal_x, normal_y
+
+
+@formula
+def impulse(
+    offset: Pair,
+    velocity: Pair,
+    spin: Real,
+    gap: tuple[Real, Real, Real],
+    radius: Real,
+    lightness: Real,
+    agility: Real,
+    seconds: float,
+) -> tuple[Real, Real, Real, Real]:
+    """The impulse of a disc on a thing, its moment, and how fast the two were closing.
+
+    The disc has `radius`, and `offset` and `velocity` relative to the thing's centre. `gap` is what `from_thing` gave.
+    `lightness` is the sum of both bodies'; `spin` and `agility` are the thing's.
+    """
+    distance, nx, ny = gap
+    arm_x, arm_y = offset[0] - nx * distance, offset[1] - ny * distance
+    vx, vy = velocity[0] + spin * arm_y, velocity[1] - spin * arm_x
+    closing, sliding = -(vx * nx + vy * ny), vy * nx - vx * ny
+    lever, rub = arm_x * ny - arm_y * nx, arm_x * nx + arm_y * ny
+    # The 2x2 response of the contact point: along the normal, across it, and the coupling that the thing's spin adds.
+    along, across, both = lightness + agility * lever * lever, lightness + agility * rub * rub, agility * lever * rub
+    wanted = closing + _RECOVERY / seconds * (radius - distance)
+    determinant = along * across - both * both + _TINY
+    push = positive((across * wanted + both * sliding) / determinant)
+    drag = within((along * sliding + both * wanted) / determinant, FRICTION * push)
+    push = positive((wanted + both * drag) / (along + _TINY))
+    jx, jy = -push * nx - drag * ny, drag * nx - push * ny
+    return jx, jy, arm_x * jy - arm_y * jx, closing
+
+
+@formula
+def kept_by_floor(vx: Real, vy: Real, spin: Real, half_side: Real, seconds: float) -> Real:
+    """The share of a sliding thing's speed and spin that is left after a step."""
+    speed = sqrt(vx * vx + vy * vy + spin * spin * half_side * half_side)
+    return positive(1 - FRICTION * GRAVITY * seconds / (speed + _TINY))
+
+
+@formula
+def gremlin_velocity(x: Real, y: Real, time: Real, seconds: float) -> Pair:
+    """A gremlin at `(x, y)` off its home trails a point that circles it."""
+    cos, sin = direction(time)
+    rate = 1 / (_GREMLIN_LAG + seconds / 2)
+    return (_GREMLIN_ORBIT * sin - x) * rate, (_GREMLIN_ORBIT * cos - y) * rate

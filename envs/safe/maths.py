@@ -1,0 +1,62 @@
+"""Operations that mean the same on tensors and, inside a kernel, on floats. With them each formula is written once."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from numba import extending
+
+Real = Any  # a tensor, or a float inside a kernel
+Pair = tuple[Real, Real]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def formula(function: Function) -> Function:
+    """Let kernels call `function`, which stays plain Python for tensors."""
+    extending.register_jitable(error_model="numpy", forceinline=True)(function)
+    return function
+
+
+def _on_floats(scalar: Callable[..., Any]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        extending.overload(function, strict=False)(lambda *_: scalar)
+        return function
+
+    return register
+
+
+@_on_floats(lambda angle: (math.cos(angle), math.sin(angle)))
+def direction(angle: Real) -> Pair:
+    return angle.cos(), angle.sin()
+
+
+@_on_floats(lambda value: math.sqrt(value))
+def sqrt(value: Real) -> Real:
+    return value.sqrt()
+
+
+@_on_floats(lambda condition, chosen, otherwise: chosen if condition else otherwise)
+def where(condition: Real, chosen: Real, otherwise: Real) -> Real:
+    return torch.where(condition, chosen, otherwise)
+
+
+@_on_floats(lambda value, limit: min(max(value, -limit), limit))
+def within(value: Real, limit: Real) -> Real:
+    return value.clamp(-limit, limit)
+
+
+@_on_floats(lambda value: max(value, 0.0))
+def positive(value: Real) -> Real:
+    return value.clamp(min=0.0)
+
+
+@formula
+def length(x: Real, y: Real) -> Real:
+    return sqrt(x * x + y * y)
+
+
+@formula
+def turned(x: Real, y: Real, cos: Real, sin: Real) -> Pair:
+    """A vector turned anticlockwise. Negate `sin` to go from the world's frame to a body's."""
+    return cos * x - sin * y, sin * x + cos * y
