@@ -1,0 +1,1 @@
+"""Cooperative tasks for teams of agents, as native batches."""

@@ -1,0 +1,153 @@
+"""`rollhouse/Spread-v0`: mpe2's `simple_spread_v4` as a batch."""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollhouse.engine.native import Outcome
+from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.envs.classic.drawing import INK, PIVOT, Canvas
+from rollhouse.envs.teams import particles
+from rollhouse.envs.teams.particles import DAMPING, MOVES, THRUST, TIME_STEP, ParticleWorld
+from rollhouse.errors import InputError
+
+RADIUS = 0.15
+STIFFNESS, MARGIN = 100.0, 0.001  # the contact force is STIFFNESS times a softplus of the overlap, this wide
+_FORCE_REACH = 2 * RADIUS + 40 * MARGIN  # beyond it the force is lost in float64's rounding
+_TINY = 1e-300  # agents at one point push in no direction
+
+Doubles = NDArray[np.float64]
+
+
+class Spread(ParticleWorld):
+    """`N` agents cover `N` landmarks without running into each other."""
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        device: str | torch.device = "cpu",
+        seed: int = 0,
+        max_episode_steps: int | None = None,
+        N: int = 3,
+        local_ratio: float = 0.5,
+        max_cycles: int | None = None,
+        continuous_actions: bool = False,
+    ) -> None:
+        super().__init__(num_envs, device, seed, max_episode_steps, max_cycles, continuous_actions)
+        if isinstance(N, bool) or not isinstance(N, int) or N < 1:
+            raise InputError(f"N must be a whole number from 1, not {N!r}")
+        self.local_ratio = particles.checked_ratio(local_ratio)
+        self.action_names = None if continuous_actions else MOVES
+        self.form_particles([f"agent_{agent}" for agent in range(N)], [6 * N] * N, [self.choices(len(MOVES))] * N)
+        self._apart = ~torch.eye(N, dtype=torch.bool, device=self.device)
+        agents = torch.arange(N, device=self.device)
+        self._others = agents[:-1] + (agents[:-1] >= agents[:, None])
+
+    def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
+        return particles.scatter(key, self._agent_count, self._agent_count)
+
+    def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
+        if on_host(actions):
+            arrays = _advance_kernel(*_arrays(state), actions.numpy(), self.local_ratio)
+            position, velocity, reward, never = map(torch.from_numpy, arrays)
+            return state | {"position": position, "velocity": velocity}, Outcome(reward, never)
+        towards = particles.offsets(state["position"], state["position"])
+        distance = towards.norm(dim=-1, keepdim=True)
+        overlap = MARGIN * torch.logaddexp(torch.zeros_like(distance), (2 * RADIUS - distance) / MARGIN)
+        contact = -STIFFNESS * (towards / distance.clamp(min=_TINY) * overlap).sum(2)
+        state = particles.integrate(state, particles.thrust(self.weights(actions, len(MOVES))) + contact)
+        position = state["position"]
+        uncovered = particles.offsets(position, state["landmarks"]).norm(dim=-1).amin(1).sum(-1, keepdim=True)
+        collisions = ((particles.offsets(position, position).norm(dim=-1) < 2 * RADIUS) & self._apart).sum(-1)
+        reward = (self.local_ratio - 1) * uncovered - self.local_ratio * collisions
+        return state, Outcome(reward.float(), torch.zeros_like(key, dtype=torch.bool))
+
+    def observe(self, state: Tensors) -> Tensor:
+        position = state["position"]
+        if on_host(position):
+            return torch.from_numpy(_observe_kernel(*_arrays(state)))
+        landmarks = particles.offsets(position, state["landmarks"]).flatten(2)
+        others = (position[:, self._others] - position.unsqueeze(2)).flatten(2)
+        silence = torch.zeros_like(others)  # mpe2 keeps room for messages that nobody here can send
+        return torch.cat([state["velocity"], position, landmarks, others, silence], -1).float()
+
+    def draw(self, canvas: Canvas, row: Tensors) -> None:
+        for x, y in row["position"].tolist():
+            canvas.disc((x, y), RADIUS, PIVOT)
+        for x, y in row["landmarks"].tolist():
+            canvas.line((x - 0.04, y), (x + 0.04, y), 0.08, INK)
+
+
+def _arrays(state: Tensors) -> tuple[Doubles, Doubles, Doubles]:
+    return state["position"].numpy(), state["velocity"].numpy(), state["landmarks"].numpy()
+
+
+@numba.njit(cache=True, inline="always")
+def _squared_distance(first: Doubles, second: Doubles, row: int, one: int, other: int) -> float:
+    return (first[row, one, 0] - second[row, other, 0]) ** 2 + (first[row, one, 1] - second[row, other, 1]) ** 2
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _advance_kernel(
+    position: Doubles, velocity: Doubles, landmarks: Doubles, actions: NDArray[Any], local_ratio: float
+) -> tuple[Doubles, Doubles, NDArray[np.float32], NDArray[np.bool_]]:
+    rows, agents, _ = position.shape
+    moved, speed, reward = np.empty(position.shape), np.empty(position.shape), np.empty((rows, agents), np.float32)
+    none, full = np.float32(0), np.float32(1)
+    for row in range(rows):
+        for agent in range(agents):
+            for axis in range(2):
+                back, forth = 2 * axis + 1, 2 * axis + 2
+                if actions.ndim == 2:
+                    push = np.float32((actions[row, agent] == forth) - (actions[row, agent] == back))
+                else:
+                    push = min(max(actions[row, agent, forth], none), full)
+                    push -= min(max(actions[row, agent, back], none), full)
+                moved[row, agent, axis] = position[row, agent, axis] + TIME_STEP * velocity[row, agent, axis]
+                speed[row, agent, axis] = (1 - DAMPING) * velocity[row, agent, axis] + TIME_STEP * THRUST * push
+        uncovered = 0.0
+        for landmark in range(agents):
+            nearest = np.inf
+            for agent in range(agents):
+                nearest = min(nearest, _squared_distance(moved, landmarks, row, agent, landmark))
+            uncovered += math.sqrt(nearest)
+        for agent in range(agents):
+            reward[row, agent] = (local_ratio - 1) * uncovered
+            for other in range(agent):
+                if _squared_distance(moved, moved, row, agent, other) < (2 * RADIUS) ** 2:
+                    reward[row, agent] -= local_ratio
+                    reward[row, other] -= local_ratio
+                squared = _squared_distance(position, position, row, agent, other)
+                if 0 < squared < _FORCE_REACH**2:
+                    distance = math.sqrt(squared)
+                    overlap = MARGIN * math.log1p(math.exp((2 * RADIUS - distance) / MARGIN))
+                    for axis in range(2):
+                        away = (position[row, agent, axis] - position[row, other, axis]) / distance
+                        speed[row, agent, axis] += TIME_STEP * STIFFNESS * overlap * away
+                        speed[row, other, axis] -= TIME_STEP * STIFFNESS * overlap * away
+    return moved, speed, reward, np.zeros(rows, np.bool_)
+
+
+@numba.njit(cache=True)
+def _observe_kernel(position: Doubles, velocity: Doubles, landmarks: Doubles) -> NDArray[np.float32]:
+    rows, agents, _ = position.shape
+    seen = np.zeros((rows, agents, 6 * agents), np.float32)
+    for row in range(rows):
+        for agent in range(agents):
+            x, y = position[row, agent, 0], position[row, agent, 1]
+            seen[row, agent, 0], seen[row, agent, 1] = velocity[row, agent, 0], velocity[row, agent, 1]
+            seen[row, agent, 2], seen[row, agent, 3] = x, y
+            at = 4 + 2 * agents
+            for other in range(agents):
+                seen[row, agent, 4 + 2 * other] = landmarks[row, other, 0] - x
+                seen[row, agent, 5 + 2 * other] = landmarks[row, other, 1] - y
+                if other != agent:
+                    seen[row, agent, at] = position[row, other, 0] - x
+                    seen[row, agent, at + 1] = position[row, other, 1] - y
+                    at += 2
+    return seen
