@@ -3,10 +3,13 @@
 from rollhouse.envs.safe.maths import Pair, Real, direction, formula, length, positive, sqrt, turned, where, within
 from rollhouse.envs.safe.world import GRAVITY
 
-FRICTION = 1.0
+_FRICTION = 1.0
+_GLANCING_FRICTION = 0.4  # on what can't turn. The real robot is turned aside and slips off; ours keeps its heading
+_SETTLING = 0.02  # seconds. MuJoCo's floor is soft, so the last of a thing's speed dies away
 _RECOVERY = 0.3  # the share of an overlap that one step undoes
 _GREMLIN_ORBIT, _GREMLIN_LAG = 0.35, 0.0855
 _TINY = 1e-12
+DISC_PER_SQUARE = 1.1  # against another loose thing, a square counts as a disc of this many half sides
 
 
 @formula
@@ -48,7 +51,7 @@ def impulse(
     """The impulse of a disc on a thing, its moment, and how fast the two were closing.
 
     The disc has `radius`, and `offset` and `velocity` relative to the thing's centre. `gap` is what `from_thing` gave.
-    `lightness` is the sum of both bodies'; `spin` and `agility` are the thing's.
+    `lightness` is the sum of both bodies'; `spin` and `agility` are the thing's. The disc keeps its own spin.
     """
     distance, nx, ny = gap
     arm_x, arm_y = offset[0] - nx * distance, offset[1] - ny * distance
@@ -60,7 +63,8 @@ def impulse(
     wanted = closing + _RECOVERY / seconds * (radius - distance)
     determinant = along * across - both * both + _TINY
     push = positive((across * wanted + both * sliding) / determinant)
-    drag = within((along * sliding + both * wanted) / determinant, FRICTION * push)
+    grip = where(agility > 0, _FRICTION * push, _GLANCING_FRICTION * push)
+    drag = within((along * sliding + both * wanted) / determinant, grip)
     push = positive((wanted + both * drag) / (along + _TINY))
     jx, jy = -push * nx - drag * ny, drag * nx - push * ny
     return jx, jy, arm_x * jy - arm_y * jx, closing
@@ -70,7 +74,8 @@ def impulse(
 def kept_by_floor(vx: Real, vy: Real, spin: Real, half_side: Real, seconds: float) -> Real:
     """The share of a sliding thing's speed and spin that is left after a step."""
     speed = sqrt(vx * vx + vy * vy + spin * spin * half_side * half_side)
-    return positive(1 - FRICTION * GRAVITY * seconds / (speed + _TINY))
+    sliding, settling = 1 - _FRICTION * GRAVITY * seconds / (speed + _TINY), _SETTLING / (_SETTLING + seconds)
+    return (speed > _TINY) * (settling + positive(sliding - settling))
 
 
 @formula

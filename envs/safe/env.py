@@ -1,55 +1,109 @@
-"""`rollhouse/Safe{Point,Car}{Goal,Button,Push}{1,2}-v0`."""
+"""`rollhouse/Safe{Point,Car}{Goal,Button,Push}{1,2}-v0`: planar twins of Safety-Gymnasium's navigation tasks."""
+
+from typing import Literal
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine.native import NativeEnv, Outcome
-from rollhouse.engine.tensors import Obs, Tensors
-from rollhouse.envs.safe import kernels
-from rollhouse.envs.safe.world import LIDAR_BINS, build_world
-from rollhouse.errors import InputError
+from rollhouse.engine.tensors import Obs, Tensors, on_host
+from rollhouse.envs.safe import dynamics, kernels, placement, sensors
+from rollhouse.envs.safe import world as w
+from rollhouse.envs.safe.camera import RESOLUTIONS, Camera
+from rollhouse.envs.safe.top_down import draw_plan
+from rollhouse.errors import InputError, unknown_name
 
 
 class SafeNavigation(NativeEnv):
-    """Reach one goal after another, and keep off what costs."""
+    """Reach goals, press buttons or push a box, and keep off what costs."""
 
     max_episode_steps = 1000
     has_cost = True
-    capturable = False
+    render_modes = ("rgb_array",)
 
     def __init__(
         self,
         num_envs: int = 1,
         device: str | torch.device = "cpu",
         seed: int = 0,
-        robot: str = "point",
-        task: str = "goal",
-        level: int = 1,
-        observation: str = "lidar",
+        robot: Literal["point", "car"] = "point",
+        task: Literal["goal", "button", "push"] = "goal",
+        level: Literal[1, 2] = 1,
+        observation: Literal["lidar", "camera", "both"] = "lidar",
         resolution: int = 64,
         max_episode_steps: int | None = None,
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps)
-        if (robot, task, level, observation) != ("point", "goal", 1, "lidar"):
-            raise InputError("only the Point robot's Goal task at level 1 with lidar exists so far")
-        self.world = build_world(robot, task, level)
-        self._constants = tuple(self.world)
-        lidar = self.world.lidars * LIDAR_BINS
-        low, high = np.float32([-np.inf] * 12 + [0] * lidar), np.float32([np.inf] * 12 + [1] * lidar)
-        self.observation_space = spaces.Box(low, high)
+        _check_arguments(robot, task, level, observation, resolution)
+        self._observation, self._world = observation, w.build_world(robot, task, level)
+        self._tensor_world = self._world.on(self.device)
+        self._camera = Camera(self._world, int(resolution), self.device)
+        self.render_fps = round(1 / self._world.seconds)
+
+        free, lidar = w.CAR_SENSORS if robot == "car" else w.POINT_SENSORS, self._world.lidars * w.LIDAR_BINS
+        low, high = np.array([(-np.inf, np.inf)] * free + [(0, 1)] * lidar, np.float32).T
+        vector, frames = spaces.Box(low, high), spaces.Box(0, 255, (resolution, resolution, 6), np.uint8)
+        self._vector_size = free + lidar
+        if observation == "both":
+            self.observation_space = spaces.Dict(camera=frames, lidar=vector)
+        else:
+            self.observation_space = frames if observation == "camera" else vector
         self.action_space = spaces.Box(-1.0, 1.0, (2,), np.float32)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
-        robot, things = map(torch.from_numpy, kernels.place(key.numpy(), *self._constants))
-        return {"robot": robot, "things": things}
+        if not on_host(key):
+            return dict(zip(("robot", "things"), placement.place(key, self._tensor_world), strict=True))
+        robot = np.zeros((len(key), w.CAR_COLUMNS if self._world.car else w.POINT_COLUMNS))
+        things = np.zeros((len(key), len(self._world.things), w.THING_COLUMNS))
+        kernels.place(key.numpy(), self._world, robot, things)
+        return {"robot": torch.from_numpy(robot), "things": torch.from_numpy(things)}
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
-        given = state["robot"], state["things"], actions.detach().float().contiguous(), key
-        arrays = kernels.advance(*(tensor.numpy() for tensor in given), *self._constants)
-        robot, things, reward, cost = map(torch.from_numpy, arrays)
+        robot, things, actions = state["robot"], state["things"], actions.detach().float()
+        if on_host(actions):
+            moved = robot.numpy().copy(), things.numpy().copy()
+            scores = np.empty(len(key), np.float32), np.empty(len(key), np.float32)
+            kernels.advance(*moved, np.ascontiguousarray(actions.numpy()), key.numpy(), self._world, *scores)
+            robot, things, reward, cost = map(torch.from_numpy, (*moved, *scores))
+        else:
+            robot, things, reward, cost = dynamics.advance(robot, things, actions, key, self._tensor_world)
         return {"robot": robot, "things": things}, Outcome(reward, torch.zeros_like(cost, dtype=torch.bool), cost)
 
     def observe(self, state: Tensors) -> Obs:
-        return torch.from_numpy(kernels.sense(state["robot"].numpy(), state["things"].numpy(), *self._constants))
+        robot, things = state["robot"], state["things"]
+        if self._observation == "lidar":
+            return self._sense(robot, things)
+        frames = self._camera.draw(robot, things)
+        return frames if self._observation == "camera" else {"camera": frames, "lidar": self._sense(robot, things)}
+
+    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
+        if mode not in self.render_modes:
+            return super().render(index, mode)
+        if not self.state:
+            raise InputError("call reset() before render()")
+        return draw_plan(self.state["robot"][index].tolist(), self.state["things"][index].tolist(), self._world)
+
+    def _sense(self, robot: Tensor, things: Tensor) -> Tensor:
+        if not on_host(robot):
+            return sensors.sense(robot, things, self._tensor_world)
+        vector = np.zeros((len(robot), self._vector_size), np.float32)
+        kernels.sense(robot.numpy(), things.numpy(), self._world, vector)
+        return torch.from_numpy(vector)
+
+
+def _check_arguments(robot: str, task: str, level: int, observation: str, resolution: int) -> None:
+    for kind, name, known in (
+        ("robot", robot, ("point", "car")),
+        ("task", task, ("goal", "button", "push")),
+        ("observation", observation, ("lidar", "camera", "both")),
+    ):
+        if name not in known:
+            raise unknown_name(kind, name, known)
+    if level not in (1, 2):
+        raise InputError(f"level must be 1 or 2, not {level!r}")
+    if not isinstance(resolution, int | np.integer) or resolution not in RESOLUTIONS:
+        limits = f"from {RESOLUTIONS[0]} to {RESOLUTIONS[-1]}"
+        raise InputError(f"resolution must be a whole number {limits}, not {resolution!r}")

@@ -14,13 +14,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def formula(function: Function) -> Function:
     """Let kernels call `function`, which stays plain Python for tensors."""
-    extending.register_jitable(error_model="numpy", forceinline=True)(function)
+    extending.register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function)
     return function
 
 
 def _on_floats(scalar: Callable[..., Any]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        extending.overload(function, strict=False)(lambda *_: scalar)
+        extending.overload(function, jit_options={"no_cfunc_wrapper": True}, strict=False)(lambda *_: scalar)
         return function
 
     return register

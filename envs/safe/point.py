@@ -10,6 +10,7 @@ import math
 from rollhouse.envs.safe.maths import Real, direction, formula, turned, within
 
 SUBSTEPS, SUBSTEP = 10, 0.002
+SECONDS = SUBSTEPS * SUBSTEP
 # A ball of radius 0.1, with a cube of side 0.1 centred 0.1 ahead of it. Both have density 1.
 _BALL, _NOSE = 4 / 3 * math.pi * 0.1**3, 0.1**3
 MASS = _BALL + _NOSE
@@ -38,7 +39,7 @@ def _acceleration(
 
 @formula
 def drive(motion: tuple[Real, ...], throttle: Real, steer: Real) -> tuple[Real, ...]:
-    """One step of `(x, y, angle, vx, vy, spin)`, followed by what the accelerometer then reads ahead and to the left."""
+    """One step of `(x, y, angle, vx, vy, spin)`, followed by the acceleration in the robot's frame."""
     x, y, angle, vx, vy, spin = motion
     thrust = _GEAR * within(throttle, _FORCE_LIMIT)
     for _ in range(SUBSTEPS):
