@@ -13,7 +13,7 @@ from rollhouse.agents.ppo import kernel
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, section, tree_map
+from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, section, tree_map, where_rows
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.normalizer import moments
 from rollhouse.nn.optim import annealed
@@ -44,10 +44,11 @@ def clipped_surrogate(log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor,
 
 
 class PPO(ActorCriticAgent):
-    """Clipped policy gradients on any spaces, with or without memory. A team's agents learn independently."""
+    """Clipped policy gradients on any spaces, with or without memory. A team gets a central critic (MAPPO)."""
 
     Config = PPOConfig
     config: PPOConfig
+    signal_count = 1
 
     def __init__(self, config: PPOConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
@@ -56,16 +57,23 @@ class PPO(ActorCriticAgent):
         weights = config.clip, config.entropy_weight, config.value_weight
         self.kernel = kernel.GradientKernel(policy, self.optimizer, *weights) if kernel.fits(policy) else None
 
+    def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
+        decision = super().act(step, memory, key)
+        if step.state is not None and self.policy.central and self.policy.central.encoder:
+            decision.record["state"] = step.state
+        return decision
+
     def observe(self, step: Step, decision: Decision) -> Tensors:
-        """The value of each episode that was cut short, from its last view and the memory that led there."""
+        """The values of each episode that was cut short, from its last view and the memory that led there."""
         assert step.final_obs is not None
-        values = torch.zeros_like(step.reward)
+        cut, values = step.truncated, step.reward.new_zeros(*step.reward.shape, self.signal_count)
         if not on_host(values):
-            values = self._value(step.final_obs, decision.memory) * self._per_agent(step.truncated)
-        elif step.truncated.any():
-            obs, memory = (tree_map(lambda t: t[step.truncated], tree) for tree in (step.final_obs, decision.memory))
-            values[step.truncated] = self._value(obs, memory)  # type: ignore[arg-type]
-        return {"cut_value": values if step.final_alive is None else values * step.final_alive}
+            values = where_rows(cut, self._rate(step.final_obs, decision.memory, step.final_state), values)
+        elif cut.any():
+            obs, memory = (tree_map(lambda t: t[cut], tree) for tree in (step.final_obs, decision.memory))
+            state = None if step.final_state is None else step.final_state[cut]
+            values[cut] = self._rate(obs, memory, state)  # type: ignore[arg-type]
+        return {"cut_value": values if step.final_alive is None else values * step.final_alive.unsqueeze(-1)}
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         config, data = self.config, self._targets(rollout)
@@ -76,15 +84,21 @@ class PPO(ActorCriticAgent):
         minibatches = (batch for order in orders for batch in self._batches(data, config.minibatch_size, order))
         for batch, following in pairwise(chain(minibatches, [None])):
             assert batch is not None
-            if self.kernel and following is not None and not critic_only:  # the last one also gives the metrics
-                self.kernel(batch)
-            else:
-                loss, metrics = self.loss(batch, critic_only)
-                self.optimizer.differentiate(loss)
-            norm = self.optimizer.step(learning_rate)
+            metrics = self._learn(batch, learning_rate, critic_only, log=following is None)
         # Only now, so that the policy that learns is the one that acted.
         self.policy.encoder.update_statistics(section("input", rollout.fields), rollout.fields.get("alive"))
-        return {**metrics, "loss/gradient": norm}
+        if self.policy.central and "state" in rollout.fields:
+            self.policy.central.update_statistics(rollout["state"])
+        return {**metrics}
+
+    def _learn(self, batch: Tensors, learning_rate: float, critic_only: bool, log: bool) -> Tensors:
+        metrics: Tensors = {}
+        if self.kernel and not log and not critic_only:
+            self.kernel(batch)
+        else:
+            loss, metrics = self.loss(batch, critic_only)
+            self.optimizer.differentiate(loss)
+        return metrics | {"loss/gradient": self.optimizer.step(learning_rate)}
 
     def loss(self, batch: Tensors, critic_only: bool = False) -> tuple[Tensor, Tensors]:
         """The loss of a minibatch, and what to log of it."""
@@ -114,24 +128,33 @@ class PPO(ActorCriticAgent):
         def to_units(tensor: Tensor) -> Tensor:
             return tensor.transpose(0, 1) if recurrent else tensor.flatten(0, 1)
 
-        data = {name: to_units(t) for name, t in fields.items() if name.startswith(("input.", "choice", "action_mask"))}
+        kept = ("input.", "choice", "action_mask", "state")
+        data = {name: to_units(tensor) for name, tensor in fields.items() if name.startswith(kept)}
         if recurrent:
             data |= {"first": to_units(fields["elapsed"] == 0)} | prefixed("memory", rollout.first_memory)
-        scores = [self._score(batch) for batch in self._batches(data, max(SCORING_STEPS, config.minibatch_size))]
-        log_prob, _, value = (
-            torch.cat(parts, int(recurrent)).view(horizon, num_envs, *self.policy.agent_shape)
-            for parts in zip(*scores, strict=True)
-        )
+        scores = []
+        for batch in self._batches(data, max(SCORING_STEPS, config.minibatch_size)):
+            outputs, seen = self._forward(batch)
+            log_prob, _ = self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])
+            scores.append((log_prob, self._values(seen)))
+        log_prob, values = (torch.cat(parts, int(recurrent)) for parts in zip(*scores, strict=True))
+        log_prob, values = log_prob.view_as(fields["reward"]), values.view_as(fields["cut_value"])
 
-        ended, alive = self._per_agent(fields["terminated"] | fields["truncated"]), fields.get("alive")
-        if alive is not None and rollout.last_step.alive is not None:  # an agent's episode also ends when it leaves
-            ended = ended | ~torch.cat([alive[1:], rollout.last_step.alive.unsqueeze(0)])
-        reward = self.reward_scaler(fields["reward"], ended) if config.normalize_rewards else fields["reward"]
-        last_value = self._value(rollout.last_step.obs, rollout.last_memory)
-        advantage = generalized_advantages(
-            reward, value, last_value, fields["cut_value"], ended, config.gamma, config.gae_lambda
+        ended, alive, last = fields["terminated"] | fields["truncated"], fields.get("alive"), rollout.last_step
+        ended = ended.unsqueeze(-1) if self.policy.agent_shape else ended
+        last_values = self._rate(last.obs, rollout.last_memory, last.state)
+        decay: float | Tensor = config.gae_lambda
+        if alive is not None and last.alive is not None:
+            # The critic learns nothing of an agent that has left, so what its team still earns it is simply summed.
+            living = torch.cat([alive, last.alive.unsqueeze(0)]).unsqueeze(-1)
+            values, last_values = values * living[:-1], last_values * living[-1]
+            decay = torch.where(living[1:], config.gae_lambda, 1.0)
+        signals = self._signals(fields, ended)
+        advantages = generalized_advantages(
+            signals, values, last_values, fields["cut_value"], ended.unsqueeze(-1), config.gamma, decay
         )
-        targets = {"log_prob": log_prob, "return": advantage + value, "advantage": advantage}
+        targets = {"log_prob": log_prob} | self._objective(advantages, advantages + values)
+        advantage = targets["advantage"]
         if config.normalize_advantages:
             _, mean, variance = moments(advantage.flatten() if alive is None else advantage[alive])
             targets["advantage"] = (advantage - mean) / (variance.sqrt() + 1e-8)
@@ -150,13 +173,28 @@ class PPO(ActorCriticAgent):
                 batch = {name: t if name.startswith("memory.") else t.transpose(0, 1) for name, t in batch.items()}
             yield batch
 
-    def _score(self, batch: Tensors, critic_only: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    def _forward(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """The head's outputs, and what the critics read."""
         outputs, critic_input, _ = self.policy(section("input", batch), section("memory", batch), batch.get("first"))
+        return outputs, self.policy.centralize(critic_input, batch.get("state"))
+
+    def _score(self, batch: Tensors, critic_only: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        outputs, seen = self._forward(batch)
         log_prob, entropy = self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])
-        return log_prob, entropy, self.policy.value(critic_input.detach() if critic_only else critic_input)
+        return log_prob, entropy, self.policy.value(seen.detach() if critic_only else seen)
 
-    def _value(self, obs: Obs, memory: Tensors) -> Tensor:
-        return self.policy.value(self.policy(self.policy.prepare(obs, memory), memory)[1])
+    def _rate(self, obs: Obs, memory: Tensors, state: Tensor | None = None) -> Tensor:
+        critic_input = self.policy(self.policy.prepare(obs, memory), memory)[1]
+        return self._values(self.policy.centralize(critic_input, state))
 
-    def _per_agent(self, flags: Tensor) -> Tensor:
-        return flags.unsqueeze(-1) if self.policy.agent_shape else flags
+    # A subclass with further critics extends these three. Each signal, such as a cost, has a place on the last axis.
+
+    def _values(self, seen: Tensor) -> Tensor:
+        return self.policy.value(seen).unsqueeze(-1)
+
+    def _signals(self, fields: Tensors, ended: Tensor) -> Tensor:
+        reward = self.reward_scaler(fields["reward"], ended) if self.config.normalize_rewards else fields["reward"]
+        return reward.unsqueeze(-1)
+
+    def _objective(self, advantages: Tensor, returns: Tensor) -> Tensors:
+        return {"advantage": advantages[..., 0], "return": returns[..., 0]}

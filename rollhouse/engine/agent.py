@@ -120,6 +120,9 @@ class Agent(ABC):
         """What the report shows of a run beyond its scores and curves. `env` is a small batch, not yet reset."""
         return []
 
+    def begin(self, step: Step) -> None:  # noqa: B027
+        """See the env's first step, before a run is created. It shows which optional fields the env has."""
+
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         """Act while training. Runs without gradients, and must read no tensor's value if it is to be captured."""
         return self.policy.act(step, memory, key, greedy=False)

@@ -53,6 +53,17 @@ def normal(key: Tensor, count: int) -> Tensor:
     return torch.erfinv(uniform(key, count) * 2 - 1) * math.sqrt(2)
 
 
+def log_gamma(key: Tensor, count: int, shape: float) -> Tensor:
+    """The logarithms of `count` Gamma(`shape`) draws per key. Their softmax is a Dirichlet draw."""
+    # Marsaglia and Tsang's method for `shape + 1`, with a fixed number of tries, each of which passes 95% of the time.
+    tries, d = 4, shape + 2 / 3
+    noise = normal(fold(key, 0), count * tries).unflatten(-1, (count, tries))
+    *tests, boost = uniform(fold(key, 1), count * (tries + 1)).unflatten(-1, (count, -1)).log().unbind(-1)
+    cube = (1 + noise / math.sqrt(9 * d)).clamp(min=1e-6) ** 3
+    passed = torch.stack(tests, -1) < noise.square() / 2 + d * (1 - cube + cube.log())
+    return (d * cube.gather(-1, passed.byte().argmax(-1, keepdim=True))).log().squeeze(-1) + boost / shape
+
+
 def integers(key: Tensor, count: int, high: Tensor | int) -> Tensor:
     """`count` int64 draws per key from `range(high)`."""
     return _shift_right(bits(key, count), 1) % high

@@ -1,5 +1,9 @@
 """A replay buffer that keeps each env's steps in order, so that it serves single steps and sequences alike."""
 
+import math
+import warnings
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -9,14 +13,15 @@ from rollhouse.errors import InputError
 
 
 class ReplayBuffer:
-    """A ring of `[capacity, N, ...]` fields, laid out by the first `add`.
+    """A ring of `[capacity, N, ...]` fields, laid out by the first `add`, and made shorter if it exceeds `most_bytes`.
 
     The slot after a step may belong to another episode or, at the write head, to the oldest one. So an agent that
-    needs successors records `Step.next_obs` as a field, and no sequence crosses the head.
+    needs successors records `Step.next_obs` as a field, and no sequence crosses the head. A cell is the index of one
+    step of one env, and holds until the next `add`.
     """
 
-    def __init__(self, capacity: int, device: torch.device) -> None:
-        self.capacity, self.device = capacity, device
+    def __init__(self, capacity: int, device: torch.device, most_bytes: float = math.inf) -> None:
+        self.capacity, self.device, self.most_bytes = capacity, device, most_bytes
         self.fields: Tensors = {}
         self._added = 0
 
@@ -26,44 +31,75 @@ class ReplayBuffer:
 
     def add(self, fields: Tensors) -> None:
         """Append `[T, N, ...]` fields."""
+        self._allocate(fields)
         steps = len(next(iter(fields.values())))
         kept = min(steps, self.capacity)
         slots = torch.arange(self._added + steps - kept, self._added + steps, device=self.device) % self.capacity
         for name, values in fields.items():
-            self._storage(name, values).index_copy_(0, slots, values[steps - kept :].to(self.device))
+            self.fields[name].index_copy_(0, slots, values[steps - kept :].to(self.device))
         self._added += steps
 
     def sample(self, key: Tensor, count: int, length: int = 1, starts: str | None = None) -> Tensors:
         """`count` runs of consecutive steps as `[length, count, ...]`, each begun where field `starts` is true."""
+        return self.read(self.draw(key, count, length, starts))
+
+    def draw(self, key: Tensor, count: int, length: int = 1, weights: str | None = None) -> Tensor:
+        """The cells `[length, count]` of runs, drawn in proportion to the field `weights` at their first step."""
         choices = len(self) - length + 1
         if choices < 1:
             raise InputError(f"cannot sample {length} consecutive steps from a replay buffer that holds {len(self)}")
         num_envs = next(iter(self.fields.values())).shape[1]
         oldest = self._added - len(self)
-        if starts is None:
+        if weights is None:
             picks = random.integers(key, count, choices * num_envs)
         else:
             slots = torch.arange(oldest, oldest + choices, device=self.device) % self.capacity
-            allowed = self.fields[starts][slots].flatten().cumsum(0)
-            picks = torch.searchsorted(allowed, random.integers(key, count, allowed[-1].clamp(min=1)) + 1)
-            picks = picks.clamp(max=len(allowed) - 1)
+            picks = _weighted_picks(key, count, self.fields[weights][slots].flatten())
         times = oldest + picks // num_envs + torch.arange(length, device=self.device).unsqueeze(1)
-        cells = (times % self.capacity * num_envs + picks % num_envs).flatten()
+        return times % self.capacity * num_envs + picks % num_envs
+
+    def read(self, cells: Tensor, names: Iterable[str] | None = None) -> Tensors:
+        """The named fields, or all, with the axes of `cells` first."""
+        flat = cells.flatten()
         return {
-            name: values.flatten(0, 1).index_select(0, cells).unflatten(0, (length, count))
-            for name, values in self.fields.items()
+            name: self.fields[name].flatten(0, 1).index_select(0, flat).unflatten(0, cells.shape)
+            for name in (self.fields if names is None else names)
         }
+
+    def write(self, cells: Tensor, fields: Tensors) -> None:
+        """Replace the values at `cells`, which have one axis. Where a cell is named twice, its first value counts."""
+        ordered, order = cells.sort(stable=True)
+        first = order[
+            torch.searchsorted(ordered, cells.contiguous())
+        ]  # or threads would race, and a run would not repeat
+        for name, values in fields.items():
+            self.fields[name].flatten(0, 1).index_copy_(0, cells, values[first])
 
     def state_dict(self) -> Tensors:
         filled = {name: values[: len(self)] for name, values in self.fields.items()}
         return prefixed("fields", filled) | {"added": torch.tensor(self._added)}
 
     def load_state_dict(self, state: Tensors) -> None:
-        self.fields, self._added = {}, int(state["added"])
-        for name, values in section("fields", state).items():
-            self._storage(name, values)[: len(values)] = values
+        self.fields, self._added, filled = {}, int(state["added"]), section("fields", state)
+        self._allocate(filled)
+        for name, values in filled.items():
+            self.fields[name][: len(values)] = values
 
-    def _storage(self, name: str, like: Tensor) -> Tensor:
-        if name not in self.fields:
-            self.fields[name] = like.new_empty(self.capacity, *like.shape[1:], device=self.device)
-        return self.fields[name]
+    def _allocate(self, like: Tensors) -> None:
+        if self.fields or not like:
+            return
+        row_bytes = sum(math.prod(values.shape[1:]) * values.element_size() for values in like.values())
+        if row_bytes * self.capacity > self.most_bytes:
+            self.capacity = max(1, int(self.most_bytes // row_bytes))
+            held = self.capacity * next(iter(like.values())).shape[1]
+            warnings.warn(f"replay_gigabytes leaves room for only {held:,} steps in the replay", stacklevel=1)
+        for name, values in like.items():
+            self.fields[name] = values.new_empty(self.capacity, *values.shape[1:], device=self.device)
+
+
+def _weighted_picks(key: Tensor, count: int, weights: Tensor) -> Tensor:
+    if weights.is_floating_point():
+        weights = weights / weights.max() * 2**24  # whole numbers sum exactly, in any order
+    totals = weights.long().cumsum(0)
+    picks = torch.searchsorted(totals, random.integers(key, count, totals[-1].clamp(min=1)) + 1)
+    return picks.clamp(max=len(totals) - 1)

@@ -62,6 +62,7 @@ class Collector:
         # An agent that doesn't look at the steps' outcomes has no use for their last views.
         env.autoreset, env.keep_final = True, type(agent).observe is not Agent.observe
         self._adopt(env.reset(seed=random.derive_seed(seed, "envs") % 2**30 + first_row))
+        agent.begin(self._step)
         self._memory = agent.policy.initial_memory(env.num_envs, env.device)
 
     @torch.no_grad()

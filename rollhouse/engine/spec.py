@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.spaces import Space, check_action_space, leaves
+from rollhouse.engine.spaces import Space, check_action_space, layout, leaves, to_tensors
 from rollhouse.engine.team import Team
+from rollhouse.engine.tensors import Obs
 from rollhouse.engine.text import Utf8Text, text_capacity
 from rollhouse.errors import InputError
 
@@ -33,6 +35,14 @@ class EnvSpec:
     def agent_shape(self) -> tuple[int, ...]:
         """The agent axis of a team, or nothing."""
         return (len(self.team),) if self.team else ()
+
+    def blank_observation(self) -> Obs:
+        """Some observation of one env, for working out shapes."""
+        parts = {}
+        for key, leaf in leaves(self.observation_space).items():
+            shape, dtype = layout(leaf)
+            parts[key] = np.full((*self.agent_shape, *shape), getattr(leaf, "start", 0), dtype)
+        return to_tensors(parts, torch.device("cpu"))
 
     def require_fit(self, other: "EnvSpec", problem: str) -> None:
         """Raise `InputError`, opening with `problem`, unless a policy built for this spec can act in `other`."""

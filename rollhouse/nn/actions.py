@@ -16,10 +16,12 @@ from rollhouse.engine import random
 from rollhouse.engine.spaces import Space, layout
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
+from rollhouse.errors import InputError
 
 # The logit of an illegal choice: its probability is exactly 0, and 0 times it is still a number.
 ILLEGAL = -1e9
 MIN_LOG_STD = -5.0
+NO_BOUND = 1e6  # bounds further apart than this stand for none
 
 
 class ActionHead(nn.Module, ABC):
@@ -30,9 +32,9 @@ class ActionHead(nn.Module, ABC):
     def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
         """One choice per key."""
 
-    @abstractmethod
     def score(self, outputs: Tensor, mask: Tensor | None, choice: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability of `choice`, and the distribution's entropy."""
+        """The log-probability of `choice`, and the entropy. A head that learns through its samples has neither."""
+        raise NotImplementedError(f"{type(self).__name__} can't score a given choice")
 
     @abstractmethod
     def to_action(self, choice: Tensor) -> Tensor: ...
@@ -72,7 +74,8 @@ class Categorical(ActionHead):
         self.register_buffer("columns", torch.tensor(columns), persistent=False)
         self.register_buffer("real", torch.tensor(real), persistent=False)
 
-    def _logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    def logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """`[..., parts, widest]`, with no probability on illegal choices or on padding."""
         if mask is not None:
             outputs = torch.where(mask[..., : self.input_size], outputs, ILLEGAL)
         if self.ragged:
@@ -80,13 +83,13 @@ class Categorical(ActionHead):
         return outputs.view(*outputs.shape[:-1], self.parts, -1)
 
     def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
-        logits = self._logits(outputs, mask)
+        logits = self.logits(outputs, mask)
         if greedy:
             return logits.argmax(-1)
         return random.categorical(key.unsqueeze(-1) if self.parts == 1 else random.bits(key, self.parts), logits)
 
     def score(self, outputs: Tensor, mask: Tensor | None, choice: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = self._logits(outputs, mask).log_softmax(-1)
+        log_probs = self.logits(outputs, mask).log_softmax(-1)
         return log_probs.gather(-1, choice.unsqueeze(-1)).sum((-2, -1)), -(log_probs.exp() * log_probs).sum((-2, -1))
 
     def to_action(self, choice: Tensor) -> Tensor:
@@ -101,8 +104,8 @@ class Categorical(ActionHead):
         return zeros.scatter_(-1, choice + self.columns[:, 0], 1.0)
 
 
-class Gaussian(ActionHead):
-    """A diagonal Gaussian with a learned spread. Only the env's copy is clipped, so densities stay exact and finite."""
+class Continuous(ActionHead):
+    """The scaling between a Box and choices whose bounds lie at -1 and 1."""
 
     low: Tensor
     high: Tensor
@@ -114,23 +117,11 @@ class Gaussian(ActionHead):
         self.shape, self.dtype = layout(space).shape, layout(space).torch_dtype
         self.input_size = self.feature_size = math.prod(self.shape)
         low, high = (torch.tensor(bound.ravel().astype(np.float32)) for bound in (space.low, space.high))
-        bounded = (high > low) & (high - low < 1e6)  # huge bounds stand for none
+        bounded = (high > low) & (high - low < NO_BOUND)
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("high", high, persistent=False)
         self.register_buffer("centre", torch.where(bounded, (low + high) / 2, 0.0))
         self.register_buffer("radius", torch.where(bounded, (high - low) / 2, 1.0))
-        self.log_std = nn.Parameter(torch.zeros(self.input_size))
-
-    def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
-        if greedy:
-            return outputs
-        return torch.addcmul(outputs, random.normal(key, self.input_size), self.log_std.clamp(min=MIN_LOG_STD).exp())
-
-    def score(self, outputs: Tensor, mask: Tensor | None, choice: Tensor) -> tuple[Tensor, Tensor]:
-        log_std = self.log_std.clamp(min=MIN_LOG_STD)
-        log_width = log_std.sum() + self.input_size * math.log(2 * math.pi) / 2
-        log_prob = -0.5 * ((choice - outputs) / log_std.exp()).square().sum(-1) - log_width
-        return log_prob, (log_width + self.input_size / 2).expand_as(log_prob)
 
     def to_action(self, choice: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, choice, self.radius).clamp(self.low, self.high)
@@ -144,12 +135,31 @@ class Gaussian(ActionHead):
         return self.to_choice(self.to_action(choice))
 
 
+class Gaussian(Continuous):
+    """A diagonal Gaussian with a learned spread. Only the env's copy is clipped, so densities stay exact and finite."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.log_std = nn.Parameter(torch.zeros(self.input_size))
+
+    def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
+        if greedy:
+            return outputs
+        return torch.addcmul(outputs, random.normal(key, self.input_size), self.log_std.clamp(min=MIN_LOG_STD).exp())
+
+    def score(self, outputs: Tensor, mask: Tensor | None, choice: Tensor) -> tuple[Tensor, Tensor]:
+        log_std = self.log_std.clamp(min=MIN_LOG_STD)
+        log_width = log_std.sum() + self.input_size * math.log(2 * math.pi) / 2
+        log_prob = -0.5 * ((choice - outputs) / log_std.exp()).square().sum(-1) - log_width
+        return log_prob, (log_width + self.input_size / 2).expand_as(log_prob)
+
+
 class PerAgent(ActionHead):
     """A head for each agent of a team whose action spaces differ. Choices are padded float32 rows."""
 
     def __init__(self, team: Team) -> None:
         super().__init__()
-        self.members = [_head_for(space) for space in team.action_spaces]
+        self.members = [head_for(space) for space in team.action_spaces]
         self.heads = nn.ModuleList(self.members)
         self.widths = [math.prod(head.shape) for head in self.members]
         self.dtype = layout(team.action_space).torch_dtype
@@ -164,14 +174,9 @@ class PerAgent(ActionHead):
         rows = [choice[..., agent, :width] for agent, width in enumerate(self.widths)]
         return [r.long() if isinstance(h, Categorical) else r for h, r in zip(self.members, rows, strict=True)]
 
-    @staticmethod
-    def _pad(rows: list[Tensor]) -> Tensor:
-        width = max(row.shape[-1] for row in rows)
-        return torch.stack([functional.pad(row.float(), (0, width - row.shape[-1])) for row in rows], -2)
-
     def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
         parts = zip(self.members, self._split(outputs, mask), key.unbind(-1), strict=True)
-        return self._pad([head.choose(*inputs, own_key, greedy) for head, inputs, own_key in parts])
+        return pad_agents([head.choose(*inputs, own_key, greedy) for head, inputs, own_key in parts])
 
     def score(self, outputs: Tensor, mask: Tensor | None, choice: Tensor) -> tuple[Tensor, Tensor]:
         parts = zip(self.members, self._split(outputs, mask), self._unpad(choice), strict=True)
@@ -180,19 +185,30 @@ class PerAgent(ActionHead):
 
     def to_action(self, choice: Tensor) -> Tensor:
         parts = zip(self.members, self._unpad(choice), strict=True)
-        return self._pad([_flatten_last(head.to_action(own), len(head.shape)) for head, own in parts]).to(self.dtype)
+        return pad_agents([_flatten_last(head.to_action(own), len(head.shape)) for head, own in parts]).to(self.dtype)
 
     def to_choice(self, action: Tensor) -> Tensor:
         parts = zip(self.members, self._unpad(action), strict=True)
-        return self._pad([head.to_choice(own.reshape(*own.shape[:-1], *head.shape)) for head, own in parts])
+        return pad_agents([head.to_choice(own.reshape(*own.shape[:-1], *head.shape)) for head, own in parts])
 
     def features(self, choice: Tensor) -> Tensor:
-        return self._pad([head.features(own) for head, own in zip(self.members, self._unpad(choice), strict=True)])
+        return pad_agents([head.features(own) for head, own in zip(self.members, self._unpad(choice), strict=True)])
 
 
-def _head_for(space: Space) -> Categorical | Gaussian:
+def pad_agents(rows: list[Tensor]) -> Tensor:
+    """Each agent's `[..., width]` on an agent axis, as float32 padded to the widest."""
+    width = max(row.shape[-1] for row in rows)
+    return torch.stack([functional.pad(row.float(), (0, width - row.shape[-1])) for row in rows], -2)
+
+
+def require_bounds(space: Space, agent: str) -> None:
+    if isinstance(space, spaces.Box) and not (space.high.astype(float) - space.low < NO_BOUND).all():
+        raise InputError(f"{agent} needs bounds on continuous actions, and the env has {space}")
+
+
+def head_for(space: Space) -> Categorical | Gaussian:
     return Gaussian(space) if isinstance(space, spaces.Box) else Categorical(space)
 
 
 def action_head(spec: EnvSpec) -> ActionHead:
-    return PerAgent(spec.team) if spec.team and not spec.team.equal_actions else _head_for(spec.action_space)
+    return PerAgent(spec.team) if spec.team and not spec.team.equal_actions else head_for(spec.action_space)

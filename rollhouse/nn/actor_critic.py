@@ -10,6 +10,7 @@ from rollhouse.engine.env import Step
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors, prefixed
 from rollhouse.nn.actions import action_head
+from rollhouse.nn.central import CentralView
 from rollhouse.nn.observations import ObservationEncoder
 
 
@@ -22,6 +23,7 @@ class ActorCritic(Policy):
     def __init__(self, spec: EnvSpec, encoder: ObservationEncoder) -> None:
         super().__init__()
         self.agent_shape, self.encoder, self.head = spec.agent_shape, encoder, action_head(spec)
+        self.central: CentralView | None = None
 
     @abstractmethod
     def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
@@ -38,8 +40,12 @@ class ActorCritic(Policy):
         inputs = self.encoder.prepare(obs)
         return inputs | {"last_action": memory["last_action"]} if "last_action" in memory else inputs
 
-    def value(self, critic_input: Tensor) -> Tensor:
-        return self.critic(critic_input).squeeze(-1)
+    def centralize(self, critic_input: Tensor, state: Tensor | None) -> Tensor:
+        """What a critic reads. In a team that is more than an agent sees."""
+        return critic_input if self.central is None else self.central(critic_input, state)
+
+    def value(self, seen: Tensor) -> Tensor:
+        return self.critic(seen).squeeze(-1)
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
         inputs = self.prepare(step.obs, memory)

@@ -9,6 +9,7 @@ from rollhouse.engine.agent import Encoder, TextEncoder
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.nn.actor_critic import ActorCritic
+from rollhouse.nn.central import CentralView
 from rollhouse.nn.grounding import Grounding
 from rollhouse.nn.layers import GRU, MLP, linear
 from rollhouse.nn.observations import ObservationEncoder, join
@@ -49,8 +50,9 @@ class CompactPolicy(ActorCritic):
         self.after_gru = MLP(width + memory_size, [width], activation) if memory_size else None
         self.actor = linear(width + (text_size if texts else 0), self.head.input_size, 0.01)
         self.shared = bool(texts or memory_size or self.encoder.image_keys)
-        self.critic = MLP(*((width, [width]) if self.shared else (features, hidden_sizes)), activation)
-        self.critic.append(linear(width, 1, 1.0))
+        seen, widths = (width, [width]) if self.shared else (features, list(hidden_sizes))
+        self.central = CentralView(spec, seen, normalize) if spec.team else None
+        self.critic = MLP(self.central.output_size if self.central else seen, widths, activation).with_output(1, 1.0)
 
     def initial_memory(self, rows: int, device: torch.device) -> Tensors:
         if not self.memory_size:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -19,16 +21,22 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 class MLP(nn.Sequential):
-    """Linear layers of the given widths, each followed by the activation."""
+    """Linear layers of the given widths, each followed by the activation and, before that, by an optional norm."""
 
-    def __init__(self, inputs: int, widths: Sequence[int], activation: str) -> None:
+    def __init__(self, inputs: int, widths: Sequence[int], activation: str, norm: bool = False) -> None:
         if activation not in ACTIVATIONS:
             raise unknown_name("activation", activation, ACTIVATIONS)
         super().__init__()
         for width in widths:
-            self.extend([linear(inputs, width), ACTIVATIONS[activation]()])
+            self.extend([linear(inputs, width), *([nn.LayerNorm(width)] if norm else []), ACTIVATIONS[activation]()])
             inputs = width
         self.output_size = inputs
+
+    def with_output(self, size: int, gain: float) -> Self:
+        """Ends the network with a plain linear layer."""
+        self.append(linear(self.output_size, size, gain))
+        self.output_size = size
+        return self
 
     def forward(self, input: Tensor) -> Tensor:
         for layer in self:
@@ -36,8 +44,13 @@ class MLP(nn.Sequential):
         return input
 
 
+def scale_pixels(images: Tensor) -> Tensor:
+    """The one place where uint8 pixels become numbers from -1 to 1."""
+    return images / 127.5 - 1
+
+
 class ImageEncoder(nn.Module):
-    """A small convolutional `Encoder` for any image size. This is the one place where pixels are scaled."""
+    """A small convolutional `Encoder` for any image size."""
 
     output_size = 256
 
@@ -54,7 +67,24 @@ class ImageEncoder(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images.permute(0, 3, 1, 2) / 127.5 - 1)
+        return self.layers(scale_pixels(images.permute(0, 3, 1, 2)))
+
+
+class ImageDecoder(nn.Module):
+    """From features to images `[B, H, W, C]` of any size, with pixels from about -1 to 1."""
+
+    def __init__(self, inputs: int, height: int, width: int, channels: int) -> None:
+        super().__init__()
+        self.size, levels = (height, width), max(1, math.ceil(math.log2(max(height, width) / 6)))
+        depths = [*(min(64, 16 * 2**level) for level in reversed(range(levels))), channels]
+        self.seed_shape = (math.ceil(height / 2**levels), math.ceil(width / 2**levels), depths[0])
+        self.seed = linear(inputs, math.prod(self.seed_shape), 1.0)
+        stages = ((nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1)) for wide, narrow in pairwise(depths))
+        self.layers = nn.Sequential(*(layer for stage in stages for layer in stage))
+
+    def forward(self, features: Tensor) -> Tensor:
+        images = self.layers(self.seed(features).unflatten(-1, self.seed_shape).permute(0, 3, 1, 2))
+        return images.permute(0, 2, 3, 1)[:, : self.size[0], : self.size[1]]
 
 
 class GRU(nn.Module):

@@ -24,8 +24,9 @@ class Normalizer(nn.Module):
     variance: Tensor
     scale: Tensor
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, least_variance: float = 1e-8) -> None:
         super().__init__()
+        self.least_variance = least_variance
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
@@ -41,4 +42,4 @@ class Normalizer(nn.Module):
         share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
         self.mean.add_(share * shift)
-        self.scale.copy_((self.variance + 1e-8).rsqrt())
+        self.scale.copy_((self.variance + self.least_variance).rsqrt())

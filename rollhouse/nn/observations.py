@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rollhouse.engine.agent import Encoder
 from rollhouse.engine.spaces import Space, as_dict, is_image, leaves
@@ -23,14 +24,18 @@ class ObservationEncoder(nn.Module):
 
     `prepare` does what never learns: it flattens, one-hot encodes, hashes words and runs the frozen `vision`.
     `forward` normalises the numbers and runs the trainable image encoders. Texts are left to the policy.
+    With an `image_size`, `prepare` also shrinks larger images to that longer side.
     """
 
-    def __init__(self, space: Space, normalize: bool, vision: Encoder | None = None, hash_words: bool = True) -> None:
+    def __init__(
+        self, space: Space, normalize: bool, vision: Encoder | None = None, hash_words: bool = True, image_size: int = 0
+    ) -> None:
         super().__init__()
         self.number_keys: list[str] = []
         self.category_keys: list[str] = []
         self.vision_keys: list[str] = []
         self.image_keys: list[str] = []
+        self.image_shapes: list[tuple[int, int, int]] = []  # as `prepare` gives them
         self.text_keys: list[str] = []
         self.categories, self.images = nn.ModuleList(), nn.ModuleList()
         self.vision, self.hasher = vision, WordHasher() if hash_words else nn.Identity()
@@ -51,7 +56,10 @@ class ObservationEncoder(nn.Module):
                 others += vision.output_size
             elif is_image(leaf) or key in self._channels_first:
                 self.image_keys.append(key)
-                self.images.append(ImageEncoder(*(shape if is_image(leaf) else (*shape[1:], shape[0]))))
+                height, width, channels = shape if is_image(leaf) else (*shape[1:], shape[0])
+                scale = min(1.0, image_size / max(height, width)) if image_size else 1.0
+                self.image_shapes.append((math.ceil(height * scale), math.ceil(width * scale), channels))
+                self.images.append(ImageEncoder(*self.image_shapes[-1]))
                 others += ImageEncoder.output_size
             else:
                 self.number_keys.append(key)
@@ -60,7 +68,7 @@ class ObservationEncoder(nn.Module):
         if vision is not None and not self.vision_keys:
             raise InputError("a visual encoder is set, and the env's observation has no RGB image; set vision to ''")
         self.normalizer = Normalizer(numbers) if normalize and numbers else None
-        self.output_size = numbers + others
+        self.number_size, self.output_size = numbers, numbers + others
 
     def prepare(self, obs: Obs) -> Tensors:
         parts, inputs = as_dict(obs), {}
@@ -73,7 +81,8 @@ class ObservationEncoder(nn.Module):
         if fixed:
             inputs["features"] = join(fixed)
         for index, key in enumerate(self.image_keys):
-            inputs[f"image{index}"] = parts[key].movedim(-3, -1) if key in self._channels_first else parts[key]
+            image = parts[key].movedim(-3, -1) if key in self._channels_first else parts[key]
+            inputs[f"image{index}"] = _shrunk(image, self.image_shapes[index][:2])
         for index, key in enumerate(self.text_keys):
             inputs[f"text{index}"] = self.hasher(parts[key])
         return inputs
@@ -102,6 +111,16 @@ def join(features: list[Tensor]) -> Tensor:
 
 def _per_image(encoder: Any, images: Tensor) -> Tensor:
     return encoder(images.flatten(0, -4)).unflatten(0, images.shape[:-3])
+
+
+def _shrunk(images: Tensor, size: tuple[int, int]) -> Tensor:
+    if images.shape[-3:-1] == size:
+        return images
+
+    def shrink(batch: Tensor) -> Tensor:
+        return functional.adaptive_avg_pool2d(batch.permute(0, 3, 1, 2).float(), size).permute(0, 2, 3, 1)
+
+    return _per_image(shrink, images).round().to(torch.uint8)
 
 
 def _is_stacked_image(leaf: Space) -> bool:

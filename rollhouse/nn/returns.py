@@ -17,11 +17,38 @@ def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
 
 
 def generalized_advantages(
-    rewards: Tensor, values: Tensor, last_value: Tensor, cut_values: Tensor, ended: Tensor, gamma: float, decay: float
+    rewards: Tensor,
+    values: Tensor,
+    last_value: Tensor,
+    cut_values: Tensor,
+    ended: Tensor,
+    gamma: float,
+    decay: float | Tensor,
 ) -> Tensor:
     """GAE(λ = `decay`). Where an episode `ended`, what follows is worth `cut_values`: zero after a termination."""
     next_values = torch.where(ended, cut_values, torch.cat([values[1:], last_value.unsqueeze(0)]))
     return discounted_sums(rewards + gamma * next_values - values, gamma * decay * ~ended)
+
+
+def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, decay: float) -> Tensor:
+    """The TD(λ = `decay`) return of each step, from the value of the state that it led to."""
+    onward = torch.cat([(1 - decay) * next_values[:-1], next_values[-1:]])
+    gains, carried, returns = (rewards + discounts * onward).unbind(), (decay * discounts).unbind(), []
+    for gain, carry in zip(gains[::-1], carried[::-1], strict=True):  # unlike `discounted_sums`, this has gradients
+        returns.append(torch.addcmul(gain, carry, returns[-1]) if returns else gain)
+    return torch.stack(returns[::-1])
+
+
+def multi_step_returns(
+    rewards: Tensor, terminated: Tensor, truncated: Tensor, gamma: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For windows that are cut where an episode ends: the discounted rewards, the discount of the value that follows,
+    and the index of the last step reached, whose successor that value is of."""
+    ended = (terminated | truncated).long()
+    reached = ended.cumsum(0) == ended
+    powers = gamma ** torch.arange(len(rewards), device=rewards.device).view(-1, *[1] * (rewards.dim() - 1))
+    count = reached.sum(0)
+    return (rewards * powers * reached).sum(0), gamma**count * ~(terminated & reached).any(0), count - 1
 
 
 class RewardScaler(nn.Module):

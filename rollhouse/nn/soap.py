@@ -86,3 +86,6 @@ class FlatSoap(FlatAdam):
         super()._descend(gradient, learning_rate)
         for (weight, bases), before in zip(self._matrices, decayed, strict=True):
             weight.copy_(before + bases.rotate(weight, back=True))
+
+
+OPTIMIZERS: dict[str, type[FlatAdam]] = {"adam": FlatAdam, "soap": FlatSoap}

@@ -26,7 +26,7 @@ def test_a_time_limit_is_not_learned_as_an_end(terminates, low, high):
     settings = {"gamma": 0.98, "normalize_rewards": False, "normalize_observations": False, "max_grad_norm": 0}
     agent, collector = learner(PPO, Constant(2, terminates=terminates), **QUICK | settings | {"learning_rate": 0.05})
     learn(agent, collector, 120)
-    assert low < agent._value(torch.ones(1, 1), {}).item() < high  # 1 / (1 - 0.98) is 50
+    assert low < agent._rate(torch.ones(1, 1), {}).item() < high  # 1 / (1 - 0.98) is 50
 
 
 @pytest.mark.parametrize(("sign", "answer"), [*((s, "discrete") for s in SIGNS), *(("binary", a) for a in ANSWERS)])
@@ -99,7 +99,7 @@ def test_agents_that_have_left_add_no_loss():
         rollout = collector.collect()
         gone = ~rollout["alive"]
         assert gone.any()
-        rollout["reward"][gone], rollout["input.numbers"][gone] = 100 * junk, 7 * junk
+        rollout["choice"][gone], rollout["input.numbers"][gone] = junk, 7 * junk
         agent.update(rollout, 0)
         weights.append(agent.policy.state_dict())
     torch.testing.assert_close(*weights)

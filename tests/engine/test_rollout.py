@@ -87,7 +87,7 @@ def test_no_transition_joins_two_episodes():
     rollout = learner(PPO, Counter(2))[1].collect()
     assert rollout["input.numbers"][:, 0, 0].tolist() == rollout["elapsed"][:, 0].tolist() == [0, 1, 2] * 2 + [0, 1]
     assert rollout["truncated"][:, 0].tolist() == [False, False, True] * 2 + [False] * 2
-    assert (rollout["cut_value"] != 0).equal(rollout["truncated"])
+    assert (rollout["cut_value"][..., 0] != 0).equal(rollout["truncated"])
 
 
 def test_a_mask_that_allows_nothing_names_the_env():

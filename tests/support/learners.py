@@ -36,7 +36,8 @@ def record_acting(agent):
             decision = act(step, memory, key)
         ((outputs, critic_input, _),) = seen
         log_prob, _ = policy.head.score(outputs, step.action_mask, decision.record["choice"])
-        decision.record |= {"acting_log_prob": log_prob, "acting_value": policy.value(critic_input)}
+        value = policy.value(policy.centralize(critic_input, step.state))
+        decision.record |= {"acting_log_prob": log_prob, "acting_value": value}
         return decision
 
     agent.act = recording

@@ -1,0 +1,169 @@
+"""HASAC's networks: an actor for each agent, and twin critics over the whole team."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, distributions, nn
+from torch.nn import functional
+
+from rollhouse.engine import random
+from rollhouse.engine.agent import Decision, Policy
+from rollhouse.engine.env import Step
+from rollhouse.engine.spaces import Space, layout
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Obs, Tensors, prefixed, tree_map
+from rollhouse.nn.actions import Categorical, Continuous, pad_agents
+from rollhouse.nn.layers import MLP
+from rollhouse.nn.observations import ObservationEncoder, join
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+def squashed_log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
+    """The log-density of tanh(u), for u = mean + `noise` · std. It stays finite at the bounds."""
+    log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
+    return -(0.5 * noise.square() + log_std + log_slope).sum(-1) - noise.shape[-1] * math.log(2 * math.pi) / 2
+
+
+class SquashedGaussian(Continuous):
+    """tanh of a Gaussian whose mean and spread both depend on the observation."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__(space)
+        self.input_size = 2 * self.feature_size
+
+    def sample(self, outputs: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
+        """A choice and its log-probability, both with gradients."""
+        mean, log_std = self._split(outputs)
+        noise = random.normal(key, self.feature_size)
+        unsquashed = torch.addcmul(mean, noise, log_std.exp())
+        return unsquashed.tanh(), squashed_log_prob(unsquashed, noise, log_std)
+
+    def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
+        mean, log_std = self._split(outputs)
+        return (mean if greedy else torch.addcmul(mean, random.normal(key, self.feature_size), log_std.exp())).tanh()
+
+    def uniform(self, mask: Tensor | None, key: Tensor) -> Tensor:
+        return random.uniform(key, self.feature_size) * 2 - 1
+
+    def features(self, choice: Tensor) -> Tensor:
+        return choice
+
+    def distribution(self, outputs: Tensor, mask: Tensor | None) -> distributions.Distribution:
+        """Before the tanh, which changes no divergence."""
+        mean, log_std = self._split(outputs)
+        return distributions.Independent(distributions.Normal(mean, log_std.exp(), validate_args=False), 1)
+
+    def target_entropy(self, share: float) -> float:
+        return -self.feature_size
+
+    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = outputs.chunk(2, -1)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
+
+
+class GumbelCategorical(Categorical):
+    def sample(self, outputs: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
+        """A choice as one-hot features, and its log-probability, with straight-through Gumbel-softmax gradients."""
+        log_probs = self.logits(outputs, mask).log_softmax(-1)
+        noisy = log_probs - random.uniform(key, self.real.numel()).view_as(log_probs).log().neg().log()
+        soft = noisy.softmax(-1)
+        one_hot = torch.zeros_like(soft).scatter_(-1, noisy.argmax(-1, keepdim=True), 1.0) + (soft - soft.detach())
+        return one_hot[..., self.real] if self.ragged else one_hot.flatten(-2), (one_hot * log_probs).sum((-2, -1))
+
+    def uniform(self, mask: Tensor | None, key: Tensor) -> Tensor:
+        return self.choose(torch.zeros(*key.shape, self.input_size, device=key.device), mask, key, greedy=False)
+
+    def distribution(self, outputs: Tensor, mask: Tensor | None) -> distributions.Distribution:
+        parts = distributions.Categorical(logits=self.logits(outputs, mask), validate_args=False)
+        return distributions.Independent(parts, 1)
+
+    def target_entropy(self, share: float) -> float:
+        return share * float(self.real.sum(-1).log().sum())
+
+    def alternatives(self, features: Tensor) -> Tensor:
+        """`[B, input_size, input_size]`: for each choice of each part, `features` with that part changed to it."""
+        part = torch.zeros(self.input_size, dtype=torch.int64, device=features.device)
+        part = part.index_fill_(0, self.columns[:, 0], 1).cumsum(0)
+        changed = torch.eye(self.input_size, device=features.device)
+        return torch.where(part.unsqueeze(1) == part, changed, features.unsqueeze(1))
+
+
+class Actor(nn.Module):
+    def __init__(self, seen: Space, acts: Space, hidden_sizes: Sequence[int], normalize: bool, image_size: int) -> None:
+        super().__init__()
+        self.encoder = ObservationEncoder(seen, normalize, image_size=image_size)
+        self.head = SquashedGaussian(acts) if isinstance(acts, spaces.Box) else GumbelCategorical(acts)
+        self.network = MLP(self.encoder.output_size, hidden_sizes, "relu").with_output(self.head.input_size, 0.01)
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        return self.network(join(self.encoder(inputs)))
+
+
+class Actors(Policy):
+    """Separate actors, each on its own observation. Inside, a lone agent has an agent axis too."""
+
+    def __init__(self, spec: EnvSpec, hidden_sizes: Sequence[int], normalize: bool, image_size: int) -> None:
+        super().__init__()
+        own_spaces = spec.team.action_spaces if spec.team else [spec.action_space]
+        self.members = [Actor(spec.observation_space, own, hidden_sizes, normalize, image_size) for own in own_spaces]
+        self.actors = nn.ModuleList(self.members)
+        self.alone, self.padded = spec.team is None, spec.team is not None and not spec.team.equal_actions
+        self.dtype = layout(spec.action_space).torch_dtype
+
+    def prepare(self, obs: Obs) -> Tensors:
+        """The actors' inputs, as `[N, agents, ...]`."""
+        return tree_map(self.with_agent_axis, self.members[0].encoder.prepare(obs))
+
+    def with_agent_axis(self, values: Tensor) -> Tensor:
+        return values.unsqueeze(1) if self.alone else values
+
+    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool, uniform: Tensor | None = None) -> Decision:
+        """Where the flag `uniform` is true, every legal action is equally likely."""
+        inputs, choices = self.prepare(step.obs), []
+        for agent, (actor, own_key) in enumerate(zip(self.members, random.bits(key, len(self.members)).T, strict=True)):
+            mask = None if step.action_mask is None else self.with_agent_axis(step.action_mask)[:, agent]
+            choice = actor.head.choose(actor(of_agent(agent, inputs)), mask, own_key, greedy)
+            if uniform is not None:
+                choice = torch.where(uniform, actor.head.uniform(mask, own_key), choice)
+            choices.append(choice)
+        pairs = list(zip(self.members, choices, strict=True))
+        features = [actor.head.features(choice) for actor, choice in pairs]
+        if step.alive is not None:
+            features = [own * step.alive[:, agent, None] for agent, own in enumerate(features)]
+        record = prefixed("input", inputs) | {"actions": join(features)}
+        return Decision(self._joint([actor.head.to_action(choice) for actor, choice in pairs]), memory, record)
+
+    def _joint(self, actions: list[Tensor]) -> Tensor:
+        if self.padded:
+            return pad_agents([action.reshape(len(action), -1) for action in actions]).to(self.dtype)
+        return actions[0] if self.alone else torch.stack(actions, 1)
+
+
+class Critics(nn.Module):
+    """Two action values of the global state or, where the env has none, of all the agents' observations."""
+
+    def __init__(
+        self, spec: EnvSpec, policy: Actors, hidden_sizes: Sequence[int], normalize: bool, image_size: int
+    ) -> None:
+        super().__init__()
+        seen, views = (
+            (spec.observation_space, len(policy.members)) if spec.state_space is None else (spec.state_space, 1)
+        )
+        self.encoder = ObservationEncoder(seen, normalize, image_size=image_size)
+        width = views * self.encoder.output_size + sum(actor.head.feature_size for actor in policy.members)
+        self.twins = nn.ModuleList(MLP(width, hidden_sizes, "relu", norm=True).with_output(1, 0.01) for _ in range(2))
+
+    def encode(self, inputs: Tensors) -> Tensor:
+        return join(self.encoder(inputs)).flatten(1)
+
+    def forward(self, features: Tensor, actions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        joined = torch.cat([features, *actions], -1)
+        first, second = (twin(joined).squeeze(-1) for twin in self.twins)
+        return first, second
+
+
+def of_agent(agent: int, inputs: Tensors) -> Tensors:
+    return {name: values[:, agent] for name, values in inputs.items()}

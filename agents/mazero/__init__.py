@@ -1,0 +1,1 @@
+"""MAZero: MuZero for a team."""

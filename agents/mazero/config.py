@@ -1,0 +1,51 @@
+"""MAZero's settings."""
+
+from dataclasses import dataclass
+
+from rollhouse.agents.off_policy import OffPolicyConfig
+from rollhouse.errors import InputError
+from rollhouse.runs.config import setting
+
+
+@dataclass(kw_only=True)
+class MAZeroConfig(OffPolicyConfig):
+    policy_fields = (
+        *("latent_size", "hidden_sizes", "head_size", "attention_layers", "attention_heads"),
+        *("stacked_frames", "normalize_observations", "image_size", "reward_scale"),
+    )
+    acting_fields = ("simulations", "samples", "optimism", "depth_decay")
+
+    latent_size: int = setting(128, "The width of each agent's latent state.", low=2)
+    hidden_sizes: tuple[int, ...] = setting((128, 128), "The hidden widths of representation and dynamics.", low=1)
+    head_size: int = setting(32, "The hidden width of the reward, value and policy heads.", low=1)
+    attention_layers: int = setting(3, "Transformer layers between the agents.", low=0)
+    attention_heads: int = setting(8, "Heads in each; they must divide latent-size.", low=1)
+    stacked_frames: int = setting(1, "How many of its latest observations an agent sees.", low=1)
+    normalize_observations: bool = setting(False, "Standardise vector observations by running statistics.")
+    reward_scale: float = setting(1.0, "A factor on rewards. Scaled returns must stay within ±34.", low=1e-9)
+
+    simulations: int = setting(100, "Nodes in a search. A trained team takes 0 for each agent to act alone.", low=0)
+    samples: int = setting(10, "Joint actions drawn at each node.", low=1)
+    optimism: float = setting(0.75, "OS(λ)'s ρ: the share of the worst returns that is ignored.", low=0, high=1)
+    depth_decay: float = setting(0.8, "OS(λ)'s λ: the weight of each further level of the tree.", low=0, high=1)
+
+    advantage_temperature: float = setting(3.0, "AWPO's α; 0 switches it off, and clones the visits.", low=0)
+    normalize_advantages: bool = setting(False, "Standardise the search's advantages over each minibatch.")
+    max_weight: float = setting(3.0, "The largest weight that AWPO gives an action.", low=1)
+    unroll_steps: int = setting(5, "Steps that the model is unrolled in learning.", low=1)
+    return_steps: int = setting(5, "Rewards summed before the value's target bootstraps.", low=1)
+    value_weight: float = setting(0.25, "The weight of the value loss.", low=0)
+    consistency_weight: float = setting(2.0, "The weight of the consistency loss.", low=0)
+    reanalysis_share: float = setting(1.0, "The share of samples that is searched again.", low=0, high=1)
+    target_updates: int = setting(200, "Gradient steps between copies of the target model.", low=1)
+    priority_exponent: float = setting(0.6, "How strongly value errors steer sampling; 0 is uniform.", low=0, high=1)
+    correction_steps: int = setting(100_000, "Env steps over which importance weights become complete.", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.latent_size % self.attention_heads:
+            raise InputError(f"attention_heads ({self.attention_heads}) must divide latent_size ({self.latent_size})")
+        if 0 < self.simulations < self.samples:
+            raise InputError(f"simulations ({self.simulations}) must be at least samples ({self.samples}), to try each")
+        if not self.gamma:
+            raise InputError("gamma must be above 0 for a search to look ahead")

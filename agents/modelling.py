@@ -1,0 +1,67 @@
+"""Learning an RSSM from a replay of transitions, which SafeDreamer and `fit rssm` share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rollhouse.agents.off_policy import OffPolicyAgent, OffPolicyConfig
+from rollhouse.engine import random
+from rollhouse.engine.agent import Decision, Policy
+from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors, prefixed
+from rollhouse.nn.actions import require_bounds
+from rollhouse.runs.report.content import Exhibit
+from rollhouse.world_models.rssm import RSSM, RSSM_FIELDS, RSSMSettings
+
+
+@dataclass(kw_only=True)
+class ModelConfig(RSSMSettings, OffPolicyConfig):
+    policy_fields = RSSM_FIELDS
+
+
+class ModelPolicy(Policy):
+    """Its `act` records the observation under `input`, and the action's features under `action`."""
+
+    def __init__(self, config: ModelConfig, spec: EnvSpec) -> None:
+        super().__init__()
+        self.model = RSSM(spec, config, config.image_size)
+
+
+class ModelLearner(OffPolicyAgent):
+    config: ModelConfig
+    policy: ModelPolicy
+
+    def __init__(self, config: ModelConfig, policy: ModelPolicy, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env, config.sequence_steps)
+        self.model_optimizer = self.build_optimizer(policy.model)
+
+    @classmethod
+    def check_spec(cls, spec: EnvSpec) -> None:
+        super().check_spec(spec)
+        require_bounds(spec.action_space, cls.__name__)
+
+    @classmethod
+    def exhibits(cls, run: Path, policy: ModelPolicy, env: BatchedEnv) -> list[Exhibit]:
+        from rollhouse.world_models.comparison import imagined_beside_real
+
+        return imagined_beside_real(policy.model, policy, env)
+
+    def observe(self, step: Step, decision: Decision) -> Tensors:
+        return prefixed("next", self.policy.model.senses.prepare(step.next_obs))
+
+    def store(self, fields: Tensors) -> None:
+        kept = {name: fields[name] for name in fields if name.startswith(("input.", "next."))}
+        kept |= {name: fields[name] for name in ("action", "reward", "terminated")}
+        kept |= {"first": fields["elapsed"] == 0, "cost": fields.get("cost", torch.zeros_like(fields["reward"]))}
+        self.policy.model.update_statistics(kept)
+        self.replay.add(kept)
+
+    def fit_model(self, key: Tensor, steps: int) -> tuple[Tensor, Tensors]:
+        """One gradient step. Returns the states of its minibatch, and what to log."""
+        batch = self.replay.sample(random.fold(key, 0), self.minibatch_size, self.window)
+        loss, states, metrics = self.policy.model.loss(batch, random.fold(key, 1))
+        self.model_optimizer.minimize(loss, self.config.learning_rate * self.rate_factor(steps))
+        return states.flatten(0, 1), metrics

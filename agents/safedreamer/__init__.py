@@ -1,0 +1,1 @@
+"""SafeDreamer: learning in imagination, under a limit on cost."""

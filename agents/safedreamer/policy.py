@@ -1,0 +1,86 @@
+"""How SafeDreamer acts: by its actor, or by constrained planning in its model, for all envs at once."""
+
+import torch
+from torch import Tensor
+
+from rollhouse.agents.modelling import ModelPolicy
+from rollhouse.agents.safedreamer.behaviour import Actor, Critics
+from rollhouse.agents.safedreamer.config import SafeDreamerConfig
+from rollhouse.engine import random
+from rollhouse.engine.agent import Decision
+from rollhouse.engine.env import Step
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors, prefixed
+from rollhouse.nn.actions import Categorical
+from rollhouse.nn.constraints import EpisodeCost, PIDMultiplier
+
+MOMENTUM = 0.1  # of the plan, between rounds
+
+
+def choose_elites(scores: Tensor, costs: Tensor, limit: float, count: int) -> Tensor:
+    """Indices on the last axis: the best that cost less than `limit` or, if those are too few, the cheapest."""
+    safe = costs < limit
+    enough = safe.sum(-1, keepdim=True) >= count
+    return torch.where(enough, scores.masked_fill(~safe, -torch.inf), -costs).topk(count).indices
+
+
+class DreamerPolicy(ModelPolicy):
+    def __init__(self, config: SafeDreamerConfig, spec: EnvSpec) -> None:
+        super().__init__(config, spec)
+        self.config, self.plans = config, config.form != "bsrp-lag"
+        self.actor = Actor(spec.action_space, self.model.state_size, config.hidden_sizes)
+        self.critics = Critics(self.model, config.hidden_sizes)
+        self.multiplier, self.episode_cost = PIDMultiplier(), EpisodeCost()
+
+    def initial_memory(self, rows: int, device: torch.device) -> Tensors:
+        shapes = {"state": [self.model.state_size], "action": [self.actor.head.feature_size]}
+        shapes |= {"plan": [self.config.plan_steps, self.actor.head.feature_size]} if self.plans else {}
+        return {name: torch.zeros(rows, *shape, device=device) for name, shape in shapes.items()}
+
+    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
+        model, head, inputs = self.model, self.actor.head, self.model.senses.prepare(step.obs)
+        noise = None if greedy else model.latent.noise(random.fold(key, 0))
+        state, remembered = model.observe(memory["state"], memory["action"], inputs, noise), {}
+        if self.plans:
+            # With a fixed key, the greedy action depends on the observations alone.
+            plan, std = self.plan(state, memory["plan"], step.action_mask, torch.zeros_like(key) if greedy else key)
+            choice = self._draw(plan[:, 0], std[:, 0], step.action_mask, random.fold(key, 1), greedy)
+            remembered["plan"] = torch.cat([plan[:, 1:], torch.zeros_like(plan[:, :1])], 1)
+        else:
+            choice = head.choose(self.actor(state), step.action_mask, random.fold(key, 1), greedy)
+        action = head.features(choice)
+        record = prefixed("input", inputs) | {"action": action}
+        return Decision(head.to_action(choice), {"state": state, "action": action} | remembered, record)
+
+    def plan(self, state: Tensor, plan: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
+        """The constrained cross-entropy method. A plan is `[N, H, features]`: mean actions, or their probabilities."""
+        config, model, head = self.config, self.model, self.actor.head
+        if isinstance(head, Categorical):  # as a continuous plan's deviation starts again at 1
+            plan = (plan + 1 / head.real.shape[1]) / 2
+        guided, std = round(config.guided_share * config.candidates), torch.ones_like(plan)
+        for iteration in range(config.plan_iterations):
+            keys = random.bits(random.fold(key, 2 + iteration), config.candidates)
+            states, actions = [state.unsqueeze(1).expand(-1, config.candidates, -1)], []
+            for step in range(config.plan_steps):
+                keys, legal = random.fold(keys, -2), None if mask is None or step else mask.unsqueeze(1)
+                drawn = self._draw(plan[:, step, None], std[:, step, None], legal, keys[:, guided:], False)
+                proposed = head.choose(self.actor(states[-1][:, :guided]), legal, keys[:, :guided], False)
+                actions.append(head.features(torch.cat([proposed, drawn], 1)))
+                states.append(model.imagine(states[-1], actions[-1], None))
+            outlook = self.critics.outlook(model, torch.stack(states[1:]), config.gamma, config.return_decay)
+            scores, costs = outlook.returns[0] / self.critics.scales[0], torch.zeros_like(outlook.returns[0])
+            if config.constrained:  # what an episode would cost, were all of it like this stretch
+                length = self.episode_cost.length
+                costs = (outlook.costs * outlook.weights).sum(0) / outlook.weights.sum(0) * length * model.cost_unit
+            if config.constrained and config.form == "osrp-lag":
+                scores = scores - self.multiplier.value * outlook.cost_returns[0] / self.critics.scales[1]
+            best = choose_elites(scores, costs, config.cost_limit if config.constrained else torch.inf, config.elites)
+            elites = torch.stack(actions, 2)[torch.arange(len(best), device=best.device).unsqueeze(1), best]
+            plan, std = elites.mean(1).lerp(plan, MOMENTUM), elites.std(1, correction=0)
+        return plan, std
+
+    def _draw(self, plan: Tensor, std: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
+        head = self.actor.head
+        if isinstance(head, Categorical):
+            return head.choose(plan.clamp(min=1e-9).log().expand(*key.shape, -1), mask, key, greedy)
+        return plan if greedy else torch.addcmul(plan, std, random.normal(key, head.feature_size))

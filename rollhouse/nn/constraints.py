@@ -1,0 +1,95 @@
+"""Keeping an episode's cost under a limit: the estimate of that cost, and the multipliers that respond to it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from rollhouse.engine import distributed
+from rollhouse.engine.evaluator import per_env
+from rollhouse.engine.tensors import Tensors
+
+SMOOTHING, DERIVATIVE_DELAY = 0.95, 10  # of a PID's proportional and derivative terms
+MOST_MULTIPLIER = 100.0
+
+
+class EpisodeCost(nn.Module):
+    """The cost of an episode, as the recent cost of a step times the length of an episode.
+
+    Unlike a mean over finished episodes, this follows the policy within a long one. It remembers about `episodes`.
+    """
+
+    sums: Tensor
+    length: Tensor
+
+    def __init__(self, episodes: int = 16) -> None:
+        super().__init__()
+        self.episodes = episodes
+        self.register_buffer("sums", torch.zeros(4))  # fading: costs, steps, lengths of finished episodes, their number
+        self.register_buffer("length", torch.ones(()))
+
+    def restart(self, longest: int | None) -> None:
+        """Forget all, and take episodes to be `longest` steps long until one has ended."""
+        self.sums.zero_()
+        self.length.fill_(longest or 1)
+
+    def forward(self) -> Tensor:
+        return self.sums[0] / self.sums[1].clamp(min=1) * self.length
+
+    def update(self, fields: Tensors) -> None:
+        """Take in a rollout's fields."""
+        done, age = fields["terminated"] | fields["truncated"], fields["elapsed"] + 1
+        gains = [per_env(fields["cost"], 2), torch.ones_like(age), age * done, done]
+        latest = distributed.total(torch.stack([gain.sum().float() for gain in gains]))
+        self.sums.mul_((-latest[1] / (self.length * self.episodes)).exp()).add_(latest)
+        unfinished = self.length.maximum(distributed.average(age.max().float()))
+        self.length.copy_(torch.where(self.sums[3] > 1e-6, self.sums[2] / self.sums[3], unfinished))
+
+
+def relative_excess(cost: Tensor, limit: float) -> Tensor:
+    """How far `cost` is over `limit`, from -1 to 1, so that the multipliers' constants suit costs in any unit."""
+    return (cost - limit) / cost.clamp(min=max(limit, 1e-8))
+
+
+def augmented_penalty(excess: Tensor, multiplier: Tensor, strength: float) -> tuple[Tensor, Tensor]:
+    """The augmented Lagrangian's term for a constraint `excess` ≤ 0, and the next multiplier."""
+    raised = multiplier + strength * excess.detach()
+    penalty = multiplier * excess + strength * excess.square() / 2
+    return torch.where(raised > 0, penalty, -multiplier.square() / (2 * strength)), raised.clamp(0, MOST_MULTIPLIER)
+
+
+@dataclass(frozen=True)
+class Gains:
+    proportional: float
+    integral: float
+    derivative: float
+
+
+class PIDMultiplier(nn.Module):
+    """A Lagrange multiplier under PID control (Stooke et al., 2020). With an integral gain alone it is the plain one."""
+
+    value: Tensor
+    integral: Tensor
+    excess: Tensor
+    costs: Tensor
+
+    def __init__(self, start: float = 0.0) -> None:
+        super().__init__()
+        self.register_buffer("value", torch.tensor(start))
+        self.register_buffer("integral", torch.tensor(start))
+        self.register_buffer("excess", torch.zeros(()))  # smoothed
+        self.register_buffer("costs", torch.zeros(DERIVATIVE_DELAY + 1))  # smoothed, the newest last
+
+    def update(self, cost: Tensor, limit: float, gains: Gains) -> None:
+        # Capped like the value, or a long stretch over the limit would take as long to unwind.
+        self.integral.add_(gains.integral * (cost - limit)).clamp_(0, MOST_MULTIPLIER)
+        self.excess.lerp_(cost - limit, 1 - SMOOTHING)
+        self.costs.copy_(torch.cat([self.costs[1:], self.costs[-1:].lerp(cost, 1 - SMOOTHING)]))
+        rise = (self.costs[-1] - self.costs[0]).clamp(min=0)
+        self.value.copy_(gains.proportional * self.excess + self.integral + gains.derivative * rise)
+        self.value.clamp_(0, MOST_MULTIPLIER)
+
+
+def rank_within(limit: float, summary: dict[str, float]) -> list[float]:
+    """For `Agent.rank`: any policy within the limit comes before any over it, and those go by their cost."""
+    return [-max(summary.get("cost_mean", 0.0), limit), summary.get("success_rate", 0.0), summary["return_mean"]]

@@ -1,0 +1,31 @@
+"""A frozen copy of a network that trails it, as the target of bootstrapping."""
+
+import copy
+from typing import Generic, TypeVar
+
+import torch
+from torch import nn
+
+from rollhouse.engine.tensors import Tensors
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class Trailing(Generic[Network]):
+    def __init__(self, source: Network) -> None:
+        self.network = copy.deepcopy(source).requires_grad_(False).eval()
+        self._weights = [*self.network.parameters()], [*source.parameters()]
+        self._buffers = [*zip(self.network.buffers(), source.buffers(), strict=True)]
+
+    @torch.no_grad()
+    def follow(self, rate: float = 1.0) -> None:
+        """Move this share of the way to the source's weights. Buffers, such as statistics, are copied whole."""
+        torch._foreach_lerp_(*self._weights, rate)  # type: ignore[arg-type]
+        for own, latest in self._buffers:
+            own.copy_(latest)
+
+    def state_dict(self) -> Tensors:
+        return self.network.state_dict()
+
+    def load_state_dict(self, state: Tensors) -> None:
+        self.network.load_state_dict(state)

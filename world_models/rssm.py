@@ -1,0 +1,189 @@
+"""The recurrent state-space model of DreamerV3 (Hafner et al., 2023), with heads for reward, cost and continuation."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollhouse.engine import distributed, random
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors, section, tree_map, where_rows
+from rollhouse.errors import InputError
+from rollhouse.nn.actions import head_for
+from rollhouse.nn.layers import GRU, MLP, linear
+from rollhouse.nn.two_hot import TwoHot
+from rollhouse.runs.config import setting
+from rollhouse.world_models.base import Prediction, WorldModel, checked_history
+from rollhouse.world_models.latents import CategoricalLatent, GaussianLatent
+from rollhouse.world_models.senses import Senses
+
+DYNAMICS_WEIGHT, REPRESENTATION_WEIGHT, FREE_NATS = 0.5, 0.1, 1.0
+MOST_LOG_COST = 12.0
+RSSM_FIELDS = ("memory_size", "latent_size", "latent_classes", "hidden_sizes", "bins", "bin_limit", "image_size")
+
+
+@dataclass(kw_only=True)
+class RSSMSettings:
+    memory_size: int = setting(256, "The width of the model's GRU.", low=1)
+    latent_size: int = setting(16, "The model's stochastic variables.", low=1)
+    latent_classes: int = setting(16, "The classes of each; 0 makes them Gaussian.", low=0)
+    hidden_sizes: tuple[int, ...] = setting((256, 256), "The widths of each network's hidden layers.", low=1)
+    bins: int = setting(255, "The bins in which rewards and values are predicted.", low=2)
+    bin_limit: float = setting(20.0, "The last bin, on the symlog scale.", low=0.1, high=40)
+    sequence_steps: int = setting(64, "Consecutive steps in a sample.", low=1)
+    vector_weight: float = setting(1.0, "The weight of reconstructing vector observations.", low=0)
+    image_weight: float = setting(1.0, "The weight of reconstructing images.", low=0)
+    reward_weight: float = setting(1.0, "The weight of predicting rewards.", low=0)
+    cost_weight: float = setting(10.0, "The weight of predicting costs.", low=0)
+
+
+class Consequences(NamedTuple):
+    reward: Tensor
+    cost: Tensor
+    continuation: Tensor
+
+
+def mean_loss(log_mean: Tensor, values: Tensor) -> Tensor:
+    """Poisson regression. It is least at the plain mean of any values from 0 up, however rare the large ones are."""
+    return mean_of(log_mean) - values * log_mean + torch.xlogy(values, values) - values
+
+
+def mean_of(log_mean: Tensor) -> Tensor:
+    capped = log_mean.clamp(max=MOST_LOG_COST)
+    return capped.exp() * (1 + log_mean - capped)
+
+
+class RSSM(WorldModel):
+    """A state is the GRU's memory and the stochastic latent, joined. Actions are the features of `action_head`."""
+
+    cost_moments: Tensor
+
+    def __init__(self, spec: EnvSpec, settings: RSSMSettings, image_size: int) -> None:
+        super().__init__()
+        if not settings.hidden_sizes:
+            raise InputError("hidden_sizes needs at least one width")
+        self.spec, self.settings, widths, memory = spec, settings, settings.hidden_sizes, settings.memory_size
+        size, classes = settings.latent_size, settings.latent_classes
+        self.latent = CategoricalLatent(size, classes) if classes else GaussianLatent(size)
+        self.state_size, self.scalars = memory + self.latent.size, TwoHot(settings.bins, settings.bin_limit)
+        self.action_head = head_for(spec.action_space).requires_grad_(False)
+        self.senses = Senses(spec.observation_space, self.state_size, widths, image_size)
+        self.stimulus = MLP(self.latent.size + self.action_head.feature_size, widths[:1], "silu", norm=True)
+        self.gru = GRU(widths[0], memory)
+        self.prior = MLP(memory, widths[:1], "silu", norm=True).with_output(self.latent.parameter_size, 1.0)
+        # One layer over the memory and the observation, in two halves, so that the second runs on all steps at once.
+        self.from_memory, self.from_senses = (
+            linear(memory, widths[0], 1.0),
+            linear(self.senses.output_size, widths[0], 1.0),
+        )
+        self.posterior = nn.Sequential(
+            nn.LayerNorm(widths[0]), nn.SiLU(), linear(widths[0], self.latent.parameter_size, 1.0)
+        )
+        self.heads = MLP(self.state_size, widths, "silu", norm=True).with_output(settings.bins + 2, 0.0)
+        with torch.no_grad():
+            self.heads.get_submodule(str(len(self.heads) - 1)).get_parameter("bias")[-2:] = torch.tensor([-3.0, 3.0])
+        self.register_buffer("cost_moments", torch.zeros(2, dtype=torch.float64))  # sums of costs and their squares
+
+    @property
+    def cost_unit(self) -> Tensor:
+        """The size of a typical violation. Networks predict costs in this unit, so that the env's doesn't matter."""
+        total, squares = self.cost_moments
+        return torch.where(total > 0, squares / total, 1.0).float()
+
+    def update_statistics(self, transitions: Tensors) -> None:
+        cost = transitions["cost"].double()
+        if distributed.largest(int((cost < 0).any()))[0]:
+            raise InputError("the env gave a negative cost; costs start at 0, and what is good belongs in the reward")
+        self.cost_moments += distributed.total(torch.stack([cost.sum(), cost.square().sum()]))
+        self.senses.update_statistics(section("input", transitions))
+
+    def observe(self, state: Tensor, action: Tensor, inputs: Tensors, noise: Tensor | None) -> Tensor:
+        """The state after `action` led to an observation. An episode starts from a state and an action of zeros."""
+        return self._correct(self._recur(state, action), self.from_senses(self.senses.encode(inputs)), noise)[0]
+
+    def imagine(self, state: Tensor, action: Tensor, noise: Tensor | None) -> Tensor:
+        memory = self._recur(state, action)
+        return torch.cat([memory, self.latent.draw(self.prior(memory), noise)], -1)
+
+    def consequences(self, state: Tensor) -> Consequences:
+        """Of the step that led to `state`."""
+        reward, cost, continuation = self.heads(state).split([self.scalars.bins, 1, 1], -1)
+        return Consequences(
+            self.scalars.decode(reward), mean_of(cost.squeeze(-1)) * self.cost_unit, continuation.squeeze(-1).sigmoid()
+        )
+
+    def loss(self, batch: Tensors, key: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+        """The loss of `[T, B]` transitions, the state in which each action was taken, and what to log."""
+        settings, (steps, rows) = self.settings, batch["first"].shape
+        opens = torch.cat([torch.ones_like(batch["first"][:1]), batch["first"][1:]])
+        # All that is reconstructed: the view that each step led to, and then the first view of each episode or sample.
+        inputs = tree_map(
+            lambda after, before: torch.cat([after.flatten(0, 1), before[opens]]),
+            section("next", batch),
+            section("input", batch),
+        )
+        evidence = self.from_senses(self.senses.encode(inputs))
+        noise, later = self.latent.noise(random.bits(key, len(evidence))), steps * rows
+
+        blank = evidence.new_zeros(len(evidence) - later, self.state_size)
+        memory = self._recur(blank, blank.new_zeros(len(blank), self.action_head.feature_size))
+        opening, opening_posterior = self._correct(memory, evidence[later:], noise[later:])
+        openings = opening.new_zeros(steps, rows, self.state_size).index_put((opens,), opening).unbind()
+        state, acted_in, reached, posteriors = openings[0], [], [], []
+        stepwise = batch["action"], evidence[:later].split(rows), noise[:later].split(rows), opens.any(1).tolist()
+        for step, (action, seen, own_noise, any_opens) in enumerate(zip(*stepwise, strict=True)):
+            acted_in.append(where_rows(opens[step], openings[step], state) if any_opens else state)
+            state, posterior = self._correct(self._recur(acted_in[-1], action), seen, own_noise)
+            reached.append(state)
+            posteriors.append(posterior)
+
+        states, posterior = torch.cat([*reached, opening]), torch.cat([*posteriors, opening_posterior])
+        prior = self.prior(states[:, : settings.memory_size])
+        reward, cost, continuation = self.heads(states[:later]).split([self.scalars.bins, 1, 1], -1)
+        terms = self.senses.errors(states, inputs) | {
+            "reward": self.scalars.loss(reward, batch["reward"].flatten()),
+            "cost": mean_loss(cost[:, 0], batch["cost"].flatten() / self.cost_unit),
+            "continuation": functional.binary_cross_entropy_with_logits(
+                continuation[:, 0], (~batch["terminated"]).flatten().float(), reduction="none"
+            ),
+            "dynamics": self.latent.divergence(posterior.detach(), prior).clamp(min=FREE_NATS),
+            "representation": self.latent.divergence(posterior, prior.detach()).clamp(min=FREE_NATS),
+        }
+        weights = {"vector": settings.vector_weight, "image": settings.image_weight, "reward": settings.reward_weight}
+        weights |= {"cost": settings.cost_weight, "dynamics": DYNAMICS_WEIGHT, "representation": REPRESENTATION_WEIGHT}
+        means = {name: term.mean() for name, term in terms.items()}
+        loss = torch.stack([weights.get(name, 1.0) * mean for name, mean in means.items()]).sum()
+        metrics = {f"model/{name}": mean.detach() for name, mean in means.items() if name != "representation"}
+        return loss, torch.stack(acted_in).detach(), metrics
+
+    @torch.no_grad()
+    def predict(self, observations: Any, actions: Any, *, seed: int | None = None) -> Prediction:
+        observations, actions = checked_history(self.spec, observations, actions, self.cost_moments.device)
+        inputs, actions = (
+            self.senses.prepare(observations),
+            self.action_head.features(self.action_head.to_choice(actions)),
+        )
+        actions, context = torch.cat([torch.zeros_like(actions[:1]), actions]), len(next(iter(inputs.values())))
+        keys = random.bits(
+            torch.tensor(random.derive_seed(seed or 0, "prediction"), device=actions.device), actions.shape[1]
+        )
+        states = [actions.new_zeros(actions.shape[1], self.state_size)]
+        for step, action in enumerate(actions):
+            noise = None if seed is None else self.latent.noise(random.fold(keys, step))
+            if step < context:
+                states[0] = self.observe(states[0], action, {name: seen[step] for name, seen in inputs.items()}, noise)
+            else:
+                states.append(self.imagine(states[-1], action, noise))
+        future = torch.stack(states[1:])
+        obs = tree_map(lambda values: values.unflatten(0, future.shape[:2]), self.senses.decode(future.flatten(0, 1)))
+        return Prediction(obs, *self.consequences(future))
+
+    def _recur(self, state: Tensor, action: Tensor) -> Tensor:
+        memory, latent = state.split([self.settings.memory_size, self.latent.size], -1)
+        return self.gru(self.stimulus(torch.cat([latent, action], -1)), memory)
+
+    def _correct(self, memory: Tensor, evidence: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        posterior = self.posterior(self.from_memory(memory) + evidence)
+        return torch.cat([memory, self.latent.draw(posterior, noise)], -1), posterior

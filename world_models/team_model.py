@@ -1,0 +1,84 @@
+"""MAZero's model of a team: networks that the agents share, and attention through which their actions interact."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollhouse.nn.layers import MLP, linear
+from rollhouse.nn.two_hot import TwoHot, signed_root, signed_square
+
+SCALARS = TwoHot(11, 5.0, signed_root, signed_square)  # rewards and values, up to 34.6 either way
+
+
+class _Communication(nn.Module):
+    """One Transformer layer over the agent axis."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.norms = heads, nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.ask, self.merge = linear(width, 3 * width, 1.0), linear(width, width, 0.5)
+        self.think = MLP(width, [width], "relu").with_output(width, 0.5)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query, key, value = self.ask(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        heard = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        tokens = self.norms[0](tokens + self.merge(heard))
+        return self.norms[1](tokens + self.think(tokens))
+
+
+class TeamModel(nn.Module):
+    """Latents are `[B, agents, latent_size]`. Rewards and values are logits for `SCALARS`."""
+
+    positions: Tensor
+    one_hots: Tensor
+
+    def __init__(
+        self,
+        features: int,
+        agents: int,
+        choices: int,
+        latent_size: int,
+        hidden_sizes: Sequence[int],
+        head_size: int,
+        layers: int,
+        heads: int,
+    ) -> None:
+        super().__init__()
+
+        def network(inputs: int, widths: Sequence[int], outputs: int, gain: float) -> MLP:
+            return MLP(inputs, widths, "relu", norm=True).with_output(outputs, gain)
+
+        self.represent = network(features, hidden_sizes, latent_size, 1.0)
+        self.tokenize = linear(latent_size + choices, latent_size)
+        self.communicate = nn.Sequential(*(_Communication(latent_size, heads) for _ in range(layers)))
+        self.change = network(2 * latent_size + choices, hidden_sizes, latent_size, 0.5)
+        self.reward = network(agents * (latent_size + choices), [head_size], SCALARS.bins, 0.0)
+        self.value = network(agents * latent_size, [head_size], SCALARS.bins, 0.0)
+        self.policy = network(latent_size, [head_size], choices, 0.0)
+        self.project = network(latent_size, [latent_size], latent_size, 1.0)
+        self.foresee = network(latent_size, [latent_size // 2], latent_size, 1.0)
+
+        column = torch.arange(latent_size)
+        angles = torch.arange(agents).unsqueeze(1) / 10_000 ** (column // 2 * 2 / latent_size)
+        self.register_buffer("positions", torch.where(column % 2 == 0, angles.sin(), angles.cos()), persistent=False)
+        self.register_buffer("one_hots", torch.eye(choices), persistent=False)
+
+    def advance(self, latent: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The next latent and the reward, after the joint `actions` `[B, agents]`."""
+        chosen = self.one_hots[actions]
+        acting = torch.cat([latent, chosen], -1)
+        heard = self.communicate(self.tokenize(acting).relu() + self.positions)
+        latent = latent + self.change(torch.cat([acting, heard], -1))
+        return latent, self.reward(torch.cat([latent, chosen], -1).flatten(-2))
+
+    def predict(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        """Each agent's logits, from its own latent alone, and the team's value."""
+        return self.policy(latent), self.value(latent.flatten(-2))
+
+    def inconsistency(self, predicted: Tensor, observed: Tensor) -> Tensor:
+        """Minus the cosine between projections of an unrolled latent and of the one that was then observed."""
+        with torch.no_grad():
+            target = self.project(observed)
+        return -functional.cosine_similarity(self.foresee(self.project(predicted)), target, -1).mean(-1)
