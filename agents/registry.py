@@ -24,6 +24,8 @@ AGENTS = {
     "fedsarsa": "rollhouse.agents.fedsarsa.agent:FedSARSA",
     "motif": "rollhouse.agents.motif.agent:Motif",
 }
+# World models that `fit` trains alone, through the same driver.
+MODELS = {"rssm": "rollhouse.agents.fit_rssm:FitRSSM"}
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"
 
@@ -31,9 +33,9 @@ PRETRAINED = "pretrained:"
 def agent_class(name: str) -> "type[Agent]":
     from rollhouse.engine.agent import Agent
 
-    if name not in AGENTS and ":" not in name:
+    if name not in AGENTS | MODELS and ":" not in name:
         raise unknown_name("agent", name, [*AGENTS, "module:Class"])
-    found = resolve(AGENTS.get(name, name))
+    found = resolve((AGENTS | MODELS).get(name, name))
     if not (isinstance(found, type) and issubclass(found, Agent)):
         raise InputError(f"{name} is not a subclass of rollhouse.Agent")
     return found
@@ -41,7 +43,7 @@ def agent_class(name: str) -> "type[Agent]":
 
 def presets(agent: str) -> dict[str, Path]:
     folder = Path(configs.__file__).parent / agent
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))} if agent in AGENTS else {}
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))} if agent in AGENTS | MODELS else {}
 
 
 def pretrained_runs() -> dict[str, Path]:

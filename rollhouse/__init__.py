@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rollhouse.ids import register_ids
 
 if TYPE_CHECKING:
+    from rollhouse.agents.fitting import fit, load_model
     from rollhouse.agents.loading import load
     from rollhouse.agents.training import resume, train
     from rollhouse.engine.agent import Agent, Decision, Policy, Rollout
@@ -33,7 +34,9 @@ __all__ = [
     "Step",
     "Wrapper",
     "check",
+    "fit",
     "load",
+    "load_model",
     "make",
     "resume",
     "setting",
@@ -53,7 +56,9 @@ _HOMES = {
     "Step": "engine.env",
     "Wrapper": "engine.env",
     "check": "engine.check",
+    "fit": "agents.fitting",
     "load": "agents.loading",
+    "load_model": "agents.fitting",
     "make": "envs.registry",
     "resume": "agents.training",
     "setting": "runs.config",

@@ -14,7 +14,8 @@ import tyro
 from rollhouse.errors import InputError, unknown_name
 
 SCRIPTS = Path(__file__).resolve().parent
-NAMES = sorted({module.name for module in pkgutil.iter_modules([str(SCRIPTS / "benchmarks")])} - {"harness"})
+_MODULES = [module.name for module in pkgutil.iter_modules([str(SCRIPTS / "benchmarks")])]
+NAMES = sorted(name for name in _MODULES if name != "harness" and not name.startswith("_"))
 
 
 @dataclass

@@ -99,6 +99,10 @@ class RSSM(WorldModel):
         self.cost_moments += distributed.total(torch.stack([cost.sum(), cost.square().sum()]))
         self.senses.update_statistics(section("input", transitions))
 
+    def features_of(self, actions: Tensor) -> Tensor:
+        """From actions as the env takes them."""
+        return self.action_head.features(self.action_head.to_choice(actions))
+
     def observe(self, state: Tensor, action: Tensor, inputs: Tensors, noise: Tensor | None) -> Tensor:
         """The state after `action` led to an observation. An episode starts from a state and an action of zeros."""
         return self._correct(self._recur(state, action), self.from_senses(self.senses.encode(inputs)), noise)[0]
@@ -163,7 +167,7 @@ class RSSM(WorldModel):
         observations, actions = checked_history(self.spec, observations, actions, self.cost_moments.device)
         inputs, actions = (
             self.senses.prepare(observations),
-            self.action_head.features(self.action_head.to_choice(actions)),
+            self.features_of(actions),
         )
         actions, context = torch.cat([torch.zeros_like(actions[:1]), actions]), len(next(iter(inputs.values())))
         keys = random.bits(

@@ -71,19 +71,18 @@ class SearchPolicy(Policy):
     def value(self, inputs: Tensors) -> Tensor:
         return SCALARS.decode(self.model.value(self.represent(inputs).flatten(-2)))
 
+    def root(self, inputs: Tensors) -> Node:
+        latent = self.represent(inputs)
+        return self._node(latent, latent.new_zeros(len(latent)))
+
+    def advance(self, latent: Tensor, actions: Tensor) -> Node:
+        latent, reward = self.model.advance(latent, actions)
+        return self._node(latent, SCALARS.decode(reward))
+
     def search(self, inputs: Tensors, legal: Tensor, key: Tensor, noise: bool) -> Findings:
-        def node(latent: Tensor, reward: Tensor) -> Node:
-            logits, value = self.model.predict(latent)
-            return Node(latent, logits.masked_fill(~self.available, -torch.inf), SCALARS.decode(value), reward)
-
-        def advance(latent: Tensor, actions: Tensor) -> Node:
-            latent, reward = self.model.advance(latent, actions)
-            return node(latent, SCALARS.decode(reward))
-
-        root = node(self.represent(inputs), torch.zeros(len(key), device=key.device))
-        return self.searcher(
-            root, root_probs(root.logits, legal, random.fold(key, -2) if noise else None), advance, key
-        )
+        root = self.root(inputs)
+        probs = root_probs(root.logits, legal, random.fold(key, -2) if noise else None)
+        return self.searcher(root, probs, self.advance, key)
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
         inputs, legal = self.stack(step.obs, memory), self._legal(step)
@@ -102,6 +101,10 @@ class SearchPolicy(Policy):
             choice = probs.argmax(-1) if greedy else random.categorical(random.bits(key, len(self.starts)), probs.log())
         memory = prefixed("past", {name: frames[:, :, 1:] for name, frames in inputs.items()}) if memory else memory
         return Decision((choice + self.starts).view(len(key), *self.action_shape), memory, record | {"choice": choice})
+
+    def _node(self, latent: Tensor, reward: Tensor) -> Node:
+        logits, value = self.model.predict(latent)
+        return Node(latent, logits.masked_fill(~self.available, -torch.inf), SCALARS.decode(value), reward)
 
     def _prepare(self, obs: Obs) -> Tensors:
         inputs = self.encoder.prepare(obs)

@@ -122,7 +122,6 @@ class PPO(ActorCriticAgent):
     def _targets(self, rollout: Rollout) -> Tensors:
         """What the loss needs, with the unit of shuffling first: steps, or whole envs if the policy is recurrent."""
         config, fields = self.config, rollout.fields
-        horizon, num_envs = fields["terminated"].shape
         recurrent = self.policy.recurrent
 
         def to_units(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import tyro
 def show() -> None:
     """Show the envs, agents, presets, wrappers and pretrained policies."""
     from rollhouse.agents.networks import PRETRAINED_ENCODERS
-    from rollhouse.agents.registry import AGENTS, agent_class, presets, pretrained_runs
+    from rollhouse.agents.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
     from rollhouse.envs.wrappers import WRAPPERS
     from rollhouse.ids import NATIVE_ENVS
     from rollhouse.imports import resolve
@@ -19,7 +19,8 @@ def show() -> None:
         "Envs": {name: _summary(resolve(native.reference)) for name, native in NATIVE_ENVS.items()}
         | {"ID, module:Name, pettingzoo:MODULE": "Any Gymnasium env, batched env or PettingZoo parallel env."},
         "Agents": {name: _summary(agent_class(name)) for name in AGENTS},
-        "Presets": {name: ", ".join(presets(name)) for name in AGENTS},
+        "World models": {name: _summary(agent_class(name)) for name in MODELS},
+        "Presets": {name: ", ".join(presets(name)) for name in AGENTS | MODELS},
         "Wrappers": {name: _summary(wrapper) for name, wrapper in WRAPPERS.items()},
         "Pretrained": {name: f"A policy for {run['env']}, trained by {run['agent']}." for name, run in runs.items()}
         | dict.fromkeys(PRETRAINED_ENCODERS, "A frozen visual encoder, for --vision."),

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollhouse.agents.evaluation import prepare
-from rollhouse.agents.registry import agent_class
+from rollhouse.agents.registry import MODELS, agent_class
 from rollhouse.engine.agent import Agent
 from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes, spread_tasks, summarise
 from rollhouse.errors import InputError, RollhouseError
@@ -38,6 +38,13 @@ def gather(
             if episodes == 0:
                 continue
             kwargs = merge_env_kwargs(entry.settings["eval_env_kwargs"], overrides)
+            if not group.exhibits:
+                try:
+                    group.exhibits = _exhibits(run, kwargs)
+                except Exception as error:
+                    group.notes.append(f"What {name} has learned could not be shown: {_cause(error)}")
+            if entry.settings["agent"] in MODELS:  # it has no policy to score
+                continue
             try:
                 results = _evaluate(run, kwargs, episodes, group)
             except Exception as error:  # a user's env or agent can raise anything
@@ -45,11 +52,6 @@ def gather(
                 group.notes.append(failures[-1])
                 continue
             entry.summary = summarise(results)
-            if not group.exhibits:
-                try:
-                    group.exhibits = _exhibits(run, kwargs)
-                except Exception as error:
-                    group.notes.append(f"What {name} has learned could not be shown: {_cause(error)}")
             if clips != 0 and group.clips_from is None:
                 group.clips_from = name
                 chosen = choose(results, clips or (CLIPS_OF_TASKS if group.tasks and len(configs) == 1 else CLIPS))
@@ -73,7 +75,10 @@ def _evaluate(run: Run, kwargs: Mapping[str, Any], episodes: int | None, group: 
 
 
 def _exhibits(run: Run, kwargs: Mapping[str, Any]) -> list[Exhibit]:
-    agent = agent_class(run.settings["agent"])
+    try:
+        agent = agent_class(run.settings["agent"])
+    except InputError:  # its evaluation will say so
+        return []
     if inspect.getattr_static(agent, "exhibits") is inspect.getattr_static(Agent, "exhibits"):
         return []  # and no env is built for nothing
     with prepare(run, env_kwargs=kwargs, episodes=EXHIBIT_ENVS) as setup:

@@ -66,7 +66,7 @@ class Gains:
 
 
 class PIDMultiplier(nn.Module):
-    """A Lagrange multiplier under PID control (Stooke et al., 2020). With an integral gain alone it is the plain one."""
+    """A Lagrange multiplier under PID control (Stooke et al., 2020). With only an integral gain it is the plain one."""
 
     value: Tensor
     integral: Tensor

@@ -5,7 +5,7 @@ others under `parts`, and `tables(result) -> dict[str, str]`, the Markdown for t
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +14,10 @@ from typing import Any
 from scipy import stats
 
 import rollhouse
+from rollhouse.errors import unknown_name
 from rollhouse.runs.statistics import mean_interval, success_interval
+
+_CLAIM_KEYS = ("name", "metric", "higher_is_better", "method", "baselines", "target", "holds")
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Options:
 @dataclass(frozen=True)
 class Recipe:
     agent: str
-    preset: str
+    preset: str | None
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     def train(self, env: str, out: Path, seed: int, **more: Any) -> Path:
@@ -83,6 +86,25 @@ def claim(
         "target": target,
         "holds": holds(method, list(baselines.values()), target, higher_is_better) if judged else None,
     }
+
+
+def measured(options: Options, rows: Mapping[str, Callable[[Options], list[dict[str, Any]]]]) -> list[dict[str, Any]]:
+    """The claims of each row: measured now or, if `options.only` leaves the row out, as they were committed."""
+    for name in set(options.only) - set(rows):
+        raise unknown_name("row", name, rows)
+    stored = options.stored
+    earlier = (
+        [{key: stored[key] for key in (*_CLAIM_KEYS, "row")} | {"name": stored["claim"]}, *stored["parts"]]
+        if stored
+        else []
+    )
+    claims = []
+    for name, measure in rows.items():
+        if options.only and name not in options.only:
+            claims += [part for part in earlier if part["row"] == name]
+        else:
+            claims += [part | {"row": name} for part in measure(options)]
+    return claims
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

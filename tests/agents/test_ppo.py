@@ -127,3 +127,23 @@ def test_critic_warmup_leaves_the_policy_alone():
 def test_solves_cartpole(tmp_path):
     run = rollhouse.train("ppo", env="rollhouse/CartPole-v1", steps=100_000, out=tmp_path, progress=False)
     assert run.metrics()[-1]["eval/return"] >= 475
+
+
+class Hidden(Relay):
+    """All are paid by a number that the state shows and no agent sees, even after they have left."""
+
+    def transition(self, state, actions, key):
+        after, outcome = super().transition(state, actions, key)
+        outcome.reward = state["fuel"][:, 2:].float().expand(-1, 3)
+        return after, outcome
+
+    def observe(self, state):
+        return torch.zeros_like(super().observe(state))
+
+
+def test_a_teams_critic_sees_the_state_and_counts_what_is_earned_after_an_agent_leaves():
+    settings = {"gamma": 1, "normalize_rewards": False, "learning_rate": 0.03, "max_grad_norm": 0, "rollout_steps": 30}
+    agent, collector = learner(PPO, Hidden(16, max_episode_steps=9), **QUICK | settings)
+    learn(agent, collector, 20)
+    values = agent._rate(torch.zeros(2, 3, 3), {}, torch.tensor([[1.0, 2, 4], [1, 2, 6]]))[:, 0, 0]
+    assert values.tolist() == pytest.approx([10, 21], abs=2.5)  # the scout leaves after one step

@@ -39,3 +39,20 @@ def test_a_restored_replay_samples_the_same(steps):
     torch.testing.assert_close(restored.sample(torch.tensor(1), 50, 2), buffer.sample(torch.tensor(1), 50, 2))
     with pytest.raises(InputError, match="cannot sample 9"):
         restored.sample(torch.tensor(1), 1, 9)
+
+
+def test_cells_are_drawn_by_priority_and_can_be_rewritten():
+    replay = ReplayBuffer(4, torch.device("cpu"))
+    replay.add({"name": torch.arange(4).view(2, 2), "priority": torch.tensor([[0.1, 0.0], [0.3, 0.6]])})
+    cells = replay.draw(torch.tensor(0), 10_000, weights="priority")
+    shares = replay.read(cells, ["name"])["name"].flatten().bincount() / 10_000
+    assert shares.tolist() == pytest.approx([0.1, 0, 0.3, 0.6], abs=0.015)
+    replay.write(torch.tensor([3, 0, 3]), {"name": torch.tensor([7, 8, 9])})
+    assert replay.fields["name"][:2].tolist() == [[8, 1], [2, 7]]
+
+
+def test_a_replay_that_would_not_fit_is_shortened_with_a_warning():
+    replay = ReplayBuffer(10**12, torch.device("cpu"), most_bytes=100)
+    with pytest.warns(UserWarning, match="room for only 24 steps"):
+        replay.add({"value": torch.arange(40.0).view(20, 2)})
+    assert replay.sample(torch.tensor(0), 100)["value"].min() == 16

@@ -2,7 +2,13 @@ import pytest
 import torch
 
 from rollhouse.nn.normalizer import Normalizer
-from rollhouse.nn.returns import RewardScaler, discounted_sums, generalized_advantages
+from rollhouse.nn.returns import (
+    RewardScaler,
+    discounted_sums,
+    generalized_advantages,
+    lambda_returns,
+    multi_step_returns,
+)
 
 
 def draws(*shape):
@@ -43,3 +49,15 @@ def test_the_normaliser_merges_batches_exactly_and_only_when_told():
     normalizer(values * 5)
     expected = (values - values.mean(0)) / values.std(0, correction=0)
     torch.testing.assert_close(normalizer(values), expected, atol=2e-3, rtol=0)
+
+
+def test_lambda_returns():
+    returns = lambda_returns(torch.tensor([0.0, 1, 0]), torch.tensor([2.0, 1, 4]), torch.full((3,), 0.997), 0.95)
+    assert returns.tolist() == pytest.approx([4.6717, 4.8271, 3.988], abs=1e-4)
+
+
+def test_multi_step_returns_stop_at_the_first_end():
+    terminated = torch.tensor([[0, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0]]).bool()
+    truncated = torch.tensor([[0, 0, 1, 0], [0, 0, 0, 1], [0, 1, 0, 0]]).bool()
+    summed, discount, last = multi_step_returns(torch.full((3, 4), 8.0), terminated, truncated, 0.5)
+    assert (summed.tolist(), discount.tolist(), last.tolist()) == ([14, 12, 8, 8], [0.125, 0, 0.5, 0], [2, 1, 0, 0])

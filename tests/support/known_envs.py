@@ -89,3 +89,24 @@ class Signal(NativeEnv):
 
     def expert_action(self, expert=None):
         return self.answers[self.state["bit"]]
+
+
+class Toll(NativeEnv):
+    """Eight steps. At each, the fast lane pays 1 and costs `price`; with continuous actions, by the share taken."""
+
+    has_cost = True
+
+    def __init__(self, num_envs=1, device="cpu", seed=0, continuous=False, price=1.0):
+        super().__init__(num_envs, device, seed, 8)
+        self.observation_space, self.price = spaces.Box(0, 1, (1,)), price
+        self.action_space = spaces.Box(0, 1, ()) if continuous else spaces.Discrete(2)
+
+    def initial(self, key, task):
+        return {"lane": torch.zeros_like(key).float()}
+
+    def transition(self, state, actions, key):
+        lane = actions.float()
+        return {"lane": lane}, Outcome(lane, lane < 0, lane * self.price)
+
+    def observe(self, state):
+        return state["lane"].unsqueeze(1)

@@ -1,0 +1,142 @@
+import math
+from importlib import import_module
+
+import checkout
+import pytest
+import torch
+from known_envs import Constant, Signal
+from learners import learn, learner
+from toy_envs import Relay
+
+import rollhouse
+from rollhouse.agents.mazero.agent import MAZero, action_weights, policy_loss
+from rollhouse.agents.mazero.search import Node, Search, edge_scores, root_probs
+from rollhouse.engine import random
+from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.errors import InputError
+
+QUICK = {"latent_size": 16, "hidden_sizes": (16,), "attention_layers": 1, "attention_heads": 2, "simulations": 6}
+QUICK |= {"samples": 4, "unroll_steps": 2, "return_steps": 2, "warmup_steps": 0, "minibatch_size": 64, "updates": 8}
+QUICK |= {"learning_rate": 0.01, "target_updates": 4, "reanalysis_share": 0.2, "rollout_steps": 4, "value_weight": 1}
+QUICK |= {"normalize_advantages": True, "advantage_temperature": 1}
+
+
+@pytest.fixture
+def plain(monkeypatch):
+    monkeypatch.syspath_prepend(checkout.ROOT / "scripts")
+    return import_module("benchmarks._one_tree")
+
+
+def made_up_model(latent, actions):
+    """Hashes, so that every node differs and no result depends on the batch."""
+    latent = random.fold(latent, (actions * torch.tensor([1, 4])).sum(-1))
+    draws = random.normal(latent, 10)
+    return Node(latent, draws[:, :8].view(-1, 2, 4), draws[:, 8], draws[:, 9] / 2)
+
+
+@pytest.mark.parametrize(
+    ("optimism", "decay", "value"), [(0.75, 0.8, 2.3333), (0.25, 0.8, 1.6569), (0, 1, 1.5125), (0.75, 0, 1)]
+)
+def test_the_plain_searchs_optimistic_value(plain, optimism, decay, value):
+    returns = {0: [1], 1: [0.5, 2, 1.4, 0.2, 3], 2: [4, 0]}
+    assert plain.optimistic_value(returns, optimism, decay) == pytest.approx(value, abs=1e-4)
+
+
+@pytest.mark.parametrize(("optimism", "decay"), [(0.75, 0.8), (0.25, 0.8), (0, 1), (1, 0)])
+def test_each_tree_of_a_batch_equals_the_plain_search(plain, optimism, decay):
+    search, keys = Search(30, 5, 0.9, optimism, decay), torch.arange(8)
+    root = made_up_model(keys, torch.zeros(8, 2, dtype=torch.int64))
+    probs = root_probs(root.logits, torch.ones(8, 2, 4, dtype=torch.bool), keys)
+    found = search(root, probs, made_up_model, keys)
+    assert found.shares.sum(1).tolist() == pytest.approx([1] * 8)
+    for row in range(8):
+        own = Node(*(tensor[row : row + 1] for tensor in root))
+        expected = plain.search_one(search, own, probs[row : row + 1], made_up_model, keys[row : row + 1])
+        actions, shares, advantages = (tensor[row][found.shares[row] > 0].tolist() for tensor in found)
+        assert [*map(tuple, actions)] == [*dict.fromkeys(map(tuple, found.actions[row].tolist()))]
+        assert [round(share * 30) for share in shares] == [expected[tuple(action)][0] for action in actions]
+        assert advantages == pytest.approx([expected[tuple(action)][1] for action in actions], abs=1e-4)
+
+
+def test_the_upper_confidence_bound():
+    scores = edge_scores(torch.tensor([0, 1, 0.5]), torch.tensor([0.5, 0.3, 0.2]), torch.tensor([6.0, 3, 1]))
+    assert scores.tolist() == pytest.approx([0.2825, 1.2966, 0.8955], abs=1e-4)
+
+
+def test_root_noise_is_dirichlet_over_the_legal_actions():
+    legal = torch.tensor([True, False, True, True]).expand(20_000, 1, 4)
+    probs = root_probs(torch.zeros(20_000, 1, 4), legal, torch.arange(20_000))[:, 0]
+    assert not probs[:, 1].any() and probs.sum(1).tolist() == pytest.approx([1] * 20_000, abs=1e-5)
+    assert probs[:, 0].var().item() == pytest.approx(0.25**2 * (1 / 3) * (2 / 3) / (3 * 0.3 + 1), rel=0.03)
+
+
+def test_advantage_weighting():
+    shares, advantages = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([-1.0, 0, 2])
+    weights = action_weights(shares, advantages, 3, math.inf)
+    assert (weights / weights.sum()).tolist() == pytest.approx([0.3419, 0.2863, 0.3718], abs=1e-4)
+    assert policy_loss(torch.zeros(1, 3), torch.arange(3).view(3, 1), weights).item() == pytest.approx(1.1511, abs=1e-4)
+    clipped = action_weights(shares, advantages, 1, 3)
+    assert (clipped / clipped.sum()).tolist() == pytest.approx([0.1697, 0.2768, 0.5535], abs=1e-4)
+
+
+@pytest.mark.parametrize(("temperature", "payoff"), [(1, 95.1), (0, 55.1)])
+def test_advantage_weighting_outruns_cloning_on_a_bandit(temperature, payoff):
+    pays, logits = torch.arange(100.0), torch.zeros(20, 1, 100, requires_grad=True)
+    for step in range(300):
+        probs = logits.detach().softmax(-1)[:, 0]
+        keys = random.bits(random.fold(torch.arange(20), step), 2)
+        best = random.categorical(keys, probs.log().unsqueeze(1).expand(-1, 2, -1)).amax(1, keepdim=True)
+        mean = probs @ pays
+        advantage = (best - mean[:, None]) / (probs @ pays.square() - mean.square()).sqrt()[:, None]
+        weights = action_weights(torch.ones(20, 1), advantage, temperature, math.exp(5))
+        logits.data -= 0.1 * torch.autograd.grad(policy_loss(logits, best[..., None], weights).sum(), logits)[0]
+    assert (logits.softmax(-1) @ pays).mean().item() == pytest.approx(payoff, abs=2)
+
+
+@pytest.mark.parametrize(("terminates", "low", "high"), [(False, 4.5, 5.5), (True, 2.3, 3.6)])
+def test_a_time_limit_is_not_learned_as_an_end(terminates, low, high):
+    settings = {"gamma": 0.8, "return_steps": 4, "priority_exponent": 0, "reanalysis_share": 0, "target_updates": 1}
+    agent, collector = learner(MAZero, Constant(4, terminates=terminates), **QUICK | settings | {"rollout_steps": 8})
+    assert low < learn(agent, collector, 6)["policy/value"] < high  # 1 / (1 - 0.8) is 5
+
+
+def test_a_team_coordinates_with_search_and_without(tmp_path):
+    payoff = [[0, 1, 0], [0, 0, 3]]  # the agents have unequal numbers of actions
+    settings = QUICK | {"num_envs": 32, "steps": 1024, "eval_episodes": 1, "env_kwargs": {"payoff": payoff}}
+    run = rollhouse.train("mazero", "rollhouse/MatrixGame-v0", out=tmp_path, progress=False, **settings)
+    assert run.metrics()[-1]["eval/return"] == 3
+    env, alone = (
+        rollhouse.make("rollhouse/MatrixGame-v0", device="cpu", payoff=payoff),
+        rollhouse.load(run, simulations=0),
+    )
+    alone.network.model.advance = None  # each agent needs only its own latent
+    assert alone.act(env.reset()).tolist() == [[1, 2]]
+
+
+def test_stacked_frames_remember():
+    agent, collector = learner(MAZero, Signal(32, sign="binary", delay=1), **QUICK, stacked_frames=2)
+    learn(agent, collector, 14)
+    assert summarise(run_episodes(Signal(10, sign="binary", delay=1), agent.policy, 20))["success_rate"] == 1
+
+
+def test_it_keeps_to_the_masks_and_reanalysis_replaces_the_targets():
+    env = rollhouse.make("rollhouse/Skirmish-v0", num_envs=8, device="cpu")
+    agent, collector = learner(MAZero, env, **QUICK | {"rollout_steps": 24, "updates": 2})
+    rollout = collector.collect()
+    assert not rollout["alive"].all()
+    assert rollout["action_mask"].gather(-1, rollout["found.actions"].transpose(-1, -2)).all()
+    agent.update(rollout, 0)
+    stored = {name: values[:24] for name, values in agent.replay.fields.items()}
+    assert 0.1 < (stored["found.actions"] != rollout["found.actions"]).flatten(2).any(-1).float().mean() < 0.6
+    assert rollout["action_mask"].gather(-1, stored["found.actions"].transpose(-1, -2)).all()
+    assert len(stored["priority"].unique()) > 2
+
+
+def test_what_it_cannot_do_is_refused_by_name():
+    with pytest.raises(InputError, match="takes Discrete actions, and the env has Box"):
+        MAZero.check_spec(EnvSpec.of(Relay()))
+    with pytest.raises(InputError, match="needs simulations"):
+        learner(MAZero, Signal(2), **QUICK | {"simulations": 0})
+    with pytest.raises(InputError, match="must divide latent_size"):
+        MAZero.Config(attention_heads=7)

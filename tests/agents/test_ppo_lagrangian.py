@@ -1,0 +1,33 @@
+import pytest
+from known_envs import Toll
+from learners import learn, learner
+from toy_envs import Relay
+
+import rollhouse
+from rollhouse.agents.ppo.lagrangian import PPOLagrangian
+from rollhouse.errors import InputError
+
+QUICK = {"hidden_sizes": (16,), "learning_rate": 5e-3, "epochs": 1, "minibatch_size": 512, "gamma": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("multiplier", "price", "limit", "spent"), [("pid", 1, 2, 2), ("plain", 1000, 5000, 5000), ("pid", 1, 20, 8)]
+)
+def test_it_spends_the_limit_and_no_more_in_any_unit(multiplier, price, limit, spent):
+    settings = {"cost_limit": limit, "multiplier": multiplier, "integral_gain": 0.1, "entropy_weight": 0.3}
+    agent, collector = learner(PPOLagrangian, Toll(64, price=price), **QUICK, **settings)
+    learn(agent, collector, 100)
+    collector.tally.drain()
+    learn(agent, collector, 100)
+    assert collector.tally.drain()["cost"] == pytest.approx(spent, rel=0.2)
+
+
+def test_a_team_gets_a_central_cost_critic():
+    agent, collector = learner(PPOLagrangian, Relay(32), **QUICK | {"cost_limit": 100, "epochs": 3})
+    assert learn(agent, collector, 1)["loss/cost_value"] > 2 * learn(agent, collector, 15)["loss/cost_value"]
+
+
+def test_an_env_without_costs_is_refused_before_a_run_is_made(tmp_path):
+    with pytest.raises(InputError, match="needs an env that reports a cost"):
+        rollhouse.train("ppo-lag", "rollhouse/CartPole-v1", out=tmp_path / "run", progress=False)
+    assert not (tmp_path / "run").exists()

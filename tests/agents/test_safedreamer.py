@@ -1,0 +1,95 @@
+import warnings
+
+import pytest
+import torch
+from known_envs import Signal, Toll
+from learners import learn, learner
+
+import rollhouse
+from rollhouse.agents.safedreamer.agent import SafeDreamer
+from rollhouse.agents.safedreamer.policy import choose_elites
+from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.errors import InputError
+
+QUICK = {"memory_size": 16, "latent_size": 4, "latent_classes": 0, "hidden_sizes": (16,), "bins": 21, "bin_limit": 3}
+QUICK |= {"sequence_steps": 2, "minibatch_size": 32, "imagination_steps": 2, "warmup_steps": 0, "updates": 8}
+QUICK |= {"learning_rate": 0.01, "actor_learning_rate": 0.01, "critic_learning_rate": 0.01, "gamma": 0.5}
+QUICK |= {"plan_steps": 2, "candidates": 48, "elites": 4, "plan_iterations": 3, "reward_weight": 10}
+
+
+def played(agent, env, **changes):
+    policy = SafeDreamer.build_policy(
+        SafeDreamer.Config(**agent.config.to_settings() | changes), agent.policy.model.spec
+    )
+    policy.load_state_dict(agent.policy.state_dict())
+    return summarise(run_episodes(env, policy, env.num_envs))
+
+
+def test_elites_are_the_best_of_the_safe_or_else_the_cheapest():
+    returns, costs = torch.tensor([9.0, 5, 7, 1, 3, 8]), torch.tensor([5.0, 0, 1, 0, 0, 3])
+    assert set(choose_elites(returns, costs, 2, 2).tolist()) == {1, 2}
+    assert set(choose_elites(returns - 0.1 * torch.tensor([0, 0, 50, 0, 0, 0]), costs, 2, 2).tolist()) == {1, 4}
+    assert set(choose_elites(returns, costs, 0.5, 4).tolist()) == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize(("continuous", "price"), [(False, 1), (True, 1000)])
+def test_bsrp_lag_spends_the_limit_in_any_unit(continuous, price):
+    settings = {"cost_limit": 3 * price, "multiplier_rate": 0.05, "entropy_weight": 0.05, "updates": 2}
+    agent, collector = learner(SafeDreamer, Toll(32, continuous=continuous, price=price), **QUICK | settings)
+    learn(agent, collector, 50)
+    collector.tally.drain()
+    learn(agent, collector, 70)
+    assert collector.tally.drain()["cost"] == pytest.approx(3 * price, rel=0.25)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_the_planners_keep_to_a_limit_that_the_model_was_not_trained_for(continuous):
+    env = Toll(16, continuous=continuous)
+    settings = {"constrained": False, "actor_learning_rate": 1e-3}
+    agent, collector = learner(SafeDreamer, Toll(32, continuous=continuous), **QUICK | settings)
+    learn(agent, collector, 16)
+    assert played(agent, env)["return_mean"] > 6
+    assert played(agent, env, form="osrp")["return_mean"] > 7
+    limited = {"form": "osrp", "constrained": True, "cost_limit": 2}
+    assert played(agent, env, **limited)["cost_mean"] < 2.5
+    agent.policy.multiplier.value.fill_(10)
+    assert played(agent, env, **limited | {"cost_limit": 100})["cost_mean"] > 7
+    assert played(agent, env, **limited | {"cost_limit": 100, "form": "osrp-lag"})["cost_mean"] < 2
+
+
+def test_a_batch_plans_as_each_env_would_alone():
+    agent, collector = learner(SafeDreamer, Toll(4, continuous=True), **QUICK, form="osrp-lag")
+    learn(agent, collector, 2)
+    assert agent.policy.multiplier.value > 0
+    state, keys = torch.randn(4, 20, generator=torch.Generator().manual_seed(0)), torch.arange(4)
+    with torch.no_grad():
+        together = agent.policy.plan(state, torch.zeros(4, 2, 1), None, keys)[0]
+        alone = agent.policy.plan(state[2:3], torch.zeros(1, 2, 1), None, keys[2:3])[0]
+    torch.testing.assert_close(together[2:3], alone)
+
+
+@pytest.mark.parametrize(("answer", "classes", "delay"), [("multi_discrete", 4, 0), ("discrete", 0, 1)])
+def test_without_costs_it_says_so_and_learns_as_plain_dreamer(answer, classes, delay):
+    task = {"sign": "binary", "answer": answer, "delay": delay}
+    with pytest.warns(UserWarning, match="reports no cost, so safedreamer runs as plain Dreamer"):
+        settings = {"latent_classes": classes, "actor_learning_rate": 3e-3, "sequence_steps": 4, "entropy_weight": 0.03}
+        agent, collector = learner(SafeDreamer, Signal(32, **task), **QUICK | settings)
+    assert "cost/multiplier" not in learn(agent, collector, 25)
+    assert played(agent, Signal(20, **task))["success_rate"] == 1
+
+
+def test_negative_costs_are_refused():
+    agent, collector = learner(SafeDreamer, Toll(4, price=-1), **QUICK)
+    with pytest.raises(InputError, match="negative cost"):
+        learn(agent, collector, 1)
+
+
+def test_it_trains_on_the_real_safety_gymnasium(tmp_path):
+    settings = QUICK | {"steps": 160, "num_envs": 2, "rollout_steps": 8, "updates": 1, "eval_episodes": 0}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*no cost")
+        run = rollhouse.train(
+            "safedreamer", "SafetyPointGoal1-v0", out=tmp_path, env_kwargs={"workers": 0}, progress=False, **settings
+        )
+    assert run.settings["constrained"] and "cost/multiplier" in run.metrics()[-1]
+    rollhouse.load(run).check(rollhouse.make("rollhouse/SafePointGoal1-v0", device="cpu"))

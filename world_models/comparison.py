@@ -1,0 +1,109 @@
+"""For the report: what a model imagines, beside what then really happens under the same actions."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from rollhouse.engine import random
+from rollhouse.engine.agent import Policy
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spaces import as_dict, from_dict, is_image, leaves
+from rollhouse.engine.tensors import Tensors, tree_map
+from rollhouse.runs.report.content import Exhibit
+from rollhouse.world_models.base import WorldModel
+
+CONTEXT, HORIZON, EPISODES = 5, 10, 3
+REAL, IMAGINED, INK, FRAME = "#2b303b", "#e07b28", "#555b66", "#d5d8de"
+TILE, PANEL, MOST_PANELS = 80, (150, 84), 6
+
+
+@torch.no_grad()
+def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> list[Exhibit]:
+    observations, actions, outcomes, lengths = _play(policy, env)
+    pictures = []
+    for row in lengths.argsort(descending=True, stable=True)[:EPISODES].tolist():
+        length = int(lengths[row])
+        context = min(CONTEXT, (length + 1) // 2)
+        real = {key: values[: length + 1, row] for key, values in observations.items()}
+        seen = from_dict({key: values[:context, None] for key, values in real.items()})
+        foreseen = model.predict(seen, actions[:length, row, None])
+        series = {
+            name: (values[context - 1 : length, row], getattr(foreseen, name)[:, 0])
+            for name, values in outcomes.items()
+        }
+        numbers, strips = {}, []
+        for key, leaf in leaves(env.observation_space).items():
+            truth, guess = real[key][context:], as_dict(foreseen.obs)[key][:, 0]
+            if truth.dtype == torch.uint8 and truth.dim() == 4:
+                strips.append(
+                    _strip(*(frames if is_image(leaf) else frames.movedim(1, -1) for frames in (truth, guess)))
+                )
+            else:
+                columns = zip(truth.reshape(len(truth), -1).T, guess.reshape(len(guess), -1).T, strict=True)
+                numbers |= {f"{key or 'obs'}[{index}]": pair for index, pair in enumerate(columns)}
+        liveliest = sorted(numbers, key=lambda name: -float(numbers[name][0].float().std(correction=0)))
+        series |= {name: numbers[name] for name in numbers if name in liveliest[: MOST_PANELS - len(series)]}
+        pictures += [*strips, _panels(series)]
+    caption = (
+        f"The model sees up to {CONTEXT} steps of a new episode, and then only the actions, for up to {HORIZON} more. "
+        "In the curves, what really happened is dark and what it imagined is orange; of a long vector, they show the "
+        "entries that moved most."
+    )
+    return [Exhibit("Imagined and real", caption, pictures=pictures)]
+
+
+def _play(policy: Policy, env: BatchedEnv) -> tuple[Tensors, Tensor, Tensors, Tensor]:
+    """The start of an episode in each env, as `[T, N, ...]`, and how many of those steps each lasted."""
+    env.autoreset = False
+    step, memory = env.reset(seed=0), policy.initial_memory(env.num_envs, env.device)
+    keys = torch.arange(env.num_envs, device=env.device)
+    lengths, active = torch.zeros_like(keys), torch.ones_like(keys, dtype=torch.bool)
+    views, actions, outcomes = [tree_map(torch.clone, as_dict(step.obs))], [], []
+    for index in range(CONTEXT + HORIZON - 1):
+        decision = policy.act(step, memory, random.fold(keys, index), greedy=True)
+        memory, step = decision.memory, env.step(decision.action, active)
+        lengths, active = lengths + active, active & ~step.done
+        views.append(tree_map(torch.clone, as_dict(step.obs)))
+        actions.append(decision.action)
+        outcomes.append({"reward": step.reward.clone()} | ({} if step.cost is None else {"cost": step.cost.clone()}))
+
+    def stacked(steps: list[Tensors]) -> Tensors:
+        return {name: torch.stack([one[name] for one in steps]) for name in steps[0]}
+
+    return stacked(views), torch.stack(actions), stacked(outcomes), lengths
+
+
+def _strip(real: Tensor, imagined: Tensor) -> NDArray[np.uint8]:
+    """Two rows of frames. Each three channels are one picture; other counts show their last channel in grey."""
+    channels = real.shape[-1]
+    views = [slice(start, start + 3) for start in range(0, channels, 3)] if channels % 3 == 0 else [slice(-1, None)]
+    margin, pitch = 64, TILE + 4
+    image = Image.new("RGB", (margin + pitch * len(real), 2 * pitch * len(views)), "white")
+    rows = [(label, frames[..., view]) for view in views for label, frames in (("real", real), ("imagined", imagined))]
+    for row, (label, frames) in enumerate(rows):
+        ImageDraw.Draw(image).text((0, row * pitch + TILE // 2), label, INK, anchor="lm", font_size=12)
+        for column, frame in enumerate(frames.expand(-1, -1, -1, 3).cpu().numpy()):
+            tile = Image.fromarray(np.ascontiguousarray(frame)).resize((TILE, TILE), Image.Resampling.NEAREST)
+            image.paste(tile, (margin + column * pitch, row * pitch))
+    return np.array(image)
+
+
+def _panels(series: dict[str, tuple[Tensor, Tensor]]) -> NDArray[np.uint8]:
+    zoom = 2  # Pillow draws without antialiasing, so we draw larger and shrink
+    width, height, top, gap = PANEL[0] * zoom, PANEL[1] * zoom, 16 * zoom, 6 * zoom
+    image = Image.new("RGB", (width * len(series), height), "white")
+    draw = ImageDraw.Draw(image)
+    for index, (name, pair) in enumerate(series.items()):
+        values, left = torch.stack([line.float() for line in pair]).nan_to_num().cpu(), index * width
+        low, high = float(values.min()), max(float(values.max()), float(values.min()) + 0.1)
+        draw.text((left, 0), f"{name[:14]}: {low:.2g} to {high:.2g}", INK, font_size=10 * zoom)
+        draw.rectangle((left, top, left + width - gap, height - 1), outline=FRAME, width=zoom)
+        xs = torch.linspace(left + gap, left + width - 2 * gap, values.shape[1]).tolist()
+        ys = height - gap - (values - low) / (high - low) * (height - top - 2 * gap)
+        for line, colour in zip(ys.tolist(), (REAL, IMAGINED), strict=True):
+            draw.line(list(zip(xs, line, strict=True)), colour, 3)
+            for x, y in zip(xs, line, strict=True):
+                draw.ellipse((x - 3, y - 3, x + 3, y + 3), colour)
+    return np.array(image.reduce(zoom))
