@@ -30,7 +30,7 @@ _CHANGING = ("position", "health", "cooldown", "action")
 
 _kernel = numba.njit(cache=True, error_model="numpy")
 # Helpers allocate nothing, and counting references to their arrays would cost more than their work.
-_helper = numba.njit(cache=True, error_model="numpy", _nrt=False)
+_helper = numba.njit(cache=True, error_model="numpy", _nrt=False)  # type: ignore[call-overload]
 
 
 class HostCombat:

@@ -1,0 +1,145 @@
+"""Spread and Skirmish against VMAS and JaxMARL, all on one core, under the same random actions.
+
+Timings cover steps, observations and resets, and leave out compiling and drawing the actions. JaxMARL runs each stretch
+of steps as one program (`jit`, `vmap` and `scan`), while ours and VMAS return to Python after every step.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rollhouse
+from benchmarks.harness import Options, Results, Work, threads
+from rollhouse.errors import InputError
+
+STEPS = 25  # an episode of Spread
+AGENTS, SPREAD_ACTIONS, SKIRMISH_ACTIONS = 3, 5, 8
+
+
+def run(options: Options) -> Results:
+    if options.device.type != "cpu":
+        raise InputError("the teams benchmark compares CPU cores, so it takes only --device cpu")
+    results = Results(options)
+    with options.pick(one_core(), quick=threads(1)):
+        for count in options.pick((256, 4096), quick=(8,)):
+            ours = race(results, "Spread", count, SPREAD_ACTIONS, vmas=vmas_spread, jaxmarl=jaxmarl_spread)
+            results.compare(ours, f"{ours}_vmas", at_least=2)
+            results.compare(ours, f"{ours}_jaxmarl", at_least=1)
+            ours = race(results, "Skirmish", count, SKIRMISH_ACTIONS, jaxmarl=jaxmarl_smax)
+            results.compare(ours, f"{ours}_jaxmarl", at_least=1)
+    return results
+
+
+def race(results: Results, task: str, count: int, choices: int, **peers: Callable[[Tensor], Work]) -> str:
+    """Time our env beside the peers that are installed, and return its measurement's name."""
+    name = f"{task.lower()}_{count}"
+    actions = torch.randint(choices, (STEPS, count, AGENTS), generator=torch.Generator().manual_seed(0))
+    present = {f"{name}_{peer}": peer for peer in peers if results.has_peer(f"{name}_{peer}", peer)}
+    contestants = {name: native(f"rollhouse/{task}-v0", actions)}
+    contestants |= {label: peers[peer](actions) for label, peer in present.items()}
+    results.race(contestants, "steps/s", threads=1, num_envs=count)
+    for label, peer in present.items():
+        results.measurements[label] |= {"version": metadata.version(peer)}
+    return name
+
+
+@contextmanager
+def one_core() -> Iterator[int]:
+    """JAX sizes its thread pools by the cores that it may use when it starts. Only Linux lets us limit those."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    if cores:
+        os.sched_setaffinity(0, {max(cores)})
+    try:
+        with threads(1) as count:
+            yield count
+    finally:
+        if cores:
+            os.sched_setaffinity(0, cores)
+
+
+def native(env_id: str, actions: Tensor) -> Work:
+    env, each_step = rollhouse.make(env_id, num_envs=actions.shape[1], device="cpu"), actions.unbind()
+    env.reset(seed=0)
+
+    def work() -> float:
+        for joint_action in each_step:
+            env.step(joint_action)
+        return STEPS * env.num_envs
+
+    return work
+
+
+def vmas_spread(actions: Tensor) -> Work:
+    import vmas
+
+    env = vmas.make_env("simple_spread", num_envs=actions.shape[1], continuous_actions=False, seed=0)
+    each_step = [joint_action.unsqueeze(-1).unbind() for joint_action in actions.transpose(1, 2).contiguous()]
+
+    @torch.inference_mode()
+    def work() -> float:
+        env.reset()  # all episodes end together, which spares VMAS its resets of one env at a time
+        for joint_action in each_step:
+            env.step(list(joint_action))
+        return STEPS * env.num_envs
+
+    return work
+
+
+def jaxmarl_spread(actions: Tensor) -> Work:
+    from jaxmarl import make
+
+    # `step` would draw a new episode at every step, in case it is needed. One reset per stretch is faster.
+    env = make("MPE_simple_spread_v3")
+    return scanned(env, env.step_env, actions, restart=True)
+
+
+def jaxmarl_smax(actions: Tensor) -> Work:
+    from jaxmarl import make
+    from jaxmarl.environments.smax import map_name_to_scenario
+
+    env = make("HeuristicEnemySMAX", scenario=map_name_to_scenario("3m"))
+
+    def step(key: Any, state: Any, joint_action: Any) -> tuple[Any, ...]:
+        obs, state, reward, done, _ = env.step(key, state, joint_action)
+        return obs, state, reward, done, env.get_avail_actions(state)
+
+    return scanned(env, step, actions, restart=False)
+
+
+def scanned(env: Any, step: Callable[..., Any], actions: Tensor, restart: bool) -> Work:
+    """Steps a JaxMARL env. What a step returns is carried, so that it is computed but no history is written."""
+    import jax
+
+    count = actions.shape[1]
+    plan = {name: jax.numpy.asarray(actions[..., agent].int().numpy()) for agent, name in enumerate(env.agents)}
+
+    def reset(key: Any) -> Any:
+        return jax.vmap(env.reset)(jax.random.split(key, count))[1]
+
+    def advance(carry: Any, joint_action: Any) -> tuple[Any, None]:
+        key, step_key = jax.random.split(carry[0])
+        obs, state, *others = jax.vmap(step)(jax.random.split(step_key, count), carry[1], joint_action)
+        return (key, state, obs, others), None
+
+    @partial(jax.jit, donate_argnums=0)
+    def stretch(carry: Any, plan: Any) -> Any:
+        key, state, *outputs = carry
+        key, reset_key = jax.random.split(key)
+        return jax.lax.scan(advance, (key, reset(reset_key) if restart else state, *outputs), plan)[0]
+
+    start = (jax.random.key(0), jax.jit(reset)(jax.random.key(1)))
+    shapes, _ = jax.eval_shape(advance, start, {name: each[0] for name, each in plan.items()})
+    carry = (*start, *jax.tree.map(lambda leaf: jax.numpy.zeros(leaf.shape, leaf.dtype), shapes[2:]))
+
+    def work() -> float:
+        nonlocal carry
+        carry = jax.block_until_ready(stretch(carry, plan))
+        return STEPS * count
+
+    return work
