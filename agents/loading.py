@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from rollhouse.runs.directory import Run
 
 __all__ = ["LoadedPolicy", "load", "locate"]
 
-CHECKPOINT_KINDS = {"latest": "step", "best": "best"}
+CHECKPOINT_KINDS = {"latest": "step", "best": "best", "raw": "step"}
 
 
 def read_checkpoint(run: Run, which: str = "latest") -> Checkpoint:
@@ -37,6 +38,10 @@ def read_checkpoint(run: Run, which: str = "latest") -> Checkpoint:
     checkpoint = run.checkpoints.read(CHECKPOINT_KINDS[which]) or run.checkpoints.read("best")
     if checkpoint is None:
         raise InputError(f"{run.path} has no {which} checkpoint yet")
+    if which == "raw" and checkpoint.raw:
+        return replace(checkpoint, policy=checkpoint.raw)
+    if which == "raw" and run.settings.get("ema"):
+        raise InputError(f"{run.path} has kept only the average of its weights, and not the raw ones")
     return checkpoint
 
 
@@ -55,7 +60,10 @@ def load_weights(policy: Policy, checkpoint: Checkpoint, source: str | os.PathLi
 def load(
     run: str | os.PathLike[str], *, checkpoint: str = "latest", device: str | torch.device = "cpu", seed: int = 0
 ) -> "LoadedPolicy":
-    """The policy of a run or of `pretrained:NAME`, from its "latest" or "best" checkpoint. `seed` is for sampling."""
+    """The policy of a run or of `pretrained:NAME`, from its "latest" or "best" checkpoint. `seed` is for sampling.
+
+    Where the run averages its weights, those two hold the average, and "raw" gives the latest weights without it.
+    """
     found = one_run(run)
     agent, config = stored_config(found)
     stored = read_checkpoint(found, checkpoint)

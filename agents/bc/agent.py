@@ -1,4 +1,4 @@
-"""Behaviour cloning from an env's expert or from a dataset, and DAgger (Ross et al., 2011)."""
+"""Behaviour cloning from an env's expert or from a dataset, and DAgger (Ross et al., 2011), with averaged weights."""
 
 from dataclasses import dataclass
 
@@ -12,14 +12,19 @@ from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.tensors import Tensors, section, where_rows
+from rollhouse.nn.actions import Gaussian
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.optim import annealed
 from rollhouse.runs.config import setting
 
+VALIDATION_STEPS = 8192
+
 
 @dataclass(kw_only=True)
 class BCConfig(NetworkConfig):
+    ema: bool = setting(True, "Keep a moving average of the policy's weights, and deploy that.")
     dataset: str = setting("", "A Minari dataset to learn from, instead of the env's expert.")
+    held_out: float = setting(0.05, "The share of the dataset's episodes that only score the loss.", 0, 0.5)
     expert: str = setting("", "Which of the env's experts to imitate; '' takes its default.")
     expert_share: float = setting(0.25, "The share of steps that the expert drives in the end; 1 is no DAgger.", 0, 1)
     handover_steps: int = setting(50_000, "Env steps over which the expert's share falls from 1.", low=0)
@@ -42,10 +47,10 @@ class BC(ActorCriticAgent):
         self.needs_rollouts = not config.dataset
         capacity = max(config.replay_size // config.num_envs, config.rollout_steps, 2 * self.length)
         self.replay = ReplayBuffer(capacity, env.device)
-        # In a list, to stay out of checkpoints: a dataset is read again on resuming.
-        self._sources = [
-            load_demonstrations(config.dataset, policy, env, self.length) if config.dataset else self.replay
-        ]
+        # In a tuple, to stay out of checkpoints: a dataset is read again on resuming.
+        self._sources: tuple[ReplayBuffer, ReplayBuffer | None] = self.replay, None
+        if config.dataset:
+            self._sources = load_demonstrations(config.dataset, policy, env, self.length, config.held_out)
         if self.needs_rollouts:  # an env without this expert is refused before a run is made
             env.reset()
             env.expert_action(config.expert or None)
@@ -58,18 +63,14 @@ class BC(ActorCriticAgent):
         return self.policy.decide(choice, own.memory, own.record | {"choice": label})
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        config, (source,) = self.config, self._sources
+        config, (source, _) = self.config, self._sources
         if self.needs_rollouts:
             self._remember(rollout.fields)
-        length = min(self.length, len(source))
-        count = max(1, config.minibatch_size // (length * distributed.world_size()))
         learning_rate = config.learning_rate * annealed(steps, config.anneal_steps)
         key = torch.tensor(random.derive_seed(config.seed, "bc", steps, distributed.rank()), device=self.env.device)
         losses = []
         for batch_key in random.bits(key, config.updates):
-            loss = self.loss(
-                source.sample(batch_key, count, length, "sequence_start" if self.policy.recurrent else None)
-            )
+            loss = self.loss(self._sample(source, batch_key, config.minibatch_size // distributed.world_size()))
             norm = self.optimizer.minimize(loss, learning_rate)
             losses.append(loss.detach())
 
@@ -81,12 +82,36 @@ class BC(ActorCriticAgent):
 
     def loss(self, batch: Tensors) -> Tensor:
         """The negative log-likelihood of the labels, over `[T, B]` steps that begin with an empty memory."""
-        memory = self.policy.initial_memory(batch["first"].shape[1], self.env.device)
-        outputs, _, _ = self.policy(section("input", batch), memory, batch["first"])
-        log_prob, _ = self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])
+        log_prob, _ = self.policy.head.score(self._outputs(batch), batch.get("action_mask"), batch["choice"])
         if "alive" not in batch:
             return -log_prob.mean()
         return -(log_prob * batch["alive"]).sum() / distributed.average(batch["alive"].sum().float()).clamp(min=1)
+
+    @torch.no_grad()
+    def validate(self) -> dict[str, float]:
+        """Losses on the held-out episodes, from the same steps each time."""
+        head, (_, held_out) = self.policy.head, self._sources
+        if held_out is None:
+            return {}
+        size = max(self.config.minibatch_size, 256)
+        key = torch.tensor(random.derive_seed(self.config.seed, "validation"), device=self.env.device)
+        losses, errors = [], []
+        for batch_key in random.bits(key, max(1, VALIDATION_STEPS // size)):
+            batch = self._sample(held_out, batch_key, size)
+            outputs = self._outputs(batch)
+            losses.append(-head.score(outputs, batch.get("action_mask"), batch["choice"])[0].mean())
+            if isinstance(head, Gaussian):
+                errors.append((head.to_action(outputs) - head.to_action(batch["choice"])).float().square().mean())
+        scores = {"loss": losses, "squared_error": errors}
+        return {name: torch.stack(values).mean().item() for name, values in scores.items() if values}
+
+    def _sample(self, source: ReplayBuffer, key: Tensor, steps: int) -> Tensors:
+        length = min(self.length, len(source))
+        return source.sample(key, max(1, steps // length), length, "sequence_start" if self.policy.recurrent else None)
+
+    def _outputs(self, batch: Tensors) -> Tensor:
+        memory = self.policy.initial_memory(batch["first"].shape[1], self.env.device)
+        return self.policy(section("input", batch), memory, batch["first"])[0]
 
     def _remember(self, fields: Tensors) -> None:
         kept = {name: t for name, t in fields.items() if name.startswith(("input.", "choice", "action_mask", "alive"))}

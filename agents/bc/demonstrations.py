@@ -1,6 +1,7 @@
 """A dataset's episodes, as the replay buffer that `bc` samples."""
 
 from collections.abc import Iterator
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,8 +18,13 @@ if TYPE_CHECKING:
     from rollhouse.data.dataset import Dataset
 
 
-def load_demonstrations(dataset_id: str, policy: ActorCritic, env: BatchedEnv, sequence_steps: int) -> ReplayBuffer:
-    """The episodes end to end, through the same `prepare` as live steps. Also fits the policy's normaliser to them."""
+def load_demonstrations(
+    dataset_id: str, policy: ActorCritic, env: BatchedEnv, sequence_steps: int, held_out_share: float = 0.0
+) -> tuple[ReplayBuffer, ReplayBuffer | None]:
+    """The episodes to learn from and those held out, through the same `prepare` as live steps.
+
+    Also fits the policy's normaliser to the former.
+    """
     from rollhouse.data.dataset import read_dataset
 
     dataset = read_dataset(dataset_id)
@@ -27,17 +33,28 @@ def load_demonstrations(dataset_id: str, policy: ActorCritic, env: BatchedEnv, s
     episodes = list(_prepared(dataset, policy, env.device, sequence_steps))
     if not episodes:
         raise InputError(f"the dataset {dataset_id} has no steps")
+    # Whole episodes, spread through the dataset, since neighbouring steps are nearly the same.
+    held = [int((index + 1) * held_out_share) > int(index * held_out_share) for index in range(len(episodes))]
+    steps = _joined(dataset_id, [episode for episode, out in zip(episodes, held, strict=True) if not out])
+    policy.encoder.update_statistics(section("input", steps))
+    held_out = _buffer(_joined(dataset_id, list(compress(episodes, held))), sequence_steps) if any(held) else None
+    return _buffer(steps, sequence_steps), held_out
+
+
+def _joined(dataset_id: str, episodes: list[Tensors]) -> Tensors:
     steps = {name: torch.cat([episode.pop(name) for episode in episodes]) for name in list(episodes[0])}
     for name, values in steps.items():
         if not values.isfinite().all():
             raise InputError(
                 f"the dataset {dataset_id} has a non-finite {'action' if name == 'choice' else 'observation'}"
             )
-    policy.encoder.update_statistics(section("input", steps))
+    return steps
 
+
+def _buffer(steps: Tensors, sequence_steps: int) -> ReplayBuffer:
     # The start comes again after the end, so that a sequence can begin in the last episodes too.
     total = len(steps["first"])
-    buffer = ReplayBuffer(total + min(total, sequence_steps - 1), env.device)
+    buffer = ReplayBuffer(total + min(total, sequence_steps - 1), steps["first"].device)
     buffer.add({name: values.unsqueeze(1) for name, values in steps.items()})
     if buffer.capacity > total:
         buffer.add({name: values[: buffer.capacity - total].unsqueeze(1) for name, values in steps.items()})

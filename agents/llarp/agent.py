@@ -18,7 +18,8 @@ from rollhouse.runs.config import setting
 
 @dataclass(kw_only=True)
 class LLaRPConfig(PPOConfig, BCConfig):
-    policy: str = setting("llarp", "The network: llarp, compact, or, for LangRearrange, tied.")
+    policy: str = setting("llarp", "The network: llarp, compact, transformer, or, for LangRearrange, tied.")
+    ema: bool = setting(False, "Keep a moving average of the policy's weights, and deploy that.")
     imitation_steps: int = setting(0, "Env steps of imitating the env's expert before PPO; 0 for PPO alone.", low=0)
     imitation_learning_rate: float = setting(1e-3, "The step size in imitation, annealed over it.", low=0)
 

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -66,6 +66,23 @@ def total(tensor: Tensor) -> Tensor:
 
 def average(tensor: Tensor) -> Tensor:
     return tensor if world_size() == 1 else total(tensor).div_(world_size())
+
+
+def concatenate(rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """Every process's rows, in order, in every process. All must know the `counts`, so that no padding is sent."""
+    if world_size() == 1:
+        return rows
+    joined = rows.new_empty(sum(counts), *rows.shape[1:])
+    parts = list(joined.split(list(counts)))
+    with _talking():
+        if len(set(counts)) == 1:
+            dist.all_gather(parts, rows)
+        else:
+            parts[rank()].copy_(rows)
+            for source, part in enumerate(parts):
+                if len(part):
+                    dist.broadcast(part, source)
+    return joined
 
 
 def largest(*numbers: int) -> list[int]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,11 @@ from rollhouse.engine.agent import Agent
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
 from rollhouse.engine.interrupts import deferred_signals
+from rollhouse.engine.options import TrainingOptions
 from rollhouse.engine.rollout import Collector
 from rollhouse.engine.schedule import Schedule
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors, prefixed, section
+from rollhouse.engine.tensors import Tensors, prefixed, section, tree_map
 from rollhouse.errors import EnvError, InputError, TrainingError
 from rollhouse.runs.checkpoints import Checkpoint
 from rollhouse.runs.config import Config
@@ -24,6 +26,13 @@ from rollhouse.runs.metrics import MetricsLog
 from rollhouse.runs.progress import Progress
 
 _EVAL_METRICS = {"return_mean": "return", "success_rate": "success", "length_mean": "length", "cost_mean": "cost"}
+
+
+@runtime_checkable
+class Validating(Protocol):
+    """An agent that can score its policy on held-out data. The scores are logged with each evaluation."""
+
+    def validate(self) -> dict[str, float]: ...
 
 
 class Driver:
@@ -37,6 +46,7 @@ class Driver:
         self.config: Config = agent.config
         env, config = agent.env, self.config
         compiled = config.compile and env.capturable and env.device.type == "cuda"
+        self.options = TrainingOptions(agent)
         first_row = distributed.rank() * env.num_envs
         self.collector = Collector(
             env, agent, config.rollout_steps, config.seed, first_row, "inductor" if compiled else None
@@ -58,8 +68,9 @@ class Driver:
         try:
             if (rows := len(state["collector.step.terminated"])) != self.agent.env.num_envs:
                 raise ValueError(f"it holds {rows * distributed.world_size()} envs")
-            self.agent.policy.load_state_dict(checkpoint.policy)
+            self.agent.policy.load_state_dict(checkpoint.raw or checkpoint.policy)
             self.agent.load_state_dict(section("agent", state))
+            self.options.load_state_dict(state)
         except (KeyError, RuntimeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:300]
             raise InputError(f"the config or agent of {run.path} has changed since its checkpoint: {cause}") from None
@@ -104,9 +115,10 @@ class Driver:
         rollout = self.collector.collect() if self.agent.needs_rollouts else self.collector.empty()
         logged = self.agent.update(rollout, self.schedule.steps)
         scalars = {name: value.item() if isinstance(value, Tensor) else float(value) for name, value in logged.items()}
-        if distributed.world_size() == 1:
-            return scalars
-        return dict(zip(scalars, distributed.average(torch.tensor([*scalars.values()])).tolist(), strict=True))
+        if distributed.world_size() > 1:
+            means = distributed.average(torch.tensor([*scalars.values()], dtype=torch.float64))
+            scalars = dict(zip(scalars, means.tolist(), strict=True))
+        return scalars | self.options.after_update()
 
     def _training_metrics(self) -> dict[str, float]:
         (steps, seconds), schedule = self._logged, self.schedule
@@ -123,15 +135,37 @@ class Driver:
             raise
 
     def _evaluate(self, run: Run) -> dict[str, float]:
+        with self._deployed():
+            summary, scores = self._score()
+        rank = self.agent.rank(summary)
+        if self.best is None or rank >= self.best:
+            self.best = rank
+            run.checkpoints.write("best", self._snapshot([]))
+        if self.options.average:
+            scores |= {f"raw_{name}": value for name, value in self._score()[1].items()}
+        return {f"eval/{name}": value for name, value in scores.items()}
+
+    def _score(self) -> tuple[dict[str, Any], dict[str, float]]:
+        """The summary of the policy's episodes, from the same starts each time, and what to log."""
         assert self.eval_env is not None
         policy, env, count = self.agent.policy, self.eval_env, self.config.eval_episodes
         with torch.random.fork_rng(devices=[]), _evaluating(policy):
             summary = summarise(run_episodes(env, policy, count, self.config.seed, tasks=spread_tasks(env, count)))
-        score = [summary.get("success_rate", 0.0), summary["return_mean"]]
-        if self.best is None or score >= self.best:
-            self.best = score
-            run.checkpoints.write("best", self._snapshot([]))
-        return {f"eval/{name}": summary[key] for key, name in _EVAL_METRICS.items() if key in summary}
+            held_out = self.agent.validate() if isinstance(self.agent, Validating) else {}
+        return summary, {name: summary[key] for key, name in _EVAL_METRICS.items() if key in summary} | held_out
+
+    @contextmanager
+    def _deployed(self) -> Iterator[None]:
+        """The policy as users get it: with the average of its weights, where one is kept."""
+        policy, average = self.agent.policy, self.options.average
+        if average is None:
+            yield
+            return
+        memory = policy.initial_memory(1, self.agent.env.device)
+        with average.applied():
+            policy.drop_caches(memory)
+            yield
+        policy.drop_caches(memory)
 
     def _save(self, run: Run) -> None:
         self._require_finite_policy(run)
@@ -141,6 +175,7 @@ class Driver:
 
     def _state(self) -> Tensors:
         state = prefixed("agent", self.agent.state_dict()) | prefixed("collector", self.collector.state_dict())
+        state |= self.options.state_dict()
         for name, value in state.items():
             if not isinstance(value, Tensor):
                 raise InputError(f"checkpoints hold tensors alone, and {name} is of type {type(value).__name__}")
@@ -148,7 +183,11 @@ class Driver:
 
     def _snapshot(self, states: list[Tensors]) -> Checkpoint:
         spec, policy = EnvSpec.of(self.agent.env).to_json(), self.agent.policy.state_dict()
-        return Checkpoint(self.schedule.steps, self.schedule.seconds, self.best, spec, policy, states)
+        raw: Tensors = {}
+        if self.options.average:
+            with self.options.average.applied():
+                raw, policy = policy, tree_map(torch.clone, self.agent.policy.state_dict())
+        return Checkpoint(self.schedule.steps, self.schedule.seconds, self.best, spec, policy, states, raw)
 
     def _require_finite(self, run: Run, scalars: dict[str, float]) -> None:
         for name, value in scalars.items():

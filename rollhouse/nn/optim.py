@@ -1,5 +1,7 @@
 """AdamW on one flat copy of the weights, and the schedule that agents share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
@@ -33,6 +35,17 @@ class FlatAdam:
         self.gradient = torch.zeros_like(self._weights)
         self._state = {name: torch.zeros_like(self._weights) for name in ("mean", "square")}
         self._state["step"] = self._weights.new_zeros(())
+        # The driver replaces these two, for a run that compresses gradients or averages weights.
+        self.merge: Callable[[Tensor], Tensor] = distributed.average
+        self.after_step: Callable[[], None] | None = None
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return self._parameters
+
+    def typical_gradient(self) -> Tensor:
+        """The size of each coordinate's recent gradients, up to a common factor."""
+        return self._state["square"].sqrt() + self.eps
 
     def gradient_of(self, parameter: Tensor) -> Tensor:
         """The parameter's part of `gradient`, for code that works out gradients itself."""
@@ -48,11 +61,13 @@ class FlatAdam:
 
     def step(self, learning_rate: float) -> Tensor:
         """Take one step against `gradient`. Returns its norm before clipping."""
-        gradient = distributed.average(self.gradient)
+        gradient = self.merge(self.gradient)
         norm = torch.linalg.vector_norm(gradient)
         if self.max_grad_norm:
             gradient /= (norm / self.max_grad_norm).clamp_(min=1)
         self._descend(gradient, learning_rate)
+        if self.after_step:
+            self.after_step()
         return norm
 
     def _descend(self, gradient: Tensor, learning_rate: float) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from rollhouse.errors import InputError
 from rollhouse.runs.files import PARTIAL, sync_directory, write_durably, writing
 
 FORMAT_VERSION = 1
-MANIFEST, POLICY = "manifest.json", "policy.safetensors"
+MANIFEST, POLICY, RAW = "manifest.json", "policy.safetensors", "raw.safetensors"
 # A "step" checkpoint can be resumed, and its forerunner is kept in case of damage. A "best" one is a policy alone.
 KEPT = {"step": 2, "best": 1}
 
@@ -26,10 +26,11 @@ KEPT = {"step": 2, "best": 1}
 class Checkpoint:
     step: int
     seconds: float
-    best: list[float] | None  # the best evaluation so far: success rate, then return
+    best: list[float] | None  # the best evaluation so far, as the agent ranks it
     spec: dict[str, Any]
     policy: Tensors
     states: list[Tensors]  # the rest of training, for each process
+    raw: Tensors = field(default_factory=dict)  # where `policy` is an average: the policy as it is trained
 
 
 class _DamagedError(Exception):
@@ -53,6 +54,8 @@ class Checkpoints:
         folder = self.path / f"{kind}-{checkpoint.step:012d}"
         partial = folder.with_name(folder.name + PARTIAL)
         parts = {POLICY: checkpoint.policy} | {_state_file(i): state for i, state in enumerate(checkpoint.states)}
+        if checkpoint.raw and kind == "step":
+            parts[RAW] = checkpoint.raw
         with writing(folder):
             for leftover in self.path.glob(f"*{PARTIAL}"):
                 shutil.rmtree(leftover)
@@ -144,7 +147,8 @@ def _read(folder: Path, with_states: bool) -> Checkpoint:
             raise _DamagedError(f"{name} is cut short or altered")
         return safetensors.torch.load(data)
 
-    states = [tensors(_state_file(rank)) for rank in range(len(manifest["files"]) - 1)] if with_states else []
+    ranks = range(len(manifest["files"].keys() - {POLICY, RAW}) if with_states else 0)
+    states, raw = [tensors(_state_file(rank)) for rank in ranks], tensors(RAW) if RAW in manifest["files"] else {}
     return Checkpoint(
-        manifest["step"], manifest["seconds"], manifest["best"], manifest["spec"], tensors(POLICY), states
+        manifest["step"], manifest["seconds"], manifest["best"], manifest["spec"], tensors(POLICY), states, raw
     )

@@ -75,10 +75,26 @@ def test_learns_from_a_dataset_alone(datasets, tmp_path):
     assert "train/return" not in run.metrics()[-1]
 
 
+def test_held_out_episodes_are_whole_and_never_learned_from(datasets):
+    dataset = datasets("rollhouse/Orbit-v0", 10, "--env-kwargs", '{"max_episode_steps": 20}')
+    agent, collector = learner(BC, rollhouse.make("rollhouse/Orbit-v0", 1), dataset=dataset, held_out=0.2, **QUICK)
+    # The expert keeps its radius, so that tells episodes apart.
+    kept, held = (
+        {*source.fields["input.numbers"].norm(dim=-1).mul(1e4).round().flatten().tolist()} for source in agent._sources
+    )
+    assert (len(kept), len(held), kept & held) == (8, 2, set())
+    assert agent.policy.encoder.normalizer.count == 8 * 20
+
+    before = agent.validate()
+    assert before == agent.validate()
+    agent.update(collector.empty(), 0)
+    assert all(agent.validate()[name] < before[name] for name in ("loss", "squared_error"))
+
+
 def test_a_dataset_and_a_rollout_give_the_network_the_same_inputs(datasets):
     """So pixels are scaled once either way, and the last action is shifted alike."""
     agent, collector = learner(BC, Corridor(64), recurrent=True, expert_share=1.0)
-    stored = load_demonstrations(datasets("toy_envs:Corridor", 6), agent.policy, agent.env, 4).fields
+    stored = load_demonstrations(datasets("toy_envs:Corridor", 6), agent.policy, agent.env, 4)[0].fields
     live = collector.collect().fields
 
     def distinct_steps(fields):

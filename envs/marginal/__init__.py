@@ -1,0 +1,1 @@
+"""Marginally stable tasks, on which small errors of a cloned policy add up."""

@@ -1,0 +1,122 @@
+"""The training options that work for any agent without its help: they find its optimisers, and attach themselves."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from rollhouse.engine.agent import Agent
+from rollhouse.engine.compression import ErrorFeedback, register_hook
+from rollhouse.engine.tensors import Tensors, prefixed, section
+from rollhouse.errors import InputError
+from rollhouse.nn.average import WeightAverage
+from rollhouse.nn.optim import FlatAdam
+from rollhouse.runs.config import Config
+
+
+def error_feedback(config: Config, size: int, device: torch.device, clients: int = 1) -> ErrorFeedback | None:
+    """The compressor that `config` asks for, if any."""
+    if not config.compress and config.participation == 1:
+        return None
+    return ErrorFeedback(
+        size,
+        config.compress or 1.0,
+        clients=clients,
+        participation=config.participation,
+        momentum=config.compress_momentum if 0 < config.compress < 1 else 0.0,
+        seed=config.seed,
+        device=device,
+    )
+
+
+class TrainingOptions:
+    """The weight average and the compressors of one agent. With neither, it has no state and does nothing."""
+
+    def __init__(self, agent: Agent) -> None:
+        config: Config = agent.config
+        self.average: WeightAverage | None = None
+        self._compressors: dict[str, ErrorFeedback] = {}
+        self._unstepped: list[str] = []  # the weights that no optimiser moves
+        if config.ema:
+            self._attach_average(agent)
+        if config.compress or config.participation < 1:
+            self._attach_compressors(agent)
+
+    def after_update(self) -> dict[str, float]:
+        """Returns what to log."""
+        if self.average:
+            self.average.update(self._unstepped)
+        return {"sent/bytes": sum(c.bytes_sent for c in self._compressors.values())} if self._compressors else {}
+
+    def _attach_average(self, agent: Agent) -> None:
+        config = agent.config
+        self.average = average = WeightAverage(agent.policy, config.ema_burn_in, config.ema_power, config.ema_floor)
+        if not average.raw:
+            raise InputError(f"the policy of {type(agent).__name__} has no trainable weights to average")
+        name_of, stepped = {weights: name for name, weights in average.raw.items()}, set()
+        for _, part in _parts(agent):
+            if isinstance(part, FlatAdam):
+                names = [name_of[weights] for weights in part.parameters if weights in name_of]
+                part.after_step = partial(average.update, names)
+            elif isinstance(part, torch.optim.Optimizer):
+                names = [name_of[p] for group in part.param_groups for p in group["params"] if p in name_of]
+                part.register_step_post_hook(lambda *_, names=names: average.update(names))
+            else:
+                continue
+            stepped.update(names)
+        self._unstepped = [name for name in average.raw if name not in stepped]
+
+    def _attach_compressors(self, agent: Agent) -> None:
+        has_own = False
+        for name, part in _parts(agent):
+            if isinstance(part, FlatAdam):
+                feedback = self._compressor(agent.config, name, [part.gradient])
+                part.merge = partial(_compressed_mean, feedback, part)
+            elif isinstance(part, DistributedDataParallel):
+                trainable: list[Tensor] = [weights for weights in part.parameters() if weights.requires_grad]
+                register_hook(part, self._compressor(agent.config, name, trainable))
+            has_own |= isinstance(part, ErrorFeedback)
+        if not self._compressors and not has_own:
+            raise InputError(
+                f"{type(agent).__name__} sends nothing that compress or participation could apply to: "
+                "it holds no FlatAdam, DistributedDataParallel or ErrorFeedback"
+            )
+
+    def _compressor(self, config: Config, name: str, tensors: list[Tensor]) -> ErrorFeedback:
+        feedback = error_feedback(config, sum(tensor.numel() for tensor in tensors), tensors[0].device)
+        assert feedback is not None
+        return self._compressors.setdefault(name, feedback)
+
+    def _stateful(self) -> dict[str, WeightAverage | ErrorFeedback]:
+        compressors = {f"compression.{name}": compressor for name, compressor in self._compressors.items()}
+        return {**({"average": self.average} if self.average else {}), **compressors}
+
+    def state_dict(self) -> Tensors:
+        return {k: v for name, part in self._stateful().items() for k, v in prefixed(name, part.state_dict()).items()}
+
+    def load_state_dict(self, state: Tensors) -> None:
+        for name, part in self._stateful().items():
+            part.load_state_dict(section(name, state))
+
+
+def _compressed_mean(feedback: ErrorFeedback, optimizer: FlatAdam, gradient: Tensor) -> Tensor:
+    # Adam magnifies small coordinates, so a stale one among them misleads it as much as a large one.
+    return feedback(gradient.unsqueeze(0), optimizer.typical_gradient())
+
+
+def _parts(owner: Any, path: str = "agent", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
+    """Each object that has a `state_dict`, once, reached through others like it and through lists and dicts."""
+    seen = set() if seen is None else seen
+    children: Any = enumerate(owner) if isinstance(owner, list | tuple) else ()
+    if isinstance(owner, dict):
+        children = owner.items()
+    elif hasattr(owner, "state_dict") and not isinstance(owner, type):
+        yield path, owner
+        children = getattr(owner, "__dict__", {}).items()
+    for name, child in children:
+        if name != "env" and id(child) not in seen:
+            seen.add(id(child))
+            yield from _parts(child, f"{path}.{name}", seen)
