@@ -16,6 +16,7 @@ from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.compact import CompactPolicy
 from rollhouse.nn.optim import FlatAdam
 from rollhouse.nn.soap import FlatSoap
+from rollhouse.nn.transformer import TransformerPolicy
 from rollhouse.runs.config import Config, setting
 
 PRETRAINED_ENCODERS = {"pretrained:rearrange-eyes": "rollhouse.agents.pretrained.eyes:load_eyes"}
@@ -36,9 +37,9 @@ class NetworkConfig(Config):
     max_grad_norm: float = setting(0.5, "Clip the gradient to this norm; 0 for no limit.", low=0)
     weight_decay: float = setting(0.0, "Decoupled weight decay.", low=0)
 
-    policy: str = setting("compact", "The network: compact, llarp, or, for LangRearrange, tied.")
-    hidden_sizes: tuple[int, ...] = setting((64, 64), "The widths of the hidden layers.", low=1)
-    activation: str = setting("tanh", "compact: tanh, relu or silu.")
+    policy: str = setting("compact", "The network: compact, transformer, llarp, or, for LangRearrange, tied.")
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "The widths of the hidden layers, or of the blocks.", low=1)
+    activation: str = setting("tanh", "compact, transformer: tanh, relu or silu.")
     recurrent: bool = setting(False, "compact: add a GRU, and show the policy its own last action.")
     memory_size: int = setting(128, "compact: the width of the GRU.", low=1)
     text_size: int = setting(48, "compact, tied: the width of word vectors.", low=1)
@@ -55,7 +56,7 @@ class NetworkConfig(Config):
     adapter_scale: float = setting(1.0, "llarp: a factor on the adapter's output.", low=0)
     adapter_rate: float = setting(1.0, "llarp: the adapter's step size, as a share of the others'.", low=1e-3)
     skip_connections: bool = setting(False, "llarp: the heads also read the features and each layer's attention.")
-    context_steps: int = setting(32, "llarp: the most steps in context; a longer episode starts afresh.", low=1)
+    context_steps: int = setting(32, "transformer, llarp: the most steps in context; llarp then starts afresh.", low=1)
     avoid_repeats: bool = setting(False, "llarp: outside training, don't repeat an action on seeing the same again.")
 
     def __post_init__(self) -> None:
@@ -64,8 +65,10 @@ class NetworkConfig(Config):
             raise InputError("hidden_sizes needs at least one width")
         if self.policy not in POLICIES:
             raise unknown_name("policy", self.policy, POLICIES)
-        if self.policy != "compact" and not self.language_model:
+        if self.policy in ("llarp", "tied") and not self.language_model:
             raise InputError(f"the {self.policy} policy needs a language_model, by name or folder")
+        if self.policy == "transformer" and self.language_model:
+            raise InputError("the transformer policy takes no language_model; the llarp policy does")
         if self.policy != "llarp" and (self.language_layers or self.language_from_scratch or self.lora_rank):
             raise InputError("language_layers, language_from_scratch and lora_rank are for the llarp policy")
 
@@ -95,6 +98,11 @@ def _compact(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
         _vision(config),
         PretrainedTextEncoder(config.language_model, choose_dtype(config.dtype)) if config.language_model else None,
     )
+
+
+def _transformer(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+    shape = config.hidden_sizes, config.activation, config.context_steps
+    return TransformerPolicy(spec, *shape, config.normalize_observations, _vision(config))
 
 
 def _llarp(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
@@ -132,6 +140,7 @@ def _tied(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
 
 POLICIES: dict[str, Callable[[NetworkConfig, EnvSpec], ActorCritic]] = {
     "compact": _compact,
+    "transformer": _transformer,
     "llarp": _llarp,
     "tied": _tied,
 }
