@@ -39,15 +39,16 @@ class Chart:
 def charts(groups: Sequence[Group]) -> tuple[list[Chart], list[Chart]]:
     """The learning curves, and the charts of all other metrics."""
     names = metric_names([record for group in groups for record in group.records])
+    names = [name for name in names if not name.startswith("eval/raw_")]  # they have a section of their own
     curves = {name: [curve(group.records, name) for group in groups] for name in names}
     curves = {name: by_group for name, by_group in curves.items() if any(by_group)}
     return (
-        [_chart(name, title, curves[name], 6) for name, title in LEARNING_CURVES.items() if name in curves],
-        [_chart(name, name, by_group, 4) for name, by_group in curves.items() if name not in LEARNING_CURVES],
+        [chart(name, title, curves[name], 6) for name, title in LEARNING_CURVES.items() if name in curves],
+        [chart(name, name, by_group, 4) for name, by_group in curves.items() if name not in LEARNING_CURVES],
     )
 
 
-def _chart(metric: str, title: str, curves: Sequence[list[Point]], ticks: int) -> Chart:
+def chart(metric: str, title: str, curves: Sequence[list[Point]], ticks: int) -> Chart:
     points = [point for points in curves for point in points]
     low, high = min(point.low for point in points), max(point.high for point in points)
     is_rate = metric.endswith("/success") and 0 <= low <= high <= 1

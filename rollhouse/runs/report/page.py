@@ -9,7 +9,7 @@ import jinja2
 from PIL import Image
 
 from rollhouse import __version__
-from rollhouse.runs.report import formats, tables
+from rollhouse.runs.report import averaging, formats, tables
 from rollhouse.runs.report.charts import charts
 from rollhouse.runs.report.content import Clip, Group
 from rollhouse.runs.report.film import data_uri
@@ -41,6 +41,8 @@ def render(groups: Sequence[Group]) -> str:
         config=tables.config(groups),
         learning_curves=learning_curves,
         other_charts=other_charts,
+        comparisons=[found for group in groups if (found := averaging.comparison(group.records[0]))],
+        weight_kinds=list(averaging.PREFIXES),
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
