@@ -1,0 +1,1 @@
+"""Federated SARSA with linear function approximation."""

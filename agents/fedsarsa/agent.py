@@ -1,0 +1,130 @@
+"""Federated SARSA (Zhang et al., 2024): clients learn on-policy in their own envs, and a server averages them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rollhouse.agents.fedsarsa import returns
+from rollhouse.agents.fedsarsa.clients import build_clients, number_clients
+from rollhouse.agents.fedsarsa.config import FedSARSAConfig
+from rollhouse.agents.fedsarsa.coordinates import Coordinates
+from rollhouse.agents.fedsarsa.features import Basis, Features, OwnFeatures, Tiles
+from rollhouse.agents.fedsarsa.policy import LinearPolicy, action_value, require_bounded_floats
+from rollhouse.engine import distributed, random
+from rollhouse.engine.agent import Agent, Decision, Rollout
+from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.options import error_feedback
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors, on_host, where_rows
+from rollhouse.imports import resolve
+from rollhouse.runs.report.content import Exhibit
+
+
+def project(weights: Tensor, radius: float) -> Tensor:
+    return weights / (weights.norm() / radius).clamp(min=1) if radius else weights
+
+
+class FedSARSA(Agent):
+    """Each env is a client with its own weights. A rollout is their local steps, and `update` is the server."""
+
+    Config = FedSARSAConfig
+    config: FedSARSAConfig
+    policy: LinearPolicy
+    action_spaces = (spaces.Discrete, spaces.Box)
+    supports_data_parallel = True
+
+    def __init__(self, config: FedSARSAConfig, policy: LinearPolicy, env: BatchedEnv) -> None:
+        clients = range(distributed.rank() * env.num_envs, (distributed.rank() + 1) * env.num_envs)
+        if config.vary:
+            nominal, env = env, build_clients(config, clients, env.device)
+            EnvSpec.of(nominal).require_fit(EnvSpec.of(env), "vary makes envs that the policy doesn't fit")
+            nominal.close()
+        else:
+            number_clients(config, env, clients)
+        super().__init__(config, policy, env)
+        self.server = policy.weights.detach().clone()
+        self.local = self.server.repeat(env.num_envs, 1)
+        self.own = self.local.clone()  # as the clients' weights were before the last averaging
+        self.clock = torch.zeros((), dtype=torch.int64, device=env.device)  # local steps
+        self.bytes_sent = torch.tensor(0)
+        self.feedback = error_feedback(config, len(self.server), env.device, env.num_envs)
+
+    @classmethod
+    def check_spec(cls, spec: EnvSpec) -> None:
+        super().check_spec(spec)
+        require_bounded_floats(spec.action_space)
+
+    @classmethod
+    def build_policy(cls, config: FedSARSAConfig, spec: EnvSpec) -> LinearPolicy:
+        return LinearPolicy(_features(config, spec), spec.action_space, config.temperature, config.candidates)
+
+    @classmethod
+    def exhibits(cls, run: Path, policy: Any, env: BatchedEnv) -> list[Exhibit]:
+        return returns.exhibit(run)
+
+    def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
+        """Carry out the action that the last update was made with, or choose an episode's first."""
+        chosen = memory["chosen"]
+        if not (on_host(chosen) and chosen.all()):
+            first = self.policy.choose(self.local, step.obs, step.action_mask, random.fold(key, -3))._asdict()
+            memory = memory | where_rows(~chosen, first, memory)
+        return Decision(memory["action"], memory | {"key": key})
+
+    def observe(self, step: Step, decision: Decision) -> Tensors:
+        """One local step of SARSA in every client."""
+        memory = decision.memory
+        # After an episode's end the mask is the next episode's, and that of its last view is unknown.
+        mask = None if step.action_mask is None else step.action_mask | step.done.unsqueeze(1)
+        following = self.policy.choose(self.local, step.next_obs, mask, memory["key"])
+        future = action_value(self.local, following.positions, following.values).masked_fill_(step.terminated, 0)
+        error = step.reward + self.config.gamma * future
+        error -= action_value(self.local, memory["positions"], memory["values"])
+        self.local.scatter_add_(
+            1, memory["positions"], (self._rate(self.clock) * error).unsqueeze(1) * memory["values"]
+        )
+        self.clock.add_(1)
+        decision.memory = memory | following._asdict() | {"chosen": ~step.done}
+        return {"error": error}
+
+    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
+        config, clock = self.config, int(self.clock)
+        self.own.copy_(self.local)
+        mean = self._mean_upload(self._rate(clock))
+        self.server.copy_(project(mean, config.radius))
+        if config.federate:
+            self.local.copy_(self.server)
+        self.policy.weights.detach().lerp_(self.server, self._share_in_output(clock))
+        logged = {"loss/td": rollout["error"].square().mean(), "server/norm": mean.norm()}
+        return logged | {"sent/bytes": self.bytes_sent} if config.federate else dict(logged)
+
+    def _mean_upload(self, rate: float) -> Tensor:
+        if self.feedback is None:
+            self.bytes_sent += self.config.federate * self.config.num_envs * self.server.nbytes
+            return (distributed.total(self.local.sum(0, dtype=torch.float64)) / self.config.num_envs).float()
+        # Minus a client's change stands for its gradient: per unit of step size, so that a decay leaves nothing stale.
+        gradient = self.feedback((self.server - self.local) / rate)
+        self.bytes_sent.fill_(self.feedback.bytes_sent)
+        return self.server - rate * gradient
+
+    def _rate(self, clock: Any) -> Any:
+        rate, decay = self.config.learning_rate, self.config.decay_steps
+        return rate * decay / (decay + clock) if decay else rate
+
+    def _share_in_output(self, clock: int) -> float:
+        """Under a decaying step the output is the mean of the server's weights, weighted by `decay_steps + clock`."""
+        decay, local_steps = self.config.decay_steps, self.config.rollout_steps
+        return (decay + clock) / (clock / local_steps * (decay + (clock + local_steps) / 2)) if decay else 1.0
+
+
+def _features(config: FedSARSAConfig, spec: EnvSpec) -> Features:
+    if ":" in config.features:
+        return OwnFeatures(config.features, resolve(config.features), spec)
+    state, action = Coordinates(spec.observation_space, config.bounds), Coordinates(spec.action_space)
+    if config.features in ("fourier", "linear"):
+        return Basis(state, action, config.order if config.features == "fourier" else 0)
+    all_discrete = all(state.levels + action.levels)  # then every grid would be the same
+    tilings = 1 if config.features == "one-hot" or all_discrete else config.tilings
+    return Tiles(state, action, tilings, config.bins, config.classes)

@@ -1,0 +1,92 @@
+"""A linear action value, and the softmax that improves on it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rollhouse.agents.fedsarsa.coordinates import UNBOUNDED
+from rollhouse.agents.fedsarsa.features import Features
+from rollhouse.engine import random
+from rollhouse.engine.agent import Decision, Policy
+from rollhouse.engine.env import Step
+from rollhouse.engine.spaces import Space
+from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.errors import InputError
+
+
+class Choice(NamedTuple):
+    action: Tensor
+    positions: Tensor  # [N, active], like `values`: φ(s, a)
+    values: Tensor
+
+
+def action_value(weights: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    """φᵀθ, for each row's weights `[N, d]` and features `[N, ..., active]`."""
+    return (weights.gather(1, positions.flatten(1)).view(positions.shape) * values).sum(-1)
+
+
+class LinearPolicy(Policy):
+    """π(a|s) ∝ exp(φ(s, a)ᵀθ / temperature): over every discrete action, or over uniform `candidates` from a Box."""
+
+    grid: Tensor  # [1, C, ...]: all the discrete actions, or evenly spread ones for acting greedily
+    low: Tensor
+    span: Tensor
+
+    def __init__(self, features: Features, space: Space, temperature: float, candidates: int) -> None:
+        super().__init__()
+        self.features, self.temperature, self.continuous = features, temperature, isinstance(space, spaces.Box)
+        self.weights = nn.Parameter(torch.zeros(features.size))
+        if isinstance(space, spaces.Box):
+            low, span = torch.tensor(space.low).float(), torch.tensor(space.high - space.low).float()
+            self.register_buffer("low", low)
+            self.register_buffer("span", span)
+            points = torch.quasirandom.SobolEngine(low.numel()).draw(candidates)
+            grid = low + span * (points / points.amax(0)).view(-1, *low.shape)  # stretched to reach the upper bound
+        else:
+            assert isinstance(space, spaces.Discrete)
+            grid = torch.arange(int(space.n)) + int(space.start)
+        self.register_buffer("grid", grid.unsqueeze(0))
+
+    def choose(self, weights: Tensor, obs: Obs, mask: Tensor | None, key: Tensor, greedy: bool = False) -> Choice:
+        """An action for each row under that row's `weights`, with its features."""
+        rows, actions = len(key), self.grid
+        if self.continuous and not greedy:
+            draws = random.uniform(random.fold(key, -2), actions.numel())
+            actions = torch.addcmul(self.low, draws.view(rows, *actions.shape[1:]), self.span)
+        shape = rows, actions.shape[1], self.features.active
+        positions, values = (part.expand(shape) for part in self.features.forward(obs, actions))
+        scores = action_value(weights, positions, values)
+        if mask is not None:
+            scores = torch.where(mask, scores, -math.inf)
+        if greedy:
+            picked = scores.argmax(-1)
+        else:  # one draw for a row, where `random.categorical` would take one for each action
+            cumulative = (scores / self.temperature).softmax(-1).cumsum(-1)
+            picked = torch.searchsorted(cumulative, random.uniform(key, 1) * cumulative[:, -1:])[:, 0]
+            picked = picked.clamp_(max=shape[1] - 1)  # diverged weights are left for the driver to report
+        chosen = torch.arange(rows, device=key.device), picked
+        return Choice(actions.expand(rows, *actions.shape[1:])[chosen], positions[chosen], values[chosen])
+
+    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
+        weights = self.weights.detach()  # one set for all rows, or one for each
+        return Decision(self.choose(weights.expand(len(key), -1), step.obs, step.action_mask, key, greedy).action)
+
+    def initial_memory(self, rows: int, device: torch.device) -> Tensors:
+        """In training, the choice that SARSA has already made for the next step, if `chosen`."""
+        positions = torch.zeros(rows, self.features.active, dtype=torch.int64, device=device)
+        action = torch.zeros(rows, *self.grid.shape[2:], dtype=self.grid.dtype, device=device)
+        chosen = torch.zeros(rows, dtype=torch.bool, device=device)
+        return Choice(action, positions, positions.float())._asdict() | {"chosen": chosen, "key": chosen.long()}
+
+    def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
+        return memory | {"chosen": memory["chosen"] & ~rows} if memory else memory
+
+
+def require_bounded_floats(space: Space) -> None:
+    if not isinstance(space, spaces.Box):
+        return
+    if not (space.high.astype(float) - space.low < UNBOUNDED).all() or space.low.dtype.kind != "f":
+        raise InputError(f"FedSARSA draws actions uniformly, so a Box must be of bounded floats, unlike {space}")

@@ -1,0 +1,1 @@
+"""Tasks that differ from client to client, and whose SARSA fixed points are known."""
