@@ -32,7 +32,7 @@ def random_legal(mask, generator):
 
 
 def share_of_rows_equal(ours, theirs):
-    equal = torch.isclose(ours.float(), torch.as_tensor(np.array(theirs)).float(), atol=1e-3)
+    equal = torch.isclose(ours.float(), torch.tensor(np.asarray(theirs)).float(), atol=1e-3)
     return equal.reshape(len(equal), -1).all(-1).float().mean()
 
 
