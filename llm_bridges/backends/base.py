@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from rollhouse.errors import InputError, RollhouseError, unknown_name
 from rollhouse.llm_bridges.backends.cache import ReplyCache, default_cache_path
-from rollhouse.llm_bridges.backends.settings import stop_texts, whole_number
+from rollhouse.llm_bridges.backends.settings import answer_texts, stop_texts, whole_number
+from rollhouse.runs.progress import Progress
 
 ROLES = ("system", "user", "assistant")
 CacheChoice = bool | str | os.PathLike[str] | None
@@ -48,12 +49,15 @@ class Reply:
 
 Chat = Sequence[Message]
 Deliver = Callable[[int, Reply], None]
+LogProbs = tuple[float, ...]
+DeliverScores = Callable[[int, LogProbs | None], None]
 
 
 class Backend(ABC):
     """`cache` is a file for the replies, True for the user's default one, or False for none."""
 
     takes_images = False
+    show_progress = False  # on standard error
 
     def __init__(self, model: str, cache: CacheChoice) -> None:
         if not isinstance(cache, bool | str | os.PathLike | None):
@@ -65,11 +69,37 @@ class Backend(ABC):
         self, chats: Sequence[Chat | str], *, max_tokens: int = 256, stop: str | Sequence[str] = ()
     ) -> list[Reply]:
         """The most likely reply to each chat, up to the first of the `stop` texts. A str is a chat of one message."""
-        if isinstance(chats, str):
-            raise InputError("complete() takes a list of chats; put a single one in a list")
         max_tokens, stop = whole_number("max_tokens", max_tokens, 1), stop_texts(stop)
+
+        def generate(missing: list[Chat], deliver: Deliver) -> None:
+            def deliver_stopped(index: int, reply: Reply) -> None:
+                ends = [reply.text.index(text) for text in stop if text in reply.text]
+                deliver(index, Reply(reply.text[: min(ends)]) if ends else reply)
+
+            self._generate(missing, max_tokens, stop, deliver_stopped)
+
+        return self._ask_once(chats, [self._identity(), max_tokens, stop], generate)
+
+    def log_probs(self, chats: Sequence[Chat | str], answers: Sequence[str]) -> list[LogProbs | None]:
+        """For each chat, the log-probability that the reply begins as each of `answers` does, by its first token.
+
+        None stands for a server's reply in which no answer is among the likeliest tokens.
+        """
+        wanted = answer_texts(answers)
+
+        def score(missing: list[Chat], deliver: Deliver) -> None:
+            self._score(missing, wanted, lambda index, found: deliver(index, Reply(json.dumps(found) if found else "")))
+
+        replies = self._ask_once(chats, [self._identity(), "log-probabilities", wanted], score)
+        return [tuple(json.loads(reply.text)) if reply.text else None for reply in replies]
+
+    def _ask_once(
+        self, chats: Sequence[Chat | str], settings: Any, ask: Callable[[list[Chat], Deliver], None]
+    ) -> list[Reply]:
+        """`ask` gets the distinct chats that the cache lacks."""
+        if isinstance(chats, str):
+            raise InputError("a back end takes a list of chats; put a single one in a list")
         checked = [self._checked(chat) for chat in chats]
-        settings = [self._identity(), max_tokens, stop]
         keys = [_key(settings, chat) for chat in checked]
         stored = self._cache.read(keys) if self._cache else {}
         replies = {key: Reply(text, cut, cached=True) for key, (text, cut) in stored.items()}
@@ -77,13 +107,14 @@ class Backend(ABC):
         missing_keys = list(missing)
 
         def deliver(index: int, reply: Reply) -> None:
-            ends = [reply.text.index(text) for text in stop if text in reply.text]
-            reply = replies[missing_keys[index]] = Reply(reply.text[: min(ends)]) if ends else reply
+            replies[missing_keys[index]] = reply
             if self._cache and reply.text.strip():  # an empty reply may be a passing fault
                 self._cache.write(missing_keys[index], reply.text, reply.cut)
+            progress.update(len(replies))
 
         if missing:
-            self._generate(list(missing.values()), max_tokens, stop, deliver)
+            with Progress("replies", len(stored) + len(missing), len(stored), self.show_progress) as progress:
+                ask(list(missing.values()), deliver)
         return [replies[key] for key in keys]
 
     @abstractmethod
@@ -93,6 +124,10 @@ class Backend(ABC):
     @abstractmethod
     def _generate(self, chats: list[Chat], max_tokens: int, stop: tuple[str, ...], deliver: Deliver) -> None:
         """Hand each chat's index and reply to `deliver` as soon as it is there, from any thread."""
+
+    def _score(self, chats: list[Chat], answers: tuple[str, ...], deliver: DeliverScores) -> None:
+        """As `_generate`, for `log_probs`."""
+        raise InputError(f"{type(self).__name__} gives no log-probabilities")
 
     def close(self) -> None:  # noqa: B027
         """Release connections. Safe to call twice."""

@@ -1,5 +1,6 @@
 """A transformers model in this process: causal or encoder-decoder, by name or folder."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,14 @@ from jinja2 import TemplateError
 from rollhouse.engine.device import resolve_device
 from rollhouse.errors import InputError
 from rollhouse.imports import require
-from rollhouse.llm_bridges.backends.base import Backend, CacheChoice, Chat, Deliver, Reply
+from rollhouse.llm_bridges.backends.base import Backend, CacheChoice, Chat, Deliver, DeliverScores, Reply
+from rollhouse.llm_bridges.backends.encoder_decoder import EncoderDecoder, within_budget
 from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.backends.shared_prefix import SharedPrefixDecoder, Tokens, can_share_prefix
 from rollhouse.llm_bridges.pretrained import load_config, load_pretrained, load_tokenizer
+
+# Bounds on a batch's padded tokens. Scoring gains nothing from large batches, and decoding holds all their keys.
+SCORED_TOKENS, DECODED_TOKENS = 1024, 8192
 
 
 class LocalBackend(Backend):
@@ -43,7 +48,11 @@ class LocalBackend(Backend):
             bos_token_id=stored.bos_token_id,
             decoder_start_token_id=stored.decoder_start_token_id,
         )
-        self._decoder = SharedPrefixDecoder(self._network) if can_share_prefix(config) else None
+        self._decoder: SharedPrefixDecoder | EncoderDecoder | None = None
+        if can_share_prefix(config):
+            self._decoder = SharedPrefixDecoder(self._network)
+        elif config.is_encoder_decoder:
+            self._decoder = EncoderDecoder(self._network)
 
     def _identity(self) -> Any:
         return ["local", self.model, self._revision, str(self._network.dtype)]
@@ -57,11 +66,7 @@ class LocalBackend(Backend):
         def is_finished(tokens: Tokens) -> bool:
             return len(tokens) >= max_tokens or is_whole(tokens)
 
-        if self._decoder:
-            self._decoder.share(prompts)
-        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-        for start in range(0, len(by_length), self._batch_size):
-            batch = by_length[start : start + self._batch_size]
+        for batch in self._batches(prompts, math.inf if self._is_causal else DECODED_TOKENS):
             rows = [prompts[index] for index in batch]
             if self._decoder:
                 continuations = self._decoder.decode(rows, is_finished)
@@ -69,6 +74,34 @@ class LocalBackend(Backend):
                 continuations = self._decode_with_transformers(rows, is_finished, max_tokens)
             for row, tokens in continuations:
                 deliver(batch[row], Reply(self._text(tokens), cut=not is_whole(tokens)))
+
+    def _score(self, chats: list[Chat], answers: tuple[str, ...], deliver: DeliverScores) -> None:
+        openings = [self._first_tokens(answer) for answer in answers]
+        if not all(openings) or len(set().union(*openings)) < sum(map(len, openings)):
+            raise InputError(f"{self.model} can't tell the answers {', '.join(answers)} apart by their first tokens")
+        prompts = [self._prompt(chat, 1) for chat in chats]
+        for batch in self._batches(prompts, DECODED_TOKENS if self._is_causal else SCORED_TOKENS):
+            rows = [prompts[index] for index in batch]
+            if self._decoder:
+                logits = self._decoder.first_logits(rows)
+            else:
+                options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+                logits = self._network.generate(**self._left_padded(rows), **options).logits[0]
+            log_probs = logits.float().log_softmax(-1)
+            found = torch.stack([log_probs[:, tokens].logsumexp(-1) for tokens in openings], -1)
+            for index, row in zip(batch, found.tolist(), strict=True):
+                deliver(index, tuple(row) if all(map(math.isfinite, row)) else None)
+
+    def _first_tokens(self, answer: str) -> Tokens:
+        """The tokens with which a reply would begin `answer`, with or without a space before it."""
+        spellings = [self._tokenizer(text, add_special_tokens=False)["input_ids"] for text in (answer, f" {answer}")]
+        firsts = sorted({tokens[0] for tokens in spellings if tokens})
+        return [token for token in firsts if (text := self._text([token]).strip()) and answer.startswith(text)]
+
+    def _batches(self, prompts: Sequence[Tokens], most_tokens: float) -> Iterator[list[int]]:
+        if isinstance(self._decoder, SharedPrefixDecoder):
+            self._decoder.share(prompts)
+        return within_budget(prompts, self._batch_size, most_tokens)
 
     def _prompt(self, chat: Chat, max_tokens: int) -> Tokens:
         if has_template := bool(self._tokenizer.chat_template):
@@ -96,26 +129,22 @@ class LocalBackend(Backend):
     def _decode_with_transformers(
         self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], max_tokens: int
     ) -> Iterator[tuple[int, Tokens]]:
-        width = max(map(len, prompts))
-        gaps = [[-1] * (width - len(prompt)) for prompt in prompts]
-        rows = [gap + prompt if self._is_causal else prompt + gap for gap, prompt in zip(gaps, prompts, strict=True)]
-        padded = torch.tensor(rows, device=self._device)
-        reply_start = width if self._is_causal else 1
+        inputs = self._left_padded(prompts)
         finished: dict[int, Tokens] = {}
 
         def stopped(sequences: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            for row, tokens in enumerate(sequences[:, reply_start:].tolist()):
+            for row, tokens in enumerate(sequences[:, inputs["input_ids"].shape[1] :].tolist()):
                 if row not in finished and is_finished(tokens):
                     finished[row] = tokens
-            return torch.tensor([row in finished for row in range(len(rows))], device=self._device)
+            return torch.tensor([row in finished for row in range(len(prompts))], device=self._device)
 
-        self._network.generate(
-            input_ids=padded.clamp(min=0),
-            attention_mask=(padded >= 0).long(),
-            max_new_tokens=max_tokens,
-            stopping_criteria=[stopped],
-        )
+        self._network.generate(**inputs, max_new_tokens=max_tokens, stopping_criteria=[stopped])
         return iter(finished.items())
+
+    def _left_padded(self, prompts: Sequence[Tokens]) -> dict[str, torch.Tensor]:
+        width = max(map(len, prompts))
+        padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=self._device)
+        return {"input_ids": padded.clamp(min=0), "attention_mask": (padded >= 0).long()}
 
 
 def _folder_state(model: str) -> list[Any]:

@@ -8,26 +8,37 @@ import os
 import random
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from PIL import Image
 
 from rollhouse.errors import InputError
 from rollhouse.imports import require
-from rollhouse.llm_bridges.backends.base import Backend, BackendError, CacheChoice, Chat, Deliver, Message, Reply
-from rollhouse.llm_bridges.backends.settings import whole_number
+from rollhouse.llm_bridges.backends.base import (
+    Backend,
+    BackendError,
+    CacheChoice,
+    Chat,
+    Deliver,
+    DeliverScores,
+    LogProbs,
+    Message,
+    Reply,
+)
+from rollhouse.llm_bridges.backends.settings import DEFAULT_KEY_VARIABLE, SHORTEST_SECRET, whole_number
+from rollhouse.llm_bridges.backends.top_tokens import TOP_TOKENS, answer_log_probs
 
-DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
 FIRST_WAIT, LONGEST_WAIT, LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0
 MOST_BYTES = 16 * 2**20
-# Servers that check no key are often given one such as "none", which replies may hold as a word.
-SHORTEST_SECRET = 8
 _PASSING_STATUSES = (408, 409, 429)
 _jitter = random.Random()
+Answer = TypeVar("Answer")
+# Reads a response: its answer, and whether that is empty.
+Parse = Callable[[str], tuple[Answer, bool]]
 
 
 class _PassingFault(Exception):
@@ -36,6 +47,10 @@ class _PassingFault(Exception):
     def __init__(self, problem: str, wait: float | None = None) -> None:
         super().__init__(problem)
         self.wait = wait
+
+
+class _Abandoned(Exception):
+    """Another request has failed for good, so this one is given up."""
 
 
 class ServerBackend(Backend):
@@ -82,12 +97,39 @@ class ServerBackend(Backend):
         return ["server", self._url, self.model, self._body]
 
     def _generate(self, chats: list[Chat], max_tokens: int, stop: tuple[str, ...], deliver: Deliver) -> None:
+        self._ask_each(chats, {"stop": list(stop)} if stop else {}, max_tokens, self._parse_text, deliver)
+
+    def _score(self, chats: list[Chat], answers: tuple[str, ...], deliver: DeliverScores) -> None:
+        def parse(text: str) -> tuple[LogProbs | None, bool]:
+            reply, _ = self._parse_text(text)
+            try:
+                tokens = json.loads(text)["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+                return answer_log_probs(tokens, answers), False
+            except (LookupError, TypeError, ValueError, AttributeError):
+                if not reply.text and not reply.cut:
+                    return None, True
+            raise InputError(f'{self._name} gives no log-probabilities; a judge reads text with {{"log_probs": false}}')
+
+        self._ask_each(chats, {"logprobs": True, "top_logprobs": TOP_TOKENS}, 1, parse, deliver)
+
+    def _ask_each(
+        self,
+        chats: list[Chat],
+        fields: dict[str, Any],
+        max_tokens: int,
+        parse: Parse[Answer],
+        deliver: Callable[[int, Answer], None],
+    ) -> None:
         abandoned, failures = threading.Event(), []
 
         def work(index: int) -> None:
             try:
-                if not abandoned.is_set() and (reply := self._ask(chats[index], max_tokens, stop, abandoned)):
-                    deliver(index, reply)
+                if not abandoned.is_set():
+                    messages = [_encode(message) for message in chats[index]]
+                    request = {"model": self.model, "messages": messages, "temperature": 0, **fields}
+                    deliver(index, self._ask(request, max_tokens, parse, abandoned))
+            except _Abandoned:
+                pass
             except Exception as error:
                 failures.append(error)
                 abandoned.set()
@@ -101,33 +143,33 @@ class ServerBackend(Backend):
         if failures:
             raise failures[0]
 
-    def _ask(self, chat: Chat, max_tokens: int, stop: tuple[str, ...], abandoned: threading.Event) -> Reply | None:
-        request = {"model": self.model, "messages": [_encode(message) for message in chat], "temperature": 0}
-        request |= {"stop": list(stop)} if stop else {}
+    def _ask(
+        self, request: dict[str, Any], max_tokens: int, parse: Parse[Answer], abandoned: threading.Event
+    ) -> Answer:
         was_empty = False
         for attempt in range(self._retries + 1):
             wait = min(FIRST_WAIT * 2 ** min(attempt, 16), LONGEST_WAIT) * _jitter.uniform(0.75, 1)
             try:
-                reply = self._try(request, max_tokens)
+                answer, is_empty = parse(self._try(request, max_tokens))
             except _PassingFault as fault:
                 problem, wait = str(fault), wait if fault.wait is None else fault.wait
             else:
                 # An empty reply may be the model's real answer, so it gets one more try and no error.
-                if reply.text.strip() or reply.cut or was_empty or attempt == self._retries:
-                    return reply
+                if not is_empty or was_empty or attempt == self._retries:
+                    return answer
                 was_empty = True
             if wait > LONGEST_ASKED_WAIT:
                 raise BackendError(f"{self._name} asks for a pause of {wait:.0f} s: {problem}")
             if attempt < self._retries and abandoned.wait(wait):
-                return None
+                raise _Abandoned
         raise BackendError(f"{self._name} gave no answer in {self._retries + 1} attempt(s); the last: {problem}")
 
-    def _try(self, request: dict[str, Any], max_tokens: int) -> Reply:
+    def _try(self, request: dict[str, Any], max_tokens: int) -> str:
         limit_field = self._limit_field
         fields = request | {limit_field: max_tokens} | self._body
         status, headers, text = self._post({name: value for name, value in fields.items() if value is not None})
         if status == 200:
-            return self._parse(text)
+            return text
         if status == 400 and limit_field == "max_tokens" and "max_completion_tokens" in text:
             self._limit_field = "max_completion_tokens"  # older servers know only one name, and newer models the other
             return self._try(request, max_tokens)
@@ -152,7 +194,7 @@ class ServerBackend(Backend):
             raise _PassingFault(f"{type(error).__name__}: {self._quoted(str(error))}") from None
         return response.status_code, response.headers, content.decode(errors="replace")
 
-    def _parse(self, text: str) -> Reply:
+    def _parse_text(self, text: str) -> tuple[Reply, bool]:
         try:
             choice = json.loads(text)["choices"][0]
             content = choice["message"].get("content") or ""
@@ -163,7 +205,8 @@ class ServerBackend(Backend):
             raise _PassingFault(f"a reply that is not a chat completion: {self._quoted(text)}") from None
         if len(self._key) >= SHORTEST_SECRET:
             content = content.replace(self._key, "[API key]")
-        return Reply(content, cut=choice.get("finish_reason") == "length")
+        cut = choice.get("finish_reason") == "length"
+        return Reply(content, cut), not content.strip() and not cut
 
     def _quoted(self, text: str) -> str:
         """A server's words for an error message: without the key, which some repeat, and without escape codes."""

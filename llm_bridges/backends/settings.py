@@ -1,10 +1,19 @@
 """Checks of settings that arrive as a user's JSON."""
 
 import inspect
-from collections.abc import Iterable
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rollhouse.errors import InputError, unknown_name
+
+DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
+# Servers that check no key are often given one such as "none", which other text may hold as a word.
+SHORTEST_SECRET = 8
+# In JSON: a field or a url's parameter that is named like a secret, or a url with a password.
+_SECRET = re.compile(r'["?&](?:[\w-]*[_-]|api)?(?:key|token|secret|password|authorization)(?:":|=)|://[^/"]*@', re.I)
 
 
 def require_known(names: Iterable[str], owner: str, *kinds: type) -> None:
@@ -27,3 +36,23 @@ def stop_texts(stop: Any) -> tuple[str, ...]:
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) and text for text in texts):
         raise InputError(f"stop must be a text or a list of texts, none of them empty, not {stop!r}")
     return tuple(texts)
+
+
+def answer_texts(answers: Any) -> tuple[str, ...]:
+    texts = answers if isinstance(answers, list | tuple) else []
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise InputError(f"answers must be a list of texts, none of them blank, not {answers!r}")
+    return tuple(text.strip() for text in texts)
+
+
+def require_no_secret(options: Mapping[str, Any]) -> None:
+    """Refuse a back end's options that can't be written to a file. The error doesn't repeat them."""
+    text, variable = json.dumps(options, default=str), options.get("api_key_env") or DEFAULT_KEY_VARIABLE
+    if variable != DEFAULT_KEY_VARIABLE and not re.fullmatch(r"[A-Z_][A-Z\d_]*", str(variable)):
+        raise InputError("api_key_env must be the name of an environment variable, in capitals")
+    key = os.environ.get(variable, "").strip()
+    if _SECRET.search(text) or (len(key) >= SHORTEST_SECRET and key in text):
+        raise InputError(
+            "the judge's options are stored with its results, so they must hold no API key or password; "
+            f"put the key in {DEFAULT_KEY_VARIABLE}, or in the variable that api_key_env names"
+        )

@@ -57,6 +57,11 @@ class SharedPrefixDecoder:
             self._tokens = wanted
 
     @torch.inference_mode()
+    def first_logits(self, prompts: Sequence[Tokens]) -> Tensor:
+        """The logits of each reply's first token. `share` must have seen the prompts."""
+        return self._model.get_output_embeddings()(self._read([prompt[len(self._tokens) :] for prompt in prompts])[1])
+
+    @torch.inference_mode()
     def decode(self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool]) -> Iterator[tuple[int, Tokens]]:
         """Each prompt's index and continuation, as it finishes and leaves the batch. `share` must have seen them."""
         context, hidden = self._read([prompt[len(self._tokens) :] for prompt in prompts])

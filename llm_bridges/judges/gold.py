@@ -1,0 +1,65 @@
+"""Pairs whose better side is known: LLMBar's, a user's own, or a simulator's."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges.stored import PathLike, parse, read_bytes, text_field
+
+NATURAL, ADVERSARIAL = "natural", ("neighbor", "gptinst", "gptout", "manual")
+# Where LLMBar's own repository keeps each subset, below Dataset/LLMBar.
+_UPSTREAM = {NATURAL: "Natural"} | {
+    name: f"Adversarial/{folder}"
+    for name, folder in zip(ADVERSARIAL, ("Neighbor", "GPTInst", "GPTOut", "Manual"), strict=True)
+}
+
+
+class Fact(NamedTuple):
+    """Where a pair's good text leaves a thing, and a place where it does not."""
+
+    thing: str
+    place: str
+    wrong_place: str
+
+
+@dataclass(frozen=True)
+class GoldPair:
+    goal: str
+    good: str
+    bad: str
+    subject: str = "captions"  # or "responses"
+    fact: Fact | None = None
+
+
+def read_llmbar(folder: PathLike) -> dict[str, list[GoldPair]]:
+    """The five subsets, from `natural.json` and its like, or from a checkout of LLMBar."""
+    root, subsets = Path(folder).expanduser(), {}
+    for name, upstream in _UPSTREAM.items():
+        places = [
+            root / f"{name}.json",
+            *(base / upstream / "dataset.json" for base in (root, root / "Dataset/LLMBar")),
+        ]
+        if not (found := [path for path in places if os.path.isfile(path)]):
+            raise InputError(
+                f"{root} has neither {name}.json nor {upstream}/dataset.json; "
+                "give the folder of LLMBar's data, from https://github.com/princeton-nlp/LLMBar"
+            )
+        subsets[name] = read_pairs(found[0], "responses")
+    return subsets
+
+
+def read_pairs(path: PathLike, subject: str) -> list[GoldPair]:
+    """A JSON list of objects with `input`, `output_1`, `output_2` and a `label` of 1 or 2, as LLMBar's files are."""
+    items, pairs = parse(read_bytes(path), os.fspath(path)), []
+    if not isinstance(items, list) or not items:
+        raise InputError(f"{os.fspath(path)} must hold a list of one or more pairs")
+    for number, item in enumerate(items, 1):
+        place = f"{os.fspath(path)}, pair {number}"
+        goal, first, second = (text_field(item, name, place) for name in ("input", "output_1", "output_2"))
+        if item.get("label") not in (1, 2):
+            raise InputError(f"{place} needs a label of 1 or 2, not {item.get('label')!r}")
+        good, bad = (first, second) if item["label"] == 1 else (second, first)
+        pairs.append(GoldPair(goal, good, bad, subject))
+    return pairs

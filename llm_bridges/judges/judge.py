@@ -1,0 +1,210 @@
+"""A judge: a back end, and a strategy for asking it which of two texts serves a goal better."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.llm_bridges.backends import Backend, Message, Reply, open_backend
+from rollhouse.llm_bridges.backends.base import Chat
+from rollhouse.llm_bridges.backends.settings import whole_number
+from rollhouse.llm_bridges.judges.parsing import read_choice, read_yes_no, relabelled
+from rollhouse.llm_bridges.judges.prompts import LABELS, WORDINGS, YES_NO, Wording
+from rollhouse.llm_bridges.stored import read_object, text_field
+
+# Of `alone`, each text is rated by itself. The others are LLMBar's, and all but `plain` show the rules.
+STRATEGIES = ("alone", "plain", "rules", "cot", "swap", "swap-cot", "metrics", "reference", "metrics-reference")
+CHECK_FILE = "judge check"
+TIE_MARGIN = 0.1
+VERDICT_TOKENS, METRICS_TOKENS, REASONING_TOKENS, REFERENCE_TOKENS = 16, 150, 300, 384
+
+Margin = float | None  # above 0 for the first of two, 0 for a tie, and None if the answer can't be read
+
+
+class Pair(NamedTuple):
+    goal: str
+    first: str
+    second: str
+
+    def swapped(self) -> "Pair":
+        return Pair(self.goal, self.second, self.first)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The margins in favour of a pair's first text: when it was shown first, and when it was shown second."""
+
+    forward: Margin
+    backward: Margin
+    tie_margin: float = 0.0
+
+    @property
+    def margin(self) -> Margin:
+        return None if self.forward is None or self.backward is None else (self.forward + self.backward) / 2
+
+    @property
+    def label(self) -> float | None:
+        """1 if the first is better, 0 if the second is, 0.5 for a tie, and None if either answer is unreadable."""
+        if self.margin is None:
+            return None
+        return 0.5 if abs(self.margin) <= self.tie_margin else float(self.margin > 0)
+
+
+class Judge:
+    """With `log_probs`, a one-word verdict is read as its log-odds. Reasoning is always read as text.
+
+    `max_tokens` replaces the limits on every reply. `calls` counts the questions so far, cached ones included.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        strategy: str = "alone",
+        *,
+        log_probs: bool = True,
+        tie_margin: float = TIE_MARGIN,
+        max_tokens: int | None = None,
+    ) -> None:
+        _check_settings(strategy, log_probs, tie_margin, max_tokens)
+        self.backend, self.strategy, self.calls = backend, strategy, 0
+        self.log_probs, self.tie_margin, self.max_tokens = log_probs, tie_margin, max_tokens
+
+    def compare(self, pairs: Sequence[Pair], subject: str = "captions") -> list[Verdict]:
+        """Each pair is asked once in each order. Equal texts tie unasked. `subject` is captions or responses."""
+        if subject not in WORDINGS:
+            raise unknown_name("subject", subject, WORDINGS)
+        pairs = [Pair(*pair) for pair in pairs]
+        orders = [order for pair in pairs if pair.first != pair.second for order in (pair, pair.swapped())]
+        shown = list(dict.fromkeys(orders))
+        margins = dict(zip(shown, self._margins(shown, WORDINGS[subject]), strict=True))
+        return [
+            Verdict(margins.get(pair, 0.0), _negated(margins.get(pair.swapped(), 0.0)), self.tie_margin)
+            for pair in pairs
+        ]
+
+    def choose(self, chats: Sequence[Chat | str]) -> list[Margin]:
+        """The margin of A over B, in the reply to each chat."""
+        return self._one_word(chats, LABELS, lambda reply: read_choice(reply.text, reply.cut, reasoned=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.backend.close()
+
+    def _margins(self, shown: list[Pair], wording: Wording) -> list[Margin]:
+        if self.strategy == "alone":
+            return self._rate_alone(shown, wording)
+        notes = self._notes(list(dict.fromkeys(pair.goal for pair in shown)), wording)
+        if self.strategy not in ("cot", "swap", "swap-cot"):
+            ending = wording.verdict(in_text=not self.log_probs)
+            return self.choose([wording.comparison(*pair, notes[pair.goal], ending) for pair in shown])
+
+        prompts = [wording.comparison(*pair, notes[pair.goal], wording.reasoned_verdict()) for pair in shown]
+        margins, reasons = (dict(zip(shown, column, strict=True)) for column in self._reason(prompts))
+        if self.strategy == "cot":
+            return list(margins.values())
+        # Where the two orders name the same position, they name different texts.
+        disputed = [pair for pair in shown if margins[pair] and margins[pair] == margins[pair.swapped()]]
+        reasoning = self.strategy == "swap-cot"
+        ending = wording.reasoned_verdict() if reasoning else wording.verdict(in_text=not self.log_probs)
+        prompts = []
+        for pair in disputed:
+            cases = [reasons[pair], relabelled(reasons[pair.swapped()])][:: 1 if margins[pair] == 1 else -1]
+            debate = [f"The case for {label}: {case}" for label, case in zip(LABELS, cases, strict=True)]
+            prompts.append(wording.comparison(*pair, [*notes[pair.goal], *debate], ending))
+        margins |= zip(disputed, self._reason(prompts)[0] if reasoning else self.choose(prompts), strict=True)
+        return list(margins.values())
+
+    def _rate_alone(self, shown: list[Pair], wording: Wording) -> list[Margin]:
+        texts = list(dict.fromkeys((pair.goal, pair.first) for pair in shown))
+        found = self._one_word([wording.rating(*text) for text in texts], YES_NO, lambda reply: read_yes_no(reply.text))
+        rating = dict(zip(texts, found, strict=True))
+        both = [(rating[goal, first], rating[goal, second]) for goal, first, second in shown]
+        return [None if first is None or second is None else first - second for first, second in both]
+
+    def _notes(self, goals: list[str], wording: Wording) -> dict[str, list[str]]:
+        notes = {goal: [] if self.strategy == "plain" else [wording.rules()] for goal in goals}
+        for part, title, ask, tokens in (
+            ("metrics", "Questions to weigh", wording.metrics, METRICS_TOKENS),
+            (
+                "reference",
+                f"A model {wording.item.lower()}, which may have faults",
+                wording.reference,
+                REFERENCE_TOKENS,
+            ),
+        ):
+            if part in self.strategy:
+                for goal, reply in zip(goals, self._complete([ask(goal) for goal in goals], tokens), strict=True):
+                    notes[goal].insert(-1, f"{title}: {reply.text.strip()}")
+        return notes
+
+    def _reason(self, prompts: list[str]) -> tuple[list[Margin], list[str]]:
+        def read(reply: Reply) -> Margin:
+            return read_choice(reply.text, reply.cut, reasoned=True)
+
+        return self._read(prompts, REASONING_TOKENS, LABELS, read)
+
+    def _one_word(
+        self, chats: Sequence[Chat | str], answers: tuple[str, str], read: Callable[[Reply], Margin]
+    ) -> list[Margin]:
+        if not self.log_probs:
+            return self._read(chats, VERDICT_TOKENS, answers, read)[0]
+        self.calls += len(chats)
+        return [None if found is None else found[0] - found[1] for found in self.backend.log_probs(chats, answers)]
+
+    def _read(
+        self, chats: Sequence[Chat | str], tokens: int, answers: tuple[str, str], read: Callable[[Reply], Margin]
+    ) -> tuple[list[Margin], list[str]]:
+        """The verdicts and the replies. Where a verdict can't be read, the model is asked once more, for that alone."""
+        replies = self._complete(chats, tokens)
+        margins = [read(reply) for reply in replies]
+        unread = [index for index, margin in enumerate(margins) if margin is None]
+        reminder = Message("user", f"Give your final answer in one word: {' or '.join(answers)}.")
+        again = [[*_messages(chats[i]), Message("assistant", replies[i].text or "..."), reminder] for i in unread]
+        for index, reply in zip(unread, self._complete(again, VERDICT_TOKENS), strict=True):
+            margins[index] = read(reply)
+        return margins, [reply.text.strip() for reply in replies]
+
+    def _complete(self, chats: Sequence[Chat | str], tokens: int) -> list[Reply]:
+        self.calls += len(chats)
+        return self.backend.complete(chats, max_tokens=self.max_tokens or tokens)
+
+
+def open_judge(model: str, strategy: str = "", /, **options: Any) -> Judge:
+    """`model` is as for `open_backend`, or a .json file of `rollhouse judge check`, which brings its best strategy.
+
+    `options` are those of `Judge` and of the back end.
+    """
+    if model.endswith(".json") and not os.path.isdir(model):
+        checked, place = read_object(model, CHECK_FILE), model
+        if not isinstance(checked.get("judge_kwargs"), dict):
+            raise InputError(f"{place} needs an object under 'judge_kwargs'")
+        model, strategy = text_field(checked, "judge", place), strategy or text_field(checked, "best", place)
+        options = checked["judge_kwargs"] | options
+    if "model" in options:
+        raise InputError("the model is named by itself, not among the judge's options")
+    own = {name: options.pop(name) for name in ("log_probs", "tie_margin", "max_tokens") if name in options}
+    _check_settings(strategy or "alone", **own)  # before a model is loaded
+    return Judge(open_backend(model, **options), strategy or "alone", **own)
+
+
+def _check_settings(strategy: str, log_probs: Any = True, tie_margin: Any = 0.0, max_tokens: Any = None) -> None:
+    if strategy not in STRATEGIES:
+        raise unknown_name("strategy", strategy, STRATEGIES)
+    if not isinstance(log_probs, bool):
+        raise InputError(f"log_probs must be true or false, not {log_probs!r}")
+    if isinstance(tie_margin, bool) or not isinstance(tie_margin, int | float) or not 0 <= tie_margin < math.inf:
+        raise InputError(f"tie_margin must be a number from 0, not {tie_margin!r}")
+    if max_tokens is not None:
+        whole_number("max_tokens", max_tokens, 1)
+
+
+def _negated(margin: Margin) -> Margin:
+    return None if margin is None else -margin
+
+
+def _messages(chat: Chat | str) -> Chat:
+    return [Message("user", chat)] if isinstance(chat, str) else chat

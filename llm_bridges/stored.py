@@ -1,0 +1,92 @@
+"""The JSON files of judges and rewards. Each says its kind and version, and none is ever overwritten."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rollhouse.errors import InputError
+from rollhouse.runs.files import replace_atomically
+
+FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+
+
+def parse(data: bytes, place: str) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{place} is not valid JSON: {error}") from None
+
+
+def read_object(path: PathLike, kind: str) -> dict[str, Any]:
+    return _without_header(parse(read_bytes(path), os.fspath(path)), kind, os.fspath(path))
+
+
+def read_lines(path: PathLike, kind: str) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]]]:
+    """What the first line says of the file, if it is a header; and each other object, with its place for errors."""
+    lines = {f"{os.fspath(path)}, line {n}": line for n, line in enumerate(read_bytes(path).splitlines(), 1)}
+    rows = [(place, parse(line, place)) for place, line in lines.items() if line.strip()]
+    for place, row in rows:
+        if not isinstance(row, dict):
+            raise InputError(f"{place} must be a JSON object")
+    about = _without_header(rows.pop(0)[1], kind, os.fspath(path)) if rows and "kind" in rows[0][1] else {}
+    if not rows:
+        raise InputError(f"{os.fspath(path)} holds no {kind}")
+    return about, rows
+
+
+def text_field(row: Any, name: str, place: str) -> str:
+    if not isinstance(row, dict) or not isinstance(row.get(name), str):
+        raise InputError(f"{place} needs text under {name!r}")
+    return row[name].encode(errors="replace").decode()  # JSON can hold lone surrogates, and tokenizers can't
+
+
+def write_object(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
+    write_new(path, (json.dumps(_header(kind) | dict(content), indent=1) + "\n").encode())
+
+
+def write_lines(path: PathLike, kind: str, about: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]) -> None:
+    lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in [_header(kind) | dict(about), *rows]]
+    write_new(path, "".join(lines).encode(errors="replace"))
+
+
+def require_new(path: PathLike) -> Path:
+    """Call before long work whose result goes to `path`."""
+    target = Path(path).expanduser()
+    if os.path.lexists(target):
+        raise InputError(f"{os.fspath(path)} exists already; choose another --out")
+    folder = next(parent for parent in target.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {os.fspath(path)}: {folder} is not a folder that can be written to")
+    return target
+
+
+def write_new(path: PathLike, data: bytes) -> None:
+    target = require_new(path)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        replace_atomically(target, data)
+    except OSError as error:
+        raise InputError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+
+
+def _header(kind: str) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "kind": kind}
+
+
+def _without_header(stored: Any, kind: str, name: str) -> dict[str, Any]:
+    if not isinstance(stored, dict) or stored.get("kind") != kind:
+        found = f", but of {stored['kind']!r}" if isinstance(stored, dict) and "kind" in stored else ""
+        raise InputError(f"{name} is not a file of the kind {kind!r}{found}")
+    if (version := stored.get("version")) != FORMAT_VERSION:
+        raise InputError(f"{name} has format version {version!r}, and this rollhouse reads version {FORMAT_VERSION}")
+    return {key: value for key, value in stored.items() if key not in _header(kind)}
