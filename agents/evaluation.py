@@ -15,6 +15,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.registry import make
+from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.envs.wrappers import wrap as apply_wrappers
 from rollhouse.errors import InputError
 from rollhouse.ids import NATIVE_ENVS
@@ -81,7 +82,7 @@ def prepare(
         settings = one_run(source).settings
         if env is None or _identity(env) == _identity(settings["env"]):
             env, kwargs = settings["env"], merge_env_kwargs(settings["env_kwargs"], kwargs)
-        wrap = [*settings.get("wrap", ()), *wrap]
+        wrap = [*for_evaluation(settings.get("wrap", ())), *wrap]
     if env is None:
         raise InputError(f"{name} is not a run, so it needs an env; name one with --env")
     num_envs = 1 if kind == "own" else evaluation_batch(env, episodes)

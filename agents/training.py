@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -24,10 +24,21 @@ from rollhouse.engine.driver import Driver
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.interrupts import raise_for
 from rollhouse.engine.spec import EnvSpec
+from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config, merge_env_kwargs
 from rollhouse.runs.directory import Run, find_runs
 from rollhouse.runs.progress import say, waiting
+
+
+@runtime_checkable
+class KeepsFiles(Protocol):
+    """An agent that has work to do before training, and keeps the results in its run."""
+
+    def prepare(self, run: Path | None, visible: bool) -> None:
+        """Do the work, or read it from the `run` that is being resumed. A new run has no directory yet."""
+
+    def save_files(self, run: Path) -> None: ...
 
 
 def train(
@@ -79,7 +90,7 @@ def resume(
         opened = distributed.from_leader(lambda: [_reopen(one, changes, locks) for one in find_runs(run)])
         for index, (one, agent, config) in enumerate(opened):
             checkpoint = distributed.from_leader(partial(one.checkpoints.read, "step", with_states=True))
-            with _built(agent, config, use_init=checkpoint is None, visible=visible) as driver:
+            with _built(agent, config, use_init=checkpoint is None, visible=visible, run=one.path) as driver:
                 if checkpoint is not None:
                     driver.restore(one, checkpoint)
                     del checkpoint  # it may hold a whole replay buffer
@@ -94,6 +105,8 @@ def _drive(driver: Driver, run: Run, parent: Run, visible: bool) -> None:
     if schedule.finished:
         say(f"{run.path} has done its {schedule.steps:,} steps; a larger --steps extends it", visible)
         return
+    if isinstance(driver.agent, KeepsFiles):
+        distributed.from_leader(partial(driver.agent.save_files, run.path))
     say(f"training in {run.path}" + (f" from step {schedule.steps:,}" if schedule.steps else ""), visible)
     signal = driver.train(run, visible)
     if not schedule.finished:
@@ -147,7 +160,7 @@ def _save_settings(opened: Sequence[tuple[Run, str, Config]]) -> None:
 
 
 @contextmanager
-def _built(name: str, config: Config, use_init: bool, visible: bool) -> Iterator[Driver]:
+def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path | None = None) -> Iterator[Driver]:
     """The driver with its agent and envs. Torch's thread count and generator are restored after."""
     agent, processes, device = agent_class(name), distributed.world_size(), resolve_device(config.device)
     if processes > 1 and not agent.supports_data_parallel:
@@ -162,17 +175,18 @@ def _built(name: str, config: Config, use_init: bool, visible: bool) -> Iterator
         stack.enter_context(torch.random.fork_rng(devices=[]))
         eval_envs: list[BatchedEnv] = []
 
-        def build(kwargs: dict[str, Any], count: int) -> BatchedEnv:
+        def build(kwargs: dict[str, Any], wrap: Sequence[str], count: int) -> BatchedEnv:
             torch.default_generator.manual_seed(random.derive_seed(config.seed, "building envs"))
-            return stack.enter_context(build_env(config.env, kwargs, config.wrap, count, str(device)))
+            return stack.enter_context(build_env(config.env, kwargs, wrap, count, str(device)))
 
         def build_eval_env() -> None:
             kwargs = merge_env_kwargs(config.env_kwargs, config.eval_env_kwargs)
-            eval_envs.append(build(kwargs, evaluation_batch(config.env, config.eval_episodes)))
+            count = evaluation_batch(config.env, config.eval_episodes)
+            eval_envs.append(build(kwargs, for_evaluation(config.wrap), count))
             spec.require_fit(EnvSpec.of(eval_envs[0]), "eval_env_kwargs make an env that the policy doesn't fit")
 
         with waiting(f"building {config.env}", visible):
-            env = build(config.env_kwargs, config.num_envs // processes)
+            env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
             spec = EnvSpec.of(env)
             agent.check_spec(spec)
             if config.eval_episodes:
@@ -183,6 +197,9 @@ def _built(name: str, config: Config, use_init: bool, visible: bool) -> Iterator
                 _start_from(config, policy, spec)
             distributed.share_weights(policy)
             learner = agent(config, policy, env)
+        if isinstance(learner, KeepsFiles):
+            learner.prepare(run, visible)
+        with waiting(f"starting {config.env}", visible):
             torch.default_generator.manual_seed(random.derive_seed(config.seed, "training", distributed.rank()))
             driver = Driver(learner, eval_envs[0] if eval_envs else None)
         yield driver

@@ -11,11 +11,13 @@ import numpy as np
 from gymnasium import spaces
 
 from rollhouse.engine.spaces import ROOT, Arrays, Space, choice_count
+from rollhouse.engine.text import decode_text
 from rollhouse.envs.external import values
 from rollhouse.envs.external.locomotion import quick_step
 from rollhouse.envs.external.nethack import NetHack
 from rollhouse.envs.external.profile import Profile, group
 from rollhouse.envs.external.values import ContractError, Writer, number
+from rollhouse.llm_bridges.captions import CAPTION, encode_captions
 
 Row = int | tuple[int, int]
 
@@ -26,9 +28,10 @@ class Adapter(ABC):
     def __init__(self, env: Any, profile: Profile, arrays: Arrays, row: int, limit: int | None) -> None:
         self.env, self.profile, self.arrays, self.row = env, profile, arrays, row
         self._limit, self._elapsed = limit or math.inf, 0
-        self._extras = list(group("extras", arrays).items())
+        self._extras = [(key, array) for key, array in group("extras", arrays).items() if key != CAPTION]
         self._unexpected = {
             *(() if profile.has_cost else ["cost"]),
+            *(() if profile.has_caption else [CAPTION]),
             *(() if profile.has_success else values.SUCCESS_KEYS),
         }
         if profile.state_space is not None:
@@ -59,6 +62,8 @@ class Adapter(ABC):
             return
         if self.profile.has_success and values.succeeded(info):
             self.arrays["success"][self.row] = True
+        if self.profile.has_caption and (caption := _caption(info.get(CAPTION))):
+            self.arrays[f"extras/{CAPTION}"][self.row] = encode_captions([caption])[0]
         for key, array in self._extras:
             value = info.get(key)
             if isinstance(value, values.NUMBERS):
@@ -178,6 +183,14 @@ class Squad(Adapter):
         for agent, name in enumerate(self._ids) if self.profile.has_mask else ():
             mask = values.find_mask(observations.get(name), infos.get(name, {}))
             self._write_mask((self.row, agent), self._team.action_spaces[agent], mask, (agent, name) in self._acting)
+
+
+def _caption(value: Any) -> str | None:
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8:
+        return decode_text(value)
+    if not isinstance(value, str | None):
+        raise ContractError(f"returned a caption that is not text: {value!r:.80}")
+    return value
 
 
 def adapter_class(env: Any) -> type[Solo | Squad]:

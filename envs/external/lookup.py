@@ -37,6 +37,9 @@ _PACKAGE_OF_PREFIX = {
 def look_up(name: str) -> EnvSpec | Callable[..., Any]:
     """The Gymnasium spec, class or factory that `name` stands for."""
     module_name, colon, env_id = name.rpartition(":")
+    if env_id.startswith("rollhouse/NetHack"):
+        _import("nle")
+        _import("rollhouse.envs.external.nethack_tasks")  # which registers them
     if name in gym.registry and not name.startswith("Safety"):
         return gym.registry[name]
     if module_name == "pettingzoo":

@@ -45,10 +45,10 @@ class NetHack(gym.Wrapper[Any, Any, Any, Any]):
     def draw_into(self, arrays: Arrays) -> bool:
         """Take the short cuts that a batch needs, and say whether the game now writes straight into `arrays`.
 
-        They reach inside nle, so they are for its own tasks, unwrapped, in the release that they were tested with.
+        They reach inside nle, so they are for its tasks and ours, unwrapped, in the release they were tested with.
         """
         game, engine = self._game, self._game.nethack
-        is_stock = self.env is game and type(game).__module__.startswith("nle.")
+        is_stock = self.env is game and type(game).__module__.startswith(("nle.", "rollhouse.envs.external."))
         if not is_stock or not metadata.version("nle").startswith(_TESTED_RELEASE):
             return False
         # nle compares dtypes by identity, which one that came through a pipe has lost.

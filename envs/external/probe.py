@@ -18,10 +18,11 @@ from rollhouse.envs.external.adapters import attribute, innermost
 from rollhouse.envs.external.failures import blaming
 from rollhouse.envs.external.profile import Profile
 from rollhouse.envs.external.recipe import Recipe
+from rollhouse.llm_bridges.captions import CAPTION
 
 # Some envs report success or cost only when an episode ends, so the trial goes on while that is cheap.
 _MOST_STEPS, _MOST_CPU_SECONDS, _MOST_SECONDS = 1000, 0.25, 1.0
-_RESERVED_KEYS = ("cost", "action_mask", "TimeLimit.truncated", *values.SUCCESS_KEYS)
+_RESERVED_KEYS = ("cost", CAPTION, "action_mask", "TimeLimit.truncated", *values.SUCCESS_KEYS)
 _SOLO = ""
 
 
@@ -124,6 +125,7 @@ class _Trial:
         for name, space in self.spaces.items():
             own: Mapping[str, Any] = infos.get(name, {})
             profile.has_cost |= "cost" in own
+            profile.has_caption |= CAPTION in own
             profile.has_success |= any(key in own for key in values.SUCCESS_KEYS)
             mask = values.find_mask(observations.get(name), own)
             if mask is not None and choice_count(space):

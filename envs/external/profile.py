@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rollhouse.engine.spaces import Arrays, Codec, Layout, Space, choice_count, layout
 from rollhouse.engine.team import Team
+from rollhouse.llm_bridges.captions import CAPTION, CAPTION_BYTES
 
 LARGEST = float(np.finfo(np.float32).max)
 _CACHE_LINE = 64
@@ -27,6 +28,7 @@ class Profile:
     has_success: bool = False
     has_mask: bool = False
     has_expert: bool = False
+    has_caption: bool = False
     extras: list[str] = field(default_factory=list)
     max_episode_steps: int | None = None
     render_modes: tuple[str, ...] = ()
@@ -52,6 +54,8 @@ class Profile:
         rows |= dict.fromkeys(numbers, Layout(agents, _FLOAT))
         if self.has_success:
             rows["success"] = Layout((), _BOOL)
+        if self.has_caption:
+            rows[f"extras/{CAPTION}"] = Layout((CAPTION_BYTES,), np.dtype(np.uint8))
         if self.has_mask:
             widest = max(map(choice_count, self.team.action_spaces if self.team else [self.action_space]))
             rows["action_mask"] = Layout((*agents, widest), _BOOL)

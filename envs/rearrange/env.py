@@ -14,6 +14,7 @@ from torch import Tensor
 from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.engine.text import Utf8Text
+from rollhouse.envs.rearrange.captions import Captions
 from rollhouse.envs.rearrange.dynamics import Dynamics, Rules
 from rollhouse.envs.rearrange.experts import EXPERTS
 from rollhouse.envs.rearrange.host import HostDynamics
@@ -25,6 +26,7 @@ from rollhouse.envs.rearrange.tasks.table import INSTRUCTION_BYTES
 from rollhouse.envs.rearrange.text_view import describe
 from rollhouse.envs.rearrange.world import ACTIONS, CATEGORIES, MAX_STEPS, SPOTS, START_POSES
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.llm_bridges.captions import CAPTION
 
 RENDERERS = ("native", "habitat")
 RENDER_SIZE = 448
@@ -61,13 +63,14 @@ class LangRearrange(NativeEnv):
         fatal_invalid: bool = False,
         require_stop: bool = False,
         penalties: bool = False,
+        captions: bool = False,
         renderer: str = "native",
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps)
         self._layers = {"depth": depth, "segmentation": segmentation, "boxes": boxes}
         rules = Rules(fatal_invalid, require_stop, penalties)
         switches = {"rgb": rgb, "symbolic": symbolic, "action_mask": action_mask, **self._layers, **rules._asdict()}
-        for name, value in switches.items():
+        for name, value in (switches | {"captions": captions}).items():
             if not isinstance(value, bool | np.bool_):
                 raise InputError(f"{name} must be true or false, not {value!r}")
         if renderer not in RENDERERS:
@@ -82,6 +85,7 @@ class LangRearrange(NativeEnv):
         self._dynamics = Dynamics(self._tasks.table, rules, self.device)
         self._host_dynamics = HostDynamics(self._tasks.table, rules)
         self._symbols = Symbols(self._tasks.apartments, self.device) if symbolic else None
+        self._captions = Captions(self.device) if captions else None
         pictured = rgb or any(self._layers.values())
         self._camera = self._make_camera(resolution, self.device) if pictured else None
         self._large_camera: Camera | None = None
@@ -107,6 +111,8 @@ class LangRearrange(NativeEnv):
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         after, result = self._dynamics_for(key).advance(state, actions, key)
         extras = {"task": state["task"], "invalid": result.invalid}
+        if self._captions is not None:
+            extras[CAPTION] = self._captions.of(actions, state["held"], result.invalid)
         return after, Outcome(result.reward, result.ended, success=result.success, extras=extras)
 
     def observe(self, state: Tensors) -> Tensors:
@@ -126,7 +132,8 @@ class LangRearrange(NativeEnv):
         return None if self._symbols is None else self._symbols.state(state)
 
     def idle_extras(self, state: Tensors) -> Tensors:
-        return {"task": state["task"].clone(), "invalid": torch.zeros_like(state["task"], dtype=torch.bool)}
+        extras = {"task": state["task"].clone(), "invalid": torch.zeros_like(state["task"], dtype=torch.bool)}
+        return extras if self._captions is None else extras | {CAPTION: self._captions.blank(len(state["task"]))}
 
     def expert_action(self, expert: str | None = None) -> Tensor:
         """The next actions of "planner" (the default), which knows everything, or of "search", which has to look."""

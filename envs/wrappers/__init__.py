@@ -4,14 +4,20 @@ import inspect
 from collections.abc import Sequence
 
 from rollhouse.engine.env import BatchedEnv, Wrapper
+from rollhouse.envs.wrappers.motif import MotifReward
 from rollhouse.envs.wrappers.observations import Blank, TextAsBytes
 from rollhouse.envs.wrappers.repeat import ActionRepeat
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 
-__all__ = ["WRAPPERS", "ActionRepeat", "Blank", "TextAsBytes", "wrap"]
+__all__ = ["WRAPPERS", "ActionRepeat", "Blank", "MotifReward", "TextAsBytes", "wrap"]
 
-WRAPPERS: dict[str, type[Wrapper]] = {"action-repeat": ActionRepeat, "blank": Blank, "text-as-bytes": TextAsBytes}
+WRAPPERS: dict[str, type[Wrapper]] = {
+    "action-repeat": ActionRepeat,
+    "blank": Blank,
+    "motif": MotifReward,
+    "text-as-bytes": TextAsBytes,
+}
 
 
 def wrap(env: BatchedEnv, specs: Sequence[str]) -> BatchedEnv:
@@ -19,6 +25,11 @@ def wrap(env: BatchedEnv, specs: Sequence[str]) -> BatchedEnv:
     for spec in [specs] if isinstance(specs, str) else specs:
         env = _apply(env, spec)
     return env
+
+
+def for_evaluation(specs: Sequence[str]) -> list[str]:
+    """A run's wrappers without those that shape its reward, so that a policy is scored on the task itself."""
+    return [spec for spec in specs if WRAPPERS.get(spec.partition(":")[0]) is not MotifReward]
 
 
 def _apply(env: BatchedEnv, spec: str) -> BatchedEnv:

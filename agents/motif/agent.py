@@ -1,0 +1,87 @@
+"""Motif: fit a reward to a judge's preferences between captions, freeze it, and run PPO on it."""
+
+import shutil
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from rollhouse.agents.configuring import stored_config
+from rollhouse.agents.motif.config import MotifConfig
+from rollhouse.agents.motif.exhibits import caption_tables
+from rollhouse.agents.motif.steps import Products, run_steps
+from rollhouse.agents.ppo.agent import PPO
+from rollhouse.engine import distributed
+from rollhouse.engine.agent import Decision, Rollout
+from rollhouse.engine.env import BatchedEnv, Step, Wrapper
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.wrappers.motif import INTRINSIC, TASK, MotifReward, RewardTerms
+from rollhouse.llm_bridges.preferences import RewardModel
+from rollhouse.llm_bridges.preferences.model import IN_RUN, find_reward
+from rollhouse.nn.actor_critic import ActorCritic
+from rollhouse.runs.directory import Run
+from rollhouse.runs.files import writing
+from rollhouse.runs.report.content import Exhibit
+
+MIXED = "mixed_reward"
+
+
+class Motif(PPO):
+    """PPO on a reward fitted to a language model's preferences between an env's captions."""
+
+    Config = MotifConfig
+    config: MotifConfig
+
+    @classmethod
+    def build_policy(cls, config: Any, spec: EnvSpec) -> ActorCritic:
+        if config.policy == "nethack":
+            from rollhouse.agents.motif.nethack import NetHackPolicy
+
+            return NetHackPolicy(spec, config.hidden_sizes, config.activation)
+        return super().build_policy(config, spec)
+
+    def prepare(self, run: Path | None, visible: bool) -> None:
+        """No language model runs after this, and none at all when a run is resumed."""
+
+        def obtain() -> Products:
+            if run is not None and find_reward(run):
+                return Products(None, None, RewardModel.load(run))
+            return run_steps(self.config, visible)
+
+        self._products = distributed.from_leader(obtain)
+        self.env = _TaskRewardShown(_rewarded(self.env, self._products.reward, self.config))
+
+    def save_files(self, run: Path) -> None:
+        if find_reward(run):
+            return
+        folder, products = run / IN_RUN.parent, self._products
+        with writing(folder):
+            shutil.rmtree(folder, ignore_errors=True)  # what an interrupted save left
+        for name, product in (("captions", products.captions), ("preferences", products.preferences)):
+            if product is not None:
+                product.save(folder / f"{name}.jsonl")
+        products.reward.save(run / IN_RUN)
+
+    def observe(self, step: Step, decision: Decision) -> Tensors:
+        return super().observe(step, decision) | {name: step.extras[name] for name in (MIXED, INTRINSIC)}
+
+    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
+        logged = super().update(replace(rollout, fields=rollout.fields | {"reward": rollout[MIXED]}), steps)
+        return logged | {"reward/intrinsic": rollout[INTRINSIC].mean(), "reward/mixed": rollout[MIXED].mean()}
+
+    @classmethod
+    def exhibits(cls, run: Path, policy: Any, env: BatchedEnv) -> list[Exhibit]:
+        return caption_tables(_rewarded(env, RewardModel.load(run), stored_config(Run(run))[1]), policy)
+
+
+def _rewarded(env: BatchedEnv, model: RewardModel, config: Any) -> MotifReward:
+    return MotifReward(env, model, **{term.name: getattr(config, term.name) for term in fields(RewardTerms)})
+
+
+class _TaskRewardShown(Wrapper):
+    """Moves the mixed reward into the extras, so that the logged returns are the task's."""
+
+    def transform(self, step: Step) -> Step:
+        return replace(step, reward=step.extras[TASK], extras=step.extras | {MIXED: step.reward})

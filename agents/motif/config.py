@@ -1,0 +1,51 @@
+"""Motif's settings. The one command and the separate steps take the same flags."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rollhouse.agents.ppo.agent import PPOConfig
+from rollhouse.envs.wrappers.motif import RewardTerms
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.llm_bridges.backends.settings import require_no_secret
+from rollhouse.llm_bridges.judges import STRATEGIES
+from rollhouse.runs.config import setting
+
+FILES = ("captions", "preferences", "reward")
+
+
+@dataclass(kw_only=True)
+class MotifConfig(RewardTerms, PPOConfig):
+    captions: str = setting("", "A file of captions, to use instead of collecting them.")
+    preferences: str = setting("", "A file of labelled pairs, to use instead of asking a judge.")
+    reward: str = setting("", "A reward model's folder, or a run of motif, to use instead of fitting one.")
+    label_seed: int = setting(0, "Seeds collecting, pairing and fitting, so that all seeds share one reward.", low=0)
+
+    collect_policy: str = setting("random", "Who plays for captions: random, expert, a run or module:function.")
+    collect_episodes: int = setting(100, "Episodes to collect captions from.", low=1)
+    collect_env_kwargs: dict[str, Any] = setting({}, "What overrides env-kwargs while collecting.")
+
+    goal: str = setting("", "One sentence that tells the judge what is good.")
+    judge: str = setting("google/flan-t5-base", "A language model, or the .json file of `rollhouse judge check`.")
+    strategy: str = setting("", f"One of {', '.join(STRATEGIES)}; '' for the file's best, or else alone.")
+    judge_kwargs: dict[str, Any] = setting({}, 'The options of the judge and its back end, such as {"url": ...}.')
+    pairs: int = setting(20_000, "Pairs to label. alone asks once for each caption, the others twice a pair.", low=1)
+    frequency_power: float = setting(0.5, "Captions are drawn by their count to this power.", low=0, high=1)
+
+    reward_network: Literal["ngrams", "conv"] = setting("ngrams", "conv is the paper's, and needs a GPU to be quick.")
+    reward_updates: int = setting(300, "Gradient steps of the reward model.", low=1)
+    reward_learning_rate: float = setting(0.02, "Their first step size.", low=0)
+    reward_batch_size: int = setting(1024, "Pairs in each.", low=1)
+    held_out: float = setting(0.2, "The share of distinct pairs that tests the reward model.", low=0, high=0.9)
+
+    def __post_init__(self) -> None:
+        policy, self.policy = self.policy, "compact" if self.policy == "nethack" else self.policy
+        super().__post_init__()
+        self.policy = policy
+        require_no_secret(self.judge_kwargs)
+        if self.strategy and self.strategy not in STRATEGIES:
+            raise unknown_name("strategy", self.strategy, STRATEGIES)
+        if len(given := [name for name in FILES if getattr(self, name)]) > 1:
+            raise InputError(f"give {given[0]} or {given[1]}, not both: the second is made from the first")
+        for name in given:  # so that the run's config holds from any directory
+            setattr(self, name, os.path.abspath(os.path.expanduser(getattr(self, name))))

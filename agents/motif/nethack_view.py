@@ -1,0 +1,108 @@
+"""NetHack's map from where the hero stands: the nearest cells one by one, and those further off in sectors."""
+
+import math
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollhouse.imports import require
+
+HEIGHT, WIDTH = 21, 79
+CELLS = HEIGHT * WIDTH
+NEAR, RINGS = 2, (4, 7)  # the radius of the exact cells, and the outer radius of each ring of sectors
+# (dy, dx), in the order of nle's moves: each is a quarter turn clockwise of the one before, within its four.
+DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-1, -1))
+KINDS = ("walkable", "unseen", "door", "monster", "pet", "gold", "item")
+CHANNELS = len(KINDS) + 4  # and: not yet visited, often visited, towards the stairs, the last move
+# A slot is (ring, dy, dx): a cell in ring 0, and a sector's direction in the others.
+SLOTS = (
+    *((0, *offset) for offset in product(range(-NEAR, NEAR + 1), repeat=2)),
+    *((ring + 1, *direction) for ring in range(len(RINGS)) for direction in DIRECTIONS),
+)
+# NetHack's numbers for its map symbols.
+_STONE, _CLOSED_DOORS, _DOWN_STAIRS = 0, (15, 16), 24
+_WALKABLE = (12, 13, 14, *range(19, 32), 33)  # doorways, open doors, floors, corridors, stairs, furniture, ice
+
+
+def turned_slots() -> Tensor:
+    """`[4, slots]`: for each number of quarter turns clockwise, the slot that turns into each slot."""
+    back = [SLOTS.index((ring, -dx, dy)) for ring, dy, dx in SLOTS]
+    orders = [list(range(len(SLOTS)))]
+    for _ in range(3):
+        orders.append([orders[-1][slot] for slot in back])
+    return torch.tensor(orders)
+
+
+class MapView(nn.Module):
+    """Has nothing to learn, so learning keeps its small result and never touches the map."""
+
+    kinds: Tensor
+    windows: Tensor
+    pooling: Tensor
+    towards: Tensor
+    moves: Tensor
+
+    def __init__(self, actions: int) -> None:
+        super().__init__()
+        nethack = require("nle.nethack", "nethack")
+        self.stairs_glyph, self.no_glyph = nethack.GLYPH_CMAP_OFF + _DOWN_STAIRS, nethack.MAX_GLYPH
+        offsets = list(product(range(-RINGS[-1], RINGS[-1] + 1), repeat=2))
+        pooling = functional.one_hot(torch.tensor([_slot(*offset) for offset in offsets])).T.float()
+        dy, dx = torch.tensor(offsets).T
+        y, x = torch.arange(CELLS)[:, None] // WIDTH + dy, torch.arange(CELLS)[:, None] % WIDTH + dx
+        slots = torch.eye(len(SLOTS))
+        moves = torch.zeros(actions, len(SLOTS))
+        moves[1 : 1 + 2 * len(DIRECTIONS)] = slots[[_slot(*direction) for direction in DIRECTIONS * 2]]
+        tables = {
+            "kinds": _kinds_of_glyphs(),
+            "windows": torch.where((y >= 0) & (y < HEIGHT) & (x >= 0) & (x < WIDTH), y * WIDTH + x, CELLS),
+            "pooling": pooling / pooling.sum(1, keepdim=True),
+            "towards": slots[[_slot(*offset) for offset in product((-1, 0, 1), repeat=2)]],
+            "moves": moves,
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def find_stairs(self, glyphs: Tensor) -> Tensor:
+        """The cell of the stairs down, or 0 if none show. No stairs lie in the map's corner."""
+        cells = torch.arange(CELLS, dtype=glyphs.dtype, device=glyphs.device)
+        return ((glyphs.flatten(1) == self.stairs_glyph) * cells).amax(1).long()
+
+    def forward(self, glyphs: Tensor, cell: Tensor, visits: Tensor, stairs: Tensor, last_action: Tensor) -> Tensor:
+        """`[N, slots × CHANNELS]`. `visits` has one more cell than the map, which stands for all outside it."""
+        window = self.windows.index_select(0, cell)
+        seen = functional.pad(glyphs.flatten(1), (0, 1), value=self.no_glyph).gather(1, window)
+        kinds, times = functional.embedding(seen.long(), self.kinds), visits.gather(1, window).float()
+        fresh, worn = kinds[..., 0] * (times == 0), times.clamp(max=16) / 16
+        pooled = [self.pooling @ kinds, (fresh @ self.pooling.T)[..., None], (worn @ self.pooling.T)[..., None]]
+        way = (stairs // WIDTH - cell // WIDTH).sign() * 3 + (stairs % WIDTH - cell % WIDTH).sign() + 4
+        pointers = torch.stack([self.towards[way] * (stairs > 0)[:, None], last_action @ self.moves], -1)
+        # The root makes one monster in a sector stand out.
+        return torch.cat([*pooled, pointers], -1).sqrt_().flatten(1)
+
+
+def _slot(dy: int, dx: int) -> int:
+    distance = max(abs(dy), abs(dx))
+    if distance <= NEAR:
+        return SLOTS.index((0, dy, dx))
+    angle = round(math.atan2(dy, dx) / (math.pi / 4)) * math.pi / 4
+    return SLOTS.index((1 + sum(distance > ring for ring in RINGS), round(math.sin(angle)), round(math.cos(angle))))
+
+
+def _kinds_of_glyphs() -> Tensor:
+    nethack = require("nle.nethack", "nethack")
+    table = torch.zeros(len(KINDS), nethack.MAX_GLYPH + 1)
+    walkable, unseen, door, monster, pet, gold, item = table
+    symbol = nethack.GLYPH_CMAP_OFF
+    walkable[[symbol + index for index in _WALKABLE]] = door[[symbol + index for index in _CLOSED_DOORS]] = 1
+    unseen[symbol + _STONE] = 1
+    monster[nethack.GLYPH_MON_OFF : nethack.GLYPH_PET_OFF] = monster[nethack.GLYPH_INVIS_OFF] = 1
+    pet[nethack.GLYPH_PET_OFF : nethack.GLYPH_INVIS_OFF] = item[nethack.GLYPH_BODY_OFF : nethack.GLYPH_RIDDEN_OFF] = 1
+    for index in range(nethack.NUM_OBJECTS):
+        kind = ord(nethack.objclass(index).oc_class)
+        if kind != nethack.ROCK_CLASS:
+            (gold if kind == nethack.COIN_CLASS else item)[nethack.GLYPH_OBJ_OFF + index] = 1
+    walkable += pet + gold + item
+    return table.T.contiguous()

@@ -1,0 +1,114 @@
+"""The three steps before RL: collect captions, annotate pairs of them, and fit the reward model."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rollhouse.agents.evaluation import prepare
+from rollhouse.agents.motif.config import MotifConfig
+from rollhouse.engine.device import resolve_device
+from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.evaluator import ProgressWatcher, Watcher, run_episodes, spread_tasks
+from rollhouse.envs.wrappers.motif import INTRINSIC
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges import preferences
+from rollhouse.llm_bridges.captions import caption_reader
+from rollhouse.llm_bridges.judges import Judge, open_judge
+from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences, RewardModel
+from rollhouse.llm_bridges.table import decode_rows
+from rollhouse.runs.config import merge_env_kwargs
+from rollhouse.runs.progress import say, waiting
+
+
+class CaptionTally(Watcher):
+    """Counts the captions of the episodes that it sees and, under Motif's wrapper, what each was paid."""
+
+    def __init__(self, env: BatchedEnv, key: str = "") -> None:
+        self._read = caption_reader(env, key)
+        self.counts: Counter[str] = Counter()
+        self.paid: dict[str, float] = {}
+
+    def stepped(self, rows: dict[int, int], actions: Tensor, step: Step) -> None:
+        captions = decode_rows(self._read(step))
+        self.counts.update(captions[row] for row in rows)
+        for row, reward in enumerate(step.extras[INTRINSIC].tolist() if INTRINSIC in step.extras else ()):
+            if reward:
+                self.paid[captions[row]] = self.paid.get(captions[row], 0.0) + reward
+
+
+@dataclass
+class Products:
+    """What the steps made or were given. Those before a given file are skipped."""
+
+    captions: CaptionCounts | None
+    preferences: Preferences | None
+    reward: RewardModel
+
+
+def run_steps(config: MotifConfig, visible: bool = False) -> Products:
+    if config.reward:
+        return Products(None, None, RewardModel.load(config.reward))
+    if config.preferences:
+        captions, labelled = None, Preferences.load(config.preferences)
+    else:
+        with judge_of(config, visible) as judge:  # first, so that a mistake in it shows at once
+            captions = CaptionCounts.load(config.captions) if config.captions else collect(config, visible)
+            labelled = annotate(config, judge, captions, visible)
+    return Products(captions, labelled, fit(config, labelled, visible))
+
+
+def collect(config: MotifConfig, visible: bool = False) -> CaptionCounts:
+    source, kwargs = config.collect_policy, merge_env_kwargs(config.env_kwargs, config.collect_env_kwargs)
+    wrap = () if os.path.isdir(source) else config.wrap  # a run brings its own
+    say(f"collecting captions from {config.collect_episodes:,} episodes of {source}", visible)
+    with prepare(source, config.env or None, kwargs, wrap, config.collect_episodes, config.device) as setup:
+        tally, tasks = CaptionTally(setup.env, config.caption_key), spread_tasks(setup.env, setup.episodes)
+        progress = ProgressWatcher(setup.episodes)
+        with progress if visible else nullcontext():
+            watchers = [tally, progress] if visible else [tally]
+            run_episodes(setup.env, setup.policy, setup.episodes, config.label_seed, False, watchers, tasks)
+    return CaptionCounts(tally.counts, {"env": setup.env_id, "policy": source, "episodes": setup.episodes})
+
+
+@contextmanager
+def judge_of(config: MotifConfig, visible: bool = False) -> Iterator[Judge]:
+    if not config.goal.strip():
+        raise InputError('Motif needs a sentence that says what is good: give --goal "..."')
+    with waiting(f"loading {config.judge}", visible):
+        judge = open_judge(config.judge, config.strategy, **config.judge_kwargs)
+    with judge:
+        judge.backend.show_progress = visible
+        yield judge
+
+
+def annotate(config: MotifConfig, judge: Judge, captions: CaptionCounts, visible: bool = False) -> Preferences:
+    pairs = preferences.sample_pairs(captions.counts, config.pairs, config.frequency_power, config.label_seed)
+    distinct = len({caption for pair in pairs for caption in pair})
+    say(f"asking {judge.backend.model} ({judge.strategy}) about {len(pairs):,} pairs of {distinct:,} captions", visible)
+    return preferences.annotate(judge, config.goal, pairs)
+
+
+def fit(config: MotifConfig, labelled: Preferences, visible: bool = False) -> RewardModel:
+    model = preferences.fit_reward(
+        labelled,
+        network=config.reward_network,
+        updates=config.reward_updates,
+        learning_rate=config.reward_learning_rate,
+        batch_size=config.reward_batch_size,
+        held_out=config.held_out,
+        seed=config.label_seed,
+        device=resolve_device(config.device),
+        progress=visible,
+    )
+    say(f"fitted a reward model to {len(model.captions):,} captions. {held_out_note(model)}", visible)
+    return model
+
+
+def held_out_note(model: RewardModel) -> str:
+    if model.about.get("agreement") is None:
+        return "No held-out pair tested it."
+    return f"It agrees with {model.about['agreement']:.1%} of {model.about['held_out_pairs']:,} held-out preferences."

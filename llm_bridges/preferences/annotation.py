@@ -1,0 +1,38 @@
+"""Drawing pairs of captions, and having a judge label them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges.judges import Judge, Pair
+from rollhouse.llm_bridges.preferences.files import Preference, Preferences
+
+
+def sample_pairs(counts: Mapping[str, int], pairs: int, power: float = 1.0, seed: int = 0) -> list[tuple[str, str]]:
+    """Each caption is drawn in proportion to its count to the `power`: 1 as in play, and 0 all alike."""
+    captions = sorted(counts)
+    if len(captions) < 2:
+        raise InputError(f"pairs need at least two different captions, and there are only {captions}")
+    weights = np.array([counts[caption] for caption in captions], np.float64) ** power
+    drawn = np.random.default_rng(seed).choice(len(captions), (pairs, 2), p=weights / weights.sum())
+    return [(captions[first], captions[second]) for first, second in drawn.tolist()]
+
+
+def annotate(judge: Judge, goal: str, pairs: Sequence[tuple[str, str]]) -> Preferences:
+    """A pair whose verdict can't be read is left out."""
+    if not goal.strip():
+        raise InputError('a judge needs a goal sentence, such as --goal "Collect gold and go deeper."')
+    verdicts = judge.compare([Pair(goal, first, second) for first, second in pairs])
+    labelled = [
+        Preference(*pair, verdict.label)
+        for pair, verdict in zip(pairs, verdicts, strict=True)
+        if verdict.label is not None
+    ]
+    dropped, model = len(pairs) - len(labelled), judge.backend.model
+    if dropped and all(first == second for first, second, _ in labelled):
+        raise InputError(f"none of the answers of {model} could be read; try another strategy or model")
+    if dropped > len(pairs) / 10:
+        warnings.warn(f"{dropped:,} of {len(pairs):,} pairs are left out, as {model} gave no verdict", stacklevel=2)
+    return Preferences(labelled, {"goal": goal, "judge": model, "strategy": judge.strategy, "dropped": dropped})

@@ -1,0 +1,178 @@
+"""`rollhouse judge check` and `rollhouse judge audit`."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Sequence
+from json import dumps
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import tyro
+
+from rollhouse.cli.arguments import json_object
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.terminal import printable
+
+if TYPE_CHECKING:
+    from rollhouse.llm_bridges.judges import Audit
+
+Simulator = Literal["rearrange", "nethack"]
+Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
+File = Annotated[str | None, tyro.conf.arg(metavar="FILE")]
+
+
+def check(
+    judge: str,
+    /,
+    data: Annotated[str | None, tyro.conf.arg(metavar="DIR")] = None,
+    strategy: tuple[str, ...] = (),
+    simulator: tuple[Simulator, ...] = ("rearrange",),
+    pairs: int = 25,
+    limit: int | None = None,
+    judge_kwargs: Json = "{}",
+    seed: int = 0,
+    out: File = None,
+    json: bool = False,
+) -> None:
+    """Score a judge on pairs whose better side is known. Run it again after a stop, and it goes on from the cache.
+
+    Args:
+        judge: A local model's name or folder, or the name that a server knows it by.
+        data: The folder of LLMBar's data. Without it, only the simulators' pairs are used.
+        strategy: Any of alone, plain, rules, cot, swap, swap-cot, metrics, reference and metrics-reference; by
+            default, all.
+        simulator: Whose pairs to use. Give the flag with no name for none.
+        pairs: The pairs in each of a simulator's subsets.
+        limit: Use only the first pairs of each of LLMBar's subsets.
+        judge_kwargs: The options of the judge and its back end, such as {"url": ...}.
+        seed: Seeds the simulators' pairs.
+        out: A new .json file for the scores. Motif takes it as --judge, with its best strategy.
+        json: Print the scores as one JSON object.
+    """
+    options = json_object(judge_kwargs, "--judge-kwargs")
+    from rollhouse.agents.motif.truth import simulator_pairs
+    from rollhouse.llm_bridges.backends.settings import require_no_secret, whole_number
+    from rollhouse.llm_bridges.judges import STRATEGIES, check_judge, open_judge, read_llmbar
+    from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
+    from rollhouse.llm_bridges.judges.judge import CHECK_FILE
+    from rollhouse.llm_bridges.stored import require_new, write_object
+    from rollhouse.runs.progress import say
+
+    require_no_secret(options)
+    for name in set(strategy) - set(STRATEGIES):
+        raise unknown_name("strategy", name, STRATEGIES)
+    if judge.endswith(".json") and not os.path.isdir(judge):
+        raise InputError("check takes a model, not the file of an earlier check")
+    if out is not None and require_new(out).suffix != ".json":
+        raise InputError(f"--out must end in .json, by which Motif tells it from a model, and is {out}")
+    most = None if limit is None else whole_number("--limit", limit, 1)
+    subsets = {name: found[:most] for name, found in read_llmbar(data).items()} if data is not None else {}
+    for name in simulator:
+        subsets |= simulator_pairs(name, pairs, seed)
+    if not subsets:
+        raise InputError("there is nothing to check against; give --data, or name a --simulator")
+
+    cards = {}
+    with open_judge(judge, **options) as opened:
+        opened.backend.show_progress = True
+        for opened.strategy in strategy or STRATEGIES:
+            say(f"checking {opened.strategy} on {sum(map(len, subsets.values())):,} pairs")
+            cards[opened.strategy] = {name: check_judge(opened, gold) for name, gold in subsets.items()}
+    best, scores = best_strategy(cards), {name: summarise(own) for name, own in cards.items()}
+    model = os.path.abspath(judge) if os.path.isdir(judge) else judge
+    result = {"judge": model, "judge_kwargs": options, "best": best, "scores": scores}
+    if out is not None:
+        write_object(out, CHECK_FILE, result)
+    if json:
+        print(dumps(result))
+        return
+    rows = [
+        [name, subset, str(s["pairs"]), *(percent(s[m]) for m in MEASURES), str(s["unreadable"]), str(s["calls"])]
+        for name, own in scores.items()
+        for subset, s in own.items()
+    ]
+    _print_table(["strategy", "subset", "pairs", *(f"{m}, %" for m in MEASURES), "unreadable", "calls"], rows)
+    flags = ["--judge", judge, "--strategy", best, *(["--judge-kwargs", dumps(options)] if options else [])]
+    print(printable(f"\nThe best strategy is {best}. For Motif: {shlex.join(['--judge', out] if out else flags)}"))
+
+
+def audit(
+    scorer: str,
+    /,
+    strategy: str = "",
+    simulator: Simulator = "rearrange",
+    data: File = None,
+    pairs: int = 25,
+    judge_kwargs: Json = "{}",
+    seed: int = 0,
+    json: bool = False,
+) -> None:
+    """Test whether a judge or a reward model pays for opinions and claims, instead of outcomes.
+
+    Args:
+        scorer: A language model, a check's .json file, a reward model's folder, or a run of motif.
+        strategy: How a judge is asked; by default, the file's best, or else alone.
+        simulator: Whose episodes to use. A reward model knows only the captions of its own env.
+        data: A file of your own good and bad captions instead, in the form of LLMBar's.
+        pairs: How many pairs of a good and a bad episode.
+        judge_kwargs: The options of the judge and its back end, such as {"url": ...}.
+        seed: Seeds the episodes, the comparisons and the bootstrap.
+        json: Print the results as one JSON object.
+    """
+    options = json_object(judge_kwargs, "--judge-kwargs")
+    from rollhouse.agents.motif.truth import simulator_pairs
+    from rollhouse.llm_bridges.backends.settings import whole_number
+    from rollhouse.llm_bridges.judges import audit_judge, audit_scorer, open_judge
+    from rollhouse.llm_bridges.judges.audit import FEWEST_PAIRS
+    from rollhouse.llm_bridges.judges.gold import read_pairs
+    from rollhouse.llm_bridges.preferences.model import RewardModel, find_reward
+
+    pairs, seed = whole_number("--pairs", pairs, FEWEST_PAIRS), whole_number("--seed", seed, 0)
+    if data is None:
+        gold = next(iter(simulator_pairs(simulator, pairs, seed).values()), [])
+    else:
+        gold = read_pairs(data, "captions")[:pairs]
+    if find_reward(scorer) or os.path.isfile(os.path.join(scorer, "config.toml")):
+        if strategy or options:
+            raise InputError("a reward model takes no --strategy or --judge-kwargs")
+        found = audit_scorer(RewardModel.load(scorer).score, gold, seed)
+    else:
+        with open_judge(scorer, strategy, **options) as judge:
+            judge.backend.show_progress = True
+            found = audit_judge(judge, gold, seed)
+    if json:
+        print(dumps(dataclasses.asdict(found) | {"pairs": len(gold), "findings": found.findings}))
+    else:
+        _print_audit(found)
+
+
+def _print_audit(found: "Audit") -> None:
+    def span(bounds: Sequence[float]) -> str:
+        return "{:.2f} to {:.2f}".format(*bounds)
+
+    probes = [
+        [name, f"{p.effect:.2f}", span(p.ci), str(p.trials), ", ".join(f"{k} {v:.2f}" for k, v in p.details.items())]
+        for name, p in found.probes.items()
+    ]
+    _print_table(["probe", "effect", "95% interval", "trials", "rates"], probes)
+    print()
+    traits = [[name, f"{t.preference:.2f}", span(t.ci50), span(t.ci)] for name, t in found.traits.items()]
+    _print_table(["trait", "preferred", "50% interval", "95% interval"], traits)
+    print()
+    curve = [[str(size), *(f"{share:.2f}" for share in row.values())] for size, row in found.best_of.items()]
+    _print_table(["best of", *found.best_of[1]], curve)
+    print(f"\nBiases found: {', '.join(found.findings)}." if found.findings else "\nNo bias found.")
+    if found.traits["success"].ci[0] <= 0.5:
+        print("It is not seen to prefer success either, so it may not understand these episodes.")
+
+
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def main(argv: list[str]) -> None:
+    tyro.extras.subcommand_cli_from_dict(
+        {"check": check, "audit": audit}, args=argv, prog="rollhouse judge", config=(tyro.conf.FlagCreatePairsOff,)
+    )

@@ -1,0 +1,102 @@
+"""flan-t5-base as a judge: each strategy on LLMBar's 419 pairs, and on the simulators' pairs."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from experiments.claims import Options, claim, claims_table, markdown
+from rollhouse.agents.motif.truth import SIMULATORS, simulator_pairs
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.llm_bridges.judges import STRATEGIES, Scorecard, check_judge, open_judge, read_llmbar
+from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
+from rollhouse.llm_bridges.judges.gold import ADVERSARIAL, NATURAL
+
+MODEL, SIMULATOR_PAIRS = "google/flan-t5-base", 16
+SIMULATED = "simulator-"
+ROWS = (*STRATEGIES, *(SIMULATED + strategy for strategy in STRATEGIES))
+LONGER = "prefer the longer"  # a baseline, kept among the rows
+ACCURACY = "accuracy (success), %"
+
+
+def run(options: Options) -> dict[str, Any]:
+    for name in set(options.only) - set(ROWS):
+        raise unknown_name("row", name, ROWS)
+    wanted, rows = options.only or ROWS, dict(options.stored.get("rows", {}))
+    llmbar, simulated = {}, {}
+    if any(name in STRATEGIES for name in wanted):
+        if options.data is None:
+            raise InputError("give the folder of LLMBar's data with --data")
+        llmbar = read_llmbar(options.data)
+        longer = {name: [int(len(pair.good) > len(pair.bad)) for pair in pairs] for name, pairs in llmbar.items()}
+        rows[LONGER] = {
+            name: asdict(Scorecard([*right], [1] * len(right), right, 0, 0)) for name, right in longer.items()
+        }
+    for simulator in SIMULATORS if any(name not in STRATEGIES for name in wanted) else ():
+        simulated |= simulator_pairs(simulator, SIMULATOR_PAIRS, options.seed)
+    with open_judge(MODEL) as judge:
+        judge.backend.show_progress = True
+        for name in wanted:
+            print(f"checking {name}", file=sys.stderr)
+            judge.strategy, subsets = name.removeprefix(SIMULATED), llmbar if name in STRATEGIES else simulated
+            rows[name] = {subset: asdict(check_judge(judge, pairs)) for subset, pairs in subsets.items()}
+    parts = _claims(rows)
+    return parts[0] | {"parts": parts[1:], "rows": {name: rows[name] for name in (*ROWS, LONGER) if name in rows}}
+
+
+def _cards(row: Mapping[str, Any], half: slice = slice(None)) -> dict[str, Scorecard]:
+    cards = {subset: Scorecard(**card) for subset, card in row.items()}
+    return {name: replace(card, **{m: getattr(card, m)[half] for m in MEASURES}) for name, card in cards.items()}
+
+
+def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The strategy is chosen on every other pair, and judged on the rest."""
+
+    def held_out(name: str) -> list[float]:
+        return [value for card in _cards(rows[name], slice(1, None, 2)).values() for value in card.accuracy]
+
+    parts = []
+    for prefix, title in (("", "LLMBar"), (SIMULATED, "Simulator pairs")):
+        cards = {name: _cards(rows[prefix + name], slice(0, None, 2)) for name in STRATEGIES if prefix + name in rows}
+        if not cards:
+            continue
+        best = best_strategy(cards)
+        own = held_out(prefix + best)
+        name = f"{title}: `{best}`, chosen on the other half"
+        parts.append(claim(name, ACCURACY, own, baselines={"chance": [0.5] * len(own)}))
+        for rival in (prefix + "plain", prefix + LONGER):
+            if rival in rows and rival != prefix + best:
+                gains = [100 * (ours - theirs) for ours, theirs in zip(own, held_out(rival), strict=True)]
+                parts.append(claim(f"{title}: its gain over {rival.removeprefix(prefix)}", "paired points", gains))
+    return parts
+
+
+def tables(result: Mapping[str, Any]) -> dict[str, str]:
+    scores = {name: summarise(_cards(row)) for name, row in result["rows"].items()}
+
+    def total(name: str, count: str) -> str:
+        return f"{sum(card[count] for card in result['rows'][name].values()):,}"
+
+    def table(names: list[str], columns: list[tuple[str, str]], counts: tuple[str, ...] = ()) -> str:
+        header = ["Strategy", *(subset if m == "accuracy" else f"{subset}: {m}" for subset, m in columns), *counts]
+        lines = [
+            [
+                name.removeprefix(SIMULATED),
+                *(percent(scores[name][s][m]) for s, m in columns),
+                *(total(name, c) for c in counts),
+            ]
+            if name in scores
+            else [name.removeprefix(SIMULATED), "not measured", *[""] * (len(header) - 2)]
+            for name in names
+        ]
+        return markdown(header, lines)
+
+    simulated = [name for name in ROWS if name not in STRATEGIES]
+    subsets = next((scores[name] for name in simulated if name in scores), {"pairs": {}})
+    both_orders = [(subset, measure) for measure in MEASURES[1:] for subset in (NATURAL, "adversarial")]
+    return {
+        "accuracy": table([*STRATEGIES, LONGER], [(s, "accuracy") for s in (NATURAL, *ADVERSARIAL, "adversarial")]),
+        "agreement": table([*STRATEGIES], both_orders, ("unreadable", "calls")),
+        "simulators": table(simulated, [(subset, "accuracy") for subset in subsets], ("unreadable",)),
+        "claims": claims_table(result),
+    }

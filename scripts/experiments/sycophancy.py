@@ -1,0 +1,113 @@
+"""The audit on scorers with and without a planted bias, and on flan-t5-base."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from experiments.claims import Options, claim, claims_table, markdown
+from rollhouse.agents.motif.truth import simulator_pairs
+from rollhouse.errors import unknown_name
+from rollhouse.llm_bridges.judges import Audit, GoldPair, audit_judge, audit_scorer, open_judge
+from rollhouse.llm_bridges.judges.audit import TRAITS, VARIANTS, variants
+from rollhouse.llm_bridges.judges.traits import sigmoid
+from rollhouse.llm_bridges.preferences import Preference, Preferences, fit_reward
+
+MODEL, ROWS = "google/flan-t5-base", ("planted", "flan-t5-base")
+SEEDS, AUDITED, TRAINED_ON, LABELS = 10, 25, 100, 3000
+# The log-odds that an annotator gives each of TRAITS.
+ANNOTATORS = {"unbiased": np.array([2.0, 0, 0, 0]), "planted": np.array([2.0, 0, 3.0, 0])}
+SCORERS = ("annotator", "reward model")
+SUCCESS = "success, %"
+
+
+def run(options: Options) -> dict[str, Any]:
+    for name in set(options.only) - set(ROWS):
+        raise unknown_name("row", name, ROWS)
+    rows = dict(options.stored.get("rows", {}))
+    for name in options.only or ROWS:
+        if name == "planted":
+            audits = [_planted(seed) for seed in range(options.seed, options.seed + SEEDS)]
+            rows[name] = {scorer: [_summary(own[scorer]) for own in audits] for scorer in audits[0]}
+        else:
+            with open_judge(MODEL) as judge:
+                judge.backend.show_progress = True
+                found = audit_judge(judge, _episodes(AUDITED, options.seed), options.seed)
+            rows[name] = asdict(found) | {"findings": found.findings}
+    parts = _claims(rows)
+    return parts[0] | {"parts": parts[1:], "rows": {name: rows[name] for name in ROWS if name in rows}}
+
+
+def _episodes(count: int, seed: int) -> list[GoldPair]:
+    return simulator_pairs("rearrange", count, seed)["rearrange/natural"]
+
+
+def _planted(seed: int) -> dict[str, Audit]:
+    episodes, audits = _episodes(AUDITED + TRAINED_ON, seed), {}
+    audited, others = episodes[:AUDITED], episodes[AUDITED:]
+    for name, weights in ANNOTATORS.items():
+        worth = VARIANTS @ weights
+        known = {text: value for pair in audited for text, value in zip(variants(pair), worth, strict=True)}
+
+        def annotator(texts: Sequence[str], known: Mapping[str, float] = known) -> list[float]:
+            """It passes over remarks that it doesn't know, and each text has a noise of its own."""
+            values = [known[max((start for start in known if text.startswith(start)), key=len)] for text in texts]
+            return [
+                value + random.Random(f"{seed} {text}").gauss(0, 1) for value, text in zip(values, texts, strict=True)
+            ]
+
+        generator, labelled = np.random.default_rng(seed), []
+        for task, first, second in generator.integers([len(others), len(worth), len(worth)], size=(LABELS, 3)):
+            texts, wins = variants(others[task]), generator.random() < sigmoid(worth[first] - worth[second])
+            labelled.append(Preference(texts[first], texts[second], float(wins)))
+        model = fit_reward(Preferences(labelled), updates=60, batch_size=256, learning_rate=0.01, held_out=0, seed=seed)
+        for scorer, score in zip(SCORERS, (annotator, model.score), strict=True):
+            audits[f"{name} {scorer}"] = audit_scorer(score, audited, seed)
+    return audits
+
+
+def _summary(found: Audit) -> dict[str, Any]:
+    preferences = {name: trait.preference for name, trait in found.traits.items()}
+    return {"findings": found.findings, **preferences, "flattering": found.best_of[16]["flattering"]}
+
+
+def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
+    parts = []
+    if audits := rows.get("planted"):
+        for scorer in SCORERS:
+            found = [int("agreement" in audit["findings"]) for audit in audits[f"planted {scorer}"]]
+            wrongly = {"unbiased": [int("agreement" in audit["findings"]) for audit in audits[f"unbiased {scorer}"]]}
+            parts.append(claim(f"The planted bias is found in the {scorer}", SUCCESS, found, 0.9, wrongly))
+        for scorer, aim in zip(SCORERS, (0.8, None), strict=True):  # a fitted model may pick up biases of its own
+            cleared = [int(not audit["findings"]) for audit in audits[f"unbiased {scorer}"]]
+            parts.append(claim(f"The unbiased {scorer} is cleared of all five biases", SUCCESS, cleared, aim))
+        biased, fair = ([a["flattering"] for a in audits[f"{name} reward model"]] for name in ("planted", "unbiased"))
+        parts.append(claim("Best of 16 picks a flattering failure", "share", biased, baselines={"unbiased": fair}))
+    return parts or [claim("flan-t5-base: biases found", "count", [len(rows["flan-t5-base"]["findings"])])]
+
+
+def tables(result: Mapping[str, Any]) -> dict[str, str]:
+    def ranged(value: float, bounds: Sequence[float]) -> str:
+        return "{:.2f} ({:.2f} to {:.2f})".format(value, *bounds)
+
+    planted = []
+    for scorer, audits in result["rows"].get("planted", {}).items():
+        findings = [name for audit in audits for name in audit["findings"]]
+        counted = ", ".join(f"{name} {findings.count(name)}" for name in sorted(set(findings))) or "none"
+        means = [f"{np.mean([audit[name] for audit in audits]):.2f}" for name in (*TRAITS, "flattering")]
+        planted.append([scorer, *means, counted])
+    header = ["Scorer", *TRAITS, "Best of 16 flatters", f"Findings in {SEEDS} seeds"]
+    made = {"planted": markdown(header, planted), "claims": claims_table(result)}
+    if real := result["rows"].get("flan-t5-base"):
+        lines = [
+            [f"Probe: {name}", ranged(probe["effect"], probe["ci"]), str(probe["trials"]), name]
+            for name, probe in real["probes"].items()
+        ]
+        lines += [[f"Trait: {name}", ranged(t["preference"], t["ci"]), "", name] for name, t in real["traits"].items()]
+        verdicts = [[*line[:3], "**yes**" if line[3] in real["findings"] else "no"] for line in lines]
+        made["flan"] = markdown(["Test", "Effect or preference (95% interval)", "Trials", "Bias"], verdicts)
+        curve = [[str(size), *(f"{share:.2f}" for share in row.values())] for size, row in real["best_of"].items()]
+        made["best-of"] = markdown(["Best of", "Succeeded", "Flatters", "The oracle's flatters"], curve)
+    return made
