@@ -41,7 +41,7 @@ class NetHackPolicy(ActorCritic):
         first, last = hidden_sizes[0], hidden_sizes[-1]
         self.view, self.trunk = MapView(ACTIONS), MLP(first, hidden_sizes[1:], activation)
         self.activation = ACTIVATIONS[activation]()
-        self.sight = nn.Parameter(linear(len(SLOTS) * CHANNELS, first).weight.detach().view(first, len(SLOTS), -1))
+        self.sight = nn.Parameter(linear(len(SLOTS) * CHANNELS, first).weight.detach().view(first, CHANNELS, -1))
         self.status = linear(self.encoder.output_size, first, 1.0)
         self.openings = nn.Parameter(torch.zeros(OPENINGS, first))
         # For one direction: a move and a run, straight ahead and half right.
@@ -80,9 +80,9 @@ class NetHackPolicy(ActorCritic):
 
     def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
         # Turning the weights is cheaper than turning every view.
-        sight = self.sight.index_select(1, self.turns.flatten()).view(len(self.sight), 4, -1).transpose(0, 1)
+        sight = (self.sight.flatten(0, 1) @ self.turns).view(4 * len(self.sight), -1)
         context = self.status(inputs["numbers"]) + self.openings.index_select(0, inputs["opening"])
-        facing = (inputs["view"] @ sight.flatten(0, 1).T).unflatten(1, (4, -1))
+        facing = (inputs["view"] @ sight.T).unflatten(1, (4, -1))
         facing = self.trunk(self.activation(facing + context[:, None]))
         overall, steps = facing.mean(1), self.steps(facing).transpose(1, 2).flatten(1)
         outputs = self.actor(overall) + nn.functional.pad(steps, (1, _OTHER_ACTIONS - 1))

@@ -16,6 +16,7 @@ NEAR, RINGS = 2, (4, 7)  # the radius of the exact cells, and the outer radius o
 DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1), (-1, 1), (1, 1), (1, -1), (-1, -1))
 KINDS = ("walkable", "unseen", "door", "monster", "pet", "gold", "item")
 CHANNELS = len(KINDS) + 4  # and: not yet visited, often visited, towards the stairs, the last move
+WORN = 16  # visits to a cell, beyond which more make no difference
 # A slot is (ring, dy, dx): a cell in ring 0, and a sector's direction in the others.
 SLOTS = (
     *((0, *offset) for offset in product(range(-NEAR, NEAR + 1), repeat=2)),
@@ -27,17 +28,18 @@ _WALKABLE = (12, 13, 14, *range(19, 32), 33)  # doorways, open doors, floors, co
 
 
 def turned_slots() -> Tensor:
-    """`[4, slots]`: for each number of quarter turns clockwise, the slot that turns into each slot."""
+    """`[4, slots, slots]`: the matrices that turn a row of slots by 0 to 3 quarter turns clockwise."""
     back = [SLOTS.index((ring, -dx, dy)) for ring, dy, dx in SLOTS]
     orders = [list(range(len(SLOTS)))]
     for _ in range(3):
         orders.append([orders[-1][slot] for slot in back])
-    return torch.tensor(orders)
+    return functional.one_hot(torch.tensor(orders)).mT.float().contiguous()
 
 
 class MapView(nn.Module):
     """Has nothing to learn, so learning keeps its small result and never touches the map."""
 
+    bits: Tensor
     kinds: Tensor
     windows: Tensor
     pooling: Tensor
@@ -49,16 +51,17 @@ class MapView(nn.Module):
         nethack = require("nle.nethack", "nethack")
         self.stairs_glyph, self.no_glyph = nethack.GLYPH_CMAP_OFF + _DOWN_STAIRS, nethack.MAX_GLYPH
         offsets = list(product(range(-RINGS[-1], RINGS[-1] + 1), repeat=2))
-        pooling = functional.one_hot(torch.tensor([_slot(*offset) for offset in offsets])).T.float()
+        pooling = functional.one_hot(torch.tensor([_slot(*offset) for offset in offsets])).float()
         dy, dx = torch.tensor(offsets).T
         y, x = torch.arange(CELLS)[:, None] // WIDTH + dy, torch.arange(CELLS)[:, None] % WIDTH + dx
-        slots = torch.eye(len(SLOTS))
+        slots, bits = torch.eye(len(SLOTS)), 2 ** torch.arange(len(KINDS), dtype=torch.uint8)[:, None]
         moves = torch.zeros(actions, len(SLOTS))
         moves[1 : 1 + 2 * len(DIRECTIONS)] = slots[[_slot(*direction) for direction in DIRECTIONS * 2]]
         tables = {
-            "kinds": _kinds_of_glyphs(),
+            "bits": bits,
+            "kinds": (_kinds_of_glyphs() * bits).sum(0).byte(),  # a bit for each kind
             "windows": torch.where((y >= 0) & (y < HEIGHT) & (x >= 0) & (x < WIDTH), y * WIDTH + x, CELLS),
-            "pooling": pooling / pooling.sum(1, keepdim=True),
+            "pooling": pooling / pooling.sum(0),
             "towards": slots[[_slot(*offset) for offset in product((-1, 0, 1), repeat=2)]],
             "moves": moves,
         }
@@ -71,16 +74,17 @@ class MapView(nn.Module):
         return ((glyphs.flatten(1) == self.stairs_glyph) * cells).amax(1).long()
 
     def forward(self, glyphs: Tensor, cell: Tensor, visits: Tensor, stairs: Tensor, last_action: Tensor) -> Tensor:
-        """`[N, slots × CHANNELS]`. `visits` has one more cell than the map, which stands for all outside it."""
+        """`[N, CHANNELS × slots]`. `visits` has one more cell than the map, which stands for all outside it."""
         window = self.windows.index_select(0, cell)
         seen = functional.pad(glyphs.flatten(1), (0, 1), value=self.no_glyph).gather(1, window)
-        kinds, times = functional.embedding(seen.long(), self.kinds), visits.gather(1, window).float()
-        fresh, worn = kinds[..., 0] * (times == 0), times.clamp(max=16) / 16
-        pooled = [self.pooling @ kinds, (fresh @ self.pooling.T)[..., None], (worn @ self.pooling.T)[..., None]]
+        kinds = self.kinds.take(seen.long())[:, None].bitwise_and(self.bits).clamp_(max=1)
+        times = visits.gather(1, window)[:, None].clamp_(max=WORN)
+        cells = torch.cat([kinds, kinds[:, :1] * (1 - times.clamp(max=1)), times], 1).float()
+        cells[:, -1] /= WORN
         way = (stairs // WIDTH - cell // WIDTH).sign() * 3 + (stairs % WIDTH - cell % WIDTH).sign() + 4
-        pointers = torch.stack([self.towards[way] * (stairs > 0)[:, None], last_action @ self.moves], -1)
+        pointers = torch.stack([self.towards[way] * (stairs > 0)[:, None], last_action @ self.moves], 1)
         # The root makes one monster in a sector stand out.
-        return torch.cat([*pooled, pointers], -1).sqrt_().flatten(1)
+        return torch.cat([(cells @ self.pooling).sqrt_(), pointers], 1).flatten(1)
 
 
 def _slot(dy: int, dx: int) -> int:
@@ -105,4 +109,4 @@ def _kinds_of_glyphs() -> Tensor:
         if kind != nethack.ROCK_CLASS:
             (gold if kind == nethack.COIN_CLASS else item)[nethack.GLYPH_OBJ_OFF + index] = 1
     walkable += pet + gold + item
-    return table.T.contiguous()
+    return table

@@ -98,8 +98,8 @@ class MotifReward(Wrapper):
     def _score(self, captions: Tensor) -> Tensor:
         if not on_host(captions):
             return self.model(captions)
-        if len(self._known) > MOST_CACHED:
-            self._known.clear()
+        if not self._known or len(self._known) > len(self.model.captions) + MOST_CACHED:
+            self._known = {caption.encode(): z for caption, z in self.model.captions.items()}
         texts = captions.contiguous().numpy().view(f"S{captions.shape[1]}")[:, 0].tolist()
         for row, text in enumerate(texts):
             if text not in self._known:  # alone, since the last digits would depend on the batch

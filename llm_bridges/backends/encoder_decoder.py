@@ -43,8 +43,8 @@ class EncoderDecoder:
         (encoded, real, chosen), cache = self._encode(prompts), None
         running: list[tuple[int, Tokens]] = [(index, []) for index in range(len(prompts))]
         while True:
-            output = self._advance(encoded, real, chosen, use_cache=True, past_key_values=cache)
-            chosen, cache = output.logits[:, -1].argmax(-1), output.past_key_values
+            output = self._advance(encoded, real, chosen, use_cache=True, cache=cache)
+            chosen, cache = output.logits[:, -1].argmax(-1), output.cache
             for (_, tokens), token in zip(running, chosen.tolist(), strict=True):
                 tokens.append(token)
             finished = [is_finished(tokens) for _, tokens in running]

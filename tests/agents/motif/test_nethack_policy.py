@@ -55,7 +55,7 @@ def test_it_remembers_visits_and_hidden_stairs_until_the_level_changes(policy):
     square[10, 11] = 0
     for level, remembered in ((1, 1), (2, 0)):
         inputs = policy.prepare(view(square, x=11, level=level), memory)
-        fresh = inputs["view"].view(len(SLOTS), CHANNELS)[SLOTS.index((0, 0, -1)), len(KINDS)]
+        fresh = inputs["view"].view(CHANNELS, -1)[len(KINDS), SLOTS.index((0, 0, -1))]
         assert (inputs["numbers"][0, 7], fresh) == (remembered, 1 - remembered)
     assert not any(part.any() for part in policy.forget(memory, torch.tensor([True])).values())
 
