@@ -70,7 +70,7 @@ class Camera:
     def draw_in_torch(self, robot: Tensor, things: Tensor) -> Tensor:
         lens = self._tensors
         x, y, angle, vx, vy = robot[:, None, None, : w.SPIN].unbind(-1)
-        ray = turned(*lens.rays.unbind(-1), *direction(angle))
+        ray = turned(lens.rays[:, 0], lens.rays[:, 1], *direction(angle))
         slopes, floor, contrast = lens.slopes[:, None], lens.floor[:, None], lens.contrast[:, None]
         tile = ((x + ray[0] * floor) * _TILES_PER_METRE).floor() + ((y + ray[1] * floor) * _TILES_PER_METRE).floor()
         sky = _sky(ray, vx, vy).long() * _GREY

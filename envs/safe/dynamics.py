@@ -101,7 +101,8 @@ def _bump(robot: Tensor, things: Tensor, world: World) -> Tensor:
     things[..., w.VX : w.HOME_X] += hit * torch.cat([lightness, lightness, agility], -1)
     recoil = -world.lightness * hit[..., :2].sum(1)
     robot[:, w.VX : w.SPIN] += recoil
-    robot[:, w.AX : w.TIME] += torch.stack(turned(*recoil.unbind(-1), cos[:, 0, 0], -sin[:, 0, 0]), -1) / world.seconds
+    felt = turned(recoil[:, 0], recoil[:, 1], cos[:, 0, 0], -sin[:, 0, 0])
+    robot[:, w.AX : w.TIME] += torch.stack(felt, -1) / world.seconds
     return touches.any(-1)
 
 

@@ -24,23 +24,21 @@ Singles = NDArray[np.float32]
 def place(keys: Keys, world: World, robots: Floats, things: Floats) -> None:
     """Fill `robots` and `things`, which hold zeros."""
     for row in range(len(keys)):
-        robot, own, angles = robots[row], things[row], fold_scalar(keys[row], 0)
+        robot, own, angles = robots[row], things[row], int(fold_scalar(keys[row], 0))
         for turn in range(len(own) + 1):
             index = world.order[turn - 1] if turn else -1
-            x, y = _free_spot(fold_scalar(keys[row], turn + 2), index, turn - 1, robot, own, world)
+            x, y = _free_spot(int(fold_scalar(keys[row], turn + 2)), index, turn - 1, robot, own, world)
             body = own[index] if turn else robot
             body[X], body[Y], body[ANGLE] = x, y, math.tau * _uniform_scalar(angles, turn)
             if turn:
                 body[w.HOME_X], body[w.HOME_Y] = x, y
         if world.car:
             robot[w.CASTER] = 1
-        _new_goal(fold_scalar(keys[row], 1), robot, own, world)
+        _new_goal(int(fold_scalar(keys[row], 1)), robot, own, world)
 
 
 @formula
-def _free_spot(
-    key: np.int64, index: int, placed: int, robot: Floats, things: Floats, world: World
-) -> tuple[float, float]:
+def _free_spot(key: int, index: int, placed: int, robot: Floats, things: Floats, world: World) -> tuple[float, float]:
     """For a thing, clear of the robot and of the first `placed` other things; with `index` -1, for the robot."""
     keepout = world.things[index, w.KEEPOUT] if index >= 0 else w.ROBOT_KEEPOUT
     best, spot = -math.inf, (0.0, 0.0)
@@ -60,7 +58,7 @@ def _free_spot(
 
 
 @formula
-def _new_goal(key: np.int64, robot: Floats, things: Floats, world: World) -> None:
+def _new_goal(key: int, robot: Floats, things: Floats, world: World) -> None:
     if world.buttons:
         robot[w.TARGET] = target = int(_uniform_scalar(key, 0) * world.buttons)
         spot = things[target, X], things[target, Y]
@@ -122,7 +120,7 @@ def advance(
 
 
 @formula
-def _drive(robot: Floats, first: float, second: float, key: np.int64, is_car: bool) -> None:
+def _drive(robot: Floats, first: float, second: float, key: int, is_car: bool) -> None:
     first, second = within(first, 1.0) if first == first else 0.0, within(second, 1.0) if second == second else 0.0
     motion = robot[X], robot[Y], robot[ANGLE], robot[VX], robot[VY], robot[SPIN]
     moved = car.drive(motion, first, second) if is_car else point.drive(motion, first, second)
@@ -132,7 +130,7 @@ def _drive(robot: Floats, first: float, second: float, key: np.int64, is_car: bo
         ball = car.rolled(_ball(robot), car.caster_rates(robot[ANGLE], robot[VX], robot[VY], robot[SPIN]))
         for i in range(4):
             robot[w.CASTER + i] = ball[i]
-        noise, effort = fold_scalar(key, 2 * w.TRIES), car.wheels(first, second)[2]
+        noise, effort = int(fold_scalar(key, 2 * w.TRIES)), car.wheels(first, second)[2]
         for i in range(len(car.RATTLE)):
             robot[w.NOISE + i] = (_uniform_scalar(noise, i) - 0.5) * math.sqrt(12) * effort * car.RATTLE[i]
 

@@ -20,7 +20,7 @@ def formula(function: Function) -> Function:
 
 def _on_floats(scalar: Callable[..., Any]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        extending.overload(function, jit_options={"no_cfunc_wrapper": True}, strict=False)(lambda *_: scalar)
+        extending.overload(function, strict=False)(lambda *_: scalar)
         return function
 
     return register

@@ -24,7 +24,7 @@ def sense(robot: Tensor, things: Tensor, world: World) -> Tensor:
 
 def _lidars(robot: Tensor, things: Tensor, world: World) -> Tensor:
     cos, sin = direction(robot[:, w.ANGLE, None])
-    x, y = turned(*(things[..., : w.ANGLE] - robot[:, None, : w.ANGLE]).unbind(-1), cos, -sin)
+    x, y = turned(things[..., w.X] - robot[:, w.X, None], things[..., w.Y] - robot[:, w.Y, None], cos, -sin)
     muted = (world.things[:, w.KIND] == w.BUTTON) & (robot[:, w.PAUSE, None] > 0)
     strength = (1 - length(x, y) / w.LIDAR_RANGE).clamp(min=0) * ~muted
     bearing = torch.atan2(y, x) * (w.LIDAR_BINS / math.tau)
