@@ -85,7 +85,9 @@ def _base_settings(agent: str, env: Any, preset: str | None, file: str | os.Path
         return {}
     if (preset := preset or DEFAULT_PRESET) not in available:
         raise unknown_name(f"preset of {agent}:", preset, available)
-    return read_settings(available[preset], env)
+    settings = read_settings(available[preset], env)
+    base = settings.pop("extends", None)  # another preset of the same agent
+    return settings if base is None else _base_settings(agent, env, base, None) | settings
 
 
 def _anchored(env_kwargs: dict[str, Any]) -> dict[str, Any]:

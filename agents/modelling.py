@@ -56,7 +56,8 @@ class ModelLearner(OffPolicyAgent):
         kept = {name: fields[name] for name in fields if name.startswith(("input.", "next."))}
         kept |= {name: fields[name] for name in ("action", "reward", "terminated")}
         kept |= {"first": fields["elapsed"] == 0, "cost": fields.get("cost", torch.zeros_like(fields["reward"]))}
-        self.policy.model.update_statistics(kept)
+        if self.config.updates:  # a model that doesn't learn couldn't follow them
+            self.policy.model.update_statistics(kept)
         self.replay.add(kept)
 
     def fit_model(self, key: Tensor, steps: int) -> tuple[Tensor, Tensors]:

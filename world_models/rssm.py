@@ -33,6 +33,7 @@ class RSSMSettings:
     bins: int = setting(255, "The bins in which rewards and values are predicted.", low=2)
     bin_limit: float = setting(20.0, "The last bin, on the symlog scale.", low=0.1, high=40)
     sequence_steps: int = setting(64, "Consecutive steps in a sample.", low=1)
+    open_loop_steps: int = setting(0, "Also train the heads on this many imagined steps; 0 for none.", low=0)
     vector_weight: float = setting(1.0, "The weight of reconstructing vector observations.", low=0)
     image_weight: float = setting(1.0, "The weight of reconstructing images.", low=0)
     reward_weight: float = setting(1.0, "The weight of predicting rewards.", low=0)
@@ -145,13 +146,8 @@ class RSSM(WorldModel):
 
         states, posterior = torch.cat([*reached, opening]), torch.cat([*posteriors, opening_posterior])
         prior = self.prior(states[:, : settings.memory_size])
-        reward, cost, continuation = self.heads(states[:later]).split([self.scalars.bins, 1, 1], -1)
-        terms = self.senses.errors(states, inputs) | {
-            "reward": self.scalars.loss(reward, batch["reward"].flatten()),
-            "cost": mean_loss(cost[:, 0], batch["cost"].flatten() / self.cost_unit),
-            "continuation": functional.binary_cross_entropy_with_logits(
-                continuation[:, 0], (~batch["terminated"]).flatten().float(), reduction="none"
-            ),
+        terms = self.senses.errors(states, inputs) | self._head_losses(states[:later].unflatten(0, (steps, rows)), batch)
+        terms |= {
             "dynamics": self.latent.divergence(posterior.detach(), prior).clamp(min=FREE_NATS),
             "representation": self.latent.divergence(posterior, prior.detach()).clamp(min=FREE_NATS),
         }
@@ -159,6 +155,10 @@ class RSSM(WorldModel):
         weights |= {"cost": settings.cost_weight, "dynamics": DYNAMICS_WEIGHT, "representation": REPRESENTATION_WEIGHT}
         means = {name: term.mean() for name, term in terms.items()}
         loss = torch.stack([weights.get(name, 1.0) * mean for name, mean in means.items()]).sum()
+        if settings.open_loop_steps:
+            open_loop = self._open_loop_losses(torch.stack(acted_in), batch, random.fold(key, -2))
+            loss = loss + sum(weights.get(name, 1.0) * mean for name, mean in open_loop.items())
+            means |= {f"open_loop_{name}": open_loop[name] for name in ("reward", "cost")}
         metrics = {f"model/{name}": mean.detach() for name, mean in means.items() if name != "representation"}
         return loss, torch.stack(acted_in).detach(), metrics
 
@@ -183,6 +183,30 @@ class RSSM(WorldModel):
         future = torch.stack(states[1:])
         obs = tree_map(lambda values: values.unflatten(0, future.shape[:2]), self.senses.decode(future.flatten(0, 1)))
         return Prediction(obs, *self.consequences(future))
+
+    def _head_losses(self, states: Tensor, outcomes: Tensors) -> Tensors:
+        reward, cost, continuation = self.heads(states).split([self.scalars.bins, 1, 1], -1)
+        goes_on = (~outcomes["terminated"]).float()
+        return {
+            "reward": self.scalars.loss(reward, outcomes["reward"]),
+            "cost": mean_loss(cost.squeeze(-1), outcomes["cost"] / self.cost_unit),
+            "continuation": functional.binary_cross_entropy_with_logits(continuation.squeeze(-1), goes_on, reduction="none"),
+        }
+
+    def _open_loop_losses(self, acted_in: Tensor, batch: Tensors, key: Tensor) -> Tensors:
+        """The heads' losses on states imagined under the real actions. Trained on seen states alone, a small model
+        imagines ones on which the heads miss most costs."""
+        length = min(self.settings.open_loop_steps, len(acted_in))
+        stride = max(1, length // 2)
+        names = ("action", "reward", "cost", "terminated", "first")
+        windows = {name: batch[name].unfold(0, length, stride).movedim(-1, 0).flatten(1, 2) for name in names}
+        states = [acted_in[: len(acted_in) - length + 1 : stride].flatten(0, 1)]
+        noise = self.latent.noise(random.bits(random.bits(key, length), len(states[0])))
+        for action, own_noise in zip(windows["action"], noise, strict=True):
+            states.append(self.imagine(states[-1], action, own_noise))
+        same_episode = windows["first"].cumsum(0) == windows["first"][0]
+        losses = self._head_losses(torch.stack(states[1:]), windows)
+        return {name: (loss * same_episode).mean() for name, loss in losses.items()}
 
     def _recur(self, state: Tensor, action: Tensor) -> Tensor:
         memory, latent = state.split([self.settings.memory_size, self.latent.size], -1)

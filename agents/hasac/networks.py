@@ -81,7 +81,7 @@ class GumbelCategorical(Categorical):
         return distributions.Independent(parts, 1)
 
     def target_entropy(self, share: float) -> float:
-        return share * float(self.real.sum(-1).log().sum())
+        return share * sum(map(math.log, self.sizes))
 
     def alternatives(self, features: Tensor) -> Tensor:
         """`[B, input_size, input_size]`: for each choice of each part, `features` with that part changed to it."""

@@ -19,6 +19,7 @@ from rollhouse.nn.actions import Categorical
 from rollhouse.nn.constraints import Gains, augmented_penalty, rank_within, relative_excess
 from rollhouse.nn.trailing import Trailing
 
+PENALTY_STRENGTH = 1.0  # BSRP-Lag's μ
 PROPORTIONAL_GAIN = DERIVATIVE_GAIN = 1.0  # OSRP-Lag's
 
 
@@ -90,8 +91,9 @@ class SafeDreamer(ModelLearner):
         loss = -gain - config.entropy_weight * (entropy * outlook.weights).mean()
         if config.constrained and config.form == "bsrp-lag":
             excess = excess + (harm - harm.detach())
-            penalty, raised = augmented_penalty(excess, policy.multiplier.value.clone(), config.multiplier_rate)
-            policy.multiplier.value.copy_(raised)
+            penalty, raised = augmented_penalty(excess, policy.multiplier.value.clone(), PENALTY_STRENGTH)
+            # A whole step would suit an actor that had converged, and this one has taken one gradient step.
+            policy.multiplier.value.lerp_(raised, config.multiplier_rate)
             loss = loss + penalty
         self.actor_optimizer.minimize(loss, config.actor_learning_rate * rate_factor)
         self.critic_optimizer.minimize(value_loss + cost_value_loss, config.critic_learning_rate * rate_factor)

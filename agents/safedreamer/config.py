@@ -20,7 +20,7 @@ class SafeDreamerConfig(ModelConfig):
     form: Literal["bsrp-lag", "osrp", "osrp-lag"] = setting(
         "bsrp-lag", "bsrp-lag trains a safe actor. osrp plans each step, and osrp-lag also weighs later costs."
     )
-    multiplier_rate: float = setting(2e-3, "The multiplier's step in an update, far over the limit.", low=1e-9)
+    multiplier_rate: float = setting(2e-3, "The multiplier's step in an update, far over the limit.", low=0, high=1)
 
     imagination_steps: int = setting(15, "Steps imagined from each start.", low=1)
     imagination_share: float = setting(

@@ -140,7 +140,8 @@ def check_fit(env: BatchedEnv, library: str, *, single: bool = False, team: bool
     if not isinstance(env, BatchedEnv):
         raise InputError(f"expected a batched env, as rollhouse.make gives, and got {type(env).__name__}")
     if env.team is not None and not team:
-        raise InputError(f"{library} has one agent per env, and this env has a team; use to_pettingzoo")
+        remedy = "use to_pettingzoo(rollhouse.make(ID)), from rollhouse.envs.export"
+        raise InputError(f"{library} has one agent per env, and this env has a team; {remedy}")
     if env.team is None and team:
         raise InputError(f"{library} is for teams, and this env has one agent; use to_gymnasium")
     if single and env.num_envs != 1:

@@ -56,8 +56,8 @@ class ErrorFeedback:
         self.rounds, self.bytes_sent = 0, 0  # the bytes of all clients' messages
 
     @torch.no_grad()
-    def __call__(self, gradients: Tensor, scale: Tensor | None = None) -> Tensor:
-        """One round, from this process's `[clients, size]` gradients. Corrections are ranked in units of `scale`."""
+    def __call__(self, gradients: Tensor) -> Tensor:
+        """One round, from this process's `[clients, size]` gradients."""
         if gradients.shape != self._estimates.shape:
             raise InputError(f"gradients have shape {tuple(gradients.shape)}, not {tuple(self._estimates.shape)}")
         first, targets = self.rounds == 0, gradients.double()
@@ -70,7 +70,7 @@ class ErrorFeedback:
         if present.any():
             rows = present[self._own].nonzero()[:, 0].to(gradients.device)
             corrections = (targets / (len(self._weights) * self._weights[self._own]) - self._estimates)[rows]
-            sent = wire.pack(corrections, corrections.abs() if scale is None else corrections.abs() / scale)
+            sent = wire.pack(corrections)
             positions, values = wire.unpack(sent)
             self._estimates.view(-1).index_add_(
                 0, (rows.unsqueeze(1) * self.size + positions).flatten(), values.double().flatten()

@@ -17,7 +17,9 @@ from rollhouse.nn.optim import FlatAdam
 from rollhouse.runs.config import Config
 
 
-def error_feedback(config: Config, size: int, device: torch.device, clients: int = 1) -> ErrorFeedback | None:
+def error_feedback(
+    config: Config, size: int, device: torch.device, clients: int = 1, smooth: bool = True
+) -> ErrorFeedback | None:
     """The compressor that `config` asks for, if any."""
     if not config.compress and config.participation == 1:
         return None
@@ -26,7 +28,7 @@ def error_feedback(config: Config, size: int, device: torch.device, clients: int
         config.compress or 1.0,
         clients=clients,
         participation=config.participation,
-        momentum=config.compress_momentum if 0 < config.compress < 1 else 0.0,
+        momentum=config.compress_momentum if smooth and 0 < config.compress < 1 else 0.0,
         seed=config.seed,
         device=device,
     )
@@ -73,8 +75,9 @@ class TrainingOptions:
         has_own = False
         for name, part in _parts(agent):
             if isinstance(part, FlatAdam):
-                feedback = self._compressor(agent.config, name, [part.gradient])
-                part.merge = partial(_compressed_mean, feedback, part)
+                # Adam's steps have their own momentum.
+                feedback = self._compressor(agent.config, name, [part.gradient], smooth=False)
+                part.merge_steps = partial(_compressed_mean, feedback)
             elif isinstance(part, DistributedDataParallel):
                 trainable: list[Tensor] = [weights for weights in part.parameters() if weights.requires_grad]
                 register_hook(part, self._compressor(agent.config, name, trainable))
@@ -85,8 +88,8 @@ class TrainingOptions:
                 "it holds no FlatAdam, DistributedDataParallel or ErrorFeedback"
             )
 
-    def _compressor(self, config: Config, name: str, tensors: list[Tensor]) -> ErrorFeedback:
-        feedback = error_feedback(config, sum(tensor.numel() for tensor in tensors), tensors[0].device)
+    def _compressor(self, config: Config, name: str, tensors: list[Tensor], smooth: bool = True) -> ErrorFeedback:
+        feedback = error_feedback(config, sum(tensor.numel() for tensor in tensors), tensors[0].device, smooth=smooth)
         assert feedback is not None
         return self._compressors.setdefault(name, feedback)
 
@@ -102,9 +105,8 @@ class TrainingOptions:
             part.load_state_dict(section(name, state))
 
 
-def _compressed_mean(feedback: ErrorFeedback, optimizer: FlatAdam, gradient: Tensor) -> Tensor:
-    # Adam magnifies small coordinates, so a stale one among them misleads it as much as a large one.
-    return feedback(gradient.unsqueeze(0), optimizer.typical_gradient())
+def _compressed_mean(feedback: ErrorFeedback, step: Tensor) -> Tensor:
+    return feedback(step.unsqueeze(0))
 
 
 def _parts(owner: Any, path: str = "agent", seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:

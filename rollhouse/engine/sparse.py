@@ -13,11 +13,11 @@ class SparseFormat:
         self.dense = kept * (dtype.itemsize + self._position.itemsize) >= size * dtype.itemsize
         self.kept = size if self.dense else kept
 
-    def pack(self, vectors: Tensor, priority: Tensor) -> Tensor:
-        """A row of bytes for each row of `vectors`, holding its entries of the highest `priority`."""
+    def pack(self, vectors: Tensor) -> Tensor:
+        """A row of bytes for each row of `vectors`, holding its largest entries."""
         if self.dense:
             return vectors.to(self.dtype).contiguous().view(torch.uint8)
-        positions = priority.topk(self.kept, sorted=False).indices
+        positions = vectors.abs().topk(self.kept, sorted=False).indices
         parts = vectors.gather(1, positions).to(self.dtype), positions.to(self._position)
         return torch.cat([part.view(torch.uint8) for part in parts], 1)
 

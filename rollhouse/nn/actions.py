@@ -65,6 +65,7 @@ class Categorical(ActionHead):
             sizes, start = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), space.start
         else:
             sizes, start = np.full(math.prod(self.shape), 2), np.zeros(self.shape)
+        self.sizes: list[int] = sizes.tolist()
         self.input_size = self.feature_size = int(sizes.sum())
         self.parts, self.ragged, self.offset = len(sizes), bool(sizes.min() < sizes.max()), bool(np.any(start))
         # Parts are padded to the widest. `columns` says which output each cell reads, and `real` which cells count.

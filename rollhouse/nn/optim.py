@@ -35,17 +35,13 @@ class FlatAdam:
         self.gradient = torch.zeros_like(self._weights)
         self._state = {name: torch.zeros_like(self._weights) for name in ("mean", "square")}
         self._state["step"] = self._weights.new_zeros(())
-        # The driver replaces these two, for a run that compresses gradients or averages weights.
-        self.merge: Callable[[Tensor], Tensor] = distributed.average
+        # The driver sets these two, for a run that compresses its messages or averages its weights.
+        self.merge_steps: Callable[[Tensor], Tensor] | None = None
         self.after_step: Callable[[], None] | None = None
 
     @property
     def parameters(self) -> list[nn.Parameter]:
         return self._parameters
-
-    def typical_gradient(self) -> Tensor:
-        """The size of each coordinate's recent gradients, up to a common factor."""
-        return self._state["square"].sqrt() + self.eps
 
     def gradient_of(self, parameter: Tensor) -> Tensor:
         """The parameter's part of `gradient`, for code that works out gradients itself."""
@@ -61,11 +57,18 @@ class FlatAdam:
 
     def step(self, learning_rate: float) -> Tensor:
         """Take one step against `gradient`. Returns its norm before clipping."""
-        gradient = self.merge(self.gradient)
+        gradient = self.gradient if self.merge_steps else distributed.average(self.gradient)
         norm = torch.linalg.vector_norm(gradient)
         if self.max_grad_norm:
             gradient /= (norm / self.max_grad_norm).clamp_(min=1)
-        self._descend(gradient, learning_rate)
+        if self.merge_steps and learning_rate:
+            # Each process's own step is merged, and not its gradient: Adam would magnify the stale coordinates.
+            before = self._weights.clone()
+            self._descend(gradient, learning_rate)
+            merged = self.merge_steps((before - self._weights) / learning_rate)
+            torch.sub(before, merged, alpha=learning_rate, out=self._weights)
+        else:
+            self._descend(gradient, learning_rate)
         if self.after_step:
             self.after_step()
         return norm

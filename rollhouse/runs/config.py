@@ -55,7 +55,7 @@ class Config:
     ema_burn_in: int = setting(300, "Gradient steps for which the average is a plain copy.", low=0)
     ema_power: float = setting(0.67, "The t-th step after those has the weight t to minus this power.", 0, 1)
     ema_floor: float = setting(1e-4, "The least weight of a new step in the average.", 0, 1)
-    compress: float = setting(0.0, "Send only this share of each gradient, with error feedback; 0 is off.", 0, 1)
+    compress: float = setting(0.0, "Send only this share of each update, with error feedback; 0 is off.", 0, 1)
     compress_momentum: float = setting(0.9, "The decay of the gradient average that compression follows.", 0, 0.999)
     participation: float = setting(1.0, "The chance that a process or client sends in a round.", 1e-6, 1)
 

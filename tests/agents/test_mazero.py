@@ -19,7 +19,7 @@ from rollhouse.errors import InputError
 QUICK = {"latent_size": 16, "hidden_sizes": (16,), "attention_layers": 1, "attention_heads": 2, "simulations": 6}
 QUICK |= {"samples": 4, "unroll_steps": 2, "return_steps": 2, "warmup_steps": 0, "minibatch_size": 64, "updates": 8}
 QUICK |= {"learning_rate": 0.01, "target_updates": 4, "reanalysis_share": 0.2, "rollout_steps": 4, "value_weight": 1}
-QUICK |= {"normalize_advantages": True, "advantage_temperature": 1}
+QUICK |= {"advantage_temperature": 1}
 
 
 @pytest.fixture
@@ -115,8 +115,8 @@ def test_a_team_coordinates_with_search_and_without(tmp_path):
 
 
 def test_stacked_frames_remember():
-    agent, collector = learner(MAZero, Signal(32, sign="binary", delay=1), **QUICK, stacked_frames=2)
-    learn(agent, collector, 14)
+    agent, collector = learner(MAZero, Signal(32, sign="binary", delay=1), **QUICK | {"attention_layers": 0}, stacked_frames=2)
+    learn(agent, collector, 16)
     assert summarise(run_episodes(Signal(10, sign="binary", delay=1), agent.policy, 20))["success_rate"] == 1
 
 

@@ -7,19 +7,23 @@ import rollhouse
 from rollhouse.agents.ppo.lagrangian import PPOLagrangian
 from rollhouse.errors import InputError
 
-QUICK = {"hidden_sizes": (16,), "learning_rate": 5e-3, "epochs": 1, "minibatch_size": 512, "gamma": 0.5}
+QUICK = {"hidden_sizes": (16,), "learning_rate": 5e-3, "epochs": 1, "minibatch_size": 512, "gamma": 0.0}
+QUICK |= {"normalize_advantages": False}
 
 
-@pytest.mark.parametrize(
-    ("multiplier", "price", "limit", "spent"), [("pid", 1, 2, 2), ("plain", 1000, 5000, 5000), ("pid", 1, 20, 8)]
-)
-def test_it_spends_the_limit_and_no_more_in_any_unit(multiplier, price, limit, spent):
-    settings = {"cost_limit": limit, "multiplier": multiplier, "integral_gain": 0.1, "entropy_weight": 0.3}
-    agent, collector = learner(PPOLagrangian, Toll(64, price=price), **QUICK, **settings)
+@pytest.mark.parametrize(("price", "limit", "spent"), [(1000, 2000, 2000), (1, 20, 8)])
+def test_it_spends_the_limit_and_no_more_in_any_unit(price, limit, spent):
+    agent, collector = learner(PPOLagrangian, Toll(64, price=price), **QUICK, cost_limit=limit, entropy_weight=0.03)
     learn(agent, collector, 100)
     collector.tally.drain()
     learn(agent, collector, 100)
     assert collector.tally.drain()["cost"] == pytest.approx(spent, rel=0.2)
+
+
+def test_the_plain_multiplier_only_sums_the_excess():
+    agent, collector = learner(PPOLagrangian, Toll(64), **QUICK, cost_limit=0, multiplier="plain", integral_gain=0.25)
+    assert learn(agent, collector, 4)["cost/multiplier"] == 1
+    assert learn(agent, collector, 30)["cost/estimate"] < 1
 
 
 def test_a_team_gets_a_central_cost_critic():

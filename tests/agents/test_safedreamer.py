@@ -89,7 +89,7 @@ def test_it_trains_on_the_real_safety_gymnasium(tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*no cost")
         run = rollhouse.train(
-            "safedreamer", "SafetyPointGoal1-v0", out=tmp_path, env_kwargs={"workers": 0}, progress=False, **settings
+            "safedreamer", "SafetyPointGoal1-v0", out=tmp_path, env_kwargs={"workers": 1}, progress=False, **settings
         )
     assert run.settings["constrained"] and "cost/multiplier" in run.metrics()[-1]
     rollhouse.load(run).check(rollhouse.make("rollhouse/SafePointGoal1-v0", device="cpu"))

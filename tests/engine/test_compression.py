@@ -29,7 +29,7 @@ def test_the_step_rules():
 
 def test_top_1_diverges_without_feedback_and_converges_with_it():
     def plain(each):
-        positions, values = (wire := SparseFormat(3, 1, each.dtype)).unpack(wire.pack(each, each.abs()))
+        positions, values = (wire := SparseFormat(3, 1, each.dtype)).unpack(wire.pack(each))
         return torch.zeros_like(each).scatter(1, positions, values).mean(0)
 
     assert descend(plain, 0.005, 10).tolist() == pytest.approx([(1 + 11 * 0.005 / 6) ** 10] * 3)

@@ -9,10 +9,11 @@ import sys
 from contextlib import contextmanager
 
 import checkout
+import federations
 import pytest
 import torch
 import under_torchrun
-from quick_runs import STRIDE, arguments, assert_identical, latest, saved_steps, train, untimed_metrics
+from quick_runs import STRIDE, arguments, assert_identical, latest, same_weights, saved_steps, train, untimed_metrics
 from safetensors.torch import load_file
 from under_torchrun import COMPARED, PARALLEL, WHOLE_BATCH
 
@@ -72,6 +73,31 @@ def test_updates_equal_those_of_one_process(case, first, tmp_path):
     assert len(latest(double).states) == 2
     torch.testing.assert_close(latest(double).policy, latest(single).policy, rtol=1e-5, atol=1e-5)
     assert untimed_metrics(double) == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in untimed_metrics(single)]
+
+
+@pytest.mark.parametrize("case", federations.CASES)
+def test_clients_in_processes_equal_clients_in_one_batch(case, first, tmp_path):
+    single, double = federations.train(case, tmp_path), Run(first / "federated" / case)
+    own = torch.cat([state["agent.own"] for state in latest(double).states])
+    assert own.std(0).max() > 1e-3
+    torch.testing.assert_close(own, latest(single).states[0]["agent.own"], rtol=1e-6, atol=1e-6)
+    torch.testing.assert_close(latest(double).policy, latest(single).policy, rtol=1e-6, atol=1e-6)
+    assert double.metrics()[-1]["sent/bytes"] == single.metrics()[-1]["sent/bytes"] > 0
+
+
+def test_the_hook_equals_error_feedback_over_both_processes_gradients(launched):
+    expected, sent = federations.descend(hooked=False)
+    for machine in launched[:2]:
+        found = load_file(machine / "hooked.tensors")
+        torch.testing.assert_close(found["weights"], expected)
+        assert found["bytes"] == sent
+
+
+def test_compressed_training_keeps_processes_equal_and_resumes_bit_for_bit(launched):
+    weights = [load_file(machine / "compressed.tensors") for machine in launched[:2]]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert_identical(launched[0] / "compressed/resumed", launched[0] / "compressed/unbroken")
+    assert not same_weights(*(latest(launched[0] / kind).policy for kind in ("compressed/unbroken", "unbroken/ppo")))
 
 
 @pytest.mark.parametrize("agent", PARALLEL)

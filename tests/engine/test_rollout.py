@@ -2,11 +2,15 @@ import pytest
 import torch
 from known_envs import Constant, Counter, Signal
 from learners import learn, learner
+from quick_runs import DREAMER, MAZERO, REPLAY
 from toy_envs import Corridor, Relay
 
 import rollhouse
 from rollhouse.agents.bc.agent import BC
+from rollhouse.agents.hasac.agent import HASAC
+from rollhouse.agents.mazero.agent import MAZero
 from rollhouse.agents.ppo.agent import PPO
+from rollhouse.agents.safedreamer.agent import SafeDreamer
 from rollhouse.engine.capture import CapturedStep
 from rollhouse.engine.tally import EpisodeTally
 from rollhouse.errors import EnvError
@@ -19,6 +23,14 @@ CASES = {
     "team": (PPO, "toy_envs:Relay", {}, {"recurrent": True}),
     "rearrange-ppo": (PPO, "LangRearrange-v0", {"split": "new_scenes", "max_episode_steps": 5}, EYES),
     "rearrange-bc": (BC, "LangRearrange-v0", {"split": "new_scenes"}, EYES | {"expert": "search", "updates": 1}),
+    "hasac": (HASAC, "toy_envs:Relay", {}, REPLAY),
+    "mazero": (MAZero, "rollhouse/SpeakerListener-v0", {}, MAZERO | {"stacked_frames": 2, "simulations": 2}),
+    "planner": (
+        SafeDreamer,
+        "known_envs:Toll",
+        {"continuous": True},
+        DREAMER | {"form": "osrp-lag", "plan_iterations": 1},
+    ),
 }
 
 

@@ -26,15 +26,31 @@ SYMBOLIC = {
 }
 SMALL = {"hidden_sizes": [8], "memory_size": 8, "text_size": 8, "minibatch_size": 8, "anneal_steps": 8 * STRIDE}
 LLARP = {"language_model": tiny_model, "language_layers": 2, "adapter_size": 8, "sequence_steps": 4}
+PENDULUM = {"env": "rollhouse/Pendulum-v1", "env_kwargs": {"max_episode_steps": 7}}
+TOLL = {"env": "known_envs:Toll"}
+REPLAY = {"hidden_sizes": [8], "minibatch_size": 8, "updates": 2, "warmup_steps": 2 * STRIDE, "replay_size": 64}
+MAZERO = REPLAY | {"latent_size": 8, "head_size": 8, "simulations": 3, "samples": 2, "target_updates": 3}
+MAZERO |= {"unroll_steps": 2, "return_steps": 2, "reanalysis_share": 0.5}
+DREAMER = REPLAY | {"memory_size": 8, "latent_size": 2, "sequence_steps": 3, "bins": 7}
+DREAMER |= {"imagination_steps": 2, "plan_steps": 2, "candidates": 8, "elites": 2}
 
 # A row for each agent, under its name, on a native env. Further rows are named AGENT/WHAT.
 QUICK = {
-    "ppo": SMALL | {"env": "rollhouse/Pendulum-v1", "env_kwargs": {"max_episode_steps": 7}, "epochs": 2},
+    "ppo": SMALL | PENDULUM | {"epochs": 2},
     "ppo/recurrent": SMALL | {"env": "toy_envs:Corridor", "recurrent": True, "epochs": 1},
     "ppo/team": SMALL | {"env": "toy_envs:Relay", "epochs": 1},
     "bc": SMALL | {"env": "toy_envs:Corridor", "updates": 2, "replay_size": 40, "handover_steps": 4 * STRIDE},
     "bc/rearrange": SMALL | SYMBOLIC | {"recurrent": True, "updates": 2, "sequence_steps": 4, "handover_steps": 40},
     "llarp": SMALL | LLARP | {"env": "toy_envs:Corridor", "imitation_steps": 3 * STRIDE, "updates": 2, "epochs": 1},
+    "ppo-lag": SMALL | TOLL | {"epochs": 1, "cost_limit": 1},
+    "safedreamer": DREAMER | TOLL,
+    "safedreamer/planner": DREAMER
+    | TOLL
+    | {"form": "osrp-lag", "latent_classes": 3, "env_kwargs": {"continuous": True}},
+    "hasac": REPLAY | PENDULUM,
+    "hasac/team": REPLAY | {"env": "toy_envs:Relay", "drift": "kl", "neighbourhood": "kl"},
+    "mazero": MAZERO | TOLL,
+    "mazero/team": MAZERO | {"env": "rollhouse/SpeakerListener-v0", "stacked_frames": 2},
     "user_package:Reinforce": {"env": "user_package:Doors", "wrap": ["user_package:Scale:2"]},
 }
 CASES = list(dict.fromkeys([*AGENTS, *QUICK]))

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import federations
 import mishaps
 import safetensors.torch
 from quick_runs import QUICK, STRIDE, agent_of, arguments, train
@@ -33,19 +34,20 @@ def watch(name, hook):
     return lambda: setattr(agent, "update", update)
 
 
-def train_and_keep_weights(case, out, **changes):
+def train_and_keep_weights(case, out, file=None, **changes):
     weights = {}
     undo = watch(agent_of(case), lambda agent, _: weights.update(agent.policy.state_dict()))
     train(case, out, **changes)
     undo()
     copies = {name: tensor.clone() for name, tensor in weights.items()}
-    safetensors.torch.save_file(copies, f"{out.replace('/', '-')}.safetensors")
+    safetensors.torch.save_file(copies, file or f"{out.replace('/', '-')}.safetensors")
 
 
 def work(rank):
     tiny_model()  # once in a process group, transformers saves from the first process alone
     for case in COMPARED:
         train_and_keep_weights(case, f"compared/{case.replace('/', '-')}", **WHOLE_BATCH)
+    federations.work(train_and_keep_weights)
     codes = {}
     for name in PARALLEL:
         train_and_keep_weights(name, f"unbroken/{name}")

@@ -16,6 +16,7 @@ from rollhouse.world_models.rssm import mean_loss
 
 QUICK = {"memory_size": 16, "latent_size": 4, "latent_classes": 0, "hidden_sizes": (16,), "bins": 21, "bin_limit": 3}
 QUICK |= {"sequence_steps": 2, "minibatch_size": 32, "warmup_steps": 0, "updates": 8, "learning_rate": 0.01}
+QUICK |= {"replay_size": 10_000}
 
 
 class Lamp(Toll):

@@ -9,12 +9,31 @@ from rollhouse.agents.registry import pretrained_runs
 from rollhouse.engine.evaluator import run_episodes, summarise
 
 
-def success_rate(source, episodes=50, wrap=(), **env_kwargs):
-    with prepare(source, env_kwargs=env_kwargs, wrap=wrap, episodes=episodes, device="cpu") as setup:
-        return summarise(run_episodes(setup.env, setup.policy, episodes))["success_rate"]
+def scores(source, episodes=50, **options):
+    with prepare(source, episodes=episodes, device="cpu", **options) as setup:
+        return summarise(run_episodes(setup.env, setup.policy, episodes))
 
 
-@pytest.mark.parametrize("name", pretrained_runs())
+def success_rate(source, wrap=(), **env_kwargs):
+    return scores(source, wrap=wrap, env_kwargs=env_kwargs)["success_rate"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"simulations": 0}])
+def test_mazero_wins_with_search_and_without(settings):
+    assert scores("pretrained:mazero-3m", policy_kwargs=settings)["success_rate"] >= 0.66
+
+
+def test_hasac_covers_the_landmarks_of_the_real_mpe2():
+    real = {"env": "pettingzoo:mpe2.simple_spread_v4", "env_kwargs": {"continuous_actions": True, "workers": 0}}
+    assert scores("pretrained:hasac-spread", 20, **real)["return_mean"] > -14  # random play gets about -25
+
+
+def test_safedreamer_reaches_goals_and_keeps_off_hazards():
+    summary = scores("pretrained:safedreamer-point-goal")
+    assert summary["return_mean"] > 10 and summary["cost_mean"] < 8
+
+
+@pytest.mark.parametrize("name", [name for name in pretrained_runs() if "rearrange" in name])
 def test_each_follows_instructions_in_new_apartments(name):
     assert success_rate(name, split="validation/new_scenes") >= 0.8
 
