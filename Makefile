@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-warn-conflicts --constraint constraints.txt
 TEST_SPLIT := --env-kwargs '{"split": "test"}'
+# One test file at a time on each core, with one thread: most tests are too small to gain from more.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo lint test test-all
 
@@ -23,10 +25,10 @@ lint: install
 	$(BIN)/python scripts/typecheck.py
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rollhouse needs Python 3.11 or later: pass PYTHON=python3.11 to make")'

@@ -76,9 +76,11 @@ def prepare(
         raise InputError(f"the number of episodes must be at least 1, not {episodes}")
     name, kwargs, options = os.fspath(source), dict(env_kwargs or {}), dict(policy_kwargs or {})
     kind, argument = _kind(name), name.partition(":")[2]
-    if options and kind not in ("prompted", "own"):
-        raise InputError(f"{name} takes no --policy-kwargs; they are for prompted:MODEL and module:function")
+    if options and kind in ("random", "expert"):
+        raise InputError(f"{name} takes no --policy-kwargs")
     if kind == "run":
+        for flag in options.keys() & {"run", "checkpoint", "device", "seed"}:
+            raise InputError(f"{flag} is a setting of its own, and doesn't belong in the policy's arguments")
         settings = one_run(source).settings
         if env is None or _identity(env) == _identity(settings["env"]):
             env, kwargs = settings["env"], merge_env_kwargs(settings["env_kwargs"], kwargs)
@@ -113,7 +115,7 @@ def prepare(
             stack.enter_context(planner.backend)
             batch, policy = planner.env, planner
         else:
-            loaded = load(source, checkpoint=checkpoint, device=batch.device)
+            loaded = load(source, checkpoint=checkpoint, device=batch.device, **options)
             loaded.spec.require_fit(EnvSpec.of(batch), f"the policy of {name} doesn't fit {env}")
             policy = loaded.network
         yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {})

@@ -58,14 +58,25 @@ def load_weights(policy: Policy, checkpoint: Checkpoint, source: str | os.PathLi
 
 
 def load(
-    run: str | os.PathLike[str], *, checkpoint: str = "latest", device: str | torch.device = "cpu", seed: int = 0
+    run: str | os.PathLike[str],
+    *,
+    checkpoint: str = "latest",
+    device: str | torch.device = "cpu",
+    seed: int = 0,
+    **acting: Any,
 ) -> "LoadedPolicy":
     """The policy of a run or of `pretrained:NAME`, from its "latest" or "best" checkpoint. `seed` is for sampling.
 
     Where the run averages its weights, those two hold the average, and "raw" gives the latest weights without it.
+    Other keywords override the settings by which an agent that plans or searches acts.
     """
     found = one_run(run)
     agent, config = stored_config(found)
+    for name in acting.keys() - config.acting_fields:
+        if not config.acting_fields:
+            raise InputError(f"a policy of {agent} has no settings to override, and got {name!r}")
+        raise unknown_name(f"acting setting of {agent}:", name, config.acting_fields)
+    config = replace(config, **acting)
     stored = read_checkpoint(found, checkpoint)
     spec, device = EnvSpec.from_json(stored.spec), resolve_device(device)
     with torch.random.fork_rng(devices=[]):

@@ -72,6 +72,7 @@ class DreamerPolicy(ModelPolicy):
             if config.constrained:  # what an episode would cost, were all of it like this stretch
                 length = self.episode_cost.length
                 costs = (outlook.costs * outlook.weights).sum(0) / outlook.weights.sum(0) * length * model.cost_unit
+                costs = costs * (model.cost_moments[0] > 0)  # a model that never saw one still predicts a trace
             if config.constrained and config.form == "osrp-lag":
                 scores = scores - self.multiplier.value * outlook.cost_returns[0] / self.critics.scales[1]
             best = choose_elites(scores, costs, config.cost_limit if config.constrained else torch.inf, config.elites)

@@ -40,7 +40,7 @@ def evaluate(
         run: A run directory, pretrained:NAME, expert[:NAME], random, prompted:MODEL, or your own module:function.
         env: The env; by default, the run's.
         env_kwargs: Env arguments, which override the run's key by key.
-        policy_kwargs: Arguments for prompted:MODEL, such as a server's url, or for your own policy.
+        policy_kwargs: Arguments for prompted:MODEL, for your own policy, or for a run's planner or search.
         episodes: How many episodes; by default, each task of a finite set once, or else 100.
         seed: Seeds the episodes and any sampling.
         wrap: A wrapper to add, as NAME[:ARG]. May be repeated.

@@ -33,6 +33,8 @@ class Config:
 
     # The fields that shape the policy. `init` carries them over along with the weights.
     policy_fields: ClassVar[tuple[str, ...]] = ()
+    # The fields that say how the same weights act, such as a search's size. `load` may override them.
+    acting_fields: ClassVar[tuple[str, ...]] = ()
 
     env: str = setting("", "The env: a Gymnasium id, module:Name, or pettingzoo:MODULE.")
     env_kwargs: dict[str, Any] = setting({}, "The env's arguments.")
