@@ -25,7 +25,9 @@ AGENTS = {
     "motif": "rollhouse.agents.motif.agent:Motif",
 }
 # World models that `fit` trains alone, through the same driver.
-MODELS = {"rssm": "rollhouse.agents.fit_rssm:FitRSSM"}
+MODELS = {
+    "rssm": "rollhouse.agents.fit_rssm:FitRSSM",
+}
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"
 
