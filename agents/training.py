@@ -14,6 +14,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from rollhouse.agents.configuring import configure, one_run, stored_config
+from rollhouse.agents.continual.driver import ContinualDriver
 from rollhouse.agents.evaluation import build_env, evaluation_batch
 from rollhouse.agents.loading import load_weights, read_checkpoint
 from rollhouse.agents.registry import PRETRAINED, agent_class
@@ -201,7 +202,7 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
             learner.prepare(run, visible)
         with waiting(f"starting {config.env}", visible):
             torch.default_generator.manual_seed(random.derive_seed(config.seed, "training", distributed.rank()))
-            driver = Driver(learner, eval_envs[0] if eval_envs else None)
+            driver = (ContinualDriver if config.task_steps else Driver)(learner, eval_envs[0] if eval_envs else None)
         yield driver
 
 

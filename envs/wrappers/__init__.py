@@ -7,15 +7,18 @@ from rollhouse.engine.env import BatchedEnv, Wrapper
 from rollhouse.envs.wrappers.motif import MotifReward
 from rollhouse.envs.wrappers.observations import Blank, TextAsBytes
 from rollhouse.envs.wrappers.repeat import ActionRepeat
+from rollhouse.envs.wrappers.sequence import SelectTask, TaskSequence
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 
-__all__ = ["WRAPPERS", "ActionRepeat", "Blank", "MotifReward", "TextAsBytes", "wrap"]
+__all__ = ["WRAPPERS", "ActionRepeat", "Blank", "MotifReward", "SelectTask", "TaskSequence", "TextAsBytes", "wrap"]
 
 WRAPPERS: dict[str, type[Wrapper]] = {
     "action-repeat": ActionRepeat,
     "blank": Blank,
     "motif": MotifReward,
+    "select-task": SelectTask,
+    "task-sequence": TaskSequence,
     "text-as-bytes": TextAsBytes,
 }
 

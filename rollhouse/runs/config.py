@@ -53,6 +53,7 @@ class Config:
     eval_every: int = setting(100_000, "Steps between evaluations; 0 evaluates only at the end.", low=0)
     eval_episodes: int = setting(10, "Episodes in an evaluation; 0 for none.", low=0)
     eval_env_kwargs: dict[str, Any] = setting({}, "What overrides env-kwargs in evaluations.")
+    task_steps: int = setting(0, "Train on each task of a sequence in turn for this many steps; 0 is off.", low=0)
     ema: bool = setting(False, "Keep a moving average of the policy's weights, and deploy that.")
     ema_burn_in: int = setting(300, "Gradient steps for which the average is a plain copy.", low=0)
     ema_power: float = setting(0.67, "The t-th step after those has the weight t to minus this power.", 0, 1)
