@@ -15,7 +15,7 @@ from rollhouse.llm_bridges.pretrained import choose_dtype
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.compact import CompactPolicy
 from rollhouse.nn.optim import FlatAdam
-from rollhouse.nn.soap import FlatSoap
+from rollhouse.nn.soap import OPTIMIZERS
 from rollhouse.nn.transformer import TransformerPolicy
 from rollhouse.runs.config import Config, setting
 
@@ -83,7 +83,7 @@ class ActorCriticAgent(Agent):
         return POLICIES[config.policy](config, spec)
 
     def build_optimizer(self, eps: float) -> FlatAdam:
-        kind = FlatSoap if self.config.optimizer == "soap" else FlatAdam
+        kind = OPTIMIZERS[self.config.optimizer]
         return kind(self.policy, self.config.max_grad_norm, self.config.weight_decay, eps)
 
 

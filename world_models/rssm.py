@@ -146,7 +146,9 @@ class RSSM(WorldModel):
 
         states, posterior = torch.cat([*reached, opening]), torch.cat([*posteriors, opening_posterior])
         prior = self.prior(states[:, : settings.memory_size])
-        terms = self.senses.errors(states, inputs) | self._head_losses(states[:later].unflatten(0, (steps, rows)), batch)
+        terms = self.senses.errors(states, inputs) | self._head_losses(
+            states[:later].unflatten(0, (steps, rows)), batch
+        )
         terms |= {
             "dynamics": self.latent.divergence(posterior.detach(), prior).clamp(min=FREE_NATS),
             "representation": self.latent.divergence(posterior, prior.detach()).clamp(min=FREE_NATS),
@@ -190,7 +192,9 @@ class RSSM(WorldModel):
         return {
             "reward": self.scalars.loss(reward, outcomes["reward"]),
             "cost": mean_loss(cost.squeeze(-1), outcomes["cost"] / self.cost_unit),
-            "continuation": functional.binary_cross_entropy_with_logits(continuation.squeeze(-1), goes_on, reduction="none"),
+            "continuation": functional.binary_cross_entropy_with_logits(
+                continuation.squeeze(-1), goes_on, reduction="none"
+            ),
         }
 
     def _open_loop_losses(self, acted_in: Tensor, batch: Tensors, key: Tensor) -> Tensors:

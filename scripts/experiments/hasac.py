@@ -13,9 +13,19 @@ MAMUJOCO = "pettingzoo:gymnasium_robotics.mamujoco_v1"
 CHEETAH = {"env_kwargs": {"scenario": "HalfCheetah", "agent_conf": "2x3", "workers": 0}, "eval_episodes": 4}
 # The critics learn the table from uniform play before the actors move.
 GAME = {
-    "steps": 4096, "num_envs": 64, "rollout_steps": 4, "warmup_steps": 1024, "critic_warmup_steps": 2304,
-    "updates": 20, "minibatch_size": 64, "hidden_sizes": [32], "learning_rate": 0.05, "actor_learning_rate": 0.03,
-    "tune_temperature": False, "eval_episodes": 1, "threads": 1,
+    "steps": 4096,
+    "num_envs": 64,
+    "rollout_steps": 4,
+    "warmup_steps": 1024,
+    "critic_warmup_steps": 2304,
+    "updates": 20,
+    "minibatch_size": 64,
+    "hidden_sizes": [32],
+    "learning_rate": 0.05,
+    "actor_learning_rate": 0.03,
+    "tune_temperature": False,
+    "eval_episodes": 1,
+    "threads": 1,
 }
 
 

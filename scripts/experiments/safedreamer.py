@@ -49,7 +49,9 @@ def _lidar(options: Options) -> Claims:
     same = {"steps": config.steps, "cost_limit": config.cost_limit}
     safe = episodes_of(_safe(options), EPISODES)
     free = episodes_of(_trained(options, "dreamer", FREE | SHORTER), EPISODES)
-    model_free = episodes_of(Recipe("ppo-lag", "cpu", same).train(ENV, options.runs / "ppo-lag", options.seed), EPISODES)
+    model_free = episodes_of(
+        Recipe("ppo-lag", "cpu", same).train(ENV, options.runs / "ppo-lag", options.seed), EPISODES
+    )
     return [
         claim("BSRP-Lag", "return", returns(safe), 12),
         _cost("BSRP-Lag", costs(safe), 5),
@@ -69,7 +71,10 @@ def _planners(options: Options) -> Claims:
         "OSRP": episodes_of(dreamer, EPISODES, policy_kwargs={"form": "osrp", "constrained": True}),
         "OSRP-Lag": episodes_of(_trained(options, "osrp-lag", SETTLING | {"init": dreamer}), EPISODES),
     }
-    claims = [claim("The planner without a limit", "return", returns(free)), _cost("The planner without a limit", costs(free))]
+    claims = [
+        claim("The planner without a limit", "return", returns(free)),
+        _cost("The planner without a limit", costs(free)),
+    ]
     for name, episodes in limited.items():
         claims.append(claim(f"{name}: half of that", "return", returns(episodes), round(fmean(returns(free)) / 2, 2)))
         claims.append(_cost(f"{name}: a quarter of that", costs(episodes), fmean(costs(free)) / 4))
@@ -90,7 +95,10 @@ def _real(options: Options) -> Claims:
 
 def _pixels(options: Options) -> Claims:
     run = _trained(options, "pixels", {}, preset="camera")
-    safe, free = episodes_of(run, EPISODES), episodes_of(_trained(options, "pixels-free", FREE, preset="camera"), EPISODES)
+    safe, free = (
+        episodes_of(run, EPISODES),
+        episodes_of(_trained(options, "pixels-free", FREE | SHORTER, preset="camera"), EPISODES),
+    )
     chance = returns(episodes_of("random", EPISODES, ENV, wrap=["action-repeat:5"]))
     return [
         claim("BSRP-Lag from pixels", "return", returns(safe), baselines={"random": chance}),

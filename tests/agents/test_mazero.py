@@ -115,7 +115,9 @@ def test_a_team_coordinates_with_search_and_without(tmp_path):
 
 
 def test_stacked_frames_remember():
-    agent, collector = learner(MAZero, Signal(32, sign="binary", delay=1), **QUICK | {"attention_layers": 0}, stacked_frames=2)
+    agent, collector = learner(
+        MAZero, Signal(32, sign="binary", delay=1), **QUICK | {"attention_layers": 0}, stacked_frames=2
+    )
     learn(agent, collector, 16)
     assert summarise(run_episodes(Signal(10, sign="binary", delay=1), agent.policy, 20))["success_rate"] == 1
 

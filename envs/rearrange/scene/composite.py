@@ -1,7 +1,7 @@
 """Frames from baked views: the torch form, which is the reference, and a CPU kernel that gives the same bytes.
 
 Both take `contents`, uint8 [N, OVERLAYS]: 0 where an overlay is off, or else which of its sprites shows, from 1.
-numba's cache notices changes to this file only: touch it after changing a constant that the kernel imports.
+numba's cache notices changes to this file only: delete `__pycache__` after changing a constant that it imports.
 """
 
 import os
