@@ -142,3 +142,10 @@ def test_what_it_cannot_do_is_refused_by_name():
         learner(MAZero, Signal(2), **QUICK | {"simulations": 0})
     with pytest.raises(InputError, match="must divide latent_size"):
         MAZero.Config(attention_heads=7)
+
+
+def test_only_the_settings_of_acting_can_change_after_training():
+    with pytest.raises(InputError, match="unknown acting setting of mazero: 'latent_size'"):
+        rollhouse.load("pretrained:mazero-3m", latent_size=8)
+    with pytest.raises(InputError, match="simulations"):
+        rollhouse.load("pretrained:mazero-3m", simulations=-1)

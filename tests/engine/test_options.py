@@ -76,3 +76,9 @@ def test_cloning_averages_by_default_but_for_the_measured_presets():
     assert configure("bc", {"env": "Hopper-v5"}).ema
     measured = [("bc", preset) for preset in ("cpu", "demo", "tied", "minilm")] + [("llarp", "cpu"), ("ppo", "cpu")]
     assert not any(configure(agent, {"env": "LangRearrange-v0"}, preset).ema for agent, preset in measured)
+
+
+def test_a_preset_that_extends_another_takes_its_settings_for_the_env():
+    base, camera = (configure("safedreamer", {"env": "rollhouse/SafeCarGoal1-v0"}, name) for name in ("cpu", "camera"))
+    assert camera.wrap == base.wrap == ("action-repeat:5",)
+    assert (base.minibatch_size, camera.minibatch_size) == (32, 16)
