@@ -91,8 +91,6 @@ def _base_settings(agent: str, env: Any, preset: str | None, file: str | os.Path
 
 
 def _anchored(env_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """With a task file's path made absolute, so that the run resumes from any directory."""
-    tasks = env_kwargs.get("tasks")
-    if isinstance(tasks, str) and os.path.isfile(tasks):
-        return env_kwargs | {"tasks": os.path.abspath(tasks)}
-    return env_kwargs
+    """With the path of a task file or a table made absolute, so that the run resumes from any directory."""
+    paths = {name: path for name in ("tasks", "table") if isinstance(path := env_kwargs.get(name), str)}
+    return env_kwargs | {name: os.path.abspath(path) for name, path in paths.items() if os.path.isfile(path)}

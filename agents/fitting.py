@@ -8,6 +8,7 @@ import torch
 from rollhouse.agents.configuring import one_run
 from rollhouse.agents.loading import load
 from rollhouse.agents.registry import MODELS, PRETRAINED
+from rollhouse.agents.scripted import EXPERT
 from rollhouse.agents.training import train
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.config import merge_env_kwargs, parse_table
@@ -30,7 +31,7 @@ def with_source(settings: dict[str, Any]) -> dict[str, Any]:
     source: dict[str, Any] = {}
     if settings.get("run") and settings.get("dataset"):
         raise InputError("give a run or a dataset, not both")
-    if settings.get("run"):
+    if settings.get("run") and settings["run"] != EXPERT:
         run, name = one_run(settings["run"]), os.fspath(settings["run"])
         settings = settings | {"run": name if name.startswith(PRETRAINED) else os.path.abspath(run)}
         source = {key: run.settings[key] for key in ("env", "env_kwargs", "wrap")}

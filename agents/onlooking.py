@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollhouse.agents.loading import load
 from rollhouse.agents.off_policy import OffPolicyAgent, OffPolicyConfig
-from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.agents.scripted import EXPERT, ExpertPolicy, RandomPolicy
 from rollhouse.engine.agent import Decision, Policy, Rollout
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.replay import ReplayBuffer
@@ -26,7 +26,7 @@ from rollhouse.runs.report.content import Exhibit
 
 @dataclass(kw_only=True)
 class FitConfig(OffPolicyConfig):
-    run: str = setting("", "A run, or pretrained:NAME, whose policy plays. Without one, actions are random.")
+    run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
     dataset: str = setting("", "A Minari dataset to learn from, in place of play.")
 
 
@@ -45,11 +45,17 @@ class Onlooker(Policy):
 
     def follow(self, run: str, env: BatchedEnv) -> None:
         player: Policy = RandomPolicy(env)
-        if run:
+        if run == EXPERT:
+            player = ExpertPolicy(env, None)
+        elif run:
             loaded = load(run, device=env.device)
             loaded.spec.require_fit(EnvSpec.of(env), f"the policy of {run} doesn't fit the env")
             player = loaded.network
         vars(self)["_player"], self.capturable = player, player.capturable
+
+    @property
+    def following(self) -> bool:
+        return self._player is not None
 
     @property
     def player(self) -> Policy:
@@ -61,10 +67,10 @@ class Onlooker(Policy):
         return self.player.initial_memory(rows, device)
 
     def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
-        return self.player.forget(memory, rows)
+        return self.player.forget(memory, rows) if self.following else super().forget(memory, rows)
 
     def drop_caches(self, memory: Tensors) -> Tensors:
-        return self.player.drop_caches(memory)
+        return self.player.drop_caches(memory) if self.following else memory
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
         decision = self.player.act(step, memory, key, greedy=False)

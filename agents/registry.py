@@ -27,6 +27,9 @@ AGENTS = {
 # World models that `fit` trains alone, through the same driver.
 MODELS = {
     "rssm": "rollhouse.agents.fit_rssm:FitRSSM",
+    "dpnets": "rollhouse.agents.fit_dpnets:FitDPNet",
+    "hard-constraint-moe": "rollhouse.agents.fit_physics:FitPhysics",
+    "llcp": "rollhouse.agents.fit_llcp:FitLLCP",
 }
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"

@@ -24,6 +24,8 @@ from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 from rollhouse.nn.actions import action_head
 
+EXPERT = "expert"
+
 
 class ExpertPolicy(Policy):
     def __init__(self, env: BatchedEnv, expert: str | None) -> None:

@@ -37,6 +37,9 @@ NATIVE_ENVS = {
     "rollhouse/LinearCliff-v0": Native("marginal.linear_cliff:LinearCliff", 1000),
     "rollhouse/RandomMDP-v0": Native("federated.random_mdp:RandomMDP", 1000),
     "rollhouse/ContinuousMDP-v0": Native("federated.continuous_mdp:ContinuousMDP", 1000),
+    "rollhouse/BurgersControl-v0": Native("burgers:BurgersControl", 32),
+    "rollhouse/Roundabout-v0": Native("roundabout:Roundabout", 40),
+    "rollhouse/SpatialTreatment-v0": Native("spatial.env:SpatialTreatment", 1),
 }
 
 

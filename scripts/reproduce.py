@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 NAMES = (
     *("language-rearrangement", "llarp", "hasac", "mazero", "safedreamer"),
     *("motif", "llmbar", "sycophancy", "gva", "fedsarsa", "ef21w"),
+    *("dpnets", "hard-constraint-moe", "llcp", "space", "forgetting"),
 )
 FORMAT_VERSION = 1
 

@@ -54,14 +54,21 @@ def checked_history(spec: EnvSpec, observations: Any, actions: Any, device: torc
     return from_dict(parts), actions
 
 
-def _checked(name: str, values: Any, space: Space, device: torch.device) -> Tensor:
+def checked_rows(spec: EnvSpec, observations: Any, device: torch.device) -> Tensor:
+    """One observation for each of some episodes, in an env whose observations have one part."""
+    return _checked("observations", observations, spec.observation_space, device, ("episodes",))
+
+
+def _checked(
+    name: str, values: Any, space: Space, device: torch.device, axes: tuple[str, ...] = ("steps", "episodes")
+) -> Tensor:
     form = layout(space)
     try:
         tensor = torch.as_tensor(values if isinstance(values, Tensor) else np.asarray(values), device=device)
     except (TypeError, ValueError) as error:
         raise InputError(f"the {name} are not an array of numbers: {error}") from None
-    if tensor.dim() < 2 or tensor.shape[2:] != form.shape:
-        wanted = ", ".join(["steps", "episodes", *map(str, form.shape)])
+    if tensor.dim() < len(axes) or tensor.shape[len(axes) :] != form.shape:
+        wanted = ", ".join([*axes, *map(str, form.shape)])
         raise InputError(f"the {name} have shape {tuple(tensor.shape)}, and should have ({wanted})")
     converted = tensor.to(form.torch_dtype)
     if not (converted.isfinite() if converted.is_floating_point() else converted == tensor).all():

@@ -32,6 +32,10 @@ class Canvas:
         self.disc(end, thickness / 2, POLE)
         self.disc(start, thickness / 3, PIVOT)
 
+    def text(self, centre: Point, words: str, size: int) -> None:
+        """On one line, `size` pixels high."""
+        self._draw.text(self._pixel(centre), " ".join(words.split()), INK, anchor="mm", font_size=size * _OVERSAMPLING)
+
     def pixels(self) -> NDArray[np.uint8]:
         return np.array(self._image.reduce(_OVERSAMPLING))
 

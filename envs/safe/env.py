@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Obs, Tensors, on_host
-from rollhouse.envs.safe import dynamics, kernels, placement, sensors
+from rollhouse.envs.safe import dynamics, kernels, placement, sensors, tracking
 from rollhouse.envs.safe import world as w
 from rollhouse.envs.safe.camera import RESOLUTIONS, Camera
 from rollhouse.envs.safe.top_down import draw_plan
@@ -41,6 +41,7 @@ class SafeNavigation(NativeEnv):
         self._observation, self._world = observation, w.build_world(robot, task, level)
         self._tensor_world = self._world.on(self.device)
         self._camera = Camera(self._world, int(resolution), self.device)
+        self.object_names = tracking.names(self._world)
         self.render_fps = round(1 / self._world.seconds)
 
         free, lidar = w.CAR_SENSORS if robot == "car" else w.POINT_SENSORS, self._world.lidars * w.LIDAR_BINS
@@ -78,6 +79,10 @@ class SafeNavigation(NativeEnv):
             return self._sense(robot, things)
         frames = self._camera.draw(robot, things)
         return frames if self._observation == "camera" else {"camera": frames, "lidar": self._sense(robot, things)}
+
+    def tracks(self) -> Tensor:
+        """For `rollhouse explain`: the robot, and then each thing."""
+        return tracking.tracks(self.state["robot"], self.state["things"], self._tensor_world)
 
     def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
         if mode not in self.render_modes:

@@ -9,31 +9,39 @@ import torch
 from jinja2 import TemplateError
 
 from rollhouse.engine.device import resolve_device
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import require
 from rollhouse.llm_bridges.backends.base import Backend, CacheChoice, Chat, Deliver, DeliverScores, Reply
 from rollhouse.llm_bridges.backends.encoder_decoder import EncoderDecoder, within_budget
 from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.backends.shared_prefix import SharedPrefixDecoder, Tokens, can_share_prefix
-from rollhouse.llm_bridges.pretrained import load_config, load_pretrained, load_tokenizer
+from rollhouse.llm_bridges.pretrained import DTYPES, load_config, load_pretrained, load_tokenizer
 
 # Bounds on a batch's padded tokens. Scoring gains nothing from large batches, and decoding holds all their keys.
 SCORED_TOKENS, DECODED_TOKENS = 1024, 8192
 
 
 class LocalBackend(Backend):
-    """Runs in float32 on the CPU, and elsewhere in the dtype of the model's files."""
+    """Without a `dtype` it runs in float32 on the CPU, and elsewhere in the dtype of the model's files."""
 
     def __init__(
-        self, model: str, *, device: str | torch.device | None = None, batch_size: int = 128, cache: CacheChoice = True
+        self,
+        model: str,
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | None = None,
+        batch_size: int = 128,
+        cache: CacheChoice = True,
     ) -> None:
         self._batch_size, self._device = whole_number("batch_size", batch_size, 1), resolve_device(device)
+        if dtype is not None and dtype not in list(DTYPES):
+            raise unknown_name("dtype", str(dtype), DTYPES)
         super().__init__(model, cache)
         config = load_config(model)
         self._is_causal = not config.is_encoder_decoder
         kind = "AutoModelForCausalLM" if self._is_causal else "AutoModelForSeq2SeqLM"
-        dtype = torch.float32 if self._device.type == "cpu" else "auto"
-        self._network = load_pretrained(kind, model, dtype=dtype).to(self._device).eval()
+        precision = DTYPES[dtype] if dtype else torch.float32 if self._device.type == "cpu" else "auto"
+        self._network = load_pretrained(kind, model, dtype=precision).to(self._device).eval()
         self._tokenizer = load_tokenizer(model)
         self._revision = _folder_state(model) or getattr(config, "_commit_hash", None)
         self._context_size: int | None = getattr(config, "max_position_embeddings", None)

@@ -19,6 +19,7 @@ COMMANDS = {
     "play": "Play an env from the keyboard.",
     "record": "Write a policy's episodes as a Minari dataset.",
     "fit": "Fit a world model to an env's episodes.",
+    "explain": "Say which object caused a safety violation.",
     "motif": "Run one of Motif's steps: collect, annotate or fit.",
     "judge": "Test a language model as a judge: check or audit.",
 }

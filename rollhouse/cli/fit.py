@@ -4,7 +4,7 @@ from rollhouse.agents.registry import MODELS
 from rollhouse.cli.train import run_command
 from rollhouse.errors import InputError, unknown_name
 
-USAGE = f"rollhouse fit NAME (--run RUN | --env ID | --dataset ID) [--out DIR], where NAME is {' or '.join(MODELS)}"
+USAGE = f"rollhouse fit NAME (--run RUN | --env ID | --dataset ID) [--out DIR], for a NAME of {', '.join(MODELS)}"
 
 
 def main(argv: list[str]) -> None:

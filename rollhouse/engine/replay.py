@@ -48,15 +48,17 @@ class ReplayBuffer:
         choices = len(self) - length + 1
         if choices < 1:
             raise InputError(f"cannot sample {length} consecutive steps from a replay buffer that holds {len(self)}")
-        num_envs = next(iter(self.fields.values())).shape[1]
         oldest = self._added - len(self)
         if weights is None:
-            picks = random.integers(key, count, choices * num_envs)
+            picks = random.integers(key, count, choices * self._num_envs)
         else:
             slots = torch.arange(oldest, oldest + choices, device=self.device) % self.capacity
             picks = _weighted_picks(key, count, self.fields[weights][slots].flatten())
-        times = oldest + picks // num_envs + torch.arange(length, device=self.device).unsqueeze(1)
-        return times % self.capacity * num_envs + picks % num_envs
+        return self._cells(picks, length)
+
+    def every(self, length: int) -> Tensor:
+        """The cells `[length, count]` of all the runs that are held."""
+        return self._cells(torch.arange(max(0, len(self) - length + 1) * self._num_envs, device=self.device), length)
 
     def read(self, cells: Tensor, names: Iterable[str] | None = None) -> Tensors:
         """The named fields, or all, with the axes of `cells` first."""
@@ -84,6 +86,14 @@ class ReplayBuffer:
         self._allocate(filled)
         for name, values in filled.items():
             self.fields[name][: len(values)] = values
+
+    @property
+    def _num_envs(self) -> int:
+        return next(iter(self.fields.values())).shape[1]
+
+    def _cells(self, picks: Tensor, length: int) -> Tensor:
+        steps = picks // self._num_envs + torch.arange(length, device=self.device).unsqueeze(1)
+        return (self._added - len(self) + steps) % self.capacity * self._num_envs + picks % self._num_envs
 
     def _allocate(self, like: Tensors) -> None:
         if self.fields or not like:

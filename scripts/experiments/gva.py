@@ -23,7 +23,6 @@ from rollhouse.errors import unknown_name
 from rollhouse.runs.directory import Run
 from rollhouse.runs.report.averaging import steadiness
 
-SEEDS = 3
 WRITTEN = 128  # letters in an evaluation's episode
 AVERAGED, RAW, MORE_DATA = "averaged", "raw", "raw, 10 times the data"
 EXPERT = Recipe("ppo", "cpu", {"eval_every": 0, "env_kwargs": {"workers": 0}})
@@ -37,6 +36,7 @@ class Task:
     loss: str = "squared_error"
     recorded_with: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
+    seeds: int = 6
 
 
 LANGUAGE_MODEL = {"policy": "transformer", "hidden_sizes": [64, 64], "context_steps": 16, "sequence_steps": 32}
@@ -45,7 +45,7 @@ LANGUAGE_MODEL |= {"eval_episodes": 20, "checkpoint_every": 200, "env_kwargs": {
 TASKS = {
     # Short demonstrations, since an orbit repeats itself after 63 steps.
     "orbit": Task("Orbit", "rollhouse/Orbit-v0", 100, recorded_with={"max_episode_steps": 100}),
-    "hopper": Task("Hopper", "Hopper-v5", 20, "squared_error", {"workers": 0}, {"env_kwargs": {"workers": 0}}),
+    "hopper": Task("Hopper", "Hopper-v5", 20, "squared_error", {"workers": 0}, {"env_kwargs": {"workers": 0}}, 3),
     "language": Task("Language", "experiments.writing:Writing", 0, "loss", settings=LANGUAGE_MODEL),
 }
 
@@ -69,7 +69,7 @@ def _measure(name: str, options: Options) -> dict[str, Any]:
     def clones(episodes: int, ema: bool) -> list[Run]:
         dataset = _demonstrations(f"{name}-{episodes}-v0", task, episodes, expert, options.seed)
         recipe = Recipe("bc", "gva", {**task.settings, "dataset": dataset, "ema": ema})
-        seeds = range(options.seed, options.seed + SEEDS)
+        seeds = range(options.seed, options.seed + task.seeds)
         return [Run(recipe.train(task.env, options.runs / f"{name}-{episodes}-{seed}", seed)) for seed in seeds]
 
     runs = clones(task.episodes, ema=True)
@@ -93,7 +93,7 @@ def _demonstrations(dataset: str, task: Task, episodes: int, expert: Path | None
             policy = rollhouse.load(expert).network if expert else ExpertPolicy(env, None)
             # Another seed than any evaluation's, so that no clone is scored from a start that it was shown.
             count = episodes or len(env.task_splits or ())
-            run_episodes(env, policy, count, seed + SEEDS, watchers=[Recorder(writer)])
+            run_episodes(env, policy, count, seed + task.seeds, watchers=[Recorder(writer)])
     return dataset
 
 

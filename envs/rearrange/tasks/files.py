@@ -1,6 +1,5 @@
 """Reading a task file: JSON Lines, one task to a line."""
 
-import codecs
 import json
 import os
 import re
@@ -14,8 +13,8 @@ from rollhouse.envs.rearrange.tasks.reachability import TaskError, feasible_clau
 from rollhouse.envs.rearrange.tasks.table import TaskSet, tabulate
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.errors import InputError
+from rollhouse.text_files import read_text
 
-MAX_FILE_BYTES = 256 * 2**20
 MAX_TASKS = 150_000
 MAX_LINE_LENGTH = 65_536
 MAX_JSON_DEPTH = 64
@@ -61,7 +60,7 @@ def _at_line(name: str, number: int) -> Iterator[None]:
 
 def _lines(name: str) -> list[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
-    text = _text(name).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(name, "task file")
     lines: list[tuple[int, str]] = []
     number, position = 1, 0
     # JSON strings may hold Unicode's other line separators, and files joined by `cat` keep their byte-order marks.
@@ -73,23 +72,6 @@ def _lines(name: str) -> list[tuple[int, str]]:
     if not lines:
         raise InputError(f"{name} has no tasks")
     return lines
-
-
-def _text(name: str) -> str:
-    try:
-        with open(os.path.expanduser(name), "rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
-            data = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the task file {name!r}: {getattr(error, 'strerror', None) or error}") from None
-    if too_large or len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        number = data[: error.start].decode(encoding, errors="ignore").count("\n") + 1
-        raise InputError(f"{name}, line {number}: the text is not {encoding.upper()}; save the file as UTF-8") from None
 
 
 def _decode(line: str) -> Any:

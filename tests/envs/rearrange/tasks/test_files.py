@@ -7,6 +7,7 @@ from rollhouse.envs.rearrange.env import LangRearrange
 from rollhouse.envs.rearrange.tasks import files
 from rollhouse.envs.rearrange.world import CATEGORIES
 from rollhouse.errors import InputError
+from rollhouse.text_files import MAX_FILE_BYTES
 
 GOOD = task(
     moved(on("pear", "tv_stand")), "pear sink", "rubiks_cube sofa", instruction="Pose la poire\u2028près de 电视."
@@ -137,7 +138,7 @@ def test_files_that_cannot_be_read(tmp_path, monkeypatch):
         with pytest.raises(InputError, match=cause):
             load(path)
     with path.open("wb") as sparse:
-        sparse.truncate(files.MAX_FILE_BYTES + 1)
+        sparse.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         load(path)
 

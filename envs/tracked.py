@@ -1,0 +1,38 @@
+"""Reading where an env's objects are, for explaining its violations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium import spaces
+from torch import Tensor
+
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.envs.wrappers.layers import layers
+from rollhouse.errors import InputError
+from rollhouse.world_models.causal.tracks import COLUMNS
+
+
+def observes_tracks(env: BatchedEnv) -> bool:
+    space = env.observation_space
+    return isinstance(space, spaces.Box) and len(space.shape) == 2 and space.shape[0] > 1 and space.shape[1] == COLUMNS
+
+
+def track_reader(env: BatchedEnv) -> Callable[[Any], Tensor]:
+    """From the present observation to the present `[N, objects, COLUMNS]`."""
+    if observes_tracks(env):
+        return lambda obs: obs.float().clone()
+    for layer in layers(env):
+        if callable(tracks := getattr(layer, "tracks", None)):
+            return lambda _: tracks().float()
+    raise InputError(
+        f"the env gives no tracks of its objects: it needs a method tracks(), or observations of [objects, {COLUMNS}]. "
+        "The native safe navigation tasks and rollhouse/Roundabout-v0 have them"
+    )
+
+
+def object_names(env: BatchedEnv) -> Sequence[str] | None:
+    return next((layer.object_names for layer in layers(env) if hasattr(layer, "object_names")), None)
+
+
+def default_names(count: int) -> list[str]:
+    return ["the agent", *(f"object {index}" for index in range(1, count))]

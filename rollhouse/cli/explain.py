@@ -1,0 +1,94 @@
+"""`rollhouse explain`."""
+
+import itertools
+import json as json_format
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from rollhouse.cli.arguments import json_object
+from rollhouse.errors import InputError
+from rollhouse.terminal import printable
+
+_FIELDS = ("cause", "step", "score", "abnormal", "avoidable", "text")
+
+
+def explain(
+    run: str,
+    /,
+    model: str | None = None,
+    env_kwargs: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}",
+    episodes: int = 100,
+    most: int = 3,
+    ask: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
+    seed: int = 0,
+    out: Path | None = None,
+    json: bool = False,
+    device: str | None = None,
+) -> None:
+    """Play episodes, and say which object caused a violation and what would have happened otherwise.
+
+    Args:
+        run: A policy's run, pretrained:NAME, or what `rollhouse fit llcp` wrote.
+        model: What `rollhouse fit llcp` wrote. Without one, a model is fitted to the policy first, in OUT/model.
+        env_kwargs: Env arguments for the episodes to explain, which override the run's key by key.
+        episodes: How many episodes to play.
+        most: How many of those with a cost to explain.
+        ask: A question about each, such as "Would it happen without hazard 2?". May be repeated.
+        seed: Seeds the episodes, and any fitting.
+        out: A new folder for the pictures; by default, the first free explanations-N.
+        json: Print one JSON object.
+        device: A torch device; by default, CUDA where there is one.
+    """
+    kwargs = json_object(env_kwargs, "--env-kwargs")
+    if most < 1:
+        raise InputError(f"--most must be at least 1, not {most}")
+    out = out or next(path for n in itertools.count(1) if not (path := Path(f"explanations-{n}")).exists())
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is in use; choose another --out")
+    from PIL import Image
+
+    from rollhouse.agents.configuring import one_run
+    from rollhouse.agents.evaluation import prepare
+    from rollhouse.agents.explaining import words
+    from rollhouse.agents.explaining.explanation import explain_episodes
+    from rollhouse.agents.fit_llcp import Tracker
+    from rollhouse.agents.fitting import fit, load_model
+    from rollhouse.envs.tracked import default_names, object_names, track_reader
+
+    if model is not None and one_run(model).settings["agent"] != "llcp":
+        raise InputError(f"--model takes what `rollhouse fit llcp` wrote, and {model} is not that")
+    player = one_run(run).settings.get("run", "")
+    with prepare(run, env_kwargs=kwargs, episodes=episodes, device=device) as setup:
+        env, policy = setup.env, setup.policy
+        count = track_reader(env)(env.reset().obs).shape[1]
+        for question in ask:  # before the slow part
+            words.parse(question, object_names(env) or default_names(count))
+        if isinstance(policy, Tracker):
+            policy.follow(player, env)
+            policy, model = policy.player, model or run
+        source = model or fit("llcp", run=run, seed=seed, device=str(env.device), out=out / "model").path
+        found, costly = explain_episodes(load_model(source, device=env.device), env, policy, episodes, seed, most)
+
+    rows = []
+    for index, one in found.items():
+        picture = out / f"episode-{index}.png"
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(one.picture()).save(picture)
+        except OSError as error:
+            raise InputError(f"cannot write {picture}: {error.strerror}") from None
+        facts = {"episode": index} | {name: getattr(one, name) for name in _FIELDS}
+        rows.append(facts | {"answers": [one.ask(question) for question in ask], "picture": str(picture)})
+    if json:
+        print(json_format.dumps({"episodes": episodes, "with_cost": costly, "explanations": rows}))
+        return
+    print(f"{costly} of {episodes} episodes had a cost")
+    for row in rows:
+        answers = (f"{question} {answer}" for question, answer in zip(ask, row["answers"], strict=True))
+        print(f"\nepisode {row['episode']}", *map(printable, [row["text"], *answers, row["picture"]]), sep="\n  ")
+
+
+def main(argv: list[str]) -> None:
+    tyro.cli(explain, args=argv, prog="rollhouse explain", config=(tyro.conf.FlagCreatePairsOff,))

@@ -1,0 +1,98 @@
+"""Experts that enforce Burgers' equation, against one global constraint and a soft penalty."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import rollhouse
+from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, shown
+from experiments.playing import episodes_of, mean_return
+from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.envs.burgers import BurgersControl
+from rollhouse.world_models.physics.model import PhysicsModel
+
+ENV, SEEDS, EPISODES, PLANNED, HORIZON = "rollhouse/BurgersControl-v0", 3, 50, 20, 16
+OURS, SOFT, ONE = "4 experts", "soft penalty", "1 constraint"
+ARMS: dict[str, dict[str, Any]] = {
+    OURS: {},
+    ONE: {"experts": 1},
+    "1 constraint, as many points": {"experts": 1, "points": 512},
+    SOFT: {"experts": 0},
+}
+
+
+def run(options: Options) -> dict[str, Any]:
+    truth, rows, curves = held_out(options.seed), {}, {}
+    for index, (name, settings) in enumerate(ARMS.items()):
+        scores = []
+        for seed in range(options.seed, options.seed + SEEDS):
+            path = Recipe("hard-constraint-moe", "cpu", settings).train(ENV, options.runs / f"{index}-{seed}", seed)
+            model = rollhouse.load_model(path)
+            assert isinstance(model, PhysicsModel)
+            scores.append(measure(model, *truth) | {"return": mean_return(episodes_of(path, PLANNED))})
+        curves[name] = np.mean([own.pop("curve") for own in scores], 0).round(4).tolist()
+        rows[name] = {key: [own[key] for own in scores] for key in scores[0]}
+    players = {name: mean_return(episodes_of(name, PLANNED, ENV)) for name in ("expert", "random")}
+    rivals = {name: row["error"] for name, row in rows.items() if name != OURS}
+    planning = claim(
+        "Planning through it", "return", rows[OURS]["return"], baselines={"expert": [players["expert"]] * 2}
+    )
+    main = claim("Forecast of 16 steps", "relative error, %", rows[OURS]["error"], None, rivals, False)
+    return main | {"parts": [planning], "rows": rows, "curves": curves, "players": players}
+
+
+def held_out(seed: int) -> tuple[Tensor, Tensor]:
+    """The simulator's fields `[HORIZON + 1, EPISODES, cells]`, and the actions: half random, and half the expert's."""
+    env = BurgersControl(EPISODES, seed=10**6 + seed)
+    step, player, rows = env.reset(), RandomPolicy(env), torch.arange(EPISODES)
+    fields, actions = [env.state["u"]], []
+    for index in range(HORIZON):
+        drawn = player.act(step, {}, rows + (seed * HORIZON + index) * EPISODES, greedy=False).action
+        actions.append(torch.where(rows.unsqueeze(1) % 2 == 0, drawn, env.expert_action()))
+        step = env.step(actions[-1])
+        fields.append(env.state["u"])
+    return torch.stack(fields), torch.stack(actions)
+
+
+@torch.no_grad()
+def measure(model: PhysicsModel, fields: Tensor, actions: Tensor) -> dict[str, Any]:
+    solution = model.solve(fields[0], actions)
+    missed = solution.fields - fields
+    return {
+        "error": 100 * float((missed.norm(dim=(0, 2)) / fields.norm(dim=(0, 2))).mean()),
+        "curve": (100 * missed.norm(dim=2) / fields.norm(dim=2)).mean(1).tolist(),
+        "jump": float(solution.jumps.square().mean().sqrt()),
+        "drift": float(missed[-1].mean(-1).abs().mean()),
+    }
+
+
+def tables(result: Mapping[str, Any]) -> dict[str, str]:
+    rows = [
+        [
+            name,
+            shown(estimate(row["error"]), "error"),
+            *(f"{fmean(row[key]):.4f}" for key in ("jump", "drift", "return")),
+        ]
+        for name, row in result["rows"].items()
+    ]
+    rows += [[f"`{name}`", "", "", "", f"{score:.4f}"] for name, score in result["players"].items()]
+    header = ["Model", "Relative error, % (95% interval)", "Jump at a seam", "Drift of the mean", "Return"]
+    return {"claims": claims_table(result), "arms": markdown(header, rows)}
+
+
+def plot(result: Mapping[str, Any], figure: Any) -> None:
+    left, right = figure.subplots(1, 2)
+    fields = held_out(result["seed"])[0][:, 1]
+    image = left.imshow(fields, "RdBu_r", aspect="auto", origin="lower", extent=(0, 1, 0, HORIZON))
+    figure.colorbar(image, label="u")
+    left.set(title="A test trajectory", xlabel="x", ylabel="Step")
+    for name, curve in result["curves"].items():
+        right.plot(curve, label=name)
+    right.set(
+        title="Forecasts", xlabel="Steps ahead", ylabel="Relative error, %", ylim=(0, None), xticks=[0, 4, 8, 12, 16]
+    )
+    right.legend()
