@@ -46,7 +46,7 @@ TASKS = {
     # Short demonstrations, since an orbit repeats itself after 63 steps.
     "orbit": Task("Orbit", "rollhouse/Orbit-v0", 100, recorded_with={"max_episode_steps": 100}),
     "hopper": Task("Hopper", "Hopper-v5", 20, "squared_error", {"workers": 0}, {"env_kwargs": {"workers": 0}}, 3),
-    "language": Task("Language", "experiments.writing:Writing", 0, "loss", settings=LANGUAGE_MODEL),
+    "language": Task("Language", "experiments.writing:Writing", 0, "loss", settings=LANGUAGE_MODEL, seeds=3),
 }
 
 

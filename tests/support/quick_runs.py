@@ -3,6 +3,7 @@
 import json
 
 import torch
+from scripted_judges import corridor_reward
 from tiny_models import tiny_model
 
 import rollhouse
@@ -51,6 +52,8 @@ QUICK = {
     "hasac/team": REPLAY | {"env": "toy_envs:Relay", "drift": "kl", "neighbourhood": "kl"},
     "mazero": MAZERO | TOLL,
     "mazero/team": MAZERO | {"env": "rollhouse/SpeakerListener-v0", "stacked_frames": 2},
+    "fedsarsa": {"env": "rollhouse/RandomMDP-v0", "env_kwargs": {"states": 10, "max_episode_steps": 7}},
+    "motif": SMALL | {"env": "rollhouse/Corridor-v0", "reward": corridor_reward, "epochs": 1},
     "user_package:Reinforce": {"env": "user_package:Doors", "wrap": ["user_package:Scale:2"]},
 }
 CASES = list(dict.fromkeys([*AGENTS, *QUICK]))

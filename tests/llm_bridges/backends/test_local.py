@@ -92,6 +92,8 @@ def test_what_a_local_model_cannot_do_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=problem):
             backend.complete(chats, max_tokens=5)
+    with pytest.raises(InputError, match="did you mean 'bfloat16'"):
+        open_backend(str(tmp_path), dtype="bfloat")
     with pytest.raises(InputError, match="needs a url"):
         open_backend(str(tmp_path), timeout=3)
     (tmp_path / "model.safetensors").unlink()
