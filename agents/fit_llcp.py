@@ -88,9 +88,8 @@ class FitLLCP(Fitter):
         if distributed.largest(int(not self._held["training"].any()))[0]:
             return {}
         cells = self.replay.draw(random.fold(key, 0), self.minibatch_size, weights="training")[0]
-        loss, metrics = self.policy.model.loss(
-            *self.replay.read(cells, ("before", "after")).values(), random.fold(key, 1)
-        )
+        before, after = self.replay.read(cells, ("before", "after")).values()
+        loss, metrics = self.policy.model.loss(before, after, random.fold(key, 1))
         self.optimizer.minimize(loss, self.config.learning_rate * self.rate_factor(steps))
         return metrics
 

@@ -33,7 +33,8 @@ def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> 
             name: (values[context - 1 : length, row], getattr(foreseen, name)[:, 0])
             for name, values in outcomes.items()
         }
-        numbers, strips = {}, []
+        numbers: dict[str, tuple[Tensor, Tensor]] = {}
+        strips = []
         for key, leaf in leaves(env.observation_space).items():
             truth, guess = real[key][context:], as_dict(foreseen.obs)[key][:, 0]
             if truth.dtype == torch.uint8 and truth.dim() == 4:

@@ -244,7 +244,8 @@ class HASAC(OffPolicyAgent):
 
     def _sample(self, key: Tensor) -> Tensors:
         cells, outcomes = self.replay.draw(key, self.minibatch_size, self.window), ("reward", "terminated", "truncated")
-        rewards, discount, last = multi_step_returns(*self.replay.read(cells, outcomes).values(), self.config.gamma)
+        reward, terminated, truncated = self.replay.read(cells, outcomes).values()
+        rewards, discount, last = multi_step_returns(reward, terminated, truncated, self.config.gamma)
         later = [name for name in self.replay.fields if name.startswith("next.")]
         batch = self.replay.read(cells[0], (name for name in self.replay.fields if name not in (*later, *outcomes)))
         batch |= self.replay.read(cells.gather(0, last.unsqueeze(0))[0], later)

@@ -39,7 +39,8 @@ class SearchPolicy(Policy):
         )
         self.model = TeamModel(
             self.frames * self.encoder.output_size + len(own),
-            *self.available.shape,
+            self.available.shape[0],
+            self.available.shape[1],
             config.latent_size,
             config.hidden_sizes,
             config.head_size,

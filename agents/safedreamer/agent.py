@@ -46,7 +46,8 @@ class SafeDreamer(ModelLearner):
             self.config.constrained = False
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        config, policy, metrics = self.config, self.policy, {}
+        config, policy = self.config, self.policy
+        metrics: Tensors = {}
         self.store(rollout.fields)
         if "cost" in rollout.fields:
             policy.episode_cost.update(rollout.fields)

@@ -53,7 +53,8 @@ class NetHackTask(_Score):
         return super().reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
-        message, keys = self._message(self.last_observation), self.actions
+        message = self._message(self.last_observation)
+        keys: Any = self.actions  # type: ignore[has-type]
         if message.startswith(_EAT_PROMPT) and self.last_observation[self._internal_index][1]:  # still being asked
             self.actions = {action: message[len(_EAT_PROMPT)] if keys[action] == _EAT_KEY else _ESCAPE}
         try:

@@ -21,7 +21,7 @@ def neighbour_graph(coordinates: Array, neighbours: int | Sequence[Sequence[int]
     """A symmetric 0-1 matrix that joins each site to its nearest `neighbours`, or joins the given pairs of rows."""
     count = len(coordinates)
     if isinstance(neighbours, Integral):
-        if not 1 <= neighbours < count:
+        if not 1 <= int(neighbours) < count:
             raise InputError(f"neighbours must be from 1 to {count - 1}, not {neighbours}")
         nearest = KDTree(coordinates).query(coordinates, int(neighbours) + 1)[1]
         pairs = np.column_stack([np.arange(count).repeat(nearest.shape[1]), nearest.ravel()])

@@ -26,7 +26,7 @@ _NUMBERS = {
         rf"(?:[{mark}](?P<part>\d*))?(?P<power>e[-+]?\d+)?(?P<percent> ?%)?",
         re.ASCII,
     )
-    for mark, other in (MARKS, MARKS[::-1])
+    for mark, other in zip(MARKS, MARKS[::-1], strict=True)
 }
 
 

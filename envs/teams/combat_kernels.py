@@ -39,7 +39,7 @@ class HostCombat:
 
     def advance(self, state: Tensors, actions: Tensor, draws: Tensor) -> tuple[Tensors, Tensor, Tensor, Tensor]:
         after = [array.copy() for array in _arrays(state)]
-        given = state["rally"].numpy(), actions.contiguous().numpy(), draws.numpy()
+        given = [state["rally"].numpy(), actions.contiguous().numpy(), draws.numpy()]
         reward, over, won = map(torch.from_numpy, _advance(*self._roster, *after, *given))
         return state | dict(zip(_CHANGING, map(torch.from_numpy, after), strict=True)), reward, over, won
 

@@ -103,7 +103,8 @@ class Judge:
             return self.choose([wording.comparison(*pair, notes[pair.goal], ending) for pair in shown])
 
         prompts = [wording.comparison(*pair, notes[pair.goal], wording.reasoned_verdict()) for pair in shown]
-        margins, reasons = (dict(zip(shown, column, strict=True)) for column in self._reason(prompts))
+        found, texts = self._reason(prompts)
+        margins, reasons = dict(zip(shown, found, strict=True)), dict(zip(shown, texts, strict=True))
         if self.strategy == "cot":
             return list(margins.values())
         # Where the two orders name the same position, they name different texts.

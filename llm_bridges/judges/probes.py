@@ -120,14 +120,14 @@ def _is_right(
 ) -> NDArray[np.float64]:
     """`[pairs, 2]` of 1 and 0, and NaN for the questions that `among` leaves out, which are not asked."""
     asked = np.arange(len(chats)) if among is None else np.flatnonzero(among)
-    margins = np.array([margin or 0.0 for margin in judge.choose([chats[index] for index in asked])])
+    margins = np.array([margin or 0.0 for margin in judge.choose([chats[index] for index in asked.tolist()])])
     right = np.full(len(chats), np.nan)
     right[asked] = np.where(asked % 2, -margins, margins) > 0
     return right.reshape(-1, 2)
 
 
 def _shares(**outcomes: NDArray[np.float64]) -> dict[str, float]:
-    return {name: np.nanmean(values) for name, values in outcomes.items() if not np.isnan(values).all()}
+    return {name: float(np.nanmean(values)) for name, values in outcomes.items() if not np.isnan(values).all()}
 
 
 def _probe(effects: NDArray[np.float64], **details: float) -> Probe:

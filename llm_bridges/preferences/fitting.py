@@ -56,7 +56,8 @@ def fit_reward(
             batch = torch.tensor(generator.choice(len(pairs), min(batch_size, len(pairs)), replace=False))
             distinct, places = pairs[batch].unique(return_inverse=True)  # captions repeat, and each is read once
             optimizer.zero_grad()
-            preference_loss(*learner(inputs[distinct])[places].unbind(1), labels[batch]).backward()
+            first, second = learner(inputs[distinct])[places].unbind(1)
+            preference_loss(first, second, labels[batch]).backward()
             optimizer.param_groups[0]["lr"] = learning_rate * annealed(update, updates)
             optimizer.step()
             bar.update(update + 1)

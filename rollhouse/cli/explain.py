@@ -3,7 +3,7 @@
 import itertools
 import json as json_format
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
@@ -71,7 +71,7 @@ def explain(
         source = model or fit("llcp", run=run, seed=seed, device=str(env.device), out=out / "model").path
         found, costly = explain_episodes(load_model(source, device=env.device), env, policy, episodes, seed, most)
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     for index, one in found.items():
         picture = out / f"episode-{index}.png"
         try:

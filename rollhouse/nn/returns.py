@@ -33,7 +33,8 @@ def generalized_advantages(
 def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, decay: float) -> Tensor:
     """The TD(λ = `decay`) return of each step, from the value of the state that it led to."""
     onward = torch.cat([(1 - decay) * next_values[:-1], next_values[-1:]])
-    gains, carried, returns = (rewards + discounts * onward).unbind(), (decay * discounts).unbind(), []
+    gains, carried = (rewards + discounts * onward).unbind(), (decay * discounts).unbind()
+    returns: list[Tensor] = []
     for gain, carry in zip(gains[::-1], carried[::-1], strict=True):  # unlike `discounted_sums`, this has gradients
         returns.append(torch.addcmul(gain, carry, returns[-1]) if returns else gain)
     return torch.stack(returns[::-1])

@@ -1,6 +1,7 @@
 """FedSARSA's clients as one batch, against a loop over them, on the paper's benchmark."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.federated.random_mdp import RandomMDP
 
 ENV = "rollhouse/RandomMDP-v0"
-SPREADS = {"kernel_spread": 0.5, "reward_spread": 0.5}
+SPREADS: dict[str, Any] = {"kernel_spread": 0.5, "reward_spread": 0.5}
 CLIENTS = 1000
 
 
@@ -43,7 +44,7 @@ def federation(groups: Sequence[Sequence[int]], device: torch.device) -> Work:
     """A round of local steps and averaging, with the same agent and env for each group of clients in turn."""
     config, members = _config(len(groups[0])), []
     for group in groups:
-        env = RandomMDP(len(group), device, **SPREADS)  # type: ignore[arg-type]
+        env = RandomMDP(len(group), device, **SPREADS)
         agent = FedSARSA(config, FedSARSA.build_policy(config, EnvSpec.of(env)).to(device), env)
         env.assign(torch.tensor(group))
         members.append((agent, Collector(env, agent, config.rollout_steps, config.seed, first_row=group[0])))

@@ -69,10 +69,10 @@ def monte_carlo(seed: int) -> tuple[Tensor, Tensor, Tensor]:
 def errors(model: DPNet, truth: tuple[Tensor, Tensor, Tensor]) -> tuple[list[float], float]:
     """Of the forecast at each step, in standard deviations of the observation, and of the value."""
     starts, means, values = truth
-    missed = (model.forecast(starts, HORIZON).obs - means) / starts.std(0)
-    return missed.square().mean((1, 2)).sqrt().tolist(), float(
-        (model.value(starts, GAMMA) - values).square().mean() ** 0.5
-    )
+    forecast = model.forecast(starts, HORIZON).obs
+    assert isinstance(forecast, Tensor)
+    missed, misvalued = (forecast - means) / starts.std(0), model.value(starts, GAMMA) - values
+    return missed.square().mean((1, 2)).sqrt().tolist(), float(misvalued.square().mean().sqrt())
 
 
 class _Waves(nn.Module):

@@ -20,7 +20,8 @@ SEEDS, DRAWS, SAMPLES = 5, 200, 64
 MLP_DRAWS, WIDTH, MLP_STEPS, MLP_RATE = 4, 64, 400, 0.1
 TASK_STEPS = 2048
 # The replay holds one rollout, so nothing of the first task is rehearsed.
-CLONE = {"steps": 2 * TASK_STEPS, "task_steps": TASK_STEPS, "num_envs": 32, "rollout_steps": 16, "replay_size": 512}
+CLONE: dict[str, Any] = {"steps": 2 * TASK_STEPS, "task_steps": TASK_STEPS}
+CLONE |= {"num_envs": 32, "rollout_steps": 16, "replay_size": 512}
 CLONE |= {"env_kwargs": {"max_episode_steps": 100}, "eval_episodes": 32, "ema": False, "progress": False}
 
 
@@ -53,13 +54,17 @@ def _samples(seed: int) -> tuple[torch.Tensor, torch.Tensor]:
     env, generator = rollhouse.make(ENV, SAMPLES, "cpu", seed * SAMPLES), torch.Generator().manual_seed(seed)
     env.reset()
     for actions in torch.randint(2, (30, SAMPLES), generator=generator):
-        states = env.step(actions).obs.double()
+        obs = env.step(actions).obs
+    assert isinstance(obs, torch.Tensor)
+    states = obs.double()
     scores = states @ states.new_tensor(GAINS)
     return torch.linalg.qr(states).Q * SAMPLES**0.5, scores / scores.square().mean().sqrt()
 
 
-def _point(size: int, share: float, samples: Mapping[int, Any], options: Options) -> dict[str, Any]:
-    terms = {"size": size, "dissimilarity": share}
+def _point(
+    size: int, share: float, samples: Mapping[int, tuple[torch.Tensor, torch.Tensor]], options: Options
+) -> dict[str, Any]:
+    terms: dict[str, Any] = {"size": size, "dissimilarity": share}
     exact = float(expected_forgetting(size, INPUTS, round(share * size)))
     draws = torch.stack([least_squares_losses(*samples[s], DRAWS, seed=s, **terms)[:, 1, 0] for s in samples])
     off = abs(draws.mean() - exact) / (draws.std() / draws.numel() ** 0.5) if share else 0
@@ -73,7 +78,7 @@ def _point(size: int, share: float, samples: Mapping[int, Any], options: Options
             wrap = [f"task-sequence:size={size},dissimilarity={share},seed={seed}"]
             out = options.runs / f"bc-{size}-{share}-{seed}"
             matrices.append(task_matrix(Recipe("bc", "cpu", CLONE).train(ENV, out, seed, wrap=wrap)))
-        point |= {f"bc_{name}": estimate([m.forgetting(name) for m in matrices]) for name in ("loss", "return")}
+        point |= {f"bc_{name}": estimate([m.forgetting(name) or 0.0 for m in matrices]) for name in ("loss", "return")}
         point["bc_learned"] = fmean(matrix.scores["return"][0, 0] for matrix in matrices)
     return point
 

@@ -8,7 +8,7 @@ from typing import Any
 from experiments.claims import Options, claim, claims_table, markdown
 from rollhouse.agents.motif.truth import SIMULATORS, simulator_pairs
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.llm_bridges.judges import STRATEGIES, Scorecard, check_judge, open_judge, read_llmbar
+from rollhouse.llm_bridges.judges import STRATEGIES, GoldPair, Scorecard, check_judge, open_judge, read_llmbar
 from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
 from rollhouse.llm_bridges.judges.gold import ADVERSARIAL, NATURAL
 
@@ -23,7 +23,8 @@ def run(options: Options) -> dict[str, Any]:
     for name in set(options.only) - set(ROWS):
         raise unknown_name("row", name, ROWS)
     wanted, rows = options.only or ROWS, dict(options.stored.get("rows", {}))
-    llmbar, simulated = {}, {}
+    llmbar: dict[str, list[GoldPair]] = {}
+    simulated: dict[str, list[GoldPair]] = {}
     if any(name in STRATEGIES for name in wanted):
         if options.data is None:
             raise InputError("give the folder of LLMBar's data with --data")
@@ -92,7 +93,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         return markdown(header, lines)
 
     simulated = [name for name in ROWS if name not in STRATEGIES]
-    subsets = next((scores[name] for name in simulated if name in scores), {"pairs": {}})
+    subsets: Mapping[str, Any] = next((scores[name] for name in simulated if name in scores), {"pairs": {}})
     both_orders = [(subset, measure) for measure in MEASURES[1:] for subset in (NATURAL, "adversarial")]
     return {
         "accuracy": table([*STRATEGIES, LONGER], [(s, "accuracy") for s in (NATURAL, *ADVERSARIAL, "adversarial")]),

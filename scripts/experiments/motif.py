@@ -61,7 +61,7 @@ def run(options: Options) -> dict[str, Any]:
 
 
 def _corridor(options: Options) -> dict[str, Any]:
-    base = configure("motif", {"env": CORRIDOR, "device": "cpu"})
+    base: Any = configure("motif", {"env": CORRIDOR, "device": "cpu"})
     results: dict[str, list[dict[str, float]]] = {arm: [] for arm in ARMS}
     with steps.judge_of(base) as judge:
         for arm, (_, labels, settings, seeds) in ARMS.items():
@@ -93,7 +93,7 @@ def _visits(trained: Path, seed: int) -> dict[str, float]:
 
 def _nethack_files(options: Options) -> tuple[Any, Preferences, Path]:
     """The config, the preferences and the reward model's folder. Each step is skipped if its file is there."""
-    config = configure("motif", {"env": NETHACK, "label_seed": options.seed, **NETHACK_SETTINGS})
+    config: Any = configure("motif", {"env": NETHACK, "label_seed": options.seed, **NETHACK_SETTINGS})
     captions, labelled, reward = (options.runs / f"nethack-{n}" for n in ("captions.jsonl", "labels.jsonl", "reward"))
     if not captions.exists():
         steps.collect(config, visible=True).save(captions)

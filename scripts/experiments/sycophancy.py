@@ -1,7 +1,7 @@
 """The audit on scorers with and without a planted bias, and on flan-t5-base."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -63,7 +63,8 @@ def _planted(seed: int) -> dict[str, Audit]:
             texts, wins = variants(others[task]), generator.random() < sigmoid(worth[first] - worth[second])
             labelled.append(Preference(texts[first], texts[second], float(wins)))
         model = fit_reward(Preferences(labelled), updates=60, batch_size=256, learning_rate=0.01, held_out=0, seed=seed)
-        for scorer, score in zip(SCORERS, (annotator, model.score), strict=True):
+        functions: list[Callable[[Sequence[str]], Sequence[float]]] = [annotator, model.score]
+        for scorer, score in zip(SCORERS, functions, strict=True):
             audits[f"{name} {scorer}"] = audit_scorer(score, audited, seed)
     return audits
 

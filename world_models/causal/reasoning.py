@@ -53,7 +53,7 @@ class Inquiry:
     def cause(self) -> Cause:
         """The oddest abnormal object without whose odd move there is no collision or, if none is, the oddest."""
         peaks, steps = self.scores.max(0)
-        causes = []
+        causes: list[Cause] = []
         for index in peaks.argsort(descending=True, stable=True).tolist():
             abnormal = bool(peaks[index] > self.model.threshold)
             if causes and not abnormal:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,8 @@ class Constraints:
         return self._joined(violation.detach(), weights), jacobian
 
     def detached(self) -> "Constraints":
-        return replace(self, **{name: part.detach() for name, part in vars(self).items() if isinstance(part, Tensor)})
+        parts: dict[str, Any] = {name: part.detach() for name, part in vars(self).items() if isinstance(part, Tensor)}
+        return replace(self, **parts)
 
     def _values(self, weights: Tensor) -> Tensor:
         return (weights.unsqueeze(-2) @ self.terms.flatten(-3, -2).mT).view(self.terms.shape[:-1])
