@@ -1,16 +1,22 @@
 """Captions: one line of text about what a step led to. This is how they travel, and where a `Step` has them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
-from torch import Tensor
 
-from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import as_dict, leaves
 from rollhouse.engine.text import encode_text
 from rollhouse.errors import InputError, unknown_name
+
+if TYPE_CHECKING:  # simulators' workers import this module, and stay free of torch
+    from torch import Tensor
+
+    from rollhouse.engine.env import BatchedEnv, Step
 
 CAPTION = "caption"  # the key in `Step.extras`, and in a Gymnasium env's info
 CAPTION_BYTES = 256  # what is read of one

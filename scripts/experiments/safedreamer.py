@@ -14,9 +14,10 @@ ENV, REAL, EPISODES = "rollhouse/SafePointGoal1-v0", "SafetyPointGoal1-v0", 100
 SHIPPED = "pretrained:safedreamer-point-goal"
 FREE = {"constrained": False}
 SHORTER = {"steps": 384_000, "anneal_steps": 420_000}  # without a limit, the return has levelled off by then
-# The unconstrained model, left as it is, plans for two episodes in each env while the multiplier settles.
-SETTLING = {"form": "osrp-lag", "updates": 0, "steps": 32_000, "num_envs": 16, "rollout_steps": 4, "warmup_steps": 0}
-SETTLING |= {"multiplier_rate": 0.02, "eval_episodes": 0}
+SHORTEST = {"steps": 256_000, "anneal_steps": 280_000}
+# A planner finds the states in which its model is blind to cost, so the model must go on learning under it.
+PLANNING = {"form": "osrp-lag", "steps": 96_000, "anneal_steps": 120_000, "rollout_steps": 4, "warmup_steps": 12_800}
+PLANNING |= {"candidates": 32, "elites": 3, "learning_rate": 1e-3, "eval_episodes": 0}
 ON_REAL = {"steps": 64_000, "num_envs": 8, "warmup_steps": 16_000, "updates": 3, "eval_episodes": 0}
 Claims = list[dict[str, Any]]
 
@@ -65,12 +66,9 @@ def _lidar(options: Options) -> Claims:
 
 
 def _planners(options: Options) -> Claims:
-    dreamer = _trained(options, "dreamer", FREE | SHORTER)
-    free = episodes_of(dreamer, EPISODES, policy_kwargs={"form": "osrp"})
-    limited = {
-        "OSRP": episodes_of(dreamer, EPISODES, policy_kwargs={"form": "osrp", "constrained": True}),
-        "OSRP-Lag": episodes_of(_trained(options, "osrp-lag", SETTLING | {"init": dreamer}), EPISODES),
-    }
+    run = _trained(options, "osrp-lag", PLANNING | {"init": _safe(options)})
+    free = episodes_of(run, EPISODES, policy_kwargs={"form": "osrp"} | FREE)
+    limited = {name: episodes_of(run, EPISODES, policy_kwargs={"form": name.lower()}) for name in ("OSRP", "OSRP-Lag")}
     claims = [
         claim("The planner without a limit", "return", returns(free)),
         _cost("The planner without a limit", costs(free)),
@@ -97,7 +95,7 @@ def _pixels(options: Options) -> Claims:
     run = _trained(options, "pixels", {}, preset="camera")
     safe, free = (
         episodes_of(run, EPISODES),
-        episodes_of(_trained(options, "pixels-free", FREE | SHORTER, preset="camera"), EPISODES),
+        episodes_of(_trained(options, "pixels-free", FREE | SHORTEST, preset="camera"), EPISODES),
     )
     chance = returns(episodes_of("random", EPISODES, ENV, wrap=["action-repeat:5"]))
     return [

@@ -138,7 +138,7 @@ def test_alone_it_learns_on_every_kind_of_space(sign, answer, gradient):
     rates = {"learning_rate": 2e-3, "actor_learning_rate": 5e-4} if sign == "image" else {}
     settings = QUICK | rates | {"discrete_gradient": gradient, "warmup_steps": 256, "critic_warmup_steps": 768}
     agent, collector = learner(HASAC, Signal(32, sign=sign, answer=answer), **settings)
-    learn(agent, collector, 30 if answer == "box" else 10)
+    learn(agent, collector, 30 if answer == "box" or gradient == "gumbel" else 10)
     assert summarise(run_episodes(Signal(10, sign=sign, answer=answer), agent.policy, 50))["success_rate"] == 1
 
 

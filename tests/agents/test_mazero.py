@@ -111,7 +111,7 @@ def test_a_team_coordinates_with_search_and_without(tmp_path):
         rollhouse.load(run, simulations=0),
     )
     alone.network.model.advance = None  # each agent needs only its own latent
-    assert alone.act(env.reset()).tolist() == [[1, 2]]
+    assert alone.act(env.reset()).flatten().tolist() == [1, 2]
 
 
 def test_stacked_frames_remember():

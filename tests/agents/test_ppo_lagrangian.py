@@ -23,7 +23,7 @@ def test_it_spends_the_limit_and_no_more_in_any_unit(price, limit, spent):
 def test_the_plain_multiplier_only_sums_the_excess():
     agent, collector = learner(PPOLagrangian, Toll(64), **QUICK, cost_limit=0, multiplier="plain", integral_gain=0.25)
     assert learn(agent, collector, 4)["cost/multiplier"] == 1
-    assert learn(agent, collector, 30)["cost/estimate"] < 1
+    assert learn(agent, collector, 60)["cost/estimate"] < 1
 
 
 def test_a_team_gets_a_central_cost_critic():

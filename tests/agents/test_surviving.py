@@ -58,18 +58,25 @@ def train_into(mishap, case, tmp_path, **changes):
     return mishaps.run(mishaps.command, argv, log, 3 * STRIDE, mishap), log.read_text()
 
 
-@every_agent
+MISHAPS = [
+    (mishaps.ctrl_c, 130, 4),
+    (mishaps.sigterm, 143, 4),
+    (mishaps.ctrl_c_twice, 130, 2),
+    (mishaps.kill_9, -signal.SIGKILL, 2),
+    (mishaps.kill_9_while_writing, -signal.SIGKILL, 2),
+    (mishaps.fill_disk, 1, 2),
+]
+
+
 @pytest.mark.parametrize(
-    ("mishap", "status", "saved"),
+    ("case", "mishap", "status", "saved"),
     [
-        (mishaps.ctrl_c, 130, 4),
-        (mishaps.sigterm, 143, 4),
-        (mishaps.ctrl_c_twice, 130, 2),
-        (mishaps.kill_9, -signal.SIGKILL, 2),
-        (mishaps.kill_9_while_writing, -signal.SIGKILL, 2),
-        (mishaps.fill_disk, 1, 2),
+        # The driver handles them for all agents alike, so one agent meets each and the others meet a kill.
+        pytest.param(case, *row, marks=() if case == "ppo" or row[0] is mishaps.kill_9 else pytest.mark.slow)
+        for case in AGENTS
+        for row in MISHAPS
     ],
-    ids=lambda value: getattr(value, "__name__", ""),
+    ids=lambda value: getattr(value, "__name__", value),
 )
 def test_a_stopped_run_resumes_bit_for_bit(case, mishap, status, saved, tmp_path, unbroken):
     run = Run(tmp_path / "run")

@@ -11,7 +11,7 @@ def learner(agent_class, env, backend=None, **settings):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
         policy = agent_class.build_policy(config, EnvSpec.of(env)).to(env.device)
-    agent = agent_class(config, policy, env)
+        agent = agent_class(config, policy, env)  # it may build critics
     return agent, Collector(env, agent, config.rollout_steps, config.seed, backend=backend)
 
 

@@ -20,13 +20,13 @@ from rollhouse.errors import InputError
 class Network(torch.nn.Module):
     def __init__(self, space, outputs):
         super().__init__()
-        self.keys = list(space) if isinstance(space, gym.spaces.Dict) else None
+        self.space = space
         layers = [torch.nn.Linear(gym.spaces.flatdim(space), 64), torch.nn.Tanh(), torch.nn.Linear(64, outputs)]
         self.layers = torch.nn.Sequential(*layers)
 
     def forward(self, obs):
-        parts = [obs] if self.keys is None else [obs[key] / 255 for key in self.keys]
-        return self.layers(torch.cat([torch.as_tensor(part).float().flatten(1) for part in parts], 1))
+        rows = np.stack([gym.spaces.flatten(self.space, row) for row in obs]).astype(np.float32)
+        return self.layers(torch.from_numpy(rows) / (255 if isinstance(self.space, gym.spaces.Dict) else 1))
 
 
 class Actor(Network):
