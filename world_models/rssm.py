@@ -21,7 +21,8 @@ from rollhouse.world_models.senses import Senses
 
 DYNAMICS_WEIGHT, REPRESENTATION_WEIGHT, FREE_NATS = 0.5, 0.1, 1.0
 MOST_LOG_COST = 12.0
-RSSM_FIELDS = ("memory_size", "latent_size", "latent_classes", "hidden_sizes", "bins", "bin_limit", "image_size")
+RSSM_FIELDS: tuple[str, ...] = ("memory_size", "latent_size", "latent_classes", "hidden_sizes", "bins", "bin_limit")
+RSSM_FIELDS += ("image_size", "flat_images")
 
 
 @dataclass(kw_only=True)
@@ -32,6 +33,7 @@ class RSSMSettings:
     hidden_sizes: tuple[int, ...] = setting((256, 256), "The widths of each network's hidden layers.", low=1)
     bins: int = setting(255, "The bins in which rewards and values are predicted.", low=2)
     bin_limit: float = setting(20.0, "The last bin, on the symlog scale.", low=0.1, high=40)
+    flat_images: bool = setting(False, "Read images by MLPs, not convolutions. It suits tiny ones.")
     sequence_steps: int = setting(64, "Consecutive steps in a sample.", low=1)
     open_loop_steps: int = setting(0, "Also train the heads on this many imagined steps; 0 for none.", low=0)
     vector_weight: float = setting(1.0, "The weight of reconstructing vector observations.", low=0)
@@ -70,7 +72,7 @@ class RSSM(WorldModel):
         self.latent = CategoricalLatent(size, classes) if classes else GaussianLatent(size)
         self.state_size, self.scalars = memory + self.latent.size, TwoHot(settings.bins, settings.bin_limit)
         self.action_head = head_for(spec.action_space).requires_grad_(False)
-        self.senses = Senses(spec.observation_space, self.state_size, widths, image_size)
+        self.senses = Senses(spec.observation_space, self.state_size, widths, image_size, settings.flat_images)
         self.stimulus = MLP(self.latent.size + self.action_head.feature_size, widths[:1], "silu", norm=True)
         self.gru = GRU(widths[0], memory)
         self.prior = MLP(memory, widths[:1], "silu", norm=True).with_output(self.latent.parameter_size, 1.0)

@@ -15,13 +15,27 @@ from rollhouse.nn.observations import ObservationEncoder, join
 from rollhouse.nn.two_hot import symexp, symlog
 
 # A sensor that was constant in training must not be magnified when it flickers in another simulator.
-LEAST_VARIANCE = 0.05**2
+LEAST_VARIANCE, LEAST_PIXEL_VARIANCE = 0.05**2, 0.1**2
+
+
+class _FlatEncoder(nn.Module):
+    """A small image as a vector of standardised pixels. It learns in far fewer steps than convolutions do."""
+
+    def __init__(self, shape: Sequence[int], hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.normalizer = Normalizer(*shape, least_variance=LEAST_PIXEL_VARIANCE)
+        self.network, self.output_size = MLP(math.prod(shape), hidden_sizes, "silu", norm=True), hidden_sizes[-1]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(self.normalizer(scale_pixels(images)).flatten(1))
 
 
 class Senses(nn.Module):
     """Inputs are what `prepare` gives, with one batch axis. Numbers go through symlog, and are then standardised."""
 
-    def __init__(self, space: Space, state_size: int, hidden_sizes: Sequence[int], image_size: int) -> None:
+    def __init__(
+        self, space: Space, state_size: int, hidden_sizes: Sequence[int], image_size: int, flat_images: bool
+    ) -> None:
         super().__init__()
         self.parts, self.encoder = leaves(space), ObservationEncoder(space, False, image_size=image_size)
         self.prepare, image_features = self.encoder.prepare, sum(image.output_size for image in self.encoder.images)  # type: ignore[misc]
@@ -32,11 +46,23 @@ class Senses(nn.Module):
             self.vector_encoder = MLP(width, hidden_sizes, "silu", norm=True)
             self.vector_decoder = MLP(state_size, hidden_sizes, "silu", norm=True).with_output(width, 0.5)
             self.output_size += hidden_sizes[-1]
-        self.image_decoders = nn.ModuleList(ImageDecoder(state_size, *shape) for shape in self.encoder.image_shapes)
+        shapes = self.encoder.image_shapes
+        self.flat = [_FlatEncoder(shape, hidden_sizes) for shape in shapes] if flat_images else []
+        if self.flat:
+            self.encoder.images = nn.ModuleList(self.flat)
+            self.output_size += sum(encoder.output_size for encoder in self.flat) - image_features
+        self.image_decoders = nn.ModuleList(
+            MLP(state_size, hidden_sizes, "silu", norm=True).with_output(math.prod(shape), 0.5)
+            if flat_images
+            else ImageDecoder(state_size, *shape)
+            for shape in shapes
+        )
 
     def update_statistics(self, inputs: Tensors) -> None:
         if "numbers" in inputs:
             self.normalizer.update(symlog(inputs["numbers"]))
+        for index, encoder in enumerate(self.flat):
+            encoder.normalizer.update(scale_pixels(inputs[f"image{index}"]))
 
     def encode(self, inputs: Tensors) -> Tensor:
         features = [encoder(inputs[f"image{index}"]) for index, encoder in enumerate(self.encoder.images)]
@@ -47,9 +73,9 @@ class Senses(nn.Module):
         errors = {}
         if self.vector_decoder is not None:
             errors["vector"] = (self.vector_decoder(state) - self._vector(inputs)).square().sum(-1)
-        for index, decoder in enumerate(self.image_decoders):
-            # Halved, so that pixels span a range of 1.
-            error = (decoder(state) - scale_pixels(inputs[f"image{index}"])).square().sum((1, 2, 3)) / 4
+        for index in range(len(self.image_decoders)):
+            unit = self.flat[index].normalizer.scale if self.flat else 0.5  # or else pixels span a range of 1
+            error = (unit * (self._image(index, state) - scale_pixels(inputs[f"image{index}"]))).square().sum((1, 2, 3))
             errors["image"] = errors.get("image", 0) + error
         return errors
 
@@ -68,10 +94,17 @@ class Senses(nn.Module):
                 assert isinstance(head, Categorical)
                 own, features = features.tensor_split([head.input_size], -1)
                 parts[key] = head.to_action(head.logits(own.contiguous(), None).argmax(-1))
-        for key, decoder in zip(encoder.image_keys, self.image_decoders, strict=True):
-            image = ((decoder(state) + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+        for index, key in enumerate(encoder.image_keys):
+            image = ((self._image(index, state) + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
             parts[key] = image if is_image(self.parts[key]) else image.movedim(-1, -3)
         return from_dict(parts)
+
+    def _image(self, index: int, state: Tensor) -> Tensor:
+        decoded = self.image_decoders[index](state)
+        if not self.flat:
+            return decoded
+        normalizer = self.flat[index].normalizer
+        return decoded.unflatten(1, normalizer.mean.shape) / normalizer.scale + normalizer.mean
 
     def _vector(self, inputs: Tensors) -> Tensor:
         numbers = [self.normalizer(symlog(inputs["numbers"]))] if "numbers" in inputs else []

@@ -34,7 +34,8 @@ class Canvas:
 
     def text(self, centre: Point, words: str, size: int) -> None:
         """On one line, `size` pixels high."""
-        self._draw.text(self._pixel(centre), " ".join(words.split()), INK, anchor="mm", font_size=size * _OVERSAMPLING)
+        at, line, size = self._pixel(centre), " ".join(words.split()), size * _OVERSAMPLING
+        self._draw.text(at, line, INK, anchor="mm", font_size=size, stroke_width=3, stroke_fill="white")
 
     def pixels(self) -> NDArray[np.uint8]:
         return np.array(self._image.reduce(_OVERSAMPLING))

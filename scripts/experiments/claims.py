@@ -43,7 +43,9 @@ class Recipe:
 
 
 def estimate(values: Sequence[float]) -> dict[str, Any]:
-    """Over seeds, or over episodes where there is one seed."""
+    """Over seeds, or over episodes where there is one seed. A lone value is exact."""
+    if len(values) == 1:
+        return {"mean": values[0], "ci": [values[0]] * 2, "values": list(values)}
     are_outcomes = set(values) <= {0, 1}
     interval = success_interval(int(sum(values)), len(values)) if are_outcomes else mean_interval(values)
     return {"mean": fmean(values), "ci": list(interval), "values": list(values)}
@@ -55,6 +57,7 @@ def holds(method: Sequence[float], baselines: Sequence[Sequence[float]], target:
     if target is not None and sign * (fmean(method) - target) < -1e-9:
         return False
     for baseline in baselines:
+        baseline = [*baseline] * (2 if len(baseline) == 1 else 1)
         constant = len(set(method)) == len(set(baseline)) == 1
         low, high = (
             [fmean(method) - fmean(baseline)] * 2
@@ -115,9 +118,11 @@ def shown(figure: Mapping[str, Any], metric: str) -> str:
     """A mean with its interval: success in percent, and anything else as it is."""
     numbers = (figure["mean"], *figure["ci"])
     if "success" in metric:
-        return "{:.0f} ({:.0f}–{:.0f})".format(*(100 * number for number in numbers))
-    form = ".1f" if abs(numbers[0]) >= 3 or not any(numbers) else ".3g"
-    return "{:{f}} ({:{f}} to {:{f}})".format(*numbers, f=form)
+        (mean, low, high), between = (f"{100 * number:.0f}" for number in numbers), "–"
+    else:
+        form = ".1f" if abs(numbers[0]) >= 3 or not any(numbers) else ".3g"
+        (mean, low, high), between = (f"{number:{form}}" for number in numbers), " to "
+    return mean if len(set(numbers)) == 1 else f"{mean} ({low}{between}{high})"
 
 
 def claims_table(result: Mapping[str, Any]) -> str:

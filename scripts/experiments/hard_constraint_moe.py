@@ -16,11 +16,11 @@ from rollhouse.envs.burgers import BurgersControl
 from rollhouse.world_models.physics.model import PhysicsModel
 
 ENV, SEEDS, EPISODES, PLANNED, HORIZON = "rollhouse/BurgersControl-v0", 3, 50, 20, 16
-OURS, SOFT, ONE = "4 experts", "soft penalty", "1 constraint"
+OURS, SOFT, ONE, DENSE = "4 experts", "soft penalty", "1 constraint", "1 constraint, as many points"
 ARMS: dict[str, dict[str, Any]] = {
     OURS: {},
     ONE: {"experts": 1},
-    "1 constraint, as many points": {"experts": 1, "points": 512},
+    DENSE: {"experts": 1, "points": 512},
     SOFT: {"experts": 0},
 }
 
@@ -37,12 +37,17 @@ def run(options: Options) -> dict[str, Any]:
         curves[name] = np.mean([own.pop("curve") for own in scores], 0).round(4).tolist()
         rows[name] = {key: [own[key] for own in scores] for key in scores[0]}
     players = {name: mean_return(episodes_of(name, PLANNED, ENV)) for name in ("expert", "random")}
-    rivals = {name: row["error"] for name, row in rows.items() if name != OURS}
-    planning = claim(
-        "Planning through it", "return", rows[OURS]["return"], baselines={"expert": [players["expert"]] * 2}
-    )
-    main = claim("Forecast of 16 steps", "relative error, %", rows[OURS]["error"], None, rivals, False)
-    return main | {"parts": [planning], "rows": rows, "curves": curves, "players": players}
+    first, *parts = _claims(rows, players["expert"])
+    return first | {"parts": parts, "rows": rows, "curves": curves, "players": players}
+
+
+def _claims(rows: Mapping[str, Any], expert: float) -> list[dict[str, Any]]:
+    def beats(*names: str) -> dict[str, Any]:
+        rivals = {name: rows[name]["error"] for name in names}
+        return claim("Forecast of 16 steps", "relative error, %", rows[OURS]["error"], None, rivals, False)
+
+    planning = claim("Planning through it", "return", rows[OURS]["return"], baselines={"expert": [expert]})
+    return [beats(SOFT, ONE), beats(DENSE), planning]
 
 
 def held_out(seed: int) -> tuple[Tensor, Tensor]:

@@ -45,7 +45,7 @@ def run(options: Options) -> dict[str, Any]:
 
     def attribution(title: str, chosen: Callable[[int], bool]) -> dict[str, Any]:
         ours, blind = ([right([NAMES.index(e.cause) for e in own], chosen) for own in found[name]] for name in ARMS)
-        rivals = {name: [right(named, chosen)] * 2 for name, named in rules.items()} | {"no neighbours": blind}
+        rivals = {name: [right(named, chosen)] for name, named in rules.items()} | {"no neighbours": blind}
         return claim(f"{title} ({sum(map(chosen, range(CASES)))})", SUCCESS, ours, baselines=rivals)
 
     def answering(title: str, questions: list[tuple[int, str, bool]]) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def run(options: Options) -> dict[str, Any]:
             return fmean(own[case].ask(text).startswith("Yes") == truth for case, text, truth in questions)
 
         yes = fmean(truth for *_, truth in questions)
-        return claim(title, SUCCESS, [*map(accuracy, found["llcp"])], baselines={"majority": [max(yes, 1 - yes)] * 2})
+        return claim(title, SUCCESS, [*map(accuracy, found["llcp"])], baselines={"majority": [max(yes, 1 - yes)]})
 
     # The others have no fault to undo, so without one of theirs the episode is the same.
     suspects = [

@@ -7,34 +7,45 @@ from typing import Any
 import numpy as np
 
 from experiments.claims import Options, claim, claims_table, markdown
-from rollhouse.envs.spatial.baselines import BASELINES, estimate
+from rollhouse.envs.spatial import BASELINES, Study, estimate
 from rollhouse.envs.spatial.env import SpatialTreatment
 
-HIDDEN, DRAWS = ("OWNH", "OCC_TEC", "POP65"), 50
+HIDDEN, RIVALS, DRAWS = ("OWNH", "OCC_TEC", "POP65"), ("spatial+", "ols"), 50
 SLOW_BASELINES, FEWER_DRAWS = ("boosting", "graph-network"), 10
 ERRORS = ("ate", "erf", "ite", "regret")
 
 
 def run(options: Options) -> dict[str, Any]:
     rows = {hidden: _study(hidden, options.seed) for hidden in HIDDEN}
+    unhidden = {name: _scores(name, _studies([], options.seed))[1] for name in RIVALS}
+    order = sorted(HIDDEN, key=lambda name: -rows[name]["smoothness"] * rows[name]["confounding"])
     parts = []
-    for hidden in sorted(HIDDEN, key=lambda name: -rows[name]["smoothness"] * rows[name]["confounding"]):
-        ours, plain = (np.array(rows[hidden]["baselines"][name]["bias"]) for name in ("spatial+", "ols"))
-        # Noise can exceed the bias, so errors keep their sign until they are averaged. Both see the same draws.
-        gains = plain * np.sign(plain.mean()) - ours * np.sign(ours.mean())
-        name = f"Hiding {hidden}: SPATIAL+ is less biased than OLS"
-        parts.append(claim(name, "fall in bias", gains.tolist(), baselines={"none": [0.0] * 2}))
-    return parts[0] | {"parts": parts[1:], "rows": rows}
+    for metric, start in (("bias", {name: [0.0] for name in RIVALS}), ("bias that hiding adds", unhidden)):
+        for hidden in order:
+            ours, plain = (np.subtract(rows[hidden]["baselines"][name]["bias"], start[name]) for name in RIVALS)
+            # Noise can exceed the bias, so errors keep their sign until they are averaged. Both see the same draws.
+            gains = plain * np.sign(plain.mean()) - ours * np.sign(ours.mean())
+            title = f"Hiding {hidden}: SPATIAL+ against OLS"
+            parts.append(claim(title, f"fall in {metric}", gains.round(5).tolist(), baselines={"no fall": [0.0]}))
+    return parts[0] | {"parts": parts[1:], "rows": rows, "unhidden": unhidden}
+
+
+def _studies(hide: list[str], seed: int) -> list[Study]:
+    return [SpatialTreatment(hide=hide, model_seed=seed, noise_seed=draw).study for draw in range(DRAWS)]
+
+
+def _scores(baseline: str, studies: list[Study]) -> tuple[dict[str, float], list[float]]:
+    """The mean errors, and the bias of each draw."""
+    chosen = studies[: FEWER_DRAWS if baseline in SLOW_BASELINES else DRAWS]
+    scores = [study.evaluate(estimate(baseline, study.logged)) for study in chosen]
+    return {key: fmean(score[key] for score in scores) for key in ERRORS}, [round(score["bias"], 5) for score in scores]
 
 
 def _study(hidden: str, seed: int) -> dict[str, Any]:
-    studies = [SpatialTreatment(hide=[hidden], model_seed=seed, noise_seed=draw).study for draw in range(DRAWS)]
-    baselines = {}
+    studies, baselines = _studies([hidden], seed), {}
     for name in BASELINES:
-        chosen = studies[: FEWER_DRAWS if name in SLOW_BASELINES else DRAWS]
-        scores = [study.evaluate(estimate(name, study.logged)) for study in chosen]
-        means = {key: fmean(score[key] for score in scores) for key in ERRORS}
-        baselines[name] = means | {"bias": [round(score["bias"], 5) for score in scores]}
+        means, biases = _scores(name, studies)
+        baselines[name] = {**means, "bias": biases}
     first = studies[0]
     facts = {"effect": first.effect, "smoothness": first.smoothness[hidden], "confounding": first.confounding["ate"]}
     return facts | {"baselines": baselines}
