@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -152,7 +153,8 @@ def test_a_policy_of_a_safe_task_gets_a_model_of_its_own(tmp_path, capsys, monke
     monkeypatch.setattr("rollhouse.agents.configuring.presets", lambda _: {"cpu": preset})
     monkeypatch.chdir(tmp_path)
     assert main(["explain", str(policy.path), "--most", "1"]) == 0
-    assert "The robot ran into" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert "The robot ran into" in text and not re.search(r"(hazard \d|button \d|goal) moved", text)
     assert (tmp_path / "explanations-1/model/config.toml").exists()
 
 

@@ -16,7 +16,7 @@ from rollhouse.nn.layers import MLP, linear
 from rollhouse.nn.normalizer import Normalizer
 from rollhouse.runs.config import setting
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history
-from rollhouse.world_models.causal.tracks import COLUMNS, HARMFUL, KIND, KINDS, MOTION, RADIUS, VX, clearance
+from rollhouse.world_models.causal.tracks import COLUMNS, KIND, KINDS, MOTION, RADIUS, VX, clearance, solid
 
 CAUSAL_FIELDS = ("neighbours", "width", "condition_size", "latent_size")
 LEAST_SCALE = 0.05  # in standardised moves: a thing that never moves must not stand out by the network's own error
@@ -54,12 +54,14 @@ class CausalModel(WorldModel):
 
     def update_statistics(self, before: Tensor, after: Tensor) -> None:
         self.motions.update(before[..., :MOTION])
-        self.moves.update((after - before)[..., :MOTION])
+        self.moves.update((after - before)[solid(before)][:, :MOTION])
 
     def loss(self, before: Tensor, after: Tensor, key: Tensor) -> tuple[Tensor, Tensors]:
         """On one object of each of the scenes `[B, objects, COLUMNS]`."""
         moves, keys = (after - before)[..., :MOTION], random.bits(key, len(before))
-        chosen = random.categorical(keys, torch.where(moves.any(-1), 1.0, STILL_WEIGHT).log()).unsqueeze(1)
+        chosen = random.categorical(
+            keys, (torch.where(moves.any(-1), 1.0, STILL_WEIGHT) * solid(before)).log()
+        ).unsqueeze(1)
         target = self.moves(moves.take_along_dim(chosen.unsqueeze(2), 1))
         condition, coasted = self._condition(before, chosen, torch.ones_like(before[..., 0], dtype=torch.bool))
         mean, log_variance = self.encoder(torch.cat([target, condition], -1)).chunk(2, -1)
@@ -77,11 +79,11 @@ class CausalModel(WorldModel):
         condition, coasted = self._condition(scenes, everyone, there.reshape(everyone.shape))
         latent = condition.new_zeros(*everyone.shape, self.settings.latent_size) if latent is None else latent
         move = (self.decoder(torch.cat([latent, condition], -1)) + coasted) / self.moves.scale + self.moves.mean
-        return tracks[..., :MOTION] + move.view(*tracks.shape[:-1], MOTION)
+        return tracks[..., :MOTION] + move.view(*tracks.shape[:-1], MOTION) * solid(tracks).unsqueeze(-1)
 
     def oddness(self, residuals: Tensor, tracks: Tensor) -> Tensor:
         """`[..., objects]`: each residual's length, over what is usual for the object's kind."""
-        return self._lengths(residuals) / self.scales[tracks[..., KIND].long()]
+        return self._lengths(residuals) / self.scales[tracks[..., KIND].long()] * solid(tracks)
 
     @torch.no_grad()
     def calibrate(self, before: Tensor, after: Tensor, episodes: Tensor) -> None:
@@ -127,16 +129,16 @@ class CausalModel(WorldModel):
         traits = torch.cat([scenes[..., RADIUS:KIND], functional.one_hot(scenes[..., KIND].long(), KINDS)], -1)
         own, own_traits = (part.take_along_dim(chosen.unsqueeze(2), 1) for part in (motions, traits))
         indices = torch.arange(scenes.shape[1], device=scenes.device)
-        solid = ((scenes[..., HARMFUL] > 0) | (indices == 0)) & present
+        reacted_to = solid(scenes) & present
 
         # The scene is where the harmless things, such as goals, lie.
-        marks = (~solid & present).float().unsqueeze(1)
+        marks = (~reacted_to & present).float().unsqueeze(1)
         towards = marks @ motions[..., :VX] - marks.sum(-1, keepdim=True) * own[..., :VX]
         scene = torch.cat([towards / marks.sum(-1, keepdim=True).clamp(min=1), own[..., :VX]], -1)
 
         places = scenes[..., :VX]
         apart = (places.unsqueeze(1) - places.take_along_dim(chosen.unsqueeze(2), 1).unsqueeze(2)).norm(dim=-1)
-        apart = apart.masked_fill(~solid.unsqueeze(1) | (indices == chosen.unsqueeze(2)), torch.inf)
+        apart = apart.masked_fill(~reacted_to.unsqueeze(1) | (indices == chosen.unsqueeze(2)), torch.inf)
         distance, nearest = apart.topk(min(self.settings.neighbours, len(indices) - 1), largest=False)
         others = torch.cat([motions, traits], -1).unsqueeze(1).take_along_dim(nearest.unsqueeze(3), 2)
         mine = own.unsqueeze(2).expand(-1, -1, nearest.shape[2], -1)

@@ -43,8 +43,9 @@ class Inquiry:
     def __init__(self, model: Mechanisms, tracks: Tensor, violation: int) -> None:
         self.model, self.tracks, self.violation = model, tracks, violation
         self.residuals = tracks[1:, :, :MOTION] - model.expected(tracks[:-1])
-        # What comes after the violation can't have caused it.
-        self.scores = model.oddness(self.residuals, tracks[:-1])[:violation]
+        # What comes after the violation can't have caused it, and the residual of a fixed thing is the model's error.
+        stirred = (tracks[: violation + 1] != tracks[0]).any(0).any(-1)
+        self.scores = model.oddness(self.residuals, tracks[:-1])[:violation] * stirred
         gaps = clearance(tracks)
         self.touched = int(gaps[violation].argmin())
         # Where contact falls between two scenes, coming as close again counts as one.
