@@ -136,9 +136,11 @@ def test_a_time_limit_is_not_learned_as_an_end(terminates, low, high):
 )
 def test_alone_it_learns_on_every_kind_of_space(sign, answer, gradient):
     rates = {"learning_rate": 2e-3, "actor_learning_rate": 5e-4} if sign == "image" else {}
+    if gradient == "gumbel":  # it follows the critics' slope between choices, which a narrow one gets wrong
+        rates = {"hidden_sizes": (64,), "learning_rate": 3e-3, "actor_learning_rate": 2e-3}
     settings = QUICK | rates | {"discrete_gradient": gradient, "warmup_steps": 256, "critic_warmup_steps": 768}
     agent, collector = learner(HASAC, Signal(32, sign=sign, answer=answer), **settings)
-    learn(agent, collector, 30 if answer == "box" or gradient == "gumbel" else 10)
+    learn(agent, collector, 30 if answer == "box" else 12 if gradient == "gumbel" else 10)
     assert summarise(run_episodes(Signal(10, sign=sign, answer=answer), agent.policy, 50))["success_rate"] == 1
 
 

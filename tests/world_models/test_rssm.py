@@ -60,7 +60,7 @@ def test_it_foresees_images_and_vectors_together(images):
     start = {key: values[None] for key, values in Lamp(1).reset().obs.items()}
     lanes = torch.tensor([1, 0, 1, 1, 0])
     future = agent.policy.model.predict(start, lanes.unsqueeze(1))
-    assert future.obs["image"].shape == (5, 1, *((6, 8) if images else (17, 22)), 3)
+    assert future.obs["image"].shape == (5, 1, *((7, 8) if images else (17, 22)), 3)
     assert future.obs["lane"][:, 0].equal(lanes + 5)
     brightness = future.obs["image"].float().mean((2, 3, 4)) / 200
     for foreseen in (brightness, (future.obs["level"] - 10) / 40, future.reward, future.cost / 3):
