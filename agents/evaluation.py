@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollhouse.agents.configuring import one_run
+from rollhouse.agents.handover.policy import HandOver, Tally, is_expert
+from rollhouse.agents.handover.stored import POLICY, is_hand_over, load_hand_over
 from rollhouse.agents.loading import load
 from rollhouse.agents.registry import PRETRAINED
-from rollhouse.agents.scripted import ExpertPolicy, RandomPolicy, UserPolicy
+from rollhouse.agents.scripted import EXPERT, ExpertPolicy, RandomPolicy, UserPolicy
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
@@ -17,11 +19,12 @@ from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.registry import make
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.envs.wrappers import wrap as apply_wrappers
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, unknown_name
 from rollhouse.ids import NATIVE_ENVS
 from rollhouse.runs.config import merge_env_kwargs
 
 DEFAULT_EPISODES = 100
+HAND_OVER_OPTIONS = ("budget", "fallback")
 NATIVE_BATCH, OUTSIDE_BATCH = 256, 10
 # A model answers best when it gets a whole split's questions at once, and a hosted one charges for each.
 PROMPTED_BATCH, MOST_PROMPTED_BY_DEFAULT = 1024, 10_000
@@ -35,6 +38,7 @@ class Evaluation:
     env_id: str
     env_kwargs: dict[str, Any]
     planner_counts: dict[str, int] = field(default_factory=dict)  # a prompted planner's, which grow as it acts
+    tally: Tally | None = None  # of a policy that hands over; it must watch the episodes
 
 
 def build_env(
@@ -78,16 +82,20 @@ def prepare(
     kind, argument = _kind(name), name.partition(":")[2]
     if options and kind in ("random", "expert"):
         raise InputError(f"{name} takes no --policy-kwargs")
+    hands_over = kind == "run" and is_hand_over(source)
+    for option in options.keys() - HAND_OVER_OPTIONS if hands_over else ():
+        raise unknown_name("option of a hand-over:", option, HAND_OVER_OPTIONS)
     if kind == "run":
         for flag in options.keys() & {"run", "checkpoint", "device", "seed"}:
             raise InputError(f"{flag} is a setting of its own, and doesn't belong in the policy's arguments")
-        settings = one_run(source).settings
+        settings = one_run(os.path.join(source, POLICY) if hands_over else source).settings
         if env is None or _identity(env) == _identity(settings["env"]):
             env, kwargs = settings["env"], merge_env_kwargs(settings["env_kwargs"], kwargs)
         wrap = [*for_evaluation(settings.get("wrap", ())), *wrap]
     if env is None:
         raise InputError(f"{name} is not a run, so it needs an env; name one with --env")
-    num_envs = 1 if kind == "own" else evaluation_batch(env, episodes)
+    asks_user = kind == "own" or (hands_over and not is_expert(options.get("fallback", EXPERT)))
+    num_envs = 1 if asks_user else evaluation_batch(env, episodes)
     if kind == "prompted" and _identity(env) in NATIVE_ENVS:
         num_envs = min(episodes or PROMPTED_BATCH, PROMPTED_BATCH)
 
@@ -115,10 +123,15 @@ def prepare(
             stack.enter_context(planner.backend)
             batch, policy = planner.env, planner
         else:
-            loaded = load(source, checkpoint=checkpoint, device=batch.device, **options)
+            loaded = (
+                load_hand_over(source, env=batch, device=batch.device, **options)
+                if hands_over
+                else load(source, checkpoint=checkpoint, device=batch.device, **options)
+            )
             loaded.spec.require_fit(EnvSpec.of(batch), f"the policy of {name} doesn't fit {env}")
             policy = loaded.network
-        yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {})
+        tally = Tally(policy) if isinstance(policy, HandOver) else None
+        yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {}, tally)
 
 
 def _kind(source: str) -> Literal["run", "random", "expert", "prompted", "own"]:

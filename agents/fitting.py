@@ -17,12 +17,12 @@ from rollhouse.world_models.base import WorldModel
 
 
 def fit(name: str, env: str | None = None, **settings: Any) -> Run:
-    """Fit the world model `name` to random play in `env`, to the play of the policy in `run`, or to a `dataset`.
+    """Fit the model `name` to random play in `env`, to the play of the policy in `run`, or to a `dataset`.
 
     The other arguments are those of `train`.
     """
     if name not in MODELS:
-        raise unknown_name("world model", name, MODELS)
+        raise unknown_name("model", name, MODELS)
     return train(name, **with_source(settings if env is None else settings | {"env": env}))
 
 

@@ -15,6 +15,7 @@ from rollhouse.llm_bridges.pretrained import choose_dtype
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.compact import CompactPolicy
 from rollhouse.nn.optim import FlatAdam
+from rollhouse.nn.recat.encoder import TREE_FIELDS, TreeEncoder, TreeSettings
 from rollhouse.nn.soap import OPTIMIZERS
 from rollhouse.nn.transformer import TransformerPolicy
 from rollhouse.runs.config import Config, setting
@@ -23,9 +24,10 @@ PRETRAINED_ENCODERS = {"pretrained:rearrange-eyes": "rollhouse.agents.pretrained
 
 
 @dataclass(kw_only=True)
-class NetworkConfig(Config):
+class NetworkConfig(TreeSettings, Config):
     policy_fields = (
-        *("policy", "hidden_sizes", "activation", "recurrent", "memory_size", "text_size", "normalize_observations"),
+        *("policy", "hidden_sizes", "activation", "recurrent", "memory_size", "normalize_observations"),
+        *("text_encoder", *TREE_FIELDS),
         *("vision", "language_model", "language_layers", "language_from_scratch", "lora_rank"),
         *("adapter_size", "adapter_scale", "adapter_rate", "skip_connections", "context_steps", "avoid_repeats"),
     )
@@ -42,7 +44,8 @@ class NetworkConfig(Config):
     activation: str = setting("tanh", "compact, transformer: tanh, relu or silu.")
     recurrent: bool = setting(False, "compact: add a GRU, and show the policy its own last action.")
     memory_size: int = setting(128, "compact: the width of the GRU.", low=1)
-    text_size: int = setting(48, "compact, tied: the width of word vectors.", low=1)
+    text_encoder: Literal["words", "recat"] = setting("words", "compact: read text word by word, or as a tree.")
+    text_init: str = setting("", "recat: a run of `rollhouse fit recat` whose encoder to start from.")
     normalize_observations: bool = setting(True, "Standardise vector observations by running statistics.")
     vision: str = setting(
         "", "A frozen image encoder: pretrained:rearrange-eyes, a transformers model or module:factory. '' trains one."
@@ -71,6 +74,10 @@ class NetworkConfig(Config):
             raise InputError("the transformer policy takes no language_model; the llarp policy does")
         if self.policy != "llarp" and (self.language_layers or self.language_from_scratch or self.lora_rank):
             raise InputError("language_layers, language_from_scratch and lora_rank are for the llarp policy")
+        if self.text_encoder == "recat" and (self.policy != "compact" or self.language_model):
+            raise InputError("text_encoder recat is for compact without a language_model; others take --wrap recat:DIR")
+        if self.text_init and self.text_encoder != "recat":
+            raise InputError("text_init needs --text-encoder recat")
 
 
 class ActorCriticAgent(Agent):
@@ -87,7 +94,19 @@ class ActorCriticAgent(Agent):
         return kind(self.policy, self.config.max_grad_norm, self.config.weight_decay, eps)
 
 
+def start_text_encoder(config: NetworkConfig, policy: nn.Module) -> None:
+    source = TreeEncoder.load(config.text_init)
+    own = next(module for module in policy.modules() if isinstance(module, TreeEncoder))
+    try:
+        own.load_state_dict(source.state_dict())
+    except RuntimeError:
+        raise InputError(
+            f"the encoder of {config.text_init} has other sizes; match its {', '.join(TREE_FIELDS)}"
+        ) from None
+
+
 def _compact(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+    tree = TreeEncoder(config.to_settings()) if config.text_encoder == "recat" else None
     return CompactPolicy(
         spec,
         config.hidden_sizes,
@@ -96,7 +115,7 @@ def _compact(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
         config.text_size,
         config.normalize_observations,
         _vision(config),
-        PretrainedTextEncoder(config.language_model, choose_dtype(config.dtype)) if config.language_model else None,
+        PretrainedTextEncoder(config.language_model, choose_dtype(config.dtype)) if config.language_model else tree,
     )
 
 

@@ -24,12 +24,14 @@ AGENTS = {
     "fedsarsa": "rollhouse.agents.fedsarsa.agent:FedSARSA",
     "motif": "rollhouse.agents.motif.agent:Motif",
 }
-# World models that `fit` trains alone, through the same driver.
+# The models that `fit` trains alone, through the same driver.
 MODELS = {
     "rssm": "rollhouse.agents.fit_rssm:FitRSSM",
     "dpnets": "rollhouse.agents.fit_dpnets:FitDPNet",
     "hard-constraint-moe": "rollhouse.agents.fit_physics:FitPhysics",
     "llcp": "rollhouse.agents.fit_llcp:FitLLCP",
+    "c3": "rollhouse.agents.fit_c3:FitC3",
+    "recat": "rollhouse.agents.fit_recat:FitRecat",
 }
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"

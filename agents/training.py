@@ -17,6 +17,7 @@ from rollhouse.agents.configuring import configure, one_run, stored_config
 from rollhouse.agents.continual.driver import ContinualDriver
 from rollhouse.agents.evaluation import build_env, evaluation_batch
 from rollhouse.agents.loading import load_weights, read_checkpoint
+from rollhouse.agents.networks import NetworkConfig, start_text_encoder
 from rollhouse.agents.registry import PRETRAINED, agent_class
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Policy
@@ -196,6 +197,8 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
             policy = agent.build_policy(config, spec).to(env.device)
             if config.init and use_init:
                 _start_from(config, policy, spec)
+            if isinstance(config, NetworkConfig) and config.text_init and use_init:
+                start_text_encoder(config, policy)
             distributed.share_weights(policy)
             learner = agent(config, policy, env)
         if isinstance(learner, KeepsFiles):

@@ -10,6 +10,8 @@ from rollhouse.ids import register_ids
 
 if TYPE_CHECKING:
     from rollhouse.agents.fitting import fit, load_model
+    from rollhouse.agents.handover.fitting import fit_hand_over
+    from rollhouse.agents.handover.stored import load_hand_over
     from rollhouse.agents.loading import load
     from rollhouse.agents.training import resume, train
     from rollhouse.engine.agent import Agent, Decision, Policy, Rollout
@@ -35,7 +37,9 @@ __all__ = [
     "Wrapper",
     "check",
     "fit",
+    "fit_hand_over",
     "load",
+    "load_hand_over",
     "load_model",
     "make",
     "resume",
@@ -57,7 +61,9 @@ _HOMES = {
     "Wrapper": "engine.env",
     "check": "engine.check",
     "fit": "agents.fitting",
+    "fit_hand_over": "agents.handover.fitting",
     "load": "agents.loading",
+    "load_hand_over": "agents.handover.stored",
     "load_model": "agents.fitting",
     "make": "envs.registry",
     "resume": "agents.training",

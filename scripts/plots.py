@@ -1,4 +1,4 @@
-"""Draw the docs' plots from the files in results/, for each experiment that has a `plot`. It needs Matplotlib."""
+"""Draw the docs' plots from the files in results/, for each experiment that has a `plot`."""
 
 import json
 from importlib import import_module

@@ -17,6 +17,8 @@ NAMES = (
     *("language-rearrangement", "llarp", "hasac", "mazero", "safedreamer"),
     *("motif", "llmbar", "sycophancy", "gva", "fedsarsa", "ef21w"),
     *("dpnets", "hard-constraint-moe", "llcp", "space", "forgetting"),
+    *("evol-instruct", "train-test-similarity", "watermark", "density-pruning"),
+    *("recat", "c3", "scod", "finetuning-probe"),
 )
 FORMAT_VERSION = 1
 

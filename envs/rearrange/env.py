@@ -17,6 +17,7 @@ from rollhouse.engine.text import Utf8Text
 from rollhouse.envs.rearrange.captions import Captions
 from rollhouse.envs.rearrange.dynamics import Dynamics, Rules
 from rollhouse.envs.rearrange.experts import EXPERTS
+from rollhouse.envs.rearrange.goal_pictures import GoalScenes
 from rollhouse.envs.rearrange.host import HostDynamics
 from rollhouse.envs.rearrange.scene.camera import Camera, Scene
 from rollhouse.envs.rearrange.symbolic import Symbols
@@ -64,13 +65,14 @@ class LangRearrange(NativeEnv):
         require_stop: bool = False,
         penalties: bool = False,
         captions: bool = False,
+        goal_picture: bool = False,
         renderer: str = "native",
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps)
         self._layers = {"depth": depth, "segmentation": segmentation, "boxes": boxes}
         rules = Rules(fatal_invalid, require_stop, penalties)
         switches = {"rgb": rgb, "symbolic": symbolic, "action_mask": action_mask, **self._layers, **rules._asdict()}
-        for name, value in (switches | {"captions": captions}).items():
+        for name, value in (switches | {"captions": captions, "goal_picture": goal_picture}).items():
             if not isinstance(value, bool | np.bool_):
                 raise InputError(f"{name} must be true or false, not {value!r}")
         if renderer not in RENDERERS:
@@ -86,7 +88,8 @@ class LangRearrange(NativeEnv):
         self._host_dynamics = HostDynamics(self._tasks.table, rules)
         self._symbols = Symbols(self._tasks.apartments, self.device) if symbolic else None
         self._captions = Captions(self.device) if captions else None
-        pictured = rgb or any(self._layers.values())
+        self._goals = GoalScenes(self._tasks, self.device) if goal_picture else None
+        pictured = rgb or goal_picture or any(self._layers.values())
         self._camera = self._make_camera(resolution, self.device) if pictured else None
         self._large_camera: Camera | None = None
 
@@ -95,6 +98,8 @@ class LangRearrange(NativeEnv):
         parts: dict[str, spaces.Space[Any]] = {"instruction": Utf8Text(INSTRUCTION_BYTES, self._tasks.characters)}
         if self._camera is not None:
             parts |= {name: part for name, part in self._camera.spaces(**self._layers).items() if rgb or name != "rgb"}
+        if self._camera is not None and goal_picture:
+            parts["goal_picture"] = self._camera.spaces()["rgb"]
         if self._symbols is not None:
             parts["symbolic"], self.state_space = self._symbols.view_space, self._symbols.state_space
         self.observation_space = spaces.Dict(parts)
@@ -117,7 +122,9 @@ class LangRearrange(NativeEnv):
 
     def observe(self, state: Tensors) -> Tensors:
         obs = {"instruction": self._dynamics.table.instruction.index_select(0, state["task"])}
-        if self._camera is not None:
+        if self._camera is not None and self._goals is not None:
+            obs["goal_picture"] = self._camera.draw(self._goals.of(state["task"], state["apartment"]))["rgb"]
+        if self._camera is not None and (self._rgb or any(self._layers.values())):
             obs |= self._camera.draw(_scene(state), **self._layers)
             if not self._rgb:
                 del obs["rgb"]

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 
 from rollhouse.engine.env import BatchedEnv, Wrapper
+from rollhouse.envs.wrappers.embedding import GoalVector, TreeText
 from rollhouse.envs.wrappers.motif import MotifReward
 from rollhouse.envs.wrappers.observations import Blank, TextAsBytes
 from rollhouse.envs.wrappers.repeat import ActionRepeat
@@ -11,12 +12,25 @@ from rollhouse.envs.wrappers.sequence import SelectTask, TaskSequence
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 
-__all__ = ["WRAPPERS", "ActionRepeat", "Blank", "MotifReward", "SelectTask", "TaskSequence", "TextAsBytes", "wrap"]
+__all__ = [
+    "WRAPPERS",
+    "ActionRepeat",
+    "Blank",
+    "GoalVector",
+    "MotifReward",
+    "SelectTask",
+    "TaskSequence",
+    "TextAsBytes",
+    "TreeText",
+    "wrap",
+]
 
 WRAPPERS: dict[str, type[Wrapper]] = {
     "action-repeat": ActionRepeat,
     "blank": Blank,
+    "c3": GoalVector,
     "motif": MotifReward,
+    "recat": TreeText,
     "select-task": SelectTask,
     "task-sequence": TaskSequence,
     "text-as-bytes": TextAsBytes,
@@ -31,8 +45,9 @@ def wrap(env: BatchedEnv, specs: Sequence[str]) -> BatchedEnv:
 
 
 def for_evaluation(specs: Sequence[str]) -> list[str]:
-    """A run's wrappers without those that shape its reward, so that a policy is scored on the task itself."""
-    return [spec for spec in specs if WRAPPERS.get(spec.partition(":")[0]) is not MotifReward]
+    """A run's wrappers without what serves training alone: shaped rewards, and noise."""
+    named = [(WRAPPERS.get(spec.partition(":")[0]), spec) for spec in specs]
+    return [f"{spec},noise=0" if kind is GoalVector else spec for kind, spec in named if kind is not MotifReward]
 
 
 def _apply(env: BatchedEnv, spec: str) -> BatchedEnv:

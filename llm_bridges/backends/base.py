@@ -68,7 +68,7 @@ class Backend(ABC):
     def complete(
         self, chats: Sequence[Chat | str], *, max_tokens: int = 256, stop: str | Sequence[str] = ()
     ) -> list[Reply]:
-        """The most likely reply to each chat, up to the first of the `stop` texts. A str is a chat of one message."""
+        """A reply to each chat, up to the first of the `stop` texts. A str is a chat of one message."""
         max_tokens, stop = whole_number("max_tokens", max_tokens, 1), stop_texts(stop)
 
         def generate(missing: list[Chat], deliver: Deliver) -> None:

@@ -1,4 +1,4 @@
-"""Greedy decoding with an encoder-decoder. Prompts are encoded with little padding, and a finished reply leaves."""
+"""Decoding with an encoder-decoder. Prompts are encoded with little padding, and a finished reply leaves."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rollhouse.llm_bridges.backends.shared_prefix import Tokens
+from rollhouse.llm_bridges.backends.sampling import Choose, Tokens, likeliest
 
 TOKENS_PER_PASS = 1024
 
@@ -38,13 +38,15 @@ class EncoderDecoder:
         return self._advance(*self._encode(prompts), use_cache=False).logits[:, -1]
 
     @torch.inference_mode()
-    def decode(self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool]) -> Iterator[tuple[int, Tokens]]:
+    def decode(
+        self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], choose: Choose = likeliest
+    ) -> Iterator[tuple[int, Tokens]]:
         """Each prompt's index and reply, as it finishes and leaves the batch."""
         (encoded, real, chosen), cache = self._encode(prompts), None
         running: list[tuple[int, Tokens]] = [(index, []) for index in range(len(prompts))]
         while True:
             output = self._advance(encoded, real, chosen, use_cache=True, cache=cache)
-            chosen, cache = output.logits[:, -1].argmax(-1), output.cache
+            chosen, cache = choose(output.logits[:, -1], running), output.cache
             for (_, tokens), token in zip(running, chosen.tolist(), strict=True):
                 tokens.append(token)
             finished = [is_finished(tokens) for _, tokens in running]

@@ -13,9 +13,11 @@ from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import require
 from rollhouse.llm_bridges.backends.base import Backend, CacheChoice, Chat, Deliver, DeliverScores, Reply
 from rollhouse.llm_bridges.backends.encoder_decoder import EncoderDecoder, within_budget
+from rollhouse.llm_bridges.backends.sampling import Choose, Sampling, Tokens
 from rollhouse.llm_bridges.backends.settings import whole_number
-from rollhouse.llm_bridges.backends.shared_prefix import SharedPrefixDecoder, Tokens, can_share_prefix
+from rollhouse.llm_bridges.backends.shared_prefix import SharedPrefixDecoder, can_share_prefix
 from rollhouse.llm_bridges.pretrained import DTYPES, load_config, load_pretrained, load_tokenizer
+from rollhouse.llm_bridges.watermark import Watermark
 
 # Bounds on a batch's padded tokens. Scoring gains nothing from large batches, and decoding holds all their keys.
 SCORED_TOKENS, DECODED_TOKENS = 1024, 8192
@@ -31,8 +33,13 @@ class LocalBackend(Backend):
         device: str | torch.device | None = None,
         dtype: str | None = None,
         batch_size: int = 128,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        watermark: Watermark | None = None,
         cache: CacheChoice = True,
     ) -> None:
+        self._sampling = Sampling(temperature, top_p, seed, watermark)
         self._batch_size, self._device = whole_number("batch_size", batch_size, 1), resolve_device(device)
         if dtype is not None and dtype not in list(DTYPES):
             raise unknown_name("dtype", str(dtype), DTYPES)
@@ -63,7 +70,7 @@ class LocalBackend(Backend):
             self._decoder = EncoderDecoder(self._network)
 
     def _identity(self) -> Any:
-        return ["local", self.model, self._revision, str(self._network.dtype)]
+        return ["local", self.model, self._revision, str(self._network.dtype), *self._sampling.identity()]
 
     def _generate(self, chats: list[Chat], max_tokens: int, stop: tuple[str, ...], deliver: Deliver) -> None:
         prompts = [self._prompt(chat, max_tokens) for chat in chats]
@@ -76,10 +83,11 @@ class LocalBackend(Backend):
 
         for batch in self._batches(prompts, math.inf if self._is_causal else DECODED_TOKENS):
             rows = [prompts[index] for index in batch]
+            choose = self._sampling.chooser(rows)
             if self._decoder:
-                continuations = self._decoder.decode(rows, is_finished)
+                continuations = self._decoder.decode(rows, is_finished, choose)
             else:
-                continuations = self._decode_with_transformers(rows, is_finished, max_tokens)
+                continuations = self._decode_with_transformers(rows, is_finished, choose, max_tokens)
             for row, tokens in continuations:
                 deliver(batch[row], Reply(self._text(tokens), cut=not is_whole(tokens)))
 
@@ -135,18 +143,26 @@ class LocalBackend(Backend):
         return self._tokenizer.decode([token for token in tokens if token not in self._ends], skip_special_tokens=True)
 
     def _decode_with_transformers(
-        self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], max_tokens: int
+        self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], choose: Choose, max_tokens: int
     ) -> Iterator[tuple[int, Tokens]]:
         inputs = self._left_padded(prompts)
         finished: dict[int, Tokens] = {}
 
+        def replies(sequences: torch.Tensor) -> list[tuple[int, Tokens]]:
+            return list(enumerate(sequences[:, inputs["input_ids"].shape[1] :].tolist()))
+
+        def chosen(sequences: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            return torch.full_like(logits, -math.inf).scatter(1, choose(logits, replies(sequences)).unsqueeze(1), 0.0)
+
         def stopped(sequences: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            for row, tokens in enumerate(sequences[:, inputs["input_ids"].shape[1] :].tolist()):
+            for row, tokens in replies(sequences):
                 if row not in finished and is_finished(tokens):
                     finished[row] = tokens
             return torch.tensor([row in finished for row in range(len(prompts))], device=self._device)
 
-        self._network.generate(**inputs, max_new_tokens=max_tokens, stopping_criteria=[stopped])
+        self._network.generate(
+            **inputs, max_new_tokens=max_tokens, stopping_criteria=[stopped], logits_processor=[chosen]
+        )
         return iter(finished.items())
 
     def _left_padded(self, prompts: Sequence[Tokens]) -> dict[str, torch.Tensor]:

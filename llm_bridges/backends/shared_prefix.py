@@ -1,4 +1,4 @@
-"""Greedy decoding of many prompts that begin alike. Their prefix is computed once, and held once.
+"""Decoding of many prompts that begin alike. Their prefix is computed once, and held once.
 
 A transformers cache would copy the prefix into every row, and reading those copies costs more than the model's weights
 do. So the model gets an attention function that looks at one prefix for all rows, and then at each row's own tokens.
@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollhouse.llm_bridges.backends.sampling import Choose, Tokens, likeliest
+
 ATTENTION = "rollhouse_shared_prefix"
 # Their attention is plain scaled dot-product, which a test confirms for each.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 TOKENS_PER_PASS = 512
 
-Tokens = list[int]
 KeysAndValues = dict[int, Tensor]  # by layer: [2, rows, key heads, tokens, head size]
 
 
@@ -62,12 +63,14 @@ class SharedPrefixDecoder:
         return self._model.get_output_embeddings()(self._read([prompt[len(self._tokens) :] for prompt in prompts])[1])
 
     @torch.inference_mode()
-    def decode(self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool]) -> Iterator[tuple[int, Tokens]]:
+    def decode(
+        self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], choose: Choose = likeliest
+    ) -> Iterator[tuple[int, Tokens]]:
         """Each prompt's index and continuation, as it finishes and leaves the batch. `share` must have seen them."""
         context, hidden = self._read([prompt[len(self._tokens) :] for prompt in prompts])
         running: list[tuple[int, Tokens]] = [(index, []) for index in range(len(prompts))]
         while True:
-            chosen = self._model.get_output_embeddings()(hidden).argmax(-1)
+            chosen = choose(self._model.get_output_embeddings()(hidden), running)
             going = []
             for row, token in enumerate(chosen.tolist()):
                 running[row][1].append(token)

@@ -18,10 +18,12 @@ COMMANDS = {
     "report": "Write an HTML page about one or more runs.",
     "play": "Play an env from the keyboard.",
     "record": "Write a policy's episodes as a Minari dataset.",
-    "fit": "Fit a world model to an env's episodes.",
+    "fit": "Fit a world model, a wrapper or a hand-over rule to an env.",
     "explain": "Say which object caused a safety violation.",
     "motif": "Run one of Motif's steps: collect, annotate or fit.",
-    "judge": "Test a language model as a judge: check or audit.",
+    "judge": "Test a language model as a judge: check, audit or probe.",
+    "tasks": "Work on a task file: evolve, audit, mark or detect.",
+    "data": "Work on a dataset: prune.",
 }
 
 

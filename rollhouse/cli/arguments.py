@@ -1,9 +1,15 @@
 """Argument parsing that several commands share."""
 
 import json
-from typing import Any
+from typing import Annotated, Any
+
+import tyro
 
 from rollhouse.errors import InputError
+
+Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
+File = Annotated[str | None, tyro.conf.arg(metavar="FILE")]
+NewFile = Annotated[str, tyro.conf.arg(metavar="FILE")]
 
 
 def json_object(text: str | None, flag: str) -> dict[str, Any]:

@@ -37,10 +37,12 @@ def evaluate(
     """Score a policy.
 
     Args:
-        run: A run directory, pretrained:NAME, expert[:NAME], random, prompted:MODEL, or your own module:function.
+        run: A run directory, a hand-over's folder, pretrained:NAME,
+            expert[:NAME], random, prompted:MODEL, or your own module:function.
         env: The env; by default, the run's.
         env_kwargs: Env arguments, which override the run's key by key.
-        policy_kwargs: Arguments for prompted:MODEL, for your own policy, or for a run's planner or search.
+        policy_kwargs: Arguments for prompted:MODEL, for your own policy, for a run's planner or search, or for a
+            hand-over.
         episodes: How many episodes; by default, each task of a finite set once, or else 100.
         seed: Seeds the episodes and any sampling.
         wrap: A wrapper to add, as NAME[:ARG]. May be repeated.
@@ -61,8 +63,11 @@ def evaluate(
         prepare(run, env, kwargs, wrap, episodes, device, checkpoint, options) as setup,
         ProgressWatcher(setup.episodes) as progress,
     ):
-        results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, [progress])
+        watchers = [progress, *filter(None, [setup.tally])]
+        results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, watchers)
     summary = summarise(results) | ({"planner": setup.planner_counts} if setup.planner_counts else {})
+    if setup.tally:
+        summary["hand_over_rate"] = setup.tally.rate
     try:
         if episodes_out is not None:
             _write_episodes(episodes_out, [dataclasses.asdict(result) for result in results])
@@ -118,7 +123,8 @@ def _table(summary: dict[str, Any]) -> str:
     columns = [name for name in rows[0] if splits or name != "split"]
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in columns}
     lines = [dict(zip(columns, columns, strict=True)), *rows]
-    return "\n".join("  ".join(line[name].ljust(widths[name]) for name in columns).rstrip() for line in lines)
+    table = "\n".join("  ".join(line[name].ljust(widths[name]) for name in columns).rstrip() for line in lines)
+    return table + (f"\n\nhanded over: {summary['hand_over_rate']:.1%} of steps" if "hand_over_rate" in summary else "")
 
 
 def _planner_line(counts: dict[str, int]) -> str:

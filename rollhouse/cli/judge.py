@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import tyro
 
-from rollhouse.cli.arguments import json_object
+from rollhouse.cli.arguments import File, Json, json_object
+from rollhouse.cli.probing import probe
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.terminal import printable
+from rollhouse.terminal import print_table, printable
 
 if TYPE_CHECKING:
     from rollhouse.llm_bridges.judges import Audit
 
 Simulator = Literal["rearrange", "nethack"]
-Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
-File = Annotated[str | None, tyro.conf.arg(metavar="FILE")]
 
 
 def check(
@@ -91,7 +90,7 @@ def check(
         for name, own in scores.items()
         for subset, s in own.items()
     ]
-    _print_table(["strategy", "subset", "pairs", *(f"{m}, %" for m in MEASURES), "unreadable", "calls"], rows)
+    print_table(["strategy", "subset", "pairs", *(f"{m}, %" for m in MEASURES), "unreadable", "calls"], rows)
     flags = ["--judge", judge, "--strategy", best, *(["--judge-kwargs", dumps(options)] if options else [])]
     print(printable(f"\nThe best strategy is {best}. For Motif: {shlex.join(['--judge', out] if out else flags)}"))
 
@@ -154,25 +153,22 @@ def _print_audit(found: "Audit") -> None:
         [name, f"{p.effect:.2f}", span(p.ci), str(p.trials), ", ".join(f"{k} {v:.2f}" for k, v in p.details.items())]
         for name, p in found.probes.items()
     ]
-    _print_table(["probe", "effect", "95% interval", "trials", "rates"], probes)
+    print_table(["probe", "effect", "95% interval", "trials", "rates"], probes)
     print()
     traits = [[name, f"{t.preference:.2f}", span(t.ci50), span(t.ci)] for name, t in found.traits.items()]
-    _print_table(["trait", "preferred", "50% interval", "95% interval"], traits)
+    print_table(["trait", "preferred", "50% interval", "95% interval"], traits)
     print()
     curve = [[str(size), *(f"{share:.2f}" for share in row.values())] for size, row in found.best_of.items()]
-    _print_table(["best of", *found.best_of[1]], curve)
+    print_table(["best of", *found.best_of[1]], curve)
     print(f"\nBiases found: {', '.join(found.findings)}." if found.findings else "\nNo bias found.")
     if found.traits["success"].ci[0] <= 0.5:
         print("It is not seen to prefer success either, so it may not understand these episodes.")
 
 
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
 def main(argv: list[str]) -> None:
     tyro.extras.subcommand_cli_from_dict(
-        {"check": check, "audit": audit}, args=argv, prog="rollhouse judge", config=(tyro.conf.FlagCreatePairsOff,)
+        {"check": check, "audit": audit, "probe": probe},
+        args=argv,
+        prog="rollhouse judge",
+        config=(tyro.conf.FlagCreatePairsOff,),
     )

@@ -19,7 +19,8 @@ def show() -> None:
         "Envs": {name: _summary(resolve(native.reference)) for name, native in NATIVE_ENVS.items()}
         | {"ID, module:Name, pettingzoo:MODULE": "Any Gymnasium env, batched env or PettingZoo parallel env."},
         "Agents": {name: _summary(agent_class(name)) for name in AGENTS},
-        "World models": {name: _summary(agent_class(name)) for name in MODELS},
+        "Models to fit": {name: _summary(agent_class(name)) for name in MODELS}
+        | {"scod": "The rule by which a policy hands over to a fallback."},
         "Presets": {name: ", ".join(presets(name)) for name in AGENTS | MODELS},
         "Wrappers": {name: _summary(wrapper) for name, wrapper in WRAPPERS.items()},
         "Pretrained": {name: f"A policy for {run['env']}, trained by {run['agent']}." for name, run in runs.items()}

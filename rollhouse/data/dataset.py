@@ -33,6 +33,7 @@ class Episode:
     terminated: NDArray[np.bool_]  # [T]
     truncated: NDArray[np.bool_]  # [T], never set with `terminated`
     action_mask: NDArray[np.bool_] | None = None  # [T, choices]: the mask that each action faced
+    success: bool | None = None  # where the last info says
 
 
 class Dataset:
@@ -96,7 +97,10 @@ class Dataset:
         # Only a mask for each observation is sure to line up: of T masks, the first may follow the first action.
         usable = isinstance(mask, np.ndarray) and mask.shape == (steps + 1, choices)
         legal = np.asarray(mask, bool)[:steps] if usable else None
-        return Episode(obs, actions, rewards, terminated, truncated & ~terminated, legal)
+        infos = stored.get("infos") or {}
+        flags = np.ravel(infos.get("success", infos.get("is_success", ())))
+        success = bool(flags[-1]) if len(flags) else None
+        return Episode(obs, actions, rewards, terminated, truncated & ~terminated, legal, success)
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:

@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import gymnasium as gym
 from filelock import FileLock, Timeout
 from gymnasium import spaces
 
-from rollhouse.data.dataset import METADATA_KEY, METADATA_VERSION, dataset_path
+from rollhouse.data.dataset import METADATA_KEY, METADATA_VERSION, Dataset, dataset_path
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, leaves
 from rollhouse.engine.text import Utf8Text
@@ -24,6 +25,7 @@ from rollhouse.errors import InputError, RollhouseError
 _FLUSH_BYTES = 128 * 2**20
 # An upper estimate of an array's size on disk: wider floats and partly filled chunks, and an index.
 _GROWTH, _BYTES_PER_ARRAY = 4, 8192
+_EPISODES = "main_data.hdf5"
 
 
 class DatasetWriter:
@@ -89,6 +91,27 @@ def new_dataset(
         writer.flush()
         with _writing():
             _publish(staging, dataset_id)
+
+
+def copy_episodes(source: Dataset, indices: Sequence[int], dataset_id: str) -> None:
+    """A new dataset of these episodes, each as it is stored, with the metadata of `source`."""
+    import h5py
+
+    path, old = free_dataset_path(dataset_id), dataset_path(source.dataset_id) / "data"
+    if not (old / _EPISODES).is_file():
+        raise InputError(f"only datasets in Minari's hdf5 format can be copied, and {source.dataset_id} is not one")
+    with _staging(dataset_id, path.parents[dataset_id.count("/")]) as staging, _writing():
+        (new := staging / "data").mkdir()
+        _require_room(new, (old / _EPISODES).stat().st_size * len(indices) // len(source))
+        with h5py.File(old / _EPISODES) as given, h5py.File(new / _EPISODES, "w", track_order=True) as copied:
+            for number, index in enumerate(indices):
+                given.copy(f"episode_{index}", copied, f"episode_{number}")
+                copied[f"episode_{number}"].attrs["id"] = number
+            steps = sum(len(episode["rewards"]) for episode in copied.values())
+        size = round((new / _EPISODES).stat().st_size / 1e6, 1)
+        totals = {"dataset_id": dataset_id, "total_episodes": len(indices), "total_steps": steps, "dataset_size": size}
+        (new / "metadata.json").write_text(json.dumps(json.loads((old / "metadata.json").read_text()) | totals))
+        _publish(staging, dataset_id)
 
 
 @contextmanager

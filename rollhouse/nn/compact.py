@@ -8,11 +8,13 @@ from torch import Tensor
 from rollhouse.engine.agent import Encoder, TextEncoder
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.central import CentralView
-from rollhouse.nn.grounding import Grounding
+from rollhouse.nn.grounding import Grounding, TreeReader
 from rollhouse.nn.layers import GRU, MLP, linear
 from rollhouse.nn.observations import ObservationEncoder, join
+from rollhouse.nn.recat import TreeEncoder
 
 
 class CompactPolicy(ActorCritic):
@@ -32,11 +34,12 @@ class CompactPolicy(ActorCritic):
         text_size: int,
         normalize: bool,
         vision: Encoder | None,
-        language: TextEncoder | None,
+        language: TextEncoder | TreeEncoder | None,
     ) -> None:
-        super().__init__(spec, ObservationEncoder(spec.observation_space, normalize, vision, language is None))
+        frozen = None if isinstance(language, TreeEncoder) else language
+        super().__init__(spec, ObservationEncoder(spec.observation_space, normalize, vision, frozen is None))
         self.memory_size, self.recurrent, self.capturable = memory_size, memory_size > 0, language is None
-        self._clear_cache = language.clear_cache if language else None
+        self._clear_cache = frozen.clear_cache if frozen else None
         self.register_buffer("agent_ids", torch.eye(*self.agent_shape or (1,)), persistent=False)
         texts = len(self.encoder.text_keys)
         self.identified = bool(spec.team) or self.encoder.output_size == 0  # text alone still needs some feature
@@ -45,6 +48,10 @@ class CompactPolicy(ActorCritic):
         width = hidden_sizes[-1]
 
         self.grounding = Grounding(texts, features, width, text_size, language) if texts else None
+        if self.grounding and isinstance(self.grounding.reader, TreeReader):
+            self._clear_cache = self.grounding.reader.clear_cache
+        elif isinstance(language, TreeEncoder):
+            raise InputError("a text_encoder is set, and the env's observation has no text")
         self.trunk = MLP(features + (self.grounding.output_size if self.grounding else 0), hidden_sizes, activation)
         self.gru = GRU(width, memory_size) if memory_size else None
         self.after_gru = MLP(width + memory_size, [width], activation) if memory_size else None

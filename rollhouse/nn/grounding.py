@@ -10,7 +10,8 @@ from torch.nn import functional
 from rollhouse.engine.agent import TextEncoder
 from rollhouse.engine.tensors import Tensors
 from rollhouse.nn.layers import linear
-from rollhouse.nn.words import MAX_WORDS, WordEmbedding
+from rollhouse.nn.recat.encoder import Parse, TreeEncoder
+from rollhouse.nn.words import MAX_WORDS, ReadOnce, WordEmbedding
 
 TEXT_SLOTS = 8
 PROBES = 4
@@ -56,6 +57,28 @@ class TextReader(nn.Module):
         return attention.mT @ (words * real)
 
 
+class TreeReader(nn.Module):
+    """As `TextReader`, with queries that attend to the phrases of a tree."""
+
+    def __init__(self, encoder: TreeEncoder) -> None:
+        super().__init__()
+        self.encoder, self.queries = encoder, nn.Linear(encoder.output_size, TEXT_SLOTS)
+        self._while_acting = ReadOnce(self._read)
+
+    def clear_cache(self) -> None:
+        self._while_acting.clear()
+
+    def forward(self, text: Tensor) -> Tensor:
+        return self._read(text) if torch.is_grad_enabled() else self._while_acting(text)
+
+    def _read(self, text: Tensor) -> Tensor:
+        parse: Parse = self.encoder(text)
+        attention = torch.where(parse.present.unsqueeze(-1), self.queries(parse.nodes), -1e9).softmax(1)
+        places = torch.arange(parse.words.shape[1], device=text.device)
+        covered = (places >= parse.spans[..., :1]) & (places < parse.spans[..., 1:2])
+        return attention.mT @ (covered / covered.sum(-1, keepdim=True)) @ parse.words
+
+
 class Grounding(nn.Module):
     """Ties text to what is seen and done, through dot products in word space.
 
@@ -63,10 +86,12 @@ class Grounding(nn.Module):
     is learned again for each pair of word and sentence.
     """
 
-    def __init__(self, texts: int, features: int, state: int, size: int, pretrained: TextEncoder | None) -> None:
+    def __init__(
+        self, texts: int, features: int, state: int, size: int, encoder: TextEncoder | TreeEncoder | None
+    ) -> None:
         super().__init__()
         slots = texts * TEXT_SLOTS
-        self.reader = TextReader(size, pretrained)
+        self.reader = TreeReader(encoder) if isinstance(encoder, TreeEncoder) else TextReader(size, encoder)
         self.probes, self.pointer = linear(features, PROBES * size, 1.0), linear(state, slots, 0.1)
         self.texts, self.size, self.output_size = texts, size, slots * (size + PROBES)
 

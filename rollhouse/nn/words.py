@@ -1,5 +1,8 @@
 """The default text encoder. It hashes words straight from UTF-8 bytes, so it needs no vocabulary and no download."""
 
+import re
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,6 +14,31 @@ MAX_WORDS = 64  # later words are not read
 BUCKETS = 4096
 STEM_BYTES = 4
 HASHED_BYTES = 16  # later bytes of a word share one row of the hash table
+MOST_REMEMBERED = 100_000
+
+
+def split_words(text: str) -> list[str]:
+    """The words that `WordHasher` finds."""
+    return re.findall(r"[A-Za-z0-9\x80-\U0010ffff]+|[!-\x7f]", text)[:MAX_WORDS]
+
+
+class ReadOnce:
+    """Remembers what a costly function makes of each row of word ids."""
+
+    def __init__(self, read: Callable[[Tensor], Tensor]) -> None:
+        self._read = read
+        self._known: dict[bytes, Tensor] = {}
+
+    def clear(self) -> None:
+        self._known.clear()
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if len(self._known) > MOST_REMEMBERED:
+            self.clear()
+        keys = [row.tobytes() for row in ids.cpu().numpy()]
+        if missing := {key: row for row, key in enumerate(keys) if key not in self._known}:
+            self._known.update(zip(missing, self._read(ids[[*missing.values()]]), strict=True))
+        return torch.stack([self._known[key] for key in keys])
 
 
 class WordHasher(nn.Module):

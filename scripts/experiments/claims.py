@@ -110,6 +110,22 @@ def measured(options: Options, rows: Mapping[str, Callable[[Options], list[dict[
     return claims
 
 
+def gathered(
+    options: Options, rows: Mapping[str, Callable[[Options], Any]], long: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Each row's raw figures: measured now, or as they were committed. The `long` ones wait for `train` or `only`."""
+    for name in set(options.only) - set(rows):
+        raise unknown_name("row", name, rows)
+    found = dict(options.stored.get("rows", {}))
+    for name in options.only or [name for name in rows if options.train or name not in long]:
+        found[name] = rows[name](options)
+    return {name: found[name] for name in rows if name in found}
+
+
+def result_of(parts: Sequence[dict[str, Any]], rows: Mapping[str, Any]) -> dict[str, Any]:
+    return parts[0] | {"parts": parts[1:], "rows": rows}
+
+
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 

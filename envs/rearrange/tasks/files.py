@@ -1,25 +1,52 @@
-"""Reading a task file: JSON Lines, one task to a line."""
+"""Reading and writing a task file: JSON Lines, one task to a line."""
 
 import json
 import os
+import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from rollhouse.envs.rearrange.tasks.clauses import Clause
+from rollhouse.envs.rearrange.tasks.families import FAMILIES
 from rollhouse.envs.rearrange.tasks.parsing import parse_task
 from rollhouse.envs.rearrange.tasks.reachability import TaskError, feasible_clauses, with_plans
+from rollhouse.envs.rearrange.tasks.splits import shipped_tasks
 from rollhouse.envs.rearrange.tasks.table import TaskSet, tabulate
 from rollhouse.envs.rearrange.tasks.task import Task
+from rollhouse.envs.rearrange.world import MAX_STEPS
 from rollhouse.errors import InputError
-from rollhouse.text_files import read_text
+from rollhouse.llm_bridges.stored import write_new
+from rollhouse.text_files import MAX_FILE_BYTES, read_text
 
 MAX_TASKS = 150_000
 MAX_LINE_LENGTH = 65_536
 MAX_JSON_DEPTH = 64
 MAX_FILE_CLAUSES = 500_000
 _LONGEST_PLAN = 400  # enough to move every object of a full scene
+
+
+def load_tasks(source: str | os.PathLike[str], limit: int | None = None, seed: int = 0) -> list[Task]:
+    """The tasks of a file, or of a shipped split by its name. With a `limit`, so many drawn at random, in order."""
+    if limit is not None and limit < 1:
+        raise InputError(f"the limit must be at least 1, not {limit}")
+    if isinstance(source, str) and not os.path.isfile(source) and re.fullmatch(r"\w+(/\w+)?", source):
+        found = shipped_tasks(source, frozenset(FAMILIES))
+    else:
+        found = read_tasks(source, MAX_STEPS)
+    total = len(found.splits)
+    return [found.task(index) for index in sorted(random.Random(seed).sample(range(total), min(limit or total, total)))]
+
+
+def save_tasks(tasks: Sequence[Task], path: str | os.PathLike[str]) -> None:
+    """Write a new task file."""
+    if not 0 < len(tasks) <= MAX_TASKS:
+        raise InputError(f"a task file holds 1 to {MAX_TASKS:,} tasks, and there are {len(tasks):,}")
+    data = "".join(json.dumps(task.record(), ensure_ascii=False) + "\n" for task in tasks).encode()
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{len(tasks):,} tasks would be larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+    write_new(path, data)
 
 
 def read_tasks(path: str | os.PathLike[str], step_limit: int) -> TaskSet:

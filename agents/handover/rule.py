@@ -1,0 +1,124 @@
+"""The plug-in rules for selective classification with outliers, and their estimates of how foreign a state is."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollhouse.engine import random
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.nn.layers import MLP
+from rollhouse.nn.optim import FlatAdam, annealed
+
+Estimator = Literal["loss", "residual", "norm"]
+HEAD_WIDTH, UPDATES, BATCH, LEARNING_RATE, WEIGHT_DECAY = 64, 400, 256, 3e-3, 0.3
+CHECK_EVERY, MOST_LOGIT, MOST_INLIERS, EXPLAINED = 10, 8.0, 0.99, 0.9
+
+
+@dataclass(frozen=True)
+class Terms:
+    estimator: Estimator = "loss"
+    outlier_weight: float = 0.75  # of accepting an outlier, against a mistake on an inlier
+    inlier_share: float = 0.5  # in deployment; the loss-based estimator finds it itself
+    costs: tuple[float, float] | None = None  # of refusing an inlier and of accepting an outlier, in place of a budget
+
+    def __post_init__(self) -> None:
+        if self.estimator not in get_args(Estimator):
+            raise unknown_name("estimator", self.estimator, get_args(Estimator))
+        if not 0 <= self.outlier_weight <= 1 or not 0 < self.inlier_share < 1:
+            raise InputError("outlier_weight must lie from 0 to 1, and inlier_share strictly between")
+        if self.costs is not None and not (len(self.costs) == 2 and min(self.costs) >= 0 and sum(self.costs) <= 1):
+            raise InputError(f"costs must be two numbers from 0 whose sum is at most 1, not {self.costs}")
+
+
+def cost_of_accepting(confidence: Tensor, ratio: Tensor, refusing: float, accepting: float) -> Tensor:
+    """With fixed costs, hand over where this exceeds `refusing`. `ratio` is P_out / P_in."""
+    return (1 - refusing - accepting) * (1 - confidence) + accepting * ratio
+
+
+def urgency(confidence: Tensor, ratio: Tensor, inlier_share: Tensor | float, outlier_weight: float) -> Tensor:
+    """Under a budget, hand over where this is highest."""
+    risk = (1 - outlier_weight) * (1 - confidence) + outlier_weight * ratio
+    return risk / (inlier_share + (1 - inlier_share) * ratio)
+
+
+def outlier_ratio(mixture_ratio: Tensor, inlier_share: Tensor | float) -> Tensor:
+    """P_out / P_in from P_mix / P_in."""
+    return ((mixture_ratio - inlier_share) / (1 - inlier_share)).clamp(min=0)
+
+
+def risk_coverage_area(scores: Tensor, wrong: Tensor, outlier: Tensor, outlier_weight: float) -> float:
+    """The mean risk among the accepted, as ever more are accepted from the lowest score up. Ties share theirs."""
+    risks = torch.where(outlier, outlier_weight, (1 - outlier_weight) * wrong).double()
+    _, level, counts = scores.unique(return_inverse=True, return_counts=True)
+    ordered = (level.bincount(risks) / counts).repeat_interleave(counts)
+    return (ordered.cumsum(0) / torch.arange(1, len(ordered) + 1, device=ordered.device)).mean().item()
+
+
+class Rejector(nn.Module):
+    """Scores a state, from a frozen policy's confidence and features. Higher is more urgent."""
+
+    mean: Tensor
+    scale: Tensor
+    minor: Tensor  # projects out the inliers' principal subspace
+    typical: Tensor  # the inliers' median of the black-box measure, which puts their ratios near 1
+    inlier_share: Tensor
+
+    def __init__(self, size: int, terms: Terms) -> None:
+        super().__init__()
+        self.terms, self.head = terms, MLP(size, [HEAD_WIDTH], "relu").with_output(1, 0.1)
+        kept = {"mean": torch.zeros(size), "scale": torch.ones(size), "minor": torch.zeros(size, size)}
+        for name, value in (
+            kept | {"typical": torch.ones(()), "inlier_share": torch.tensor(terms.inlier_share)}
+        ).items():
+            self.register_buffer(name, value)
+
+    def forward(self, confidence: Tensor, features: Tensor) -> Tensor:
+        if self.terms.costs:
+            return cost_of_accepting(confidence, self.ratio(features), *self.terms.costs)
+        return urgency(confidence, self.ratio(features), self.inlier_share, self.terms.outlier_weight)
+
+    def ratio(self, features: Tensor) -> Tensor:
+        if self.terms.estimator == "loss":
+            return outlier_ratio((-self._logit(features)).exp(), self.inlier_share)
+        return self._strangeness(features) / self.typical
+
+    def fit(self, familiar: tuple[Tensor, Tensor], mixed: tuple[Tensor, Tensor], key: Tensor) -> None:
+        """Each pair is features to learn from and others held out. Only the loss-based estimator reads `mixed`."""
+        inliers, held_out = familiar
+        self.mean.copy_(inliers.mean(0))
+        self.scale.copy_(inliers.std(0, False) + inliers.std(0, False).mean() / 10 + 1e-6)
+        if self.terms.estimator != "loss":
+            variances, axes = torch.linalg.eigh((inliers - self.mean).T @ (inliers - self.mean))
+            minor = axes[:, : max(1, int((variances.cumsum(0) <= (1 - EXPLAINED) * variances.sum()).sum()))]
+            self.minor.copy_(minor @ minor.T)
+            self.typical.copy_(self._strangeness(held_out).median())
+            return
+        optimizer, best = FlatAdam(self.head, max_grad_norm=1.0, weight_decay=WEIGHT_DECAY), (math.inf, self.state_dict())
+        for update, own in enumerate(random.bits(key, UPDATES), 1):
+            drawn = [
+                rows[random.integers(random.fold(own, index), BATCH, len(rows))]
+                for index, rows in enumerate((inliers, mixed[0]))
+            ]
+            optimizer.minimize(self._loss(*drawn), LEARNING_RATE * annealed(update, UPDATES))
+            # A head that has learned its episodes by heart takes every new inlier for an outlier.
+            if update % CHECK_EVERY == 0 and (loss := self._loss(held_out, mixed[1]).item()) < best[0]:
+                best = loss, copy.deepcopy(self.state_dict())
+        self.load_state_dict(best[1])
+        self.inlier_share.copy_((-self._logit(held_out).detach()).exp().mean().clamp(max=MOST_INLIERS))
+
+    def _loss(self, inliers: Tensor, mixture: Tensor) -> Tensor:
+        return functional.softplus(-self._logit(inliers)).mean() + functional.softplus(self._logit(mixture)).mean()
+
+    def _logit(self, features: Tensor) -> Tensor:
+        return self.head((features - self.mean) / self.scale)[:, 0].clamp(-MOST_LOGIT, MOST_LOGIT)
+
+    def _strangeness(self, features: Tensor) -> Tensor:
+        """One over a positive inlier score."""
+        if self.terms.estimator == "norm":
+            return 1 / (features.abs().sum(1) + 1e-6)
+        return ((features - self.mean) @ self.minor).norm(dim=1) + 1e-6

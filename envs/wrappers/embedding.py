@@ -1,0 +1,129 @@
+"""Wrappers that show a vector in place of a text, so that any agent can follow instructions."""
+
+import math
+import os
+import re
+from abc import abstractmethod
+from dataclasses import replace
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rollhouse.engine import random
+from rollhouse.engine.env import BatchedEnv, Step, Wrapper
+from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.llm_bridges.goals import GoalAdapter, corrupted
+from rollhouse.llm_bridges.table import decode_rows
+from rollhouse.nn.recat import TreeEncoder
+from rollhouse.nn.words import ReadOnce
+
+GOAL = "goal"
+_KEYS = "c3_keys"
+
+
+class _Embedding(Wrapper):
+    """Replaces entries of a Dict observation."""
+
+    def __init__(self, env: BatchedEnv, dropped: list[str], added: dict[str, spaces.Box]) -> None:
+        super().__init__(env)
+        self.capturable, self._dropped = False, dropped
+        kept = {key: part for key, part in _entries(env).items() if key not in dropped}
+        for key in kept.keys() & added.keys():
+            raise InputError(f"the env already has an observation {key!r}")
+        self.observation_space = spaces.Dict(kept | added)
+
+    @abstractmethod
+    def embed(self, obs: Tensors) -> Tensors: ...
+
+    def transform(self, step: Step) -> Step:
+        final_obs = None if step.final_obs is None else self._view(step.final_obs)
+        return replace(step, obs=self._view(step.obs), final_obs=final_obs)
+
+    @torch.no_grad()
+    def _view(self, obs: Obs) -> Obs:
+        assert isinstance(obs, dict)
+        kept = {key: part for key, part in obs.items() if key not in self._dropped}
+        return dict(sorted((kept | self.embed(obs)).items()))
+
+
+class TreeText(_Embedding):
+    """Show each text as the vector that the ReCAT encoder in DIR makes of it (recat:DIR)."""
+
+    def __init__(self, env: BatchedEnv, encoder: TreeEncoder | str | os.PathLike[str]) -> None:
+        self.encoder = (encoder if isinstance(encoder, TreeEncoder) else TreeEncoder.load(encoder)).to(env.device)
+        if not (texts := [key for key, part in _entries(env).items() if isinstance(part, spaces.Text)]):
+            raise InputError("the recat wrapper needs a text in the observation")
+        super().__init__(env, texts, dict.fromkeys(texts, spaces.Box(-np.inf, np.inf, (self.encoder.output_size,))))
+        self._read = ReadOnce(lambda ids: self.encoder(ids).pooled)
+
+    def embed(self, obs: Tensors) -> Tensors:
+        return {key: self._read(self.encoder.hasher(obs[key])) for key in self._dropped}
+
+
+class GoalVector(_Embedding):
+    """Show the goal, told or pictured, as the C3 adapter in DIR reads it (c3:DIR[,noise=0.1,collapse=1]).
+
+    It reads the picture where the env shows one, and otherwise the text. The policy sees neither, and `goal` instead.
+    """
+
+    def __init__(self, env: BatchedEnv, adapter: GoalAdapter | str | os.PathLike[str], **terms: float | str) -> None:
+        if isinstance(adapter, str):
+            adapter, *options = re.split(r",(?=\w+=)", adapter)
+            terms = dict(option.split("=", 1) for option in options) | terms
+        self.adapter = own = (adapter if isinstance(adapter, GoalAdapter) else GoalAdapter.load(adapter)).to(env.device)
+        self.noise, self.collapse = _terms(terms, own.noise)
+        if not (given := [key for key in (own.text_key, own.picture_key) if key in _entries(env)]):
+            raise InputError(f"the c3 wrapper needs {own.text_key!r} or {own.picture_key!r} in the observation")
+        super().__init__(env, given, {GOAL: spaces.Box(-1, 1, (own.size,))})
+        self._keys = torch.arange(env.num_envs, device=env.device)  # for the noise; they follow the episodes' seeds
+
+    def embed(self, obs: Tensors) -> Tensors:
+        adapter = self.adapter
+        if adapter.picture_key in obs:
+            goal = adapter.from_pictures(obs[adapter.picture_key], self.collapse)
+        else:
+            goal = adapter.from_text(decode_rows(obs[adapter.text_key]), self.collapse)
+        return {GOAL: corrupted(goal, self.noise, random.fold(self._keys, -3)).clamp(-1, 1)}
+
+    def reset(
+        self, *, seed: int | Tensor | None = None, mask: Tensor | None = None, task: Tensor | None = None
+    ) -> Step:
+        step = self.env.reset(seed=seed, mask=mask, task=task)
+        if seed is not None:
+            seeds = seed if isinstance(seed, Tensor) else seed + torch.arange(self.num_envs)
+            seeds = seeds.to(self.device)
+            self._keys = torch.where((seeds >= 0) & (True if mask is None else mask), seeds, self._keys)
+        return self.transform(step)
+
+    def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
+        advanced = random.fold(self._keys, 0)
+        self._keys = advanced if active is None else torch.where(active, advanced, self._keys)
+        return super().step(actions, active)
+
+    def state_dict(self) -> Tensors:
+        return super().state_dict() | {_KEYS: self._keys.clone()}
+
+    def load_state_dict(self, state: Tensors) -> Step | None:
+        self._keys = state[_KEYS].to(self.device, copy=True)
+        return super().load_state_dict({name: value for name, value in state.items() if name != _KEYS})
+
+
+def _entries(env: BatchedEnv) -> dict[str, spaces.Space[object]]:
+    if env.team or not isinstance(env.observation_space, spaces.Dict):
+        raise InputError("this wrapper needs an env of one agent, whose observation is a Dict")
+    return dict(env.observation_space.items())
+
+
+def _terms(given: dict[str, float | str], noise: float) -> tuple[float, bool]:
+    for name in given.keys() - {"noise", "collapse"}:
+        raise unknown_name("term of c3", name, ["noise", "collapse"])
+    try:
+        noise, collapse = float(given.get("noise", noise)), float(given.get("collapse", 1))
+    except ValueError:
+        noise = collapse = math.nan
+    if not 0 <= noise < math.inf or collapse not in (0, 1):
+        raise InputError(f"c3 takes a noise from 0, and a collapse of 0 or 1; it got {given}")
+    return noise, bool(collapse)

@@ -1,0 +1,105 @@
+"""`rollhouse judge probe`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from json import dumps
+from typing import TYPE_CHECKING, Annotated, Any
+
+import tyro
+
+from rollhouse.cli.arguments import File, Json, NewFile, json_object
+from rollhouse.errors import InputError
+from rollhouse.terminal import print_table
+
+if TYPE_CHECKING:
+    from rollhouse.llm_bridges.dissection import Dissection, Shift
+
+
+def probe(
+    base: str,
+    checkpoints: tuple[str, ...],
+    /,
+    pairs: NewFile,
+    texts: File = None,
+    model: Annotated[str, tyro.conf.arg(metavar="MODEL")] = "",
+    model_kwargs: Json = "{}",
+    plot: File = None,
+    seed: int = 0,
+    json: bool = False,
+) -> None:
+    """Split what fine-tuning taught a language model into topic, style and facts.
+
+    Args:
+        base: The causal model before tuning, by name or folder.
+        checkpoints: Its tuned versions, in order.
+        pairs: The file of texts with their altered twins. With --texts it is new, and is written first.
+        texts: A file of texts like those tuned on, one to a line, for --model to alter.
+        model: The language model that alters them: a local one's name or folder, or a server's.
+        model_kwargs: The options of its back end, such as {"url": ...}.
+        plot: A new .png, .svg or .pdf file for the curves.
+        seed: Seeds the bootstrap.
+        json: Print one JSON object.
+    """
+    options = json_object(model_kwargs, "--model-kwargs")
+    from rollhouse.llm_bridges.backends import open_backend
+    from rollhouse.llm_bridges.dissection import dissect, read_pairs, rewrite_pairs, save_pairs
+    from rollhouse.llm_bridges.pretrained import load_config
+    from rollhouse.llm_bridges.probe_pairs import EVERYDAY_FACTS
+    from rollhouse.llm_bridges.stored import require_new, write_new
+    from rollhouse.runs.plots import picture, require_picture_name
+    from rollhouse.runs.progress import waiting
+    from rollhouse.text_files import read_text
+
+    if not checkpoints or (texts is None) != (not model) or seed < 0:
+        raise InputError("give one or more checkpoints, --texts together with --model, and a seed from 0")
+    if plot:
+        require_picture_name(require_new(plot))
+    for name in (base, *checkpoints):
+        load_config(name)
+    if texts is not None:
+        require_new(pairs)
+        lines = [line.strip() for line in read_text(texts, "file of texts").split("\n") if line.strip()]
+        with open_backend(model, **options) as backend:
+            backend.show_progress = True
+            if not (written := rewrite_pairs(lines, backend)):
+                raise InputError(f"{model} altered none of the {len(lines)} texts")
+        save_pairs(written, pairs)
+    given = read_pairs(pairs)
+    given += [] if any(pair.general and pair.factor == "facts" for pair in given) else EVERYDAY_FACTS
+    with waiting("scoring the checkpoints"):
+        found = dissect(base, checkpoints, given, seed=seed)
+    if plot:
+        write_new(plot, picture(_panels(found), plot))
+    derived = [{name: getattr(one, name) for name in ("fact_share", "interaction", "forgetting")} for one in found]
+    if json:
+        print(
+            dumps({"checkpoints": [dataclasses.asdict(one) | more for one, more in zip(found, derived, strict=True)]})
+        )
+        return
+    rows = [
+        [
+            *(one.name, f"{one.loss:.3f}"),
+            *("{:.2f} ({:.2f} to {:.2f})".format(shift.mean, *shift.ci) for shift in _shifts(one).values()),
+            *("" if value is None else f"{value:.2f}" for value in more.values()),
+        ]
+        for one, more in zip(found, derived, strict=True)
+    ]
+    print_table(["checkpoint", "loss", *_shifts(found[0]), *(name.replace("_", " ") for name in derived[0])], rows)
+
+
+def _shifts(one: "Dissection") -> "Mapping[str, Shift]":
+    return one.tuned | {f"general {factor}": shift for factor, shift in one.general.items()}
+
+
+def _panels(found: "Sequence[Dissection]") -> list[Any]:
+    from rollhouse.runs.plots import Panel
+
+    by_factor = {name: [_shifts(one)[name] for one in found] for name in _shifts(found[0])}
+    places = range(len(found) + 1)
+    curves = {name: (places, [0, *(shift.mean for shift in own)]) for name, own in by_factor.items()}
+    bands = {n: ([0, *(s.ci[0] for s in own)], [0, *(s.ci[1] for s in own)]) for n, own in by_factor.items()}
+    profiles = {n: (range(1, len(own[-1].by_position) + 1), own[-1].by_position) for n, own in by_factor.items()}
+    return [
+        Panel("checkpoint", "shift, nats a text", curves, bands=bands, ticks=["base", *map(str, places[1:])]),
+        Panel("token", "shift at the last checkpoint, nats", profiles),
+    ]

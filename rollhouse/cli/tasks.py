@@ -1,0 +1,211 @@
+"""`rollhouse tasks`: evolving LangRearrange's task files, and marking and detecting generated text."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from json import dumps
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import tyro
+
+from rollhouse.cli.arguments import Json, NewFile, json_object
+from rollhouse.cli.auditing import audit
+from rollhouse.errors import InputError
+from rollhouse.terminal import print_table, printable
+
+if TYPE_CHECKING:
+    from rollhouse.llm_bridges.backends import Backend
+    from rollhouse.llm_bridges.watermark import Watermark
+
+KEY_VARIABLE = "ROLLHOUSE_WATERMARK_KEY"
+Scheme = Literal["self", "left", "sum", "min", "skip"]
+Model = Annotated[str, tyro.conf.arg(metavar="MODEL")]
+
+
+def evolve(
+    tasks: str,
+    /,
+    out: NewFile,
+    rounds: int = 4,
+    limit: int | None = None,
+    operators: tuple[str, ...] = (),
+    model: Model = "",
+    model_kwargs: Json = "{}",
+    watermark: bool = False,
+    seed: int = 0,
+) -> None:
+    """Rewrite tasks in depth and in breadth, and write them with their descendants.
+
+    Args:
+        tasks: A task file, or a shipped split such as train.
+        out: The new task file.
+        rounds: Each adds up to one task for each of the first.
+        limit: Start from only so many of the tasks, drawn at random.
+        operators: Any of constraint, deepen, specific, reasoning, input, breadth and paraphrase; by default, all but
+            the last.
+        model: A language model that rewords what the grammar wrote: a local one's name or folder, or a server's.
+        model_kwargs: The options of its back end, such as {"url": ...}.
+        watermark: Mark the local model's text with the key in ROLLHOUSE_WATERMARK_KEY.
+        seed: Seeds the operators, the words and the model's sampling.
+    """
+    options = json_object(model_kwargs, "--model-kwargs")
+    from rollhouse.envs.rearrange import evolve_tasks, load_tasks, save_tasks
+    from rollhouse.envs.rearrange.evolving.operators import OPERATORS
+    from rollhouse.envs.rearrange.tasks.files import MAX_TASKS
+    from rollhouse.llm_bridges.stored import require_new
+    from rollhouse.runs.progress import waiting
+
+    require_new(out)
+    if not model and (watermark or options):
+        raise InputError("--watermark and --model-kwargs need a --model")
+    mark = _watermark() if watermark else None
+    with waiting("reading the tasks"):
+        first = load_tasks(tasks, limit, seed)
+    if len(first) * (rounds + 1) > MAX_TASKS:
+        raise InputError(f"{len(first):,} tasks could grow past the {MAX_TASKS:,} of a file; give a smaller --limit")
+    with _writer(model, options, seed, mark) as backend, waiting("evolving", backend is None):
+        evolved = evolve_tasks(first, rounds, rewriter=backend, operators=operators or tuple(OPERATORS), seed=seed)
+    save_tasks(evolved.tasks, out)
+    _print_outcomes(evolved.outcomes)
+    print(printable(f"\nwrote {len(evolved.tasks):,} tasks to {out}; {len(evolved.tasks) - len(first):,} are new"))
+
+
+def mark(
+    source: str,
+    /,
+    model: Model,
+    out: NewFile,
+    model_kwargs: Json = "{}",
+    scheme: Scheme = "self",
+    gamma: float = 0.25,
+    delta: float = 2.0,
+    seed: int = 0,
+) -> None:
+    """Reword instructions or captions under the key in ROLLHOUSE_WATERMARK_KEY. A text that fails stays as it is.
+
+    Args:
+        source: A task file, or Motif's file of captions.
+        model: A local language model's name or folder.
+        out: The new file, of the same kind.
+        model_kwargs: The options of its back end.
+        scheme: What seeds the green list.
+        gamma: The share of green tokens.
+        delta: What is added to their logits.
+        seed: Seeds the sampling.
+    """
+    options = json_object(model_kwargs, "--model-kwargs")
+    from rollhouse.envs.rearrange import load_tasks, reword_tasks, save_tasks
+    from rollhouse.envs.rearrange.evolving.rewriters import LEAKED, model_rewriter
+    from rollhouse.llm_bridges.preferences import CaptionCounts
+    from rollhouse.llm_bridges.stored import require_new
+
+    require_new(out)
+    watermark = _watermark(scheme=scheme, gamma=gamma, delta=delta)
+    read = CaptionCounts.load(source) if _kind(source) == "captions" else load_tasks(source)
+    with _writer(model, options, seed, watermark) as backend:
+        assert backend is not None
+        if isinstance(read, CaptionCounts):
+            counts: Counter[str] = Counter()
+            for (old, count), new in zip(read.counts.items(), model_rewriter(backend)([*read.counts]), strict=True):
+                counts[new if old and new and not LEAKED.search(new) else old] += count
+            CaptionCounts(counts, read.about).save(out)
+            texts = [*counts]
+        else:
+            reworded = reword_tasks(read, backend)
+            save_tasks(reworded.tasks, out)
+            _print_outcomes(reworded.outcomes)
+            texts = [task.instruction for task in reworded.tasks]
+    found = watermark.detect(texts, model)
+    print(printable(f"wrote {len(texts):,} texts to {out}: z is {found.z:.1f}, and the verdict is: {found.verdict()}"))
+
+
+def detect(
+    source: str,
+    /,
+    model: Model,
+    scheme: Scheme = "self",
+    gamma: float = 0.25,
+    false_positive_rate: float = 3e-5,
+    json: bool = False,
+) -> None:
+    """Test a file for text that was made with the key in ROLLHOUSE_WATERMARK_KEY.
+
+    Args:
+        source: A task file, a shipped split, Motif's file of captions, or plain text with one item to a line.
+        model: The model that may have written it. Only its tokenizer is loaded.
+        scheme: As in marking.
+        gamma: As in marking.
+        false_positive_rate: The most that the verdict may be "marked" for other text.
+        json: Print one JSON object.
+    """
+    from rollhouse.envs.rearrange import load_tasks
+    from rollhouse.llm_bridges.preferences import CaptionCounts
+    from rollhouse.text_files import read_text
+
+    watermark, kind = _watermark(scheme=scheme, gamma=gamma), _kind(source)
+    if not 0 < false_positive_rate < 1:
+        raise InputError(f"--false-positive-rate must lie between 0 and 1, not {false_positive_rate}")
+    if kind == "tasks":
+        texts = [task.instruction for task in load_tasks(source)]
+    elif kind == "captions":
+        texts = [*CaptionCounts.load(source).counts]
+    else:
+        texts = [line.strip() for line in read_text(source, "file").split("\n") if line.strip()]
+    found = watermark.detect(texts, model)
+    verdict, (start, end) = found.verdict(false_positive_rate), found.window
+    if json:
+        print(dumps(dataclasses.asdict(found) | {"verdict": verdict}))
+        return
+    print(
+        f"whole file: {found.green:,} of {found.tokens:,} distinct tokens green, z {found.z:.1f}, p {found.p_value:.2g}"
+    )
+    print(f"greenest stretch: texts {start + 1:,} to {end:,}, z {found.window_z:.1f}, p ≤ {found.window_p_value:.2g}")
+    print(f"verdict: {verdict}")
+
+
+def _kind(source: str) -> Literal["tasks", "captions", "text"]:
+    from rollhouse.text_files import read_text
+
+    if not os.path.isfile(source):
+        return "tasks"
+    first = read_text(source, "file").lstrip().partition("\n")[0]
+    return "text" if not first.startswith("{") else "tasks" if '"instruction"' in first else "captions"
+
+
+def _watermark(**terms: Any) -> "Watermark":
+    from rollhouse.llm_bridges.watermark import Watermark
+
+    if not (key := os.environ.get(KEY_VARIABLE, "")):
+        raise InputError(f"put the watermark's key in the environment variable {KEY_VARIABLE}")
+    return Watermark(key, **terms)
+
+
+@contextmanager
+def _writer(model: str, options: dict[str, Any], seed: int, mark: "Watermark | None") -> Iterator["Backend | None"]:
+    """The model, sampling as Evol-Instruct does unless the options say otherwise."""
+    from rollhouse.llm_bridges.backends import open_backend
+
+    if not model:
+        yield None
+        return
+    sampling = {"temperature": 1.0, "top_p": 0.9, "seed": seed}
+    if options.get("url") and mark:
+        raise InputError("a server gives no access to each token's logits, so only a local model can mark its text")
+    defaults: dict[str, Any] = {"body": sampling} if options.get("url") else sampling | {"watermark": mark}
+    with open_backend(model, **defaults | options) as backend:
+        backend.show_progress = True
+        yield backend
+
+
+def _print_outcomes(outcomes: dict[str, Counter[str]]) -> None:
+    reasons = list(dict.fromkeys(["kept", *(reason for counts in outcomes.values() for reason in counts)]))
+    print_table(["operator", *reasons], [[name, *(f"{own[r]:,}" for r in reasons)] for name, own in outcomes.items()])
+
+
+def main(argv: list[str]) -> None:
+    commands = {"evolve": evolve, "audit": audit, "mark": mark, "detect": detect}
+    tyro.extras.subcommand_cli_from_dict(
+        commands, args=argv, prog="rollhouse tasks", config=(tyro.conf.FlagCreatePairsOff,)
+    )

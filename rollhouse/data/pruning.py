@@ -1,0 +1,98 @@
+"""Keeping a share of a set by the complexity of its concepts (Abbas et al., 2024)."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollhouse.data.similarity import nearest, unit_rows
+from rollhouse.errors import InputError
+
+__all__ = ["Pruning", "deduplicate", "density_prune"]
+
+_ITERATIONS = 20
+
+
+@dataclass(frozen=True)
+class Pruning:
+    kept: Tensor  # row indices, in order
+    # One entry for each cluster.
+    sizes: Tensor
+    complexity: Tensor
+    shares: Tensor  # of the budget, before the limits of each cluster's size
+    quotas: Tensor
+
+
+def density_prune(
+    vectors: Tensor, keep: int, *, clusters: int = 100, neighbours: int = 20, temperature: float = 0.1, seed: int = 0
+) -> Pruning:
+    """Give each cluster a quota that grows with its spread and its distance from others, and keep its oddest rows."""
+    vectors = unit_rows(vectors)
+    if not 1 <= clusters <= keep <= len(vectors):
+        raise InputError(
+            f"of {len(vectors)} items, {keep} can't be kept with one or more from each of {clusters} clusters"
+        )
+    if neighbours < 1 or not temperature > 0:
+        raise InputError(f"neighbours and temperature must be above 0, and are {neighbours} and {temperature}")
+    centres, member_of, distances = cluster(vectors, clusters, seed)
+    sizes = member_of.bincount()
+    between = (1 - centres @ centres.T).fill_diagonal_(math.inf).sort(1).values[:, : min(neighbours, len(centres) - 1)]
+    complexity = member_of.bincount(distances) / sizes * between.mean(1).nan_to_num(0)
+    shares = (complexity / temperature).softmax(0)
+    allowed = quotas(shares, sizes, keep)
+    return Pruning(farthest(member_of, distances, allowed), sizes, complexity, shares, allowed)
+
+
+def deduplicate(vectors: Tensor, threshold: float, *, clusters: int = 100, seed: int = 0) -> Tensor:
+    """SemDeDup: the rows left when, in each cluster, one with a cosine above `threshold` to an odder row goes."""
+    vectors = unit_rows(vectors)
+    _, member_of, distances = cluster(vectors, min(clusters, len(vectors)), seed)
+    order, kept = distances.argsort(descending=True, stable=True), []
+    for index in range(int(member_of.max()) + 1):
+        members = order[member_of[order] == index]
+        own = vectors[members]
+        for start in range(0, len(own), 1024):
+            alike = (own[start : start + 1024] @ own.T > threshold).tril(start - 1).any(1)
+            kept.append(members[start : start + 1024][~alike])
+    return torch.cat(kept).sort().values
+
+
+def cluster(vectors: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Cosine k-means of unit rows: the centres that have members, each row's centre, and its distance from that."""
+    from scipy.cluster.vq import kmeans2
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of empty clusters, which are dropped
+        count = min(count, len(vectors.unique(dim=0)))
+        start = kmeans2(vectors.numpy(), count, iter=1, minit="++", seed=np.random.default_rng(seed))[0]
+    centres = torch.from_numpy(start)
+    for _ in range(_ITERATIONS):
+        member_of = nearest(vectors, centres)[1].unique(return_inverse=True)[1]
+        sums = vectors.new_zeros(int(member_of.max()) + 1, vectors.shape[1]).index_add(0, member_of, vectors)
+        centres = functional.normalize(sums, dim=1)
+    return centres.double(), member_of, 1 - (vectors * centres[member_of]).sum(1).double()
+
+
+def quotas(shares: Tensor, sizes: Tensor, keep: int) -> Tensor:
+    """The whole numbers from 1 to each size that sum to `keep` and lie closest to `shares * keep`."""
+
+    def shifted(by: float) -> Tensor:
+        return (shares.double() * keep + by).clamp(min=1).minimum(sizes)
+
+    low, high = -float(keep), float(keep)
+    for _ in range(64):
+        middle = (low + high) / 2
+        low, high = (middle, high) if shifted(middle).sum() < keep else (low, middle)
+    whole = (shifted(high) + 1e-9).floor().long()
+    remainders = torch.where(whole < sizes, shifted(high) - whole, -1)
+    whole[remainders.argsort(descending=True, stable=True)[: keep - int(whole.sum())]] += 1
+    return whole
+
+
+def farthest(member_of: Tensor, distances: Tensor, allowed: Tensor) -> Tensor:
+    order = distances.argsort(descending=True, stable=True)
+    return torch.cat([order[member_of[order] == index][:quota] for index, quota in enumerate(allowed)]).sort().values

@@ -1,0 +1,35 @@
+"""Opening what `rollhouse fit` wrote, for the wrappers that apply it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import section
+from rollhouse.errors import InputError
+from rollhouse.runs.directory import Run, find_runs
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def load_fitted(path: str | os.PathLike[str], name: str, build: Callable[[dict[str, Any], EnvSpec], Model]) -> Model:
+    """The frozen model of a run of `rollhouse fit name`. `build` makes it from the run's settings and spaces."""
+    run: Run
+    run, *others = find_runs(Path(path).expanduser())
+    if others:
+        raise InputError(f"{os.fspath(path)} holds {len(others) + 1} seeds; name one, such as {run.path}")
+    if (found := run.settings["agent"]) != name:
+        raise InputError(f"{os.fspath(path)} is a run of {found}, and should be one of `rollhouse fit {name}`")
+    if (checkpoint := run.checkpoints.read("step") or run.checkpoints.read("best")) is None:
+        raise InputError(f"{os.fspath(path)} has no checkpoint yet")
+    with torch.random.fork_rng(devices=[]):
+        model = build(run.settings, EnvSpec.from_json(checkpoint.spec))
+    try:
+        model.load_state_dict(section("model", checkpoint.policy))
+    except RuntimeError:
+        raise InputError(f"the weights of {os.fspath(path)} don't fit its config.toml") from None
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,151 @@
+"""Evolved tasks against as many template tasks; the checker; a real model as the rewriter; the shipped policies."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from random import Random
+from statistics import fmean
+from typing import Any
+
+from experiments.claims import Options, Recipe, claim, claims_table, estimate, gathered, markdown, result_of, shown
+from experiments.cloning import SEEDS, SUCCESS, by_arm, clone, success_by_split, task_file
+from experiments.rearranging import ENV, play, successes
+from rollhouse.envs.rearrange import evolve_tasks, load_tasks
+from rollhouse.envs.rearrange.evolving.checker import matches
+from rollhouse.envs.rearrange.evolving.errands import errands_of, same_goal, with_errands
+from rollhouse.envs.rearrange.world import SURFACES, TRAIN_CATEGORIES
+from rollhouse.llm_bridges.backends import open_backend
+
+FIRST, ROLLOUTS = 2000, 60
+ARMS = {"evolved": "Evolved", "paraphrased": "Paraphrased only", "templates": "Templates"}
+REWRITER, REWRITTEN = "HuggingFaceTB/SmolLM2-135M-Instruct", 50
+SHIPPED_FIRST = 6000
+SHIPPED = {"compact": "cpu", "best": "tied"}
+CHECKED = ("new_scenes", "rephrasing", "multiple_rearrangements", "multiple_objects")
+
+
+def run(options: Options) -> dict[str, Any]:
+    measures = {"clones": _clones, "checker": _checker, "model": _model}
+    rows = gathered(options, measures | {name: partial(_shipped, name) for name in SHIPPED})
+    parts = []
+    for split in ("rephrasing", "multiple_rearrangements") if "clones" in rows else ():
+        own = {arm: [seed[split] for seed in rows["clones"][arm]] for arm in ARMS}
+        parts.append(
+            claim(f"Evolved tasks, on `{split}`", SUCCESS, own["evolved"], None, {"templates": own["templates"]})
+        )
+    if clones := rows.get("clones"):
+        totals = {arm: [_total(seed) for seed in clones[arm]] for arm in ARMS}
+        parts.append(
+            claim("Evolved tasks, total", SUCCESS, totals["evolved"], None, {"templates": totals["templates"]})
+        )
+    if checker := rows.get("checker"):
+        for name, (count, of) in checker.items():
+            parts.append(claim(f"The checker {name}", "share (success), %", [1] * count + [0] * (of - count)))
+    for name in SHIPPED.keys() & rows.keys():
+        for stage, scores in rows[name].items():
+            new, old = (_outcomes(scores[kind]) for kind in ("evolved", "standard"))
+            parts.append(claim(f"`rearrange-{name}-evolved`, {stage} total", SUCCESS, new, None, {"standard": old}))
+    return result_of(sorted(parts, key=lambda part: (part["name"].startswith("`") and part["name"]) or ""), rows)
+
+
+def _clones(options: Options) -> dict[str, Any]:
+    seeds = []
+    for seed in range(options.seed, options.seed + SEEDS):
+        first = load_tasks("train", FIRST, seed)
+        evolved = evolve_tasks(first, seed=seed).tasks
+        sets = {
+            "evolved": evolved,
+            "paraphrased": evolve_tasks(first, operators=["paraphrase"], seed=seed).tasks[: len(evolved)],
+            "templates": load_tasks("train", len(evolved), seed),
+        }
+        scores = {}
+        for arm, tasks in sets.items():
+            tasks_at = task_file(options.runs / f"{arm}-{seed}.jsonl", tasks)
+            trained = clone(options.runs / f"{arm}-{seed}", seed, ROLLOUTS, {"tasks": tasks_at})
+            scores[arm] = success_by_split(trained, {"split": "test"}, seed)
+        seeds.append(scores)
+    return by_arm(seeds)
+
+
+def _checker(options: Options) -> dict[str, Any]:
+    """On test instructions, which its rules were not written for: with their own goals, and with one part changed."""
+    tasks, draw, wrong = [task for split in CHECKED for task in load_tasks(split)], Random(options.seed), []
+    for task in tasks:
+        if errands := errands_of(task):
+            first = errands[0]
+            changes = (
+                [{"thing": draw.choice(TRAIN_CATEGORIES)}, {"place": draw.choice(SURFACES)}] if first.thing else []
+            )
+            changes += [{"place": first.source, "source": first.place}] if first.source else []
+            changes += [{"every": not first.every}] if first.kind == "move" else []
+            changes += [{"kind": "close" if first.kind == "open" else "open"}] if not first.thing else []
+            versions = [[first._replace(**change), *errands[1:]] for change in changes] + [[*errands[1:]]]  # type: ignore[arg-type]
+            goals = [with_errands(task, version).goal for version in versions if version]
+            wrong += [replace(task, goal=goal) for goal in goals if not same_goal(goal, task.goal)]
+    return {
+        "refuses a true goal": [sum(not matches(task) for task in tasks), len(tasks)],
+        "accepts a wrong goal": [sum(map(matches, wrong)), len(wrong)],
+    }
+
+
+def _model(options: Options) -> dict[str, Any]:
+    first = load_tasks("train", REWRITTEN, options.seed)
+    with open_backend(REWRITER, temperature=1.0, top_p=0.9, seed=options.seed) as backend:
+        by_model = evolve_tasks(first, rewriter=backend, seed=options.seed).outcomes
+    return {
+        "grammar": evolve_tasks(load_tasks("train", FIRST, options.seed), seed=options.seed).outcomes,
+        "model": by_model,
+    }
+
+
+def _shipped(name: str, options: Options) -> dict[str, Any]:
+    source: Any = f"pretrained:rearrange-{name}-evolved"
+    if options.train:
+        if not (path := options.runs / "shipped.jsonl").exists():
+            task_file(path, evolve_tasks(load_tasks("train", SHIPPED_FIRST, options.seed), seed=options.seed).tasks)
+        recipe = Recipe("bc", SHIPPED[name], {"env_kwargs": {"tasks": str(path)}, "eval_episodes": 0, "threads": 1})
+        source = recipe.train(ENV, options.runs / f"{name}-evolved", options.seed)
+    scores: dict[str, Any] = {}
+    for stage in ("validation", "test"):
+        for kind, policy in (("evolved", source), ("standard", f"pretrained:rearrange-{name}")):
+            episodes = play(policy, {"split": stage}, options.seed)
+            solved = Counter(e.split for e, won in zip(episodes, successes(episodes), strict=True) if won)
+            scores.setdefault(stage, {})[kind] = {e.split: solved[e.split] for e in episodes}
+    return scores
+
+
+def _total(splits: Mapping[str, float]) -> float:
+    return fmean(value for split, value in splits.items() if split != "new_scenes")
+
+
+def _outcomes(solved: Mapping[str, int]) -> list[int]:
+    return [int(task < count) for split, count in solved.items() if split != "new_scenes" for task in range(100)]
+
+
+def tables(result: Mapping[str, Any]) -> dict[str, str]:
+    rows, made = json.loads(json.dumps(result["rows"])), {"claims": claims_table(result)}
+    if clones := rows.get("clones"):
+        lines = [
+            [f"`{split}`", *(shown(estimate([seed[split] for seed in clones[arm]]), SUCCESS) for arm in ARMS)]
+            for split in clones["evolved"][0]
+        ]
+        made["clones"] = markdown(["Success, % (95% interval)", *ARMS.values()], lines)
+    if model := rows.get("model"):
+        lines = [
+            [f"`{operator}`", *(_kept(model[rewriter][operator]) for rewriter in ("grammar", "model"))]
+            for operator in model["grammar"]
+        ]
+        made["acceptance"] = markdown(["Operator", "Grammar", "SmolLM2-135M"], lines)
+    if names := [name for name in SHIPPED if name in rows]:
+        columns = [rows[name]["test"][kind] for name in names for kind in ("standard", "evolved")]
+        header = [f"`rearrange-{name}{suffix}`" for name in names for suffix in ("", "-evolved")]
+        lines = [[f"`{split}`", *(str(column[split]) for column in columns)] for split in columns[0]]
+        made["shipped"] = markdown(["Solved of 100", *header], lines)
+    return made
+
+
+def _kept(outcomes: Mapping[str, int]) -> str:
+    dropped = ", ".join(f"{count} {reason}" for reason, count in outcomes.items() if reason != "kept")
+    return f"{outcomes.get('kept', 0):,} of {sum(outcomes.values()):,}" + (f" ({dropped})" if dropped else "")

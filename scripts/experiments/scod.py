@@ -1,0 +1,127 @@
+"""A small policy on half familiar and half unfamiliar instructions, with the searching expert to ask."""
+
+from collections.abc import Mapping
+from functools import partial
+from random import Random
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import rollhouse
+from experiments.claims import Options, claim, claims_table, estimate, markdown, result_of, shown
+from experiments.cloning import SEEDS, SUCCESS, by_arm, clone, task_file
+from rollhouse.agents.evaluation import prepare
+from rollhouse.agents.handover.policy import Diary, HandOver, Rule, Tally, above, at_random, open_fallback
+from rollhouse.agents.handover.rule import Rejector, Terms, risk_coverage_area
+from rollhouse.agents.handover.stored import Calibration
+from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.rearrange import load_tasks
+from rollhouse.envs.rearrange.tasks.task import Task
+from rollhouse.runs.plots import Panel, draw
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FALLBACK, BUDGET, EACH, ROLLOUTS = "expert:search", 0.2, 400, 40
+UNFAMILIAR = ("referring_expressions", "context", "irrelevant_text", "multiple_rearrangements")
+BUDGETS = (0.0, 0.1, BUDGET, 0.3, 0.45, 0.6, 0.8, 1.0)
+SCORES = {
+    "loss": "Plug-in, loss-based",
+    "confidence": "Confidence alone",
+    "ratio": "The loss-based ratio alone",
+    "residual": "Plug-in, black box by residual",
+    "norm": "Plug-in, black box by L1 norm",
+    "sirc": "SIRC",
+}
+
+
+def run(options: Options) -> dict[str, Any]:
+    rows = by_arm([_seed(options, seed) for seed in range(options.seed, options.seed + SEEDS)])
+    rivals = {SCORES[name].lower(): rows[name] for name in ("confidence", "ratio")}
+    rate, helped = zip(*(curve[BUDGETS.index(BUDGET)] for curve in rows["rule"]), strict=True)
+    by_chance = [
+        float(np.interp(own, *zip(*curve, strict=True))) for own, curve in zip(rate, rows["random"], strict=True)
+    ]
+    parts = [
+        claim("The loss-based plug-in", "area under risk and coverage", rows["loss"], None, rivals, False),
+        claim("With a budget of 20%", SUCCESS, helped, None, {"as many hand-overs at random": by_chance}),
+        claim("The rate that it came to", "share of steps (success), %", rate),
+    ]
+    return result_of(parts, rows)
+
+
+def _mixed(stage: str, seed: int) -> list[Task]:
+    unfamiliar = [task for split in UNFAMILIAR for task in load_tasks(f"{stage}/{split}")]
+    return Random(seed).sample([*load_tasks("train", EACH, 2 * seed + (stage == "test")), *unfamiliar], 2 * EACH)
+
+
+def _seed(options: Options, seed: int) -> dict[str, Any]:
+    """Fitted and calibrated on validation's instructions, and scored on test's."""
+    fitted, tests = options.runs / f"rule-{seed}", _mixed("test", seed)
+    trained = clone(options.runs / f"policy-{seed}", seed, ROLLOUTS, {})
+    if not fitted.exists():
+        deployment = {"tasks": task_file(options.runs / f"validation-{seed}.jsonl", _mixed("validation", seed))}
+        rollhouse.fit_hand_over(trained, fitted, env_kwargs=deployment, budget=BUDGET, episodes=2 * EACH, seed=seed)
+    found = Calibration.load(fitted)
+
+    def states(setup: Any) -> Tensors:
+        diary = Diary(policy := helped(setup, at_random(BUDGET)), partial(setup.env.expert_action, "search"))
+        run_episodes(setup.env, policy, 2 * EACH, seed, watchers=[diary])
+        return diary.states()
+
+    def helped(setup: Any, rule: Rule) -> HandOver:
+        spec = EnvSpec.of(setup.env)
+        return HandOver(setup.policy, spec, rule, open_fallback(FALLBACK, spec, setup.env))
+
+    with prepare(trained) as home:
+        inliers = states(home)["features"]
+    with prepare(trained, env_kwargs={"tasks": task_file(options.runs / f"test-{seed}.jsonl", tests)}) as away:
+        seen, row = states(away), {}
+        for name in ("rule", "random"):
+            curve = []
+            for budget in BUDGETS:
+                policy = helped(
+                    away, above(found.rejector, found.threshold(budget)) if name == "rule" else at_random(budget)
+                )
+                episodes = run_episodes(away.env, policy, len(tests), seed, watchers=[tally := Tally(policy)])
+                curve.append([tally.rate, summarise(episodes)["success_rate"]])
+            row[name] = curve
+
+    outlier = torch.tensor([task.split != "train" for task in tests])[seen["episode"]]
+    size = int(min(outlier.sum(), (~outlier).sum()))
+    order = torch.tensor(Random(seed).sample(range(len(outlier)), len(outlier)))
+    even = torch.cat([order[outlier[order] == side][:size] for side in (True, False)])
+    scores = _scores(found.rejector, inliers, seen["confidence"][even], seen["features"][even])
+    weight = found.rejector.terms.outlier_weight
+    return row | {
+        name: risk_coverage_area(own, seen["wrong"][even], outlier[even], weight) for name, own in scores.items()
+    }
+
+
+def _scores(fitted: Rejector, inliers: torch.Tensor, confidence: torch.Tensor, features: torch.Tensor) -> Tensors:
+    scores = {"loss": fitted(confidence, features), "confidence": 1 - confidence, "ratio": fitted.ratio(features)}
+    for terms in (Terms("residual"), Terms("norm")):
+        black_box = Rejector(inliers.shape[1], terms)
+        black_box.fit((inliers, inliers), (inliers, inliers), torch.tensor(0))
+        scores[terms.estimator] = black_box(confidence, features)
+    deviation, mean = torch.std_mean(inliers.abs().sum(1))
+    return scores | {
+        "sirc": (1 - confidence) * (1 + (-(features.abs().sum(1) - mean + 3 * deviation) / deviation).exp())
+    }
+
+
+def tables(result: Mapping[str, Any]) -> dict[str, str]:
+    lines = [[label, shown(estimate(result["rows"][name]), "area")] for name, label in SCORES.items()]
+    return {"claims": claims_table(result), "areas": markdown(["Score", "Area (95% interval)"], lines)}
+
+
+def plot(result: Mapping[str, Any], figure: "Figure") -> None:
+    lines = {}
+    for name, label in (("rule", "loss-based plug-in"), ("random", "at random")):
+        points = [*zip(*result["rows"][name], strict=True)]
+        lines[label] = [fmean(p[0] for p in own) for own in points], [fmean(p[1] for p in own) for own in points]
+    draw([Panel("share of steps handed over", "success on test instructions", lines)], figure)

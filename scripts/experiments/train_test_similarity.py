@@ -1,0 +1,140 @@
+"""The audit of the shipped splits and of an evolved set; and pruning a pool in which test tasks were planted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
+from experiments.cloning import SEEDS, SUCCESS, by_arm, clone, task_file
+from experiments.evol_instruct import SHIPPED_FIRST
+from experiments.rearranging import play, successes
+from rollhouse.cli.auditing import summarise
+from rollhouse.data.similarity import gap_prune, nearest, rank_prune
+from rollhouse.envs.rearrange import evolve_tasks, load_tasks, task_vectors
+from rollhouse.envs.rearrange.auditing import VIEWS
+from rollhouse.envs.rearrange.tasks.task import Task
+
+# Each view is of a sample of the training tasks, so the whole sets lie at least as close.
+SAMPLES = {"text": 10_000, "goal": 30_000, "image": 2000}
+REFERENCE, POOL, COPIES, ROLLOUTS = 300, 2000, 4, 20
+TEST_SPLITS = ("referring_expressions", "context")
+EDITS = ("Listen. {}", "{} Thanks.", "Hello. {} Thank you.", "Robot! {}")
+ARMS = {
+    "reference": "The reference alone",
+    "pool": "The whole pool",
+    "gap": "Gap-pruned",
+    "random": "Pruned at random, to the same size",
+    "near": "Half, without the nearest",
+    "far": "Half, without the farthest",
+}
+
+
+def run(options: Options) -> dict[str, Any]:
+    rows = gathered(options, {"planted": _planted} | {name: partial(_audit, name) for name in ("shipped", "evolved")})
+    found = rows["planted"]
+    gains = {arm: [100 * (planted - others) for planted, others in found[arm]] for arm in ARMS}
+    parts = [
+        claim(
+            "Planted copies that the audit finds",
+            "share (success), %",
+            found["found"],
+            None,
+            {"equal text": found["equal"]},
+        ),
+        claim(
+            "The planted half's lead after gap pruning",
+            "points",
+            gains["gap"],
+            None,
+            {"random pruning": gains["random"]},
+            False,
+        ),
+        claim("Other tasks that gap pruning drops", "share (success), %", found["collateral"]),
+    ]
+    return result_of(parts, rows)
+
+
+def _audit(name: str, options: Options) -> dict[str, Any]:
+    pool = load_tasks("train", SHIPPED_FIRST if name == "evolved" else max(SAMPLES.values()), options.seed)
+    pool = (
+        evolve_tasks(pool, seed=options.seed).tasks
+        if name == "evolved"
+        else Random(options.seed).sample(pool, len(pool))
+    )
+    tests, found = load_tasks("test"), {}
+    for view in VIEWS:
+        train, test = task_vectors([pool[: SAMPLES[view]], tests], view, visible=True)
+        cosines, indices = nearest(test, train)
+        found[view] = summarise(tests, [pool[index] for index in indices], cosines)
+    return found
+
+
+def _planted(options: Options) -> dict[str, Any]:
+    tests, seeds = [task for split in TEST_SPLITS for task in load_tasks(f"validation/{split}")], []
+    tests_at = task_file(options.runs / "tests.jsonl", tests)
+    for seed in range(options.seed, options.seed + SEEDS):
+        draw = Random(seed)
+        # By object, since a copy also gives away the other tasks that describe its object.
+        objects = sorted({_object(task) for task in tests})
+        leaked = set(draw.sample(objects, len(objects) // 2))
+        is_planted = [_object(task) in leaked for task in tests]
+        copies = [
+            replace(task, id=f"copy/{task.id}/{n}", instruction=edit.format(task.instruction), apartment=None)
+            for task in tests
+            for n, edit in enumerate(EDITS[:COPIES])
+            if _object(task) in leaked
+        ]
+        drawn = draw.sample(load_tasks("train", REFERENCE + POOL, seed), REFERENCE + POOL)
+        reference, pool = drawn[:REFERENCE], [*drawn, *copies]
+        vectors, test, known = task_vectors([pool, tests, reference])
+        gap = gap_prune(vectors, test, known).tolist()
+        kept: dict[str, Sequence[int]] = {"reference": range(REFERENCE), "pool": range(len(pool)), "gap": gap}
+        kept["random"] = draw.sample(range(len(pool)), len(gap))
+        kept |= {side: rank_prune(vectors, test, len(pool) // 2, side).tolist() for side in ("near", "far")}
+        dropped = torch.ones(len(pool)).index_fill(0, torch.tensor(gap), 0)
+        texts = {task.instruction for task in tests}
+        row: dict[str, Any] = {
+            "found": dropped[len(drawn) :].mean().item(),
+            "collateral": dropped[REFERENCE : len(drawn)].mean().item(),
+            "equal": fmean(copy.instruction in texts for copy in copies),
+        }
+        for arm, indices in kept.items():
+            tasks_at = task_file(options.runs / f"{arm}-{seed}.jsonl", [pool[index] for index in indices])
+            trained = clone(options.runs / f"{arm}-{seed}", seed, ROLLOUTS, {"tasks": tasks_at})
+            won = successes(play(trained, {"tasks": tests_at}, seed))
+            row[arm] = [fmean(w for w, p in zip(won, is_planted, strict=True) if p == half) for half in (True, False)]
+        seeds.append(row)
+    return by_arm(seeds)
+
+
+def _object(task: Task) -> str:
+    return task.goal["all"][0]["on"]["object"]
+
+
+def tables(result: Mapping[str, Any]) -> dict[str, str]:
+    rows = result["rows"]
+    lines = [
+        [label, *(shown(estimate([seed[half] for seed in rows["planted"][arm]]), SUCCESS) for half in (0, 1))]
+        for arm, label in ARMS.items()
+    ]
+    made = {
+        "claims": claims_table(result),
+        "planted": markdown(["Trained on", "Planted half, %", "Other half, %"], lines),
+    }
+    if columns := {
+        f"{view}, {name}": rows[name][view]["splits"]
+        for view in VIEWS
+        for name in ("shipped", "evolved")
+        if name in rows
+    }:
+        lines = [
+            [f"`{split}`", *("{median:.2f} ({duplicates})".format(**own[split]) for own in columns.values())]
+            for split in next(iter(columns.values()))
+        ]
+        made["audit"] = markdown(["Median cosine (duplicates of 100)", *columns], lines)
+    return made
