@@ -57,10 +57,13 @@ class TreeText(_Embedding):
         if not (texts := [key for key, part in _entries(env).items() if isinstance(part, spaces.Text)]):
             raise InputError("the recat wrapper needs a text in the observation")
         super().__init__(env, texts, dict.fromkeys(texts, spaces.Box(-np.inf, np.inf, (self.encoder.output_size,))))
-        self._read = ReadOnce(lambda ids: self.encoder(ids).pooled)
+        self._known = ReadOnce()
 
     def embed(self, obs: Tensors) -> Tensors:
-        return {key: self._read(self.encoder.hasher(obs[key])) for key in self._dropped}
+        return {
+            key: self._known(lambda ids: self.encoder(ids).pooled, self.encoder.hasher(obs[key]))
+            for key in self._dropped
+        }
 
 
 class GoalVector(_Embedding):

@@ -11,7 +11,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.central import CentralView
-from rollhouse.nn.grounding import Grounding, TreeReader
+from rollhouse.nn.grounding import Grounding
 from rollhouse.nn.layers import GRU, MLP, linear
 from rollhouse.nn.observations import ObservationEncoder, join
 from rollhouse.nn.recat import TreeEncoder
@@ -48,9 +48,7 @@ class CompactPolicy(ActorCritic):
         width = hidden_sizes[-1]
 
         self.grounding = Grounding(texts, features, width, text_size, language) if texts else None
-        if self.grounding and isinstance(self.grounding.reader, TreeReader):
-            self._clear_cache = self.grounding.reader.clear_cache
-        elif isinstance(language, TreeEncoder):
+        if isinstance(language, TreeEncoder) and not texts:
             raise InputError("a text_encoder is set, and the env's observation has no text")
         self.trunk = MLP(features + (self.grounding.output_size if self.grounding else 0), hidden_sizes, activation)
         self.gru = GRU(width, memory_size) if memory_size else None
@@ -70,6 +68,8 @@ class CompactPolicy(ActorCritic):
     def drop_caches(self, memory: Tensors) -> Tensors:
         if self._clear_cache:
             self._clear_cache()
+        if self.grounding:
+            self.grounding.clear_cache()
         return memory
 
     def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:

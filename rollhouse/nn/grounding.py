@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.engine.agent import TextEncoder
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.nn.layers import linear
 from rollhouse.nn.recat.encoder import Parse, TreeEncoder
 from rollhouse.nn.words import MAX_WORDS, ReadOnce, WordEmbedding
@@ -63,15 +63,8 @@ class TreeReader(nn.Module):
     def __init__(self, encoder: TreeEncoder) -> None:
         super().__init__()
         self.encoder, self.queries = encoder, nn.Linear(encoder.output_size, TEXT_SLOTS)
-        self._while_acting = ReadOnce(self._read)
-
-    def clear_cache(self) -> None:
-        self._while_acting.clear()
 
     def forward(self, text: Tensor) -> Tensor:
-        return self._read(text) if torch.is_grad_enabled() else self._while_acting(text)
-
-    def _read(self, text: Tensor) -> Tensor:
         parse: Parse = self.encoder(text)
         attention = torch.where(parse.present.unsqueeze(-1), self.queries(parse.nodes), -1e9).softmax(1)
         places = torch.arange(parse.words.shape[1], device=text.device)
@@ -94,15 +87,28 @@ class Grounding(nn.Module):
         self.reader = TreeReader(encoder) if isinstance(encoder, TreeEncoder) else TextReader(size, encoder)
         self.probes, self.pointer = linear(features, PROBES * size, 1.0), linear(state, slots, 0.1)
         self.texts, self.size, self.output_size = texts, size, slots * (size + PROBES)
+        self._known, self._known_for = ReadOnce(), b""
+
+    def clear_cache(self) -> None:
+        self._known.clear()
 
     def read(self, inputs: Tensors, sequence: bool) -> Tensor:
         """`[..., slots, size]` for all the texts together."""
         slots = []
         for index in range(self.texts):
             text = inputs[f"text{index}"]
-            read = read_once(self.reader, text.flatten(1, -2)) if sequence else self.reader(text.flatten(0, -2))
+            read = read_once(self.reader, text.flatten(1, -2)) if sequence else self._read_now(text.flatten(0, -2))
             slots.append(read.view(*text.shape[:-1], TEXT_SLOTS, self.size))
         return slots[0] if self.texts == 1 else torch.cat(slots, -2)
+
+    def _read_now(self, text: Tensor) -> Tensor:
+        """An instruction stays for a whole episode, so acting need not read it at each step."""
+        if torch.is_grad_enabled() or not (on_host(text) or isinstance(self.reader, TreeReader)):
+            return self.reader(text)
+        # Any gradient step, and any other checkpoint, changes the queries.
+        if (queries := self.reader.queries.weight.cpu().numpy().tobytes()) != self._known_for:
+            self._known, self._known_for = ReadOnce(), queries
+        return self._known(self.reader, text)
 
     def compare(self, slots: Tensor, features: Tensor) -> list[Tensor]:
         matches = slots @ self.probes(features).unflatten(-1, (self.size, PROBES))

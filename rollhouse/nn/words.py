@@ -14,7 +14,7 @@ MAX_WORDS = 64  # later words are not read
 BUCKETS = 4096
 STEM_BYTES = 4
 HASHED_BYTES = 16  # later bytes of a word share one row of the hash table
-MOST_REMEMBERED = 100_000
+MOST_REMEMBERED = 20_000
 
 
 def split_words(text: str) -> list[str]:
@@ -25,19 +25,18 @@ def split_words(text: str) -> list[str]:
 class ReadOnce:
     """Remembers what a costly function makes of each row of word ids."""
 
-    def __init__(self, read: Callable[[Tensor], Tensor]) -> None:
-        self._read = read
+    def __init__(self) -> None:
         self._known: dict[bytes, Tensor] = {}
 
     def clear(self) -> None:
         self._known.clear()
 
-    def __call__(self, ids: Tensor) -> Tensor:
+    def __call__(self, read: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         if len(self._known) > MOST_REMEMBERED:
             self.clear()
         keys = [row.tobytes() for row in ids.cpu().numpy()]
         if missing := {key: row for row, key in enumerate(keys) if key not in self._known}:
-            self._known.update(zip(missing, self._read(ids[[*missing.values()]]), strict=True))
+            self._known.update(zip(missing, read(ids[[*missing.values()]]), strict=True))
         return torch.stack([self._known[key] for key in keys])
 
 

@@ -62,8 +62,8 @@ def test_the_chart_is_that_of_merging_from_the_lowest_gap(gaps, most):
 def test_the_root_weighs_its_splits_by_their_scores():
     chart, words = build_chart([[0, 0]], 2), torch.eye(3)
 
-    def compose(_, left, right):
-        return (2 * left + right).unsqueeze(1)
+    def compose(_, left, right, __):
+        return (2 * left + right).unsqueeze(0)
 
     def fit(left, right):
         return math.log(3) * ((left == words[0]) & (right == words[1])).all(1)

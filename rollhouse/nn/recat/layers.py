@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.recat.chart import Chart
@@ -26,20 +25,22 @@ class Fit(nn.Module):
 
 
 class Compose(nn.Module):
-    """One Transformer block over a parent, its left part and its right part, as `[ways, 3, size]`."""
+    """One Transformer block over a parent, its left part and its right part."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.roles = nn.Parameter(torch.randn(3, size) * 0.5)
-        self.project, self.mix = nn.Linear(size, 3 * size), nn.Linear(size, size)
+        self.query, self.pairs, self.mix = nn.Linear(size, size), nn.Linear(size, 2 * size), nn.Linear(size, size)
         self.mlp = MLP(size, [2 * size], "relu").with_output(size, 0.5)
         self.attention_norm, self.mlp_norm = nn.LayerNorm(size), nn.LayerNorm(size)
 
-    def forward(self, parent: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        slots = torch.stack([parent, left, right], 1) + self.roles
-        query, key, value = self.project(slots).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        heard = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        slots = self.attention_norm(slots + self.mix(heard))
+    def forward(self, parent: Tensor, left: Tensor, right: Tensor, read: slice) -> Tensor:
+        """Only the slots to `read`. With three keys, plain products beat the attention kernels."""
+        slots = torch.stack([parent, left, right]) + self.roles.unsqueeze(1)
+        query = self.query(slots[read]).unflatten(-1, (HEADS, -1)).unsqueeze(1)
+        key, value = self.pairs(slots).unflatten(-1, (2, HEADS, -1)).unbind(2)
+        weights = ((query * key).sum(-1, keepdim=True) / key.shape[-1] ** 0.5).softmax(1)
+        slots = self.attention_norm(slots[read] + self.mix((weights * value).sum(1).flatten(2)))
         return self.mlp_norm(slots + self.mlp(slots))
 
 
@@ -50,7 +51,7 @@ def inside(chart: Chart, words: Tensor, context: Tensor, compose: Compose, fit: 
         cell, left, right = torch.from_numpy(splits).to(words.device).unbind(1)
         parts = vectors.index_select(0, left), vectors.index_select(0, right)
         all_ways.append(ways := fit(*parts) + scores[left] + scores[right])
-        composed = compose(context.index_select(0, cell), *parts)[:, 0]
+        composed = compose(context.index_select(0, cell), *parts, slice(0, 1))[0]
         new_vectors, new_scores = _averaged(composed, ways, cell - first, last - first)
         vectors, scores = torch.cat([vectors, new_vectors]), torch.cat([scores, new_scores])
     return vectors, scores, torch.cat(all_ways)
@@ -74,9 +75,9 @@ def outside(chart: Chart, inner: Tensor, inner_scores: Tensor, compose: Compose,
             break
         cell, left, right = on_device(splits).unbind(1)
         parent, parts = outer.index_select(0, cell - first), [inner.index_select(0, part) for part in (left, right)]
-        slots, siblings = compose(parent, *parts), torch.cat([right, left])
+        slots, siblings = compose(parent, *parts, slice(1, 3)), torch.cat([right, left])
         new = fit(parent.repeat(2, 1), torch.cat(parts[::-1])) + outer_scores[cell - first].repeat(2)
-        offers = torch.cat([offers.index_select(0, later), slots[:, 1], slots[:, 2]])
+        offers = torch.cat([offers.index_select(0, later), slots.flatten(0, 1)])
         scores = torch.cat([scores[later], new + inner_scores[siblings]])
         takers = np.concatenate([takers[takers < first], splits[:, 1], splits[:, 2]])
     return torch.cat(by_level[::-1])
