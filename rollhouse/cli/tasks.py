@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rollhouse.llm_bridges.watermark import Watermark
 
 KEY_VARIABLE = "ROLLHOUSE_WATERMARK_KEY"
+GROWTH_BYTES = 600  # what longer words, a larger goal and a demonstration add to a line
 Scheme = Literal["self", "left", "sum", "min", "skip"]
 Model = Annotated[str, tyro.conf.arg(metavar="MODEL")]
 
@@ -56,6 +57,7 @@ def evolve(
     from rollhouse.envs.rearrange.tasks.files import MAX_TASKS
     from rollhouse.llm_bridges.stored import require_new
     from rollhouse.runs.progress import waiting
+    from rollhouse.text_files import MAX_FILE_BYTES
 
     require_new(out)
     if not model and (watermark or options):
@@ -63,8 +65,9 @@ def evolve(
     mark = _watermark() if watermark else None
     with waiting("reading the tasks"):
         first = load_tasks(tasks, limit, seed)
-    if len(first) * (rounds + 1) > MAX_TASKS:
-        raise InputError(f"{len(first):,} tasks could grow past the {MAX_TASKS:,} of a file; give a smaller --limit")
+    size = sum(len(dumps(task.record())) + GROWTH_BYTES for task in first)
+    if len(first) * (rounds + 1) > MAX_TASKS or size * (rounds + 1) > MAX_FILE_BYTES:
+        raise InputError(f"{len(first):,} tasks could grow past the limits of a task file; give a smaller --limit")
     with _writer(model, options, seed, mark) as backend, waiting("evolving", backend is None):
         evolved = evolve_tasks(first, rounds, rewriter=backend, operators=operators or tuple(OPERATORS), seed=seed)
     save_tasks(evolved.tasks, out)
@@ -105,7 +108,8 @@ def mark(
     watermark = _watermark(scheme=scheme, gamma=gamma, delta=delta)
     read = CaptionCounts.load(source) if _kind(source) == "captions" else load_tasks(source)
     with _writer(model, options, seed, watermark) as backend:
-        assert backend is not None
+        if backend is None:
+            raise InputError("--model needs the name or folder of a local model")
         if isinstance(read, CaptionCounts):
             counts: Counter[str] = Counter()
             for (old, count), new in zip(read.counts.items(), model_rewriter(backend)([*read.counts]), strict=True):

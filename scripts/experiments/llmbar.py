@@ -86,9 +86,8 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
                 *(percent(scores[name][s][m]) for s, m in columns),
                 *(total(name, c) for c in counts),
             ]
-            if name in scores
-            else [name.removeprefix(SIMULATED), "not measured", *[""] * (len(header) - 2)]
             for name in names
+            if name in scores
         ]
         return markdown(header, lines)
 

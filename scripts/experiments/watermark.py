@@ -11,8 +11,9 @@ from scipy.stats import mannwhitneyu
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
 from experiments.cloning import SEEDS, by_arm
 from rollhouse.envs.rearrange import load_tasks
-from rollhouse.envs.rearrange.evolving.checker import reworded
+from rollhouse.envs.rearrange.evolving.elimination import fault_in_words
 from rollhouse.envs.rearrange.evolving.rewriters import model_rewriter
+from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.llm_bridges.backends import open_backend
 from rollhouse.llm_bridges.dissection import token_log_probs
 from rollhouse.llm_bridges.encoders import sentence_encoder
@@ -36,6 +37,7 @@ RATE = "share (success), %"
 def run(options: Options) -> dict[str, Any]:
     measures = {
         "detection": lambda _: by_arm([_seed(options.seed + n) for n in range(SEEDS)]),
+        "valid": lambda _: by_arm([_validity(options.seed + n) for n in range(SEEDS)]),
         "false": _false_positives,
     }
     rows = gathered(options, measures)
@@ -44,52 +46,45 @@ def run(options: Options) -> dict[str, Any]:
     def areas(case: str, detector: str) -> list[float]:
         return [seed[detector] for seed in found[case]]
 
-    parts = [
-        claim(
-            f"z on 25 instructions: {label.lower()}",
-            "AUC",
-            areas(f"{edit} 25", "z"),
-            None,
-            {"log-probability": areas(f"{edit} 25", "log_prob")},
-        )
-        for edit, label in EDITS.items()
-    ]
-    parts.append(
-        claim("WinMax on a block of a tenth", "AUC", areas("block", "window"), None, {"z": areas("block", "z")})
-    )
-    for name, count in alarms.items():
-        outcomes = [1.0] * count + [0.0] * (KEYS - count)
-        parts.append(
-            claim(
-                f"False positives on templates at a rate of 0.01: {name}",
-                "share of keys",
-                outcomes,
-                NOMINAL,
-                None,
-                False,
-            )
-        )
-    parts += [claim(f"Goal still right, {name}", RATE, found[f"valid {name}"]) for name in ("marked", "unmarked")]
+    parts = []
+    for size in (SIZES[-1], SIZES[0]):
+        for edit, label in EDITS.items():
+            z, rival = (areas(f"{edit} {size}", name) for name in ("z", "log_prob"))
+            parts.append(claim(f"z on pools of {size}: {label.lower()}", "AUC", z, None, {"log-probability": rival}))
+    parts.append(claim("WinMax on a block", "AUC", areas("block", "window"), None, {"z": areas("block", "z")}))
+    outcomes = [int(key < alarms["the verdict"]) for key in range(KEYS)]
+    parts.append(claim("False positives on templates", "share of keys", outcomes, NOMINAL, None, False))
+    parts += [claim(f"Rewordings that pass the checks, {name}", RATE, own) for name, own in rows["valid"].items()]
     return result_of(parts, rows)
 
 
+def _rewritten(texts: Sequence[str], seed: int, watermark: Watermark | None = None) -> Sequence[str]:
+    with open_backend(WRITER, temperature=1.0, top_p=0.9, seed=seed, watermark=watermark) as backend:
+        return model_rewriter(backend)(texts)
+
+
+def _halves(seed: int, draw: Random) -> dict[str, list[tuple[Task, str]]]:
+    """Each task with its rewording, which is empty where the reply was cut."""
+    tasks, halves = draw.sample(load_tasks("train", 2 * TEXTS, seed), 2 * TEXTS), {}
+    for name, own, mark in (("marked", tasks[:TEXTS], _mark(seed)), ("unmarked", tasks[TEXTS:], None)):
+        halves[name] = list(zip(own, _rewritten([task.instruction for task in own], seed, mark), strict=True))
+    return halves
+
+
+def _mark(seed: int) -> Watermark:
+    return Watermark(f"experiment {seed}")
+
+
+def _validity(seed: int) -> dict[str, float]:
+    return {
+        name: fmean(fault_in_words(task, text, task.instruction) is None for task, text in own)
+        for name, own in _halves(seed, Random(seed)).items()
+    }
+
+
 def _seed(seed: int) -> dict[str, Any]:
-    mark, draw, tokenizer = Watermark(f"experiment {seed}"), Random(seed), load_tokenizer(WRITER)
-    tasks = draw.sample(load_tasks("train", 2 * TEXTS, seed), 2 * TEXTS)
-    halves = {"marked": tasks[:TEXTS], "unmarked": tasks[TEXTS:]}
-
-    def rewrite(texts: Sequence[str], watermark: Watermark | None = None) -> list[str]:
-        with open_backend(WRITER, temperature=1.0, top_p=0.9, seed=seed, watermark=watermark) as backend:
-            return [new or old for new, old in zip(model_rewriter(backend)(texts), texts, strict=True)]
-
-    written = {
-        name: rewrite([t.instruction for t in own], mark if name == "marked" else None) for name, own in halves.items()
-    }
-    row: dict[str, Any] = {
-        f"valid {name}": fmean(reworded(task, text) is not None for task, text in zip(halves[name], texts, strict=True))
-        for name, texts in written.items()
-    }
-    marked, unmarked = written.values()
+    mark, draw, tokenizer, row = _mark(seed), Random(seed), load_tokenizer(WRITER), {}
+    marked, unmarked = ([text or task.instruction for task, text in own] for own in _halves(seed, draw).values())
     vocabulary = [word for text in unmarked for word in text.split()]
 
     def replaced(texts: Sequence[str], share: float) -> list[str]:
@@ -98,7 +93,7 @@ def _seed(seed: int) -> dict[str, Any]:
     cases = {
         "clean": (marked, unmarked),
         "replaced": (replaced(marked, REPLACED), replaced(unmarked, REPLACED)),
-        "paraphrased": (rewrite(marked), unmarked),
+        "paraphrased": ([new or old for new, old in zip(_rewritten(marked, seed), marked, strict=True)], unmarked),
     }
     texts = [*dict.fromkeys(text for case in cases.values() for side in case for text in side)]
     fluency, after = _mean_log_probs([texts, replaced(texts, PERTURBED)])

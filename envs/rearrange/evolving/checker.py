@@ -106,6 +106,8 @@ def _bind(
 ) -> tuple[list[Errand], str] | None:
     """Gives each thing of a sentence its places. Returns the moves that still lack an end, and the last end."""
     waiting, end, announced, source = list(waiting), "", False, ""
+    # "Put the pear on the sofa. It is in the sink": only a sentence without things speaks of an earlier one's.
+    earlier = 0 if all(mention.is_place for mention in mentions) else len(done)
     for index, mention in enumerate(mentions):
         name, is_place, before, described = mention
         if not is_place:
@@ -116,9 +118,8 @@ def _bind(
             continue
         following = next((other.name for other in mentions[index:] if not other.is_place), "")
         arriving = _ARRIVING.search(before) and not _WALKING.search(before)
-        alone = all(other.is_place for other in mentions)  # "Put the pear on the sofa. It is in the sink."
-        latest = waiting or [errand for errand in done[-1:] if alone and errand.kind == "move"]
-        if not arriving and latest and (latest[-1].thing, name) in task.objects:
+        latest = waiting or [errand for errand in done[earlier:] if errand.kind == "move" and not following]
+        if not arriving and latest and not latest[-1].every and (latest[-1].thing, name) in task.objects:
             (waiting or done)[-1] = latest[-1]._replace(source=name)
         elif not arriving and all(errand.source for errand in waiting) and (following, name) in task.objects:
             source = name
