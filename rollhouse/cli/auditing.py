@@ -71,7 +71,9 @@ def audit(
     pool, tests = load_tasks(train, limit, seed), load_tasks(test)
     outcomes = _outcomes(episodes, tests) if episodes else []
     sets = [pool, tests, *([load_tasks(reference, limit, seed)] if reference else [])]
-    kept, report, similarities = set(range(len(pool))), {}, {}
+    kept = set(range(len(pool)))
+    report: dict[str, Any] = {}
+    similarities: dict[str, Tensor] = {}
     for view in dict.fromkeys(views):
         vectors = task_vectors(sets, view, {"text": text_model, "image": image_model}.get(view), visible=True)
         similarities[view], indices = nearest(vectors[1], vectors[0])

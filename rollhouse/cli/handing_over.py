@@ -1,7 +1,7 @@
 """`rollhouse fit scod`."""
 
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -41,7 +41,7 @@ def scod(
         seed: Seeds the episodes and the estimator.
         device: A torch device; by default, CUDA where there is one.
     """
-    arguments = locals() | {"env_kwargs": json_object(env_kwargs, "--env-kwargs")}
+    arguments: dict[str, Any] = locals() | {"env_kwargs": json_object(env_kwargs, "--env-kwargs")}
     from rollhouse.agents.handover.fitting import fit_hand_over
     from rollhouse.agents.handover.stored import CURVE
 

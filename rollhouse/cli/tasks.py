@@ -209,7 +209,7 @@ def _print_outcomes(outcomes: dict[str, Counter[str]]) -> None:
 
 
 def main(argv: list[str]) -> None:
-    commands = {"evolve": evolve, "audit": audit, "mark": mark, "detect": detect}
+    commands: dict[str, Any] = {"evolve": evolve, "audit": audit, "mark": mark, "detect": detect}
     tyro.extras.subcommand_cli_from_dict(
         commands, args=argv, prog="rollhouse tasks", config=(tyro.conf.FlagCreatePairsOff,)
     )

@@ -74,7 +74,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     return row | {"reward": _reward(GoalAdapter.load(adapter), tests, seed)}
 
 
-def _reward(adapter: GoalAdapter, tests: dict[str, str], seed: int) -> float:
+def _reward(adapter: GoalAdapter, tests: dict[str, Any], seed: int) -> float:
     """A network says whether an object on a receptacle meets the goal. Half of the wrong ones are nearly right."""
 
     def placed(tasks: list[Any]) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Evolved tasks against as many template tasks; the checker; a real model as the rewriter; the shipped policies."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -43,11 +42,11 @@ def run(options: Options) -> dict[str, Any]:
     if checker := rows.get("checker"):
         for name, (count, of) in checker.items():
             parts.append(claim(f"The checker {name}", "share (success), %", [1] * count + [0] * (of - count)))
-    for name in SHIPPED.keys() & rows.keys():
+    for name in filter(rows.__contains__, SHIPPED):
         for stage, scores in rows[name].items():
             new, old = (_outcomes(scores[kind]) for kind in ("evolved", "standard"))
             parts.append(claim(f"`rearrange-{name}-evolved`, {stage} total", SUCCESS, new, None, {"standard": old}))
-    return result_of(sorted(parts, key=lambda part: (part["name"].startswith("`") and part["name"]) or ""), rows)
+    return result_of(parts, rows)
 
 
 def _clones(options: Options) -> dict[str, Any]:
@@ -75,13 +74,13 @@ def _checker(options: Options) -> dict[str, Any]:
     for task in tasks:
         if errands := errands_of(task):
             first = errands[0]
-            changes = (
+            changes: list[dict[str, Any]] = (
                 [{"thing": draw.choice(TRAIN_CATEGORIES)}, {"place": draw.choice(SURFACES)}] if first.thing else []
             )
             changes += [{"place": first.source, "source": first.place}] if first.source else []
             changes += [{"every": not first.every}] if first.kind == "move" else []
             changes += [{"kind": "close" if first.kind == "open" else "open"}] if not first.thing else []
-            versions = [[first._replace(**change), *errands[1:]] for change in changes] + [[*errands[1:]]]  # type: ignore[arg-type]
+            versions = [[first._replace(**change), *errands[1:]] for change in changes] + [[*errands[1:]]]
             goals = [with_errands(task, version).goal for version in versions if version]
             wrong += [replace(task, goal=goal) for goal in goals if not same_goal(goal, task.goal)]
     return {
@@ -125,7 +124,7 @@ def _outcomes(solved: Mapping[str, int]) -> list[int]:
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
-    rows, made = json.loads(json.dumps(result["rows"])), {"claims": claims_table(result)}
+    rows, made = result["rows"], {"claims": claims_table(result)}
     if clones := rows.get("clones"):
         lines = [
             [f"`{split}`", *(shown(estimate([seed[split] for seed in clones[arm]]), SUCCESS) for arm in ARMS)]

@@ -1,6 +1,7 @@
 """distilgpt2 tuned on a house's log: fully, by LoRA, and on a log whose facts change in every line."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from random import Random
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -38,9 +39,7 @@ TERSE, POLITE = "note: {} kept at {}.", "Our dear {} loves the {}."
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(
-        options, {arm: lambda _, arm=arm: by_arm([_tuned(arm, options.seed + n) for n in range(SEEDS)]) for arm in ARMS}
-    )  # type: ignore[misc]
+    rows = gathered(options, {arm: partial(_seeds, arm) for arm in ARMS})
     last = {arm: {name: [curve[-1] for curve in curves] for name, curves in row.items()} for arm, row in rows.items()}
     halfway = {factor: [_halfway(curve) for curve in rows["full"][factor]] for factor in FACTORS}
     parts = [
@@ -71,6 +70,10 @@ def run(options: Options) -> dict[str, Any]:
         )
     )
     return result_of(parts, rows)
+
+
+def _seeds(arm: str, options: Options) -> dict[str, Any]:
+    return by_arm([_tuned(arm, options.seed + n) for n in range(SEEDS)])
 
 
 def _tuned(arm: str, seed: int) -> dict[str, list[float]]:

@@ -35,7 +35,8 @@ def command(draw: Random, depths: tuple[int, int]) -> Command:
         )
         if depth:
             inner, place = (depth - 1, ROLES.index("landmark")), draw.choice(PLACES)
-            phrase(*draw.choice([("that", "is", place, inner), ("that", inner, "is", place)]))
+            clauses: list[list[str | tuple[int, int]]] = [["that", "is", place, inner], ["that", inner, "is", place]]
+            phrase(*draw.choice(clauses))
             made.brackets.add((start, len(made.words)))
         made.roles.append((start, len(made.words), role))
 

@@ -83,7 +83,8 @@ class _Flat(nn.Module):
 
 
 def _seed(seed: int) -> dict[str, float]:
-    draw, row = Random(seed), {}
+    draw = Random(seed)
+    row: dict[str, float] = {}
     tests = [command(draw, draw.choice(UNSEEN)) for _ in range(TESTS)]
     for name in ("tree", "flat"):
         began, draw = time.process_time(), Random(seed + 1000)
@@ -97,7 +98,7 @@ def _seed(seed: int) -> dict[str, float]:
             if update == PRETRAINING and name == "tree":
                 row |= _bracket_scores(encoder, tests, Random(seed))
             if update < PRETRAINING:
-                loss = sum(encoder.losses(_ids(batch), key)[:2])
+                loss = torch.add(*encoder.losses(_ids(batch), key)[:2])
             else:
                 loss = functional.cross_entropy(*_classified(encoder, head, batch))
             optimizer.minimize(loss, RATE * annealed(update, PRETRAINING + TUNING))

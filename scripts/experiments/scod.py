@@ -11,7 +11,7 @@ import torch
 
 import rollhouse
 from experiments.claims import Options, claim, claims_table, estimate, markdown, result_of, shown
-from experiments.cloning import SEEDS, SUCCESS, by_arm, clone, task_file
+from experiments.cloning import SUCCESS, by_arm, clone, task_file
 from rollhouse.agents.evaluation import prepare
 from rollhouse.agents.handover.policy import Diary, HandOver, Rule, Tally, above, at_random, open_fallback
 from rollhouse.agents.handover.rule import Rejector, Terms, risk_coverage_area
@@ -26,6 +26,7 @@ from rollhouse.runs.plots import Panel, draw
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+SEEDS = 6
 FALLBACK, BUDGET, EACH, ROLLOUTS = "expert:search", 0.2, 400, 40
 UNFAMILIAR = ("referring_expressions", "context", "irrelevant_text", "multiple_rearrangements")
 BUDGETS = (0.0, 0.1, BUDGET, 0.3, 0.45, 0.6, 0.8, 1.0)
@@ -44,7 +45,8 @@ def run(options: Options) -> dict[str, Any]:
     rivals = {SCORES[name].lower(): rows[name] for name in ("confidence", "ratio")}
     rate, helped = zip(*(curve[BUDGETS.index(BUDGET)] for curve in rows["rule"]), strict=True)
     by_chance = [
-        float(np.interp(own, *zip(*curve, strict=True))) for own, curve in zip(rate, rows["random"], strict=True)
+        float(np.interp(own, [point[0] for point in curve], [point[1] for point in curve]))
+        for own, curve in zip(rate, rows["random"], strict=True)
     ]
     parts = [
         claim("The loss-based plug-in", "area under risk and coverage", rows["loss"], None, rivals, False),
