@@ -91,8 +91,8 @@ def audit(
     if json:
         print(dumps({"train": len(pool), "test": len(tests), "views": report} | ({"kept": len(kept)} if out else {})))
         return
-    for view, found in report.items():
-        _print_view(view, found)
+    for name, found in report.items():
+        _print_view(name, found)
     print(
         printable(f"kept {len(kept):,} of {len(pool):,} tasks in {out}" if out else f"of {len(pool):,} training tasks")
     )
