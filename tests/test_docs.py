@@ -1,12 +1,11 @@
 """The docs' Python examples run, and their links lead somewhere."""
 
 import re
-import subprocess
-import sys
 from urllib.parse import unquote, urlsplit
 
 import checkout
 import pytest
+from forked import run_script
 from markdown_it import MarkdownIt
 
 PAGES = [checkout.ROOT / "README.md", *sorted((checkout.ROOT / "docs").rglob("*.md"))]
@@ -53,8 +52,14 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     script = tmp_path / "examples_from_page.py"
     script.write_text(examples(page.read_text()))
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, f"line numbers are those of {page_name(page)}:\n{result.stderr[-4000:]}"
+    status, printed = run_script(script)
+    assert status == 0, f"line numbers are those of {page_name(page)}:\n{printed[-4000:]}"
+
+
+def test_an_example_that_raises_fails(tmp_path):
+    (tmp_path / "bad.py").write_text("1 / 0")
+    status, printed = run_script(tmp_path / "bad.py")
+    assert status == 1 and "ZeroDivisionError" in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)
