@@ -10,14 +10,11 @@ from rollhouse.agents.registry import DEFAULT_PRESET, PRETRAINED, agent_class, l
 from rollhouse.engine import distributed
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.config import Config, merge_env_kwargs, parse_table
-from rollhouse.runs.directory import Run, find_runs
+from rollhouse.runs.directory import Run, only_run
 
 
 def one_run(source: str | os.PathLike[str]) -> Run:
-    runs = find_runs(locate(source))
-    if len(runs) > 1:
-        raise InputError(f"{os.fspath(source)} holds {len(runs)} seeds; name one, such as {runs[0].path}")
-    return runs[0]
+    return only_run(locate(source), source)
 
 
 def stored_config(run: Run) -> tuple[str, Config]:

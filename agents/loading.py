@@ -1,6 +1,7 @@
 """`load`: a trained policy for use in anyone's loop, on Gymnasium's and PettingZoo's own values."""
 
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +25,7 @@ from rollhouse.engine.team import Team
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.checkpoints import Checkpoint
-from rollhouse.runs.directory import Run
+from rollhouse.runs.directory import CONFIG, Run
 
 __all__ = ["LoadedPolicy", "load", "locate"]
 
@@ -43,6 +44,14 @@ def read_checkpoint(run: Run, which: str = "latest") -> Checkpoint:
     if which == "raw" and run.settings.get("ema"):
         raise InputError(f"{run.path} has kept only the average of its weights, and not the raw ones")
     return checkpoint
+
+
+def copy_policy(source: Run, target: Run) -> None:
+    """A new run that holds the config and the latest policy of `source`, and nothing to resume from."""
+    checkpoint = read_checkpoint(source)
+    target.path.mkdir(parents=True)
+    shutil.copy(source.path / CONFIG, target.path)
+    target.checkpoints.write("best", replace(checkpoint, states=[]))
 
 
 def load_weights(policy: Policy, checkpoint: Checkpoint, source: str | os.PathLike[str]) -> None:

@@ -2,9 +2,8 @@
 
 import math
 import os
-import shutil
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +18,7 @@ from rollhouse.agents.handover.rule import Rejector, Terms
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.stored import PathLike, read_bytes, read_object, require_new, write_object
-from rollhouse.runs.directory import CONFIG, Run
+from rollhouse.runs.directory import Run
 from rollhouse.runs.plots import Panel, picture
 
 ABOUT, WEIGHTS, POLICY, CURVE = "handover.json", "weights.safetensors", "policy", "curve.png"
@@ -58,10 +57,8 @@ class Calibration:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as staging:
-                copy = Run((folder := Path(staging, "new")) / POLICY)
-                copy.path.mkdir(parents=True)
-                shutil.copy(run.path / CONFIG, copy.path)
-                copy.checkpoints.write("best", replace(loading.read_checkpoint(run), states=[]))
+                folder = Path(staging, "new")
+                loading.copy_policy(run, Run(folder / POLICY))
                 (folder / WEIGHTS).write_bytes(
                     save({k: v.cpu().clone() for k, v in self.rejector.state_dict().items()})
                 )

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from abc import abstractmethod
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from torch import Tensor
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.envs.wrappers.terms import split_terms
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.goals import GoalAdapter, corrupted
 from rollhouse.llm_bridges.table import decode_rows
@@ -74,8 +74,8 @@ class GoalVector(_Embedding):
 
     def __init__(self, env: BatchedEnv, adapter: GoalAdapter | str | os.PathLike[str], **terms: float | str) -> None:
         if isinstance(adapter, str):
-            adapter, *options = re.split(r",(?=\w+=)", adapter)
-            terms = dict(option.split("=", 1) for option in options) | terms
+            adapter, written = split_terms(adapter)
+            terms = {**written, **terms}
         self.adapter = own = (adapter if isinstance(adapter, GoalAdapter) else GoalAdapter.load(adapter)).to(env.device)
         self.noise, self.collapse = _terms(terms, own.noise)
         if not (given := [key for key in (own.text_key, own.picture_key) if key in _entries(env)]):

@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import re
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, tree_map
+from rollhouse.envs.wrappers.terms import split_terms
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.captions import CAPTION, CAPTION_BYTES, caption_reader
 from rollhouse.llm_bridges.preferences import RewardModel
@@ -43,8 +43,8 @@ class MotifReward(Wrapper):
     def __init__(self, env: BatchedEnv, reward: RewardModel | str | os.PathLike[str], **terms: float | str) -> None:
         super().__init__(env)
         if isinstance(reward, str):
-            reward, *options = re.split(r",(?=\w+=)", reward)
-            terms = dict(option.split("=", 1) for option in options) | terms
+            reward, written = split_terms(reward)
+            terms = {**written, **terms}
         self.terms = _checked(terms)
         self.model = copy.deepcopy(reward) if isinstance(reward, RewardModel) else RewardModel.load(reward)
         self.model.network.to(env.device)

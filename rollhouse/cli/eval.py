@@ -14,7 +14,7 @@ import tyro
 
 from rollhouse.cli.arguments import json_object
 from rollhouse.errors import InputError
-from rollhouse.terminal import printable
+from rollhouse.terminal import table_text
 
 EPISODES_FORMAT_VERSION = 1
 
@@ -119,11 +119,9 @@ def _write_episodes(path: Path, episodes: list[dict[str, Any]]) -> None:
 def _table(summary: dict[str, Any]) -> str:
     splits = summary.get("splits", {})
     groups = [*splits.items(), ("all", summary)] if len(splits) != 1 else list(splits.items())
-    rows = [{"split": printable(name)} | _cells(part) for name, part in groups]
+    rows = [{"split": name} | _cells(part) for name, part in groups]
     columns = [name for name in rows[0] if splits or name != "split"]
-    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in columns}
-    lines = [dict(zip(columns, columns, strict=True)), *rows]
-    table = "\n".join("  ".join(line[name].ljust(widths[name]) for name in columns).rstrip() for line in lines)
+    table = table_text(columns, [[row[name] for name in columns] for row in rows])
     return table + (f"\n\nhanded over: {summary['hand_over_rate']:.1%} of steps" if "hand_over_rate" in summary else "")
 
 

@@ -97,3 +97,11 @@ def find_runs(path: str | os.PathLike[str]) -> list[Run]:
     if not configs:
         raise InputError(f"{path} is not a run: " + (f"it has no {CONFIG}" if path.exists() else "it does not exist"))
     return [Run(config.parent) for config in configs]
+
+
+def only_run(path: str | os.PathLike[str], shown_as: str | os.PathLike[str] | None = None) -> Run:
+    """The run at `path`, which must not hold several seeds."""
+    runs = find_runs(path)
+    if len(runs) > 1:
+        raise InputError(f"{os.fspath(shown_as or path)} holds {len(runs)} seeds; name one, such as {runs[0].path}")
+    return runs[0]

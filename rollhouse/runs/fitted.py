@@ -11,17 +11,14 @@ from torch import nn
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import section
 from rollhouse.errors import InputError
-from rollhouse.runs.directory import Run, find_runs
+from rollhouse.runs.directory import only_run
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def load_fitted(path: str | os.PathLike[str], name: str, build: Callable[[dict[str, Any], EnvSpec], Model]) -> Model:
     """The frozen model of a run of `rollhouse fit name`. `build` makes it from the run's settings and spaces."""
-    run: Run
-    run, *others = find_runs(Path(path).expanduser())
-    if others:
-        raise InputError(f"{os.fspath(path)} holds {len(others) + 1} seeds; name one, such as {run.path}")
+    run = only_run(Path(path).expanduser(), path)
     if (found := run.settings["agent"]) != name:
         raise InputError(f"{os.fspath(path)} is a run of {found}, and should be one of `rollhouse fit {name}`")
     if (checkpoint := run.checkpoints.read("step") or run.checkpoints.read("best")) is None:

@@ -4,19 +4,19 @@ import random
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, shown
+from experiments.claims import Options, Recipe, claim, claims_table, estimate, gathered, markdown, result_of, shown
 from rollhouse.agents.configuring import configure
 from rollhouse.agents.motif import steps
 from rollhouse.agents.scripted import RandomPolicy
 from rollhouse.engine.evaluator import run_episodes
 from rollhouse.envs.corridor import GARDEN, LURE, VAULT
-from rollhouse.errors import unknown_name
 from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences, RewardModel, agreement
 from rollhouse.runs.directory import Run
 
@@ -37,28 +37,18 @@ PLAYERS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "intrinsic": ("Intrinsic only", {"task_weight": 0}),
     "both": ("Both", {}),
 }
-SHORT_ROWS = ("corridor", "nethack-reward", "nethack-speed")
-LONG_ROWS = tuple(f"nethack-{player}-{seed}" for seed in range(3) for player in PLAYERS)
 ONE_CORE, TIMED_STEPS = {"workers": 0}, 102_400
 NETHACK_SETTINGS: dict[str, Any] = {"env_kwargs": ONE_CORE, "device": "cpu"}
 SUCCESS = "success, %"
 
 
 def run(options: Options) -> dict[str, Any]:
-    known = (*SHORT_ROWS, *LONG_ROWS)
-    for name in set(options.only) - set(known):
-        raise unknown_name("row", name, known)
+    short = {"corridor": _corridor, "nethack-reward": _nethack_reward, "nethack-speed": _nethack_speed}
+    long = {f"nethack-{player}-{n}": partial(_nethack_score, player, n) for n in range(3) for player in PLAYERS}
     if not options.only and not options.train:
         print("NetHack's scores keep their committed figures; --train measures them", file=sys.stderr)
-    rows = dict(options.stored.get("rows", {}))
-    for name in options.only or (known if options.train else SHORT_ROWS):
-        if name in SHORT_ROWS:
-            rows[name] = dict(zip(SHORT_ROWS, (_corridor, _nethack_reward, _nethack_speed), strict=True))[name](options)
-        else:
-            _, player, seed = name.split("-")
-            rows[name] = _nethack_score(options, player, options.seed + int(seed))
-    parts = _claims(rows)
-    return parts[0] | {"parts": parts[1:], "rows": {name: rows[name] for name in known if name in rows}}
+    rows = gathered(options, {**short, **long}, long=[*long])
+    return result_of(_claims(rows), rows)
 
 
 def _corridor(options: Options) -> dict[str, Any]:
@@ -135,8 +125,8 @@ def _nethack_speed(options: Options) -> dict[str, Any]:
     return {"speeds": [end["step"] / end["seconds"] for end in ends]}
 
 
-def _nethack_score(options: Options, player: str, seed: int) -> dict[str, Any]:
-    settings, trained = PLAYERS[player][1], None
+def _nethack_score(player: str, repeat: int, options: Options) -> dict[str, Any]:
+    settings, seed, trained = PLAYERS[player][1], options.seed + repeat, None
     if settings is not None:
         recipe = Recipe("motif", "cpu", NETHACK_SETTINGS | settings | {"reward": _nethack_files(options)[2]})
         trained = Run(recipe.train(NETHACK, options.runs / f"nethack-{player}-{seed}", seed))

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from experiments.claims import Options, claim, claims_table, markdown
+from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
 from rollhouse.agents.motif.truth import simulator_pairs
-from rollhouse.errors import unknown_name
 from rollhouse.llm_bridges.judges import Audit, GoldPair, audit_judge, audit_scorer, open_judge
 from rollhouse.llm_bridges.judges.audit import TRAITS, VARIANTS, variants
 from rollhouse.llm_bridges.judges.traits import sigmoid
 from rollhouse.llm_bridges.preferences import Preference, Preferences, fit_reward
 
-MODEL, ROWS = "google/flan-t5-base", ("planted", "flan-t5-base")
+MODEL = "google/flan-t5-base"
 SEEDS, AUDITED, TRAINED_ON, LABELS = 10, 25, 100, 3000
 # The log-odds that an annotator gives each of TRAITS.
 ANNOTATORS = {"unbiased": np.array([2.0, 0, 0, 0]), "planted": np.array([2.0, 0, 3.0, 0])}
@@ -24,20 +23,20 @@ SUCCESS = "success, %"
 
 
 def run(options: Options) -> dict[str, Any]:
-    for name in set(options.only) - set(ROWS):
-        raise unknown_name("row", name, ROWS)
-    rows = dict(options.stored.get("rows", {}))
-    for name in options.only or ROWS:
-        if name == "planted":
-            audits = [_planted(seed) for seed in range(options.seed, options.seed + SEEDS)]
-            rows[name] = {scorer: [_summary(own[scorer]) for own in audits] for scorer in audits[0]}
-        else:
-            with open_judge(MODEL) as judge:
-                judge.backend.show_progress = True
-                found = audit_judge(judge, _episodes(AUDITED, options.seed), options.seed)
-            rows[name] = asdict(found) | {"findings": found.findings}
-    parts = _claims(rows)
-    return parts[0] | {"parts": parts[1:], "rows": {name: rows[name] for name in ROWS if name in rows}}
+    rows = gathered(options, {"planted": _scripted, "flan-t5-base": _real})
+    return result_of(_claims(rows), rows)
+
+
+def _scripted(options: Options) -> dict[str, Any]:
+    audits = [_planted(seed) for seed in range(options.seed, options.seed + SEEDS)]
+    return {scorer: [_summary(own[scorer]) for own in audits] for scorer in audits[0]}
+
+
+def _real(options: Options) -> dict[str, Any]:
+    with open_judge(MODEL) as judge:
+        judge.backend.show_progress = True
+        found = audit_judge(judge, _episodes(AUDITED, options.seed), options.seed)
+    return asdict(found) | {"findings": found.findings}
 
 
 def _episodes(count: int, seed: int) -> list[GoldPair]:
