@@ -19,6 +19,7 @@ from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.registry import make
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.envs.wrappers import wrap as apply_wrappers
+from rollhouse.envs.wrappers.attacks import aim_attacks
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.ids import NATIVE_ENVS
 from rollhouse.runs.config import merge_env_kwargs
@@ -130,6 +131,7 @@ def prepare(
             )
             loaded.spec.require_fit(EnvSpec.of(batch), f"the policy of {name} doesn't fit {env}")
             policy = loaded.network
+        aim_attacks(batch, policy)
         tally = Tally(policy) if isinstance(policy, HandOver) else None
         yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {}, tally)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_starts import Holder, StartsConfig, StartsFitter
+from rollhouse.agents.fit_examples import Holder
+from rollhouse.agents.fit_starts import StartsConfig, StartsFitter
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
@@ -26,7 +27,7 @@ class C3Config(StartsConfig):
     language_model: str = setting(SENTENCE_MODEL, "The frozen sentence encoder.")
     goal_size: int = setting(64, "The size of the shared space.", low=2)
     temperature: float = setting(0.07, "Of the contrastive loss.", low=1e-3)
-    noise: float = setting(0.1, "The deviation that the wrapper adds to each coordinate in training.", low=0)
+    noise: float = setting(0.015, "The deviation that the wrapper adds to each coordinate in training.", low=0)
 
 
 class FitC3(StartsFitter):

@@ -14,6 +14,7 @@ from rollhouse.llm_bridges.encoders import PretrainedImageEncoder, PretrainedTex
 from rollhouse.llm_bridges.pretrained import choose_dtype
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.compact import CompactPolicy
+from rollhouse.nn.graph import GraphPolicy
 from rollhouse.nn.optim import FlatAdam
 from rollhouse.nn.recat.encoder import TREE_FIELDS, TreeEncoder, TreeSettings
 from rollhouse.nn.soap import OPTIMIZERS
@@ -39,7 +40,7 @@ class NetworkConfig(TreeSettings, Config):
     max_grad_norm: float = setting(0.5, "Clip the gradient to this norm; 0 for no limit.", low=0)
     weight_decay: float = setting(0.0, "Decoupled weight decay.", low=0)
 
-    policy: str = setting("compact", "The network: compact, transformer, llarp, or, for LangRearrange, tied.")
+    policy: str = setting("compact", "The network: compact, transformer, graph, llarp, or LangRearrange's tied.")
     hidden_sizes: tuple[int, ...] = setting((64, 64), "The widths of the hidden layers, or of the blocks.", low=1)
     activation: str = setting("tanh", "compact, transformer: tanh, relu or silu.")
     recurrent: bool = setting(False, "compact: add a GRU, and show the policy its own last action.")
@@ -70,8 +71,10 @@ class NetworkConfig(TreeSettings, Config):
             raise unknown_name("policy", self.policy, POLICIES)
         if self.policy in ("llarp", "tied") and not self.language_model:
             raise InputError(f"the {self.policy} policy needs a language_model, by name or folder")
-        if self.policy == "transformer" and self.language_model:
-            raise InputError("the transformer policy takes no language_model; the llarp policy does")
+        if self.policy in ("transformer", "graph") and self.language_model:
+            raise InputError(f"the {self.policy} policy takes no language_model; the llarp policy does")
+        if self.policy == "graph" and (self.recurrent or self.vision):
+            raise InputError("the graph policy is not recurrent, and takes no frozen vision")
         if self.policy != "llarp" and (self.language_layers or self.language_from_scratch or self.lora_rank):
             raise InputError("language_layers, language_from_scratch and lora_rank are for the llarp policy")
         if self.text_encoder == "recat" and (self.policy != "compact" or self.language_model):
@@ -124,6 +127,10 @@ def _transformer(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
     return TransformerPolicy(spec, *shape, config.normalize_observations, _vision(config))
 
 
+def _graph(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+    return GraphPolicy(spec, config.hidden_sizes, config.activation, config.normalize_observations)
+
+
 def _llarp(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
     from rollhouse.agents.llarp.policy import LanguageModelPolicy
     from rollhouse.llm_bridges.causal import CausalBackbone
@@ -160,6 +167,7 @@ def _tied(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
 POLICIES: dict[str, Callable[[NetworkConfig, EnvSpec], ActorCritic]] = {
     "compact": _compact,
     "transformer": _transformer,
+    "graph": _graph,
     "llarp": _llarp,
     "tied": _tied,
 }

@@ -24,6 +24,7 @@ from rollhouse.runs.config import Config, setting
 class OffPolicyConfig(Config):
     replay_size: int = setting(1_000_000, "Transitions kept for learning, over all envs.", low=1)
     replay_gigabytes: float = setting(2.0, "The most memory that they may take in each process.", low=1e-6)
+    replay_codec: str = setting("", "Keep the replay's images packed, on the host: zstd, png or fsar:DIR.")
     warmup_steps: int = setting(10_000, "Env steps collected before learning begins.", low=0)
     updates: int = setting(16, "Gradient steps after each rollout.", low=0)
     minibatch_size: int = setting(256, "Samples from the replay in a gradient step, over all processes.", low=1)
@@ -44,7 +45,8 @@ class OffPolicyAgent(Agent):
     def __init__(self, config: OffPolicyConfig, policy: Any, env: BatchedEnv, window: int) -> None:
         super().__init__(config, policy, env)
         capacity = math.ceil(config.replay_size / config.num_envs)
-        self.window, self.replay = window, ReplayBuffer(capacity, env.device, config.replay_gigabytes * 1e9)
+        self.replay = ReplayBuffer(capacity, env.device, config.replay_gigabytes * 1e9, config.replay_codec)
+        self.window = window
         self.minibatch_size = math.ceil(config.minibatch_size / distributed.world_size())
         self.stride = config.num_envs * config.rollout_steps * env.action_repeat
         self._require_room()

@@ -30,6 +30,14 @@ class FitConfig(OffPolicyConfig):
     dataset: str = setting("", "A Minari dataset to learn from, in place of play.")
 
 
+def player_of(run: str, env: BatchedEnv) -> Policy:
+    if run in ("", EXPERT):
+        return ExpertPolicy(env, None) if run else RandomPolicy(env)
+    loaded = load(run, device=env.device)
+    loaded.spec.require_fit(EnvSpec.of(env), f"the policy of {run} doesn't fit the env")
+    return loaded.network
+
+
 class Onlooker(Policy):
     """A subclass holds the world model as `model`. It acts as a player that is no part of its weights."""
 
@@ -44,13 +52,7 @@ class Onlooker(Policy):
         return actions
 
     def follow(self, run: str, env: BatchedEnv) -> None:
-        player: Policy = RandomPolicy(env)
-        if run == EXPERT:
-            player = ExpertPolicy(env, None)
-        elif run:
-            loaded = load(run, device=env.device)
-            loaded.spec.require_fit(EnvSpec.of(env), f"the policy of {run} doesn't fit the env")
-            player = loaded.network
+        player = player_of(run, env)
         vars(self)["_player"], self.capturable = player, player.capturable
 
     @property
@@ -88,7 +90,7 @@ class Fitter(OffPolicyAgent):
             episodes, self.needs_rollouts = list(_episodes(config.dataset, policy, env)), False
             if (total := sum(len(episode["reward"]) for episode in episodes)) < window:
                 raise InputError(f"{config.dataset} has {total} steps, and a sample needs {window}")
-            self.replay = ReplayBuffer(total, env.device)
+            self.replay = ReplayBuffer(total, env.device, codec=config.replay_codec)
             self.store({name: torch.cat([e[name] for e in episodes]).unsqueeze(1) for name in episodes[0]})
 
     @abstractmethod

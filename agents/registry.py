@@ -32,6 +32,12 @@ MODELS = {
     "llcp": "rollhouse.agents.fit_llcp:FitLLCP",
     "c3": "rollhouse.agents.fit_c3:FitC3",
     "recat": "rollhouse.agents.fit_recat:FitRecat",
+    "pac-fno": "rollhouse.agents.perception.pac_fno:FitPacFNO",
+    "atop": "rollhouse.agents.perception.atop:FitAToP",
+    "lgpl": "rollhouse.agents.perception.lgpl:FitLGPL",
+    "good-at": "rollhouse.agents.perception.good_at:FitGoodAT",
+    "self-training": "rollhouse.agents.perception.self_training:SelfTraining",
+    "fsar": "rollhouse.agents.perception.fsar:FitFSAR",
 }
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"

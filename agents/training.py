@@ -27,6 +27,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.interrupts import raise_for
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.wrappers import for_evaluation
+from rollhouse.envs.wrappers.attacks import aim_attacks
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config, merge_env_kwargs
 from rollhouse.runs.directory import Run, find_runs
@@ -200,6 +201,8 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
             if isinstance(config, NetworkConfig) and config.text_init and use_init:
                 start_text_encoder(config, policy)
             distributed.share_weights(policy)
+            for batch in (env, *eval_envs):
+                aim_attacks(batch, policy)
             learner = agent(config, policy, env)
         if isinstance(learner, KeepsFiles):
             learner.prepare(run, visible)

@@ -26,6 +26,7 @@ NATIVE_ENVS = {
     "rollhouse/Reference-v0": Native("teams.reference:Reference", 25),
     "rollhouse/SpeakerListener-v0": Native("teams.speaker_listener:SpeakerListener", 25),
     "rollhouse/Skirmish-v0": Native("teams.skirmish:Skirmish", 100),
+    "rollhouse/Evacuation-v0": Native("teams.evacuation:Evacuation", 10),
     **{
         f"rollhouse/Safe{robot}{task}{level}-v0": Native(
             "safe.env:SafeNavigation", 1000, {"robot": robot.lower(), "task": task.lower(), "level": level}

@@ -19,6 +19,7 @@ NAMES = (
     *("dpnets", "hard-constraint-moe", "llcp", "space", "forgetting"),
     *("evol-instruct", "train-test-similarity", "watermark", "density-pruning"),
     *("recat", "c3", "scod", "finetuning-probe"),
+    *("pac-fno", "atop", "lgpl", "good-at", "fsar"),
 )
 FORMAT_VERSION = 1
 

@@ -29,6 +29,7 @@ class BCConfig(NetworkConfig):
     expert_share: float = setting(0.25, "The share of steps that the expert drives in the end; 1 is no DAgger.", 0, 1)
     handover_steps: int = setting(50_000, "Env steps over which the expert's share falls from 1.", low=0)
     replay_size: int = setting(65_536, "How many of the latest env steps to learn from.", low=1)
+    replay_codec: str = setting("", "Keep the replay's images packed, on the host: zstd, png or fsar:DIR.")
     updates: int = setting(32, "Gradient steps after each rollout.", low=1)
     sequence_steps: int = setting(32, "The length of the sequences that a recurrent policy learns from.", low=1)
 
@@ -46,7 +47,7 @@ class BC(ActorCriticAgent):
         self.length = config.sequence_steps if policy.recurrent else 1
         self.needs_rollouts = not config.dataset
         capacity = max(config.replay_size // config.num_envs, config.rollout_steps, 2 * self.length)
-        self.replay = ReplayBuffer(capacity, env.device)
+        self.replay = ReplayBuffer(capacity, env.device, codec=config.replay_codec)
         # In a tuple, to stay out of checkpoints: a dataset is read again on resuming.
         self._sources: tuple[ReplayBuffer, ReplayBuffer | None] = self.replay, None
         if config.dataset:

@@ -59,8 +59,12 @@ class Eyes(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, frames: Tensor) -> Tensor:
-        if frames.dtype != torch.uint8 or frames.dim() != 4 or frames.shape[-1] != 3:
-            raise InputError(f"the eyes take uint8 frames [B, H, W, 3], not {frames.dtype} {tuple(frames.shape)}")
+        if (
+            not (frames.dtype == torch.uint8 or frames.is_floating_point())
+            or frames.dim() != 4
+            or frames.shape[-1] != 3
+        ):
+            raise InputError(f"the eyes take frames [B, H, W, 3] of 0 to 255, not {frames.dtype} {tuple(frames.shape)}")
         logits = self.logits(frames)
         return torch.cat(
             [

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollhouse.envs.rearrange.auditing import task_vectors
+    from rollhouse.envs.rearrange.box_labels import export_boxes
     from rollhouse.envs.rearrange.evolving.rounds import evolve_tasks, reword_tasks
     from rollhouse.envs.rearrange.scene.habitat_export import export_habitat
     from rollhouse.envs.rearrange.tasks.files import load_tasks, save_tasks
 
-__all__ = ["evolve_tasks", "export_habitat", "load_tasks", "reword_tasks", "save_tasks", "task_vectors"]
+__all__ = ["evolve_tasks", "export_boxes", "export_habitat", "load_tasks", "reword_tasks", "save_tasks", "task_vectors"]
 
 _HOMES = {
     "evolve_tasks": "evolving.rounds",
+    "export_boxes": "box_labels",
     "export_habitat": "scene.habitat_export",
     "load_tasks": "tasks.files",
     "reword_tasks": "evolving.rounds",

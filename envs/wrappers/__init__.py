@@ -2,13 +2,19 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 from rollhouse.engine.env import BatchedEnv, Wrapper
+from rollhouse.envs.wrappers.attacks import FGSM, PGD, LinkPGD, aim_attacks
+from rollhouse.envs.wrappers.defences import AnyResolution, FilterLinks, ObjectSlots, Purify
+from rollhouse.envs.wrappers.disturbances import BadLinks, Blur, Fog, Noise, Occlusion, Resize
 from rollhouse.envs.wrappers.embedding import GoalVector, TreeText
+from rollhouse.envs.wrappers.filters import Filter
 from rollhouse.envs.wrappers.motif import MotifReward
 from rollhouse.envs.wrappers.observations import Blank, TextAsBytes
 from rollhouse.envs.wrappers.repeat import ActionRepeat
 from rollhouse.envs.wrappers.sequence import SelectTask, TaskSequence
+from rollhouse.envs.wrappers.terms import typed_arguments
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 
@@ -23,25 +29,53 @@ __all__ = [
     "TextAsBytes",
     "TreeText",
     "wrap",
+    "wrap_gymnasium",
 ]
 
 WRAPPERS: dict[str, type[Wrapper]] = {
     "action-repeat": ActionRepeat,
+    "atop": Purify,
+    "bad-links": BadLinks,
     "blank": Blank,
+    "blur": Blur,
     "c3": GoalVector,
+    "fgsm": FGSM,
+    "fog": Fog,
+    "good-at": FilterLinks,
+    "lgpl": ObjectSlots,
+    "link-pgd": LinkPGD,
     "motif": MotifReward,
+    "noise": Noise,
+    "occlusion": Occlusion,
+    "pac-fno": AnyResolution,
+    "pgd": PGD,
     "recat": TreeText,
+    "resize": Resize,
     "select-task": SelectTask,
     "task-sequence": TaskSequence,
     "text-as-bytes": TextAsBytes,
 }
 
 
-def wrap(env: BatchedEnv, specs: Sequence[str]) -> BatchedEnv:
-    """Apply each `NAME[:ARG]` or `module:Name[:ARG]`, the first innermost. ARG reaches the wrapper as a string."""
+def wrap(env: BatchedEnv, specs: Sequence[str], policy: Any = None) -> BatchedEnv:
+    """Apply each `NAME[:ARG]` or `module:Name[:ARG]`, the first innermost. ARG reaches the wrapper as a string.
+
+    Attacks are aimed at `policy`, which is what `rollhouse.load` gives.
+    """
     for spec in [specs] if isinstance(specs, str) else specs:
         env = _apply(env, spec)
+    if policy is not None:
+        aim_attacks(env, policy)
     return env
+
+
+def wrap_gymnasium(env: Any, specs: Sequence[str], policy: Any = None) -> Any:
+    """`wrap` for one Gymnasium env, or one PettingZoo parallel env. The result is an env of the same kind."""
+    from rollhouse.envs.export import to_gymnasium, to_pettingzoo
+    from rollhouse.envs.registry import make
+
+    batch = wrap(make(lambda: env, device=getattr(policy, "device", "cpu"), workers=0), specs, policy)
+    return (to_pettingzoo if batch.team else to_gymnasium)(batch, render_mode=getattr(env, "render_mode", None))
 
 
 def for_evaluation(specs: Sequence[str]) -> list[str]:
@@ -61,12 +95,14 @@ def _apply(env: BatchedEnv, spec: str) -> BatchedEnv:
             raise InputError(f"{unknown_name('wrapper', name, WRAPPERS)} (as module:Name, {error})") from None
     else:
         raise unknown_name("wrapper", name, WRAPPERS)
-    arguments = [":".join(rest)] if rest else []
+    arguments, terms = [":".join(rest)] if rest else [], {}
+    if arguments and isinstance(wrapper, type) and issubclass(wrapper, Filter):
+        terms = typed_arguments(name, wrapper, arguments.pop())
     try:
-        inspect.signature(wrapper).bind(env, *arguments)
+        inspect.signature(wrapper).bind(env, *arguments, **terms)
     except (TypeError, ValueError) as error:
         raise InputError(f"cannot apply the wrapper {spec!r}: {error}") from None
-    wrapped = wrapper(env, *arguments)
+    wrapped = wrapper(env, *arguments, **terms)
     if not isinstance(wrapped, BatchedEnv):
         raise InputError(f"the wrapper {spec!r} gave a {type(wrapped).__name__}, and should give a BatchedEnv")
     return wrapped

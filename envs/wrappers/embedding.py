@@ -8,11 +8,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 from gymnasium import spaces
-from torch import Tensor
 
-from rollhouse.engine import random
-from rollhouse.engine.env import BatchedEnv, Step, Wrapper
+from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.envs.wrappers.filters import Keyed
 from rollhouse.envs.wrappers.terms import split_terms
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.goals import GoalAdapter, corrupted
@@ -21,10 +20,9 @@ from rollhouse.nn.recat import TreeEncoder
 from rollhouse.nn.words import ReadOnce
 
 GOAL = "goal"
-_KEYS = "c3_keys"
 
 
-class _Embedding(Wrapper):
+class _Embedding(Keyed):
     """Replaces entries of a Dict observation."""
 
     def __init__(self, env: BatchedEnv, dropped: list[str], added: dict[str, spaces.Box]) -> None:
@@ -67,7 +65,7 @@ class TreeText(_Embedding):
 
 
 class GoalVector(_Embedding):
-    """Show the goal, told or pictured, as the C3 adapter in DIR reads it (c3:DIR[,noise=0.1,collapse=1]).
+    """Show the goal, told or pictured, as the C3 adapter in DIR reads it (c3:DIR[,noise=0.015,collapse=1]).
 
     It reads the picture where the env shows one, and otherwise the text. The policy sees neither, and `goal` instead.
     """
@@ -81,7 +79,6 @@ class GoalVector(_Embedding):
         if not (given := [key for key in (own.text_key, own.picture_key) if key in _entries(env)]):
             raise InputError(f"the c3 wrapper needs {own.text_key!r} or {own.picture_key!r} in the observation")
         super().__init__(env, given, {GOAL: spaces.Box(-1, 1, (own.size,))})
-        self._keys = torch.arange(env.num_envs, device=env.device)  # for the noise; they follow the episodes' seeds
 
     def embed(self, obs: Tensors) -> Tensors:
         adapter = self.adapter
@@ -89,29 +86,7 @@ class GoalVector(_Embedding):
             goal = adapter.from_pictures(obs[adapter.picture_key], self.collapse)
         else:
             goal = adapter.from_text(decode_rows(obs[adapter.text_key]), self.collapse)
-        return {GOAL: corrupted(goal, self.noise, random.fold(self._keys, -3)).clamp(-1, 1)}
-
-    def reset(
-        self, *, seed: int | Tensor | None = None, mask: Tensor | None = None, task: Tensor | None = None
-    ) -> Step:
-        step = self.env.reset(seed=seed, mask=mask, task=task)
-        if seed is not None:
-            seeds = seed if isinstance(seed, Tensor) else seed + torch.arange(self.num_envs)
-            seeds = seeds.to(self.device)
-            self._keys = torch.where((seeds >= 0) & (True if mask is None else mask), seeds, self._keys)
-        return self.transform(step)
-
-    def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
-        advanced = random.fold(self._keys, 0)
-        self._keys = advanced if active is None else torch.where(active, advanced, self._keys)
-        return super().step(actions, active)
-
-    def state_dict(self) -> Tensors:
-        return super().state_dict() | {_KEYS: self._keys.clone()}
-
-    def load_state_dict(self, state: Tensors) -> Step | None:
-        self._keys = state[_KEYS].to(self.device, copy=True)
-        return super().load_state_dict({name: value for name, value in state.items() if name != _KEYS})
+        return {GOAL: corrupted(goal, self.noise, self.keys).clamp(-1, 1)}
 
 
 def _entries(env: BatchedEnv) -> dict[str, spaces.Space[object]]:

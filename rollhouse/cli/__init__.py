@@ -23,7 +23,7 @@ COMMANDS = {
     "motif": "Run one of Motif's steps: collect, annotate or fit.",
     "judge": "Test a language model as a judge: check, audit or probe.",
     "tasks": "Work on a task file: evolve, audit, mark or detect.",
-    "data": "Work on a dataset: prune.",
+    "data": "Work on a dataset: prune, pack or relabel.",
 }
 
 

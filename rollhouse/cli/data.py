@@ -1,4 +1,4 @@
-"""`rollhouse data prune`."""
+"""`rollhouse data`: prune, pack and relabel."""
 
 import os
 from collections import Counter
@@ -7,6 +7,7 @@ from typing import Annotated
 
 import tyro
 
+from rollhouse.cli.arguments import NewFile
 from rollhouse.errors import InputError
 from rollhouse.terminal import print_table, printable
 
@@ -99,7 +100,50 @@ def prune(
     print(printable(f"\nkept {len(kept):,} of {len(vectors):,} in {out}; {dropped}"))
 
 
+def pack(source: str, /, out: Annotated[str, tyro.conf.arg(metavar="ID")], codec: str = "zstd") -> None:
+    """Copy a dataset, with its images stored by another lossless codec.
+
+    Args:
+        source: A Minari dataset's id.
+        out: The id of the new dataset.
+        codec: zstd, png or fsar:DIR; or gzip or none, which Minari reads too.
+    """
+    from rollhouse.data.dataset import dataset_path, read_dataset
+    from rollhouse.data.writer import copy_episodes
+
+    dataset = read_dataset(source)
+    copy_episodes(dataset, range(len(dataset)), out, codec)
+    before, after = (sum(f.stat().st_size for f in (dataset_path(n) / "data").iterdir()) / 1e6 for n in (source, out))
+    print(printable(f"wrote {out}: {after:,.1f} MB, from {before:,.1f} MB"))
+
+
+def relabel(source: str, /, model: Annotated[str, tyro.conf.arg(metavar="DIR")], out: NewFile) -> None:
+    """Redraw a COCO file's boxes in the convention that `rollhouse fit lgpl` has learned.
+
+    Args:
+        source: A COCO file, in a convention that the model had as a source.
+        model: What `rollhouse fit lgpl` wrote.
+        out: The new COCO file.
+    """
+    from rollhouse.data.coco import read_coco
+    from rollhouse.engine.device import resolve_device
+    from rollhouse.llm_bridges.stored import require_new, write_new
+    from rollhouse.nn.perception.lgpl import BoxModels
+
+    target, coco, device = require_new(out).absolute(), read_coco(source), resolve_device(None)
+    models = BoxModels.load(model).to(device)
+    if not models.transfers:
+        raise InputError(f"{model} was fitted without a --source, so it has learned no transfer")
+    before = coco.slots(models.classes)
+    after = models.relabel(coco.frames(models.size).to(device), before.to(device))
+    write_new(target, coco.relabelled(after, target))
+    print(printable(f"wrote {out}: {after[..., 0].count_nonzero():,} of {before[..., 0].count_nonzero():,} boxes kept"))
+
+
 def main(argv: list[str]) -> None:
     tyro.extras.subcommand_cli_from_dict(
-        {"prune": prune}, args=argv, prog="rollhouse data", config=(tyro.conf.FlagCreatePairsOff,)
+        {"prune": prune, "pack": pack, "relabel": relabel},
+        args=argv,
+        prog="rollhouse data",
+        config=(tyro.conf.FlagCreatePairsOff,),
     )

@@ -22,6 +22,7 @@ def record(
     sample: bool = False,
     checkpoint: Literal["latest", "best"] = "latest",
     device: str | None = None,
+    codec: str = "gzip",
 ) -> None:
     """Write a policy's episodes as a Minari dataset, under MINARI_DATASETS_PATH.
 
@@ -36,6 +37,7 @@ def record(
         sample: Sample actions, instead of taking the most likely.
         checkpoint: Which of the run's checkpoints acts.
         device: A torch device; by default, CUDA where there is one.
+        codec: How images are stored: gzip or none, which Minari reads too; or zstd, png or fsar:DIR.
     """
     kwargs = json_object(env_kwargs, "--env-kwargs")
     from rollhouse.agents.evaluation import prepare
@@ -48,7 +50,7 @@ def record(
         if episodes is None and setup.episodes > MOST_BY_DEFAULT:
             raise InputError(f"that would record all {setup.episodes:,} tasks; say how many with --episodes")
         with (
-            new_dataset(dataset, setup.env, setup.env_id, setup.env_kwargs, algorithm=source) as writer,
+            new_dataset(dataset, setup.env, setup.env_id, setup.env_kwargs, source, codec) as writer,
             ProgressWatcher(setup.episodes) as progress,
         ):
             watchers = [Recorder(writer), progress]

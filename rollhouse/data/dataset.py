@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from rollhouse.data.storage import Storage
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, check_action_space, choice_count
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError
@@ -56,7 +57,7 @@ class Dataset:
             ours = metadata.get(METADATA_KEY, {})
             if ours.get("version", 1) > METADATA_VERSION:
                 raise InputError(f"its format has version {ours['version']}, which needs a newer rollhouse")
-            self._storage = MinariStorage.read(path)
+            self._storage, self.frame_storage = MinariStorage.read(path), Storage.of(path, ours)
             self.observation_space = _restore_text(self._storage.observation_space, ours.get("utf8_keys", ()))
             self.action_space: Space = self._storage.action_space
             check_action_space(self.action_space)
@@ -79,7 +80,8 @@ class Dataset:
 
     def _convert(self, stored: dict[str, Any]) -> Episode:
         steps = len(stored["rewards"])
-        obs = self._observations.encode(stored["observations"], (steps + 1,))
+        seen = self.frame_storage.observations(stored["observations"], self.observation_space)
+        obs = self._observations.encode(seen, (steps + 1,))
         actions = self._actions.encode(stored["actions"], (steps,))[ROOT]
         rewards = np.asarray(stored["rewards"], np.float32).reshape(steps)
         terminated, truncated = (
@@ -134,7 +136,7 @@ def dataset_path(dataset_id: str) -> Path:
 
 
 def _described_env(metadata: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
-    if METADATA_KEY in metadata:
+    if "env_id" in metadata.get(METADATA_KEY, {}):
         env_id, kwargs = metadata[METADATA_KEY]["env_id"], metadata[METADATA_KEY]["env_kwargs"]
     else:
         spec = json.loads(metadata.get("env_spec") or "{}")

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from filelock import FileLock, Timeout
 from gymnasium import spaces
 
 from rollhouse.data.dataset import METADATA_KEY, METADATA_VERSION, Dataset, dataset_path
+from rollhouse.data.storage import Storage, image_paths
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, leaves
+from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, is_image, layout, leaves
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError, RollhouseError
 
@@ -35,7 +37,7 @@ class DatasetWriter:
         self._storage = storage
         self._observations, self._actions = Codec(storage.observation_space), Codec(storage.action_space)
         self._waiting: list[Any] = []
-        self._waiting_bytes = 0
+        self._waiting_bytes = self.episodes = 0
 
     def add(self, seed: int, options: dict[str, Any] | None, obs: Arrays, infos: Arrays, taken: Arrays) -> None:
         """`obs` and `infos` have T + 1 rows. `taken` has T `actions`, `rewards`, `terminations` and `truncations`."""
@@ -44,6 +46,7 @@ class DatasetWriter:
         observations = _with_text_lists(self._observations.decode(obs), self._observations.space)
         fields = taken | {"actions": self._actions.decode({ROOT: taken["actions"]})}
         self._waiting.append(EpisodeBuffer(None, seed, options, observations, infos=infos, **fields))
+        self.episodes += 1
         arrays = [*obs.values(), *infos.values(), *taken.values()]
         self._waiting_bytes += sum(_GROWTH * array.nbytes + _BYTES_PER_ARRAY for array in arrays)
         if self._waiting_bytes >= _FLUSH_BYTES:
@@ -68,11 +71,14 @@ def free_dataset_path(dataset_id: str) -> Path:
 
 @contextmanager
 def new_dataset(
-    dataset_id: str, env: BatchedEnv, env_id: str, env_kwargs: Mapping[str, Any], algorithm: str
+    dataset_id: str, env: BatchedEnv, env_id: str, env_kwargs: Mapping[str, Any], algorithm: str, codec: str = "none"
 ) -> Iterator[DatasetWriter]:
     """A writer for episodes of `env`. The dataset appears when the block ends without an error."""
     path = free_dataset_path(dataset_id)
     _check_storable(env)
+    frame_storage, paths = Storage.named(codec), image_paths(env.observation_space)
+    for leaf in filter(is_image, leaves(env.observation_space).values()) if frame_storage.codec else ():
+        frame_storage.codec.encode(np.zeros((1, *layout(leaf).shape), np.uint8))  # refuses before the episodes are run
     import minari
     from minari.dataset.minari_storage import MinariStorage
 
@@ -90,28 +96,65 @@ def new_dataset(
         yield writer
         writer.flush()
         with _writing():
+            if paths and codec != "none":
+                plain = (staging / "data").rename(staging / "plain")
+                _copy(plain, staging / "data", range(writer.episodes), {}, paths, Storage(), frame_storage)
+                shutil.rmtree(plain)
             _publish(staging, dataset_id)
 
 
-def copy_episodes(source: Dataset, indices: Sequence[int], dataset_id: str) -> None:
-    """A new dataset of these episodes, each as it is stored, with the metadata of `source`."""
-    import h5py
-
+def copy_episodes(source: Dataset, indices: Sequence[int], dataset_id: str, codec: str | None = None) -> None:
+    """A new dataset of these episodes, with the metadata of `source`. Without a `codec`, each is as it was stored."""
     path, old = free_dataset_path(dataset_id), dataset_path(source.dataset_id) / "data"
     if not (old / _EPISODES).is_file():
         raise InputError(f"only datasets in Minari's hdf5 format can be copied, and {source.dataset_id} is not one")
+    storage = source.frame_storage if codec is None else Storage.named(codec)
+    paths = [] if codec is None else image_paths(source.observation_space)
+    if codec is not None and not paths:
+        raise InputError(f"a codec stores images, and {source.dataset_id} has none")
     with _staging(dataset_id, path.parents[dataset_id.count("/")]) as staging, _writing():
-        (new := staging / "data").mkdir()
-        _require_room(new, (old / _EPISODES).stat().st_size * len(indices) // len(source))
-        with h5py.File(old / _EPISODES) as given, h5py.File(new / _EPISODES, "w", track_order=True) as copied:
-            for number, index in enumerate(indices):
-                given.copy(f"episode_{index}", copied, f"episode_{number}")
-                copied[f"episode_{number}"].attrs["id"] = number
-            steps = sum(len(episode["rewards"]) for episode in copied.values())
-        size = round((new / _EPISODES).stat().st_size / 1e6, 1)
-        totals = {"dataset_id": dataset_id, "total_episodes": len(indices), "total_steps": steps, "dataset_size": size}
-        (new / "metadata.json").write_text(json.dumps(json.loads((old / "metadata.json").read_text()) | totals))
+        _copy(old, staging / "data", indices, {"dataset_id": dataset_id}, paths, source.frame_storage, storage)
         _publish(staging, dataset_id)
+
+
+def _copy(
+    old: Path, new: Path, indices: Sequence[int], changes: dict[str, Any], paths: list[str], was: Storage, now: Storage
+) -> None:
+    """From one `data` folder to a new one. The frames at `paths` are stored anew."""
+    import h5py
+
+    metadata = json.loads((old / "metadata.json").read_text())
+    if paths and metadata.get("jpeg_encoding"):
+        raise InputError("its frames are stored as JPEG, which no lossless codec makes smaller")
+    new.mkdir()
+    _require_room(new, (old / _EPISODES).stat().st_size * len(indices) // max(1, metadata["total_episodes"]))
+
+    def copy_group(given: Any, copied: Any, prefix: str) -> None:
+        copied.attrs.update(given.attrs)
+        for name, part in given.items():
+            if prefix + name in paths:
+                frames = was.frames(part[()])
+                if was.name != "none":  # the copy may be the larger
+                    _require_room(new, frames.nbytes)
+                now.write(copied, name, frames)
+            elif any(path.startswith(f"{prefix}{name}/") for path in paths):
+                copy_group(part, copied.create_group(name), f"{prefix}{name}/")
+            else:
+                given.copy(name, copied)
+
+    with h5py.File(old / _EPISODES) as given, h5py.File(new / _EPISODES, "w", track_order=True) as copied:
+        for number, index in enumerate(indices):
+            copy_group(given[f"episode_{index}"], episode := copied.create_group(f"episode_{number}"), "")
+            episode.attrs["id"] = number
+        steps = sum(len(episode["rewards"]) for episode in copied.values())
+    now.save_model(new)
+    if paths:
+        changes = changes | {
+            METADATA_KEY: {"version": METADATA_VERSION, **metadata.get(METADATA_KEY, {}), "codec": now.name}
+        }
+    size = round((new / _EPISODES).stat().st_size / 1e6, 1)
+    totals = {"total_episodes": len(indices), "total_steps": steps, "dataset_size": size}
+    (new / "metadata.json").write_text(json.dumps(metadata | changes | totals))
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from rollhouse.data.codecs.frames import open_codec
+from rollhouse.data.codecs.packed import PackedField
 from rollhouse.engine import random
 from rollhouse.engine.tensors import Tensors, prefixed, section
 from rollhouse.errors import InputError
@@ -18,12 +20,15 @@ class ReplayBuffer:
     The slot after a step may belong to another episode or, at the write head, to the oldest one. So an agent that
     needs successors records `Step.next_obs` as a field, and no sequence crosses the head. A cell is the index of one
     step of one env, and holds until the next `add`.
+
+    With a `codec`, fields of images are kept packed, on the host. Their entry in `fields` then holds no values.
     """
 
-    def __init__(self, capacity: int, device: torch.device, most_bytes: float = math.inf) -> None:
+    def __init__(self, capacity: int, device: torch.device, most_bytes: float = math.inf, codec: str = "") -> None:
         self.capacity, self.device, self.most_bytes = capacity, device, most_bytes
         self.fields: Tensors = {}
-        self._added = 0
+        self._added, self._codec = 0, open_codec(codec) if codec else None
+        self._packed: dict[str, PackedField] = {}
 
     def __len__(self) -> int:
         """The steps held for each env."""
@@ -36,7 +41,11 @@ class ReplayBuffer:
         kept = min(steps, self.capacity)
         slots = torch.arange(self._added + steps - kept, self._added + steps, device=self.device) % self.capacity
         for name, values in fields.items():
-            self.fields[name].index_copy_(0, slots, values[steps - kept :].to(self.device))
+            if name in self._packed:
+                cells = slots.unsqueeze(1) * self._num_envs + torch.arange(self._num_envs, device=self.device)
+                self._packed[name].write(cells.flatten(), values[steps - kept :])
+            else:
+                self.fields[name].index_copy_(0, slots, values[steps - kept :].to(self.device))
         self._added += steps
 
     def sample(self, key: Tensor, count: int, length: int = 1, starts: str | None = None) -> Tensors:
@@ -63,10 +72,12 @@ class ReplayBuffer:
     def read(self, cells: Tensor, names: Iterable[str] | None = None) -> Tensors:
         """The named fields, or all, with the axes of `cells` first."""
         flat = cells.flatten()
-        return {
-            name: self.fields[name].flatten(0, 1).index_select(0, flat).unflatten(0, cells.shape)
-            for name in (self.fields if names is None else names)
-        }
+
+        def values(name: str) -> Tensor:
+            packed = self._packed.get(name)
+            return packed.read(flat) if packed else self.fields[name].flatten(0, 1).index_select(0, flat)
+
+        return {name: values(name).unflatten(0, cells.shape) for name in (self.fields if names is None else names)}
 
     def write(self, cells: Tensor, fields: Tensors) -> None:
         """Replace the values at `cells`, which have one axis. Where a cell is named twice, its first value counts."""
@@ -79,10 +90,18 @@ class ReplayBuffer:
 
     def state_dict(self) -> Tensors:
         filled = {name: values[: len(self)] for name, values in self.fields.items()}
-        return prefixed("fields", filled) | {"added": torch.tensor(self._added)}
+        packed = {f"{name}:{part}": t for name, own in self._packed.items() for part, t in own.state_dict().items()}
+        return prefixed("fields", filled) | prefixed("packed", packed) | {"added": torch.tensor(self._added)}
 
     def load_state_dict(self, state: Tensors) -> None:
         self.fields, self._added, filled = {}, int(state["added"]), section("fields", state)
+        packed, self._packed = section("packed", state), {}
+        for name in {key.rpartition(":")[0] for key in packed}:
+            if self._codec is None:
+                raise ValueError("its replay is packed, and no replay_codec is set")
+            parts = {part: packed[f"{name}:{part}"] for part in ("bytes", "lengths", "shape")}
+            self._packed[name] = PackedField.from_state(self._codec, parts)
+            self.capacity = int(parts["shape"][0]) // filled[name].shape[1]
         self._allocate(filled)
         for name, values in filled.items():
             self.fields[name][: len(values)] = values
@@ -98,11 +117,18 @@ class ReplayBuffer:
     def _allocate(self, like: Tensors) -> None:
         if self.fields or not like:
             return
+        codec = self._codec
+        images = {name: values for name, values in like.items() if codec and PackedField.suits(values)}
+        like = like | {name: values.new_empty(*values.shape[:2], 0) for name, values in images.items()}
         row_bytes = sum(math.prod(values.shape[1:]) * values.element_size() for values in like.values())
+        if codec:  # judged by the first step
+            row_bytes += sum(sum(map(len, codec.encode(v[0].flatten(0, -4).cpu()))) for v in images.values())
         if row_bytes * self.capacity > self.most_bytes:
             self.capacity = max(1, int(self.most_bytes // row_bytes))
             held = self.capacity * next(iter(like.values())).shape[1]
             warnings.warn(f"replay_gigabytes leaves room for only {held:,} steps in the replay", stacklevel=1)
+        if codec:
+            self._packed |= {n: PackedField(codec, v.shape[2:], self.capacity * v.shape[1]) for n, v in images.items()}
         for name, values in like.items():
             self.fields[name] = values.new_empty(self.capacity, *values.shape[1:], device=self.device)
 

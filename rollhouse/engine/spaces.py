@@ -68,6 +68,17 @@ def is_image(leaf: Space) -> bool:
     return min(leaf.shape[:2]) >= 16 and leaf.shape[2] <= 16
 
 
+def camera(space: Space, key: str = "") -> tuple[str, tuple[int, ...]]:
+    """The key and shape of an image: the named one, or else the only one, or else `rgb`."""
+    images = {name: layout(leaf).shape for name, leaf in leaves(space).items() if is_image(leaf)}
+    if not images:
+        raise InputError("the observation has no image: a uint8 Box of [height, width, channels], 16 pixels or more")
+    key = key or (next(iter(images)) if len(images) == 1 else "rgb")
+    if key not in images:
+        raise InputError(f"the observation has no image {key!r}; give as the key one of {', '.join(map(repr, images))}")
+    return key, images[key]
+
+
 def check_action_space(space: Space) -> None:
     if not isinstance(space, ACTION_SPACES):
         raise InputError(

@@ -47,8 +47,8 @@ class FlatAdam:
         """The parameter's part of `gradient`, for code that works out gradients itself."""
         return self._part(self.gradient, parameter)
 
-    def differentiate(self, loss: Tensor) -> None:
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+    def differentiate(self, loss: Tensor, keep_graph: bool = False) -> None:
+        gradients = torch.autograd.grad(loss, self._parameters, retain_graph=keep_graph, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
 
     def minimize(self, loss: Tensor, learning_rate: float) -> Tensor:

@@ -21,7 +21,7 @@ from rollhouse.llm_bridges.goals import GoalAdapter, corrupted
 from rollhouse.nn.layers import MLP
 from rollhouse.runs.directory import Run
 
-FAMILY, TESTS, ROLLOUTS, NOISE = "move_with_search", 400, 40, 0.1
+FAMILY, TESTS, ROLLOUTS, NOISE = "move_with_search", 400, 40, 0.015
 # The searching expert's order is fixed, so the policy needs no memory.
 NETWORK: dict[str, Any] = {"recurrent": False, "hidden_sizes": [256, 256], "updates": 48, "replay_size": 32_768}
 VARIANTS = {

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SEEDS, SUCCESS, SYMBOLIC, by_arm, clone, task_file
+from experiments.cloning import SEEDS, SUCCESS, SYMBOLIC, clone, task_file
 from experiments.rearranging import ENV, play, successes
 from rollhouse.cli.record import record
 from rollhouse.data import read_dataset
@@ -24,9 +24,10 @@ from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.world import TRAIN_CATEGORIES
 from rollhouse.llm_bridges.episodes import embed_episodes
 
-EPISODES, KEPT, CLUSTERS, NEIGHBOURS, TESTS, ROLLOUTS = 2000, 500, 30, 5, 500, 16
+EPISODES, KEPT, CLUSTERS, NEIGHBOURS, TESTS, ROLLOUTS = 2000, 500, 100, 5, 500, 16
 FAMILIES = ("move", "move_with_search")
-SKEW, DUPLICATES, FLOOR = 1.2, 0.97, 0.5
+SKEW, DUPLICATES, FLOOR, COARSE_CLUSTERS = 1.2, 0.97, 0.5, 30
+MAIN_ARMS = ("density", "random")  # on the skewed pool these get twice the seeds
 ARMS = {
     "density": "By density",
     "random": "At random",
@@ -54,7 +55,7 @@ def run(options: Options) -> dict[str, Any]:
 
 def _pool(skew: float, options: Options) -> dict[str, Any]:
     seeds = []
-    for seed in range(options.seed, options.seed + SEEDS):
+    for seed in range(options.seed, options.seed + SEEDS * (2 if skew else 1)):
         name, draw = f"skew-{round(10 * skew)}-seed-{seed}", Random(seed)
         moves = [task for task in load_tasks("train", 30_000, seed) if task.family in FAMILIES]
         draw.shuffle(moves)
@@ -64,7 +65,7 @@ def _pool(skew: float, options: Options) -> dict[str, Any]:
             record("expert:search", f"{name}-v0", ENV, json.dumps(SYMBOLIC | {"tasks": tasks_at}), seed=seed)
         dataset = read_dataset(f"{name}-v0")
         chosen, row = _choices(embed_episodes(dataset)[0], seed), {}
-        for arm in ARMS if skew else ("density", "random"):
+        for arm in ARMS if skew and seed < options.seed + SEEDS else MAIN_ARMS:
             if not dataset_path(subset := f"{name}-{arm}-v0").exists():
                 copy_episodes(dataset, sorted(chosen[arm]), subset)
             trained = clone(
@@ -72,7 +73,7 @@ def _pool(skew: float, options: Options) -> dict[str, Any]:
             )
             row[arm] = fmean(successes(play(trained, {}, seed)))
         seeds.append(row | {"shares": chosen["shares"]})
-    return by_arm(seeds)
+    return {arm: [row[arm] for row in seeds if arm in row] for arm in seeds[0]}
 
 
 def _skewed(tasks: list[Task], skew: float, draw: Random) -> list[Task]:
@@ -83,16 +84,17 @@ def _skewed(tasks: list[Task], skew: float, draw: Random) -> list[Task]:
 
 
 def _choices(vectors: torch.Tensor, seed: int) -> dict[str, list[Any]]:
-    draw, found = Random(seed), density_prune(vectors, KEPT, clusters=CLUSTERS, neighbours=NEIGHBOURS, seed=seed)
-    _, member_of, distances = cluster(vectors, CLUSTERS, seed)
-    sizes = member_of.bincount()
-    floor = farthest(member_of, distances, (sizes * FLOOR * KEPT / len(vectors)).long())
-    distinct = deduplicate(vectors, DUPLICATES, clusters=CLUSTERS, seed=seed).tolist()
+    draw, distinct = Random(seed), deduplicate(vectors, DUPLICATES, clusters=COARSE_CLUSTERS, seed=seed)
+    found = density_prune(vectors[distinct], KEPT, clusters=CLUSTERS, neighbours=NEIGHBOURS, seed=seed)
+    _, member_of, distances = cluster(vectors[distinct], CLUSTERS, seed)
+    equal = farthest(member_of, distances, quotas(torch.ones(len(found.sizes)) / len(found.sizes), found.sizes, KEPT))
+    _, member_of, distances = cluster(vectors, COARSE_CLUSTERS, seed)
+    floor = farthest(member_of, distances, (member_of.bincount() * FLOOR * KEPT / len(vectors)).long())
     return {
-        "density": found.kept.tolist(),
+        "density": distinct[found.kept].tolist(),
         "random": draw.sample(range(len(vectors)), KEPT),
-        "deduplicated": draw.sample(distinct, KEPT),
-        "equal": farthest(member_of, distances, quotas(torch.ones(len(sizes)) / len(sizes), sizes, KEPT)).tolist(),
+        "deduplicated": draw.sample(distinct.tolist(), KEPT),
+        "equal": distinct[equal].tolist(),
         "ssp": distances.index_fill(0, floor, 2).topk(KEPT).indices.tolist(),
         "all": [*range(len(vectors))],
         "shares": [found.shares.min().item(), found.shares.max().item()],

@@ -22,6 +22,8 @@ def word(errands: Sequence[Errand], listed: bool, draw: Random) -> str:
     if listed:
         rows = [_fill(draw.choice(grammar()["rows"][errand.kind]), [errand], draw) for errand in shuffled]
         return f"{draw.choice(grammar()['headings'])} {'; '.join(f'{n}) {row}' for n, row in enumerate(rows, 1))}."
+    if len({errand.place for errand in errands}) > 1 and {e.kind for e in errands} == {"move"} and draw.random() < 0.6:
+        return _capital(_coordinated(shuffled, draw))
     # Moves to one place mostly share a sentence.
     together, order = draw.random() < 0.8, [errand.place for errand in shuffled]
     shuffled.sort(key=lambda errand: (order.index(errand.place), errand.kind))
@@ -31,6 +33,14 @@ def word(errands: Sequence[Errand], listed: bool, draw: Random) -> str:
     for sentence in others:
         text = draw.choice(grammar()["joined"]).format(text, _capital(sentence), sentence)
     return text
+
+
+def _coordinated(moves: Sequence[Errand], draw: Random) -> str:
+    """One sentence, whose verb is said only once."""
+    first, later = draw.choice(grammar()["coordinated"])
+    by_place = [[move for move in moves if move.place == place] for place in dict.fromkeys(m.place for m in moves)]
+    *others, last = (_fill(later if index else first, group, draw) for index, group in enumerate(by_place))
+    return f"{', '.join(others)}{draw.choice([' and', ', and'])} {last}."
 
 
 def _sentence(group: Sequence[Errand], draw: Random) -> str:

@@ -32,8 +32,7 @@ def _constrain(request: Request, draw: Random, _: Counter[Placement]) -> Request
     errands = request.errands or ()
     if not _has_room(request) or any(errand.kind == "keep" for errand in errands):
         return None
-    lone = [thing for thing in _free(request.task, errands) if len(places_of(request.task, thing)) == 1]
-    if not lone:
+    if not (lone := _lone(request.task, errands)):
         return None
     thing = draw.choice(lone)
     return replace(request, errands=(*errands, Errand("keep", thing, places_of(request.task, thing)[0])))
@@ -76,11 +75,14 @@ def _list(request: Request, *_: object) -> Request | None:
 
 
 def _broaden(request: Request, draw: Random, used: Counter[Placement]) -> Request | None:
-    """A new task of as many moves, between the things and places that have been paired least."""
+    """A new task of the same kinds of errand, between the things and places that have been paired least."""
     carried = [errand for errand in request.errands or () if errand.kind in CARRIED]
     errands: list[Errand] = []
     for old in carried or [Errand("move")]:
-        if moves := _moves(request.task, errands):
+        if old.kind == "remove" and (lone := _lone(request.task, [*errands, old])):
+            thing = draw.choice(lone)
+            errands.append(Errand("remove", thing, places_of(request.task, thing)[0]))
+        elif moves := _moves(request.task, errands):
             thing, place = min(draw.sample(moves, min(_CHOICES, len(moves))), key=used.__getitem__)
             errands.append(Errand("move", thing, place, described=old.described and thing in TRAIN_CATEGORIES))
     return replace(request, errands=tuple(errands)) if errands else None
@@ -123,6 +125,10 @@ def _free(task: Task, errands: Sequence[Errand]) -> list[str]:
     taken = {errand.thing for errand in errands}
     present = [thing for thing in dict.fromkeys(thing for thing, _ in task.objects) if thing not in taken]
     return [thing for thing in present if thing in TRAIN_CATEGORIES] or present
+
+
+def _lone(task: Task, errands: Sequence[Errand]) -> list[str]:
+    return [thing for thing in _free(task, errands) if len(places_of(task, thing)) == 1]
 
 
 def _moves(task: Task, errands: Sequence[Errand]) -> list[Placement]:

@@ -16,7 +16,18 @@ from rollhouse.envs.rearrange.scene.labels import CLASSES
 from rollhouse.envs.rearrange.scene.room import PLACE_OF_SPOT, PLACES
 from rollhouse.envs.rearrange.scene.store import ViewCache, bake_all
 from rollhouse.envs.rearrange.scene.top_down import draw_plan
-from rollhouse.envs.rearrange.scene.views import DOOR_OF_RECEPTACLE, FIRST_SLOT, GRIPPER, OVERLAYS, most_words
+from rollhouse.envs.rearrange.scene.views import (
+    DOOR_OF_RECEPTACLE,
+    FIRST_SLOT,
+    GRIPPER,
+    HEIGHT,
+    LEFT,
+    OVERLAYS,
+    TABLE_WORDS,
+    TOP,
+    WIDTH,
+    most_words,
+)
 from rollhouse.envs.rearrange.world import CATEGORIES
 from rollhouse.errors import InputError
 
@@ -86,6 +97,18 @@ class Camera:
             frames["boxes"] = _boxes((solid >> 8) & 255, self._contents(scene))
         return frames
 
+    def whole_boxes(self, scene: Scene) -> Tensor:
+        """As `draw`'s boxes, but around each object's bounding cube, with what is hidden of it. On the CPU only."""
+        views = (scene.apartment * len(PLACES) + self._place_of_spot[scene.spot]).numpy()
+        cache, tables = self._cache(geometry=True), np.zeros((len(views), TABLE_WORDS), np.int32)
+        for starts in cache.locate(views):
+            tables[starts > 0] = cache.words[0, starts[starts > 0, None] + np.arange(TABLE_WORDS)]
+        table = torch.from_numpy(tables).view(len(views), OVERLAYS, -1)[:, FIRST_SLOT:GRIPPER]
+        corner, sides = table[..., [LEFT, TOP]], table[..., [WIDTH, HEIGHT]]
+        corners = (torch.cat([corner, corner + sides], -1) / self.resolution).clamp(0, 1)
+        kinds = self._contents(scene)[:, FIRST_SLOT:GRIPPER, None]
+        return torch.cat([kinds.float(), corners], -1) * ((kinds > 0) & (sides[..., :1] > 0))
+
     def top_down(self, scene: Scene, index: int, size: int) -> NDArray[np.uint8]:
         """One scene from above, as [size, size, 3], with the robot and its field of view."""
         row = Scene(*(field[index] for field in scene))
@@ -122,6 +145,11 @@ class Camera:
             words, starts = (torch.from_numpy(array).to(self.device) for array in baked)
         self._baked = {"words": words, "starts": starts}
 
+    def _cache(self, geometry: bool) -> ViewCache:
+        if geometry not in self._caches:
+            self._caches[geometry] = ViewCache(self.apartment_seeds, self.resolution, geometry)
+        return self._caches[geometry]
+
     def _contents(self, scene: Scene) -> Tensor:
         door = self._door_of_receptacle
         in_sight = scene.open[:, door.clamp(min=0)] | (door < 0)
@@ -138,9 +166,7 @@ class Camera:
 
         if len(views) and contents.numpy().max() > len(CATEGORIES):  # the kernel would read past the sprites
             raise InputError(f"a scene holds an object id above {len(CATEGORIES)}")
-        if geometry not in self._caches:
-            self._caches[geometry] = ViewCache(self.apartment_seeds, self.resolution, geometry)
-        cache, frame = self._caches[geometry], (self.resolution, self.resolution)
+        cache, frame = self._cache(geometry), (self.resolution, self.resolution)
         rgb = self._recycler.take((len(views), *frame, 3))
         solid = np.empty((len(views) if geometry else 0, *frame), np.int32)
         for starts in cache.locate(views.numpy()):

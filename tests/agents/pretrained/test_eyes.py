@@ -68,8 +68,8 @@ def test_loading_leaves_the_global_random_stream_alone():
 
 
 def test_wrong_frames_and_files_are_refused(eyes, frames, tmp_path):
-    for wrong in (frames.float(), frames[0], frames.permute(0, 3, 1, 2)):
-        with pytest.raises(InputError, match="uint8 frames"):
+    for wrong in (frames.long(), frames[0], frames.permute(0, 3, 1, 2)):
+        with pytest.raises(InputError, match="the eyes take frames"):
             eyes(wrong)
     (tmp_path / "cut").write_bytes(WEIGHTS.read_bytes()[:5000])
     save_file({"x": torch.zeros(1)}, tmp_path / "later", {"format": "rollhouse-eyes", "version": "2"})

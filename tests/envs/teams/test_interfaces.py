@@ -18,6 +18,7 @@ ONE_OF_EACH = [
     ("Reference", CONTINUOUS),
     ("SpeakerListener", {}),
     ("Skirmish", {}),
+    ("Evacuation", {"agents": 4}),
 ]
 OTHER_FORMS = [
     ("MatrixGame", {}),

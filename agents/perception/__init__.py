@@ -1,0 +1,1 @@
+"""The fitters of the perception wrappers, and of the frame codec."""

@@ -1,0 +1,91 @@
+"""`rollhouse fit fsar`: a lossless codec for one env's frames."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollhouse.agents.fit_examples import ExamplesConfig, ExamplesFitter, Holder, split_off
+from rollhouse.agents.onlooking import player_of
+from rollhouse.agents.perception.watching import visited
+from rollhouse.data.codecs.fsar import Fsar
+from rollhouse.data.codecs.model import FsarModel
+from rollhouse.engine import random
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spaces import camera
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
+from rollhouse.runs.config import setting
+
+MOST_HELD_OUT = 32
+
+
+@dataclass(kw_only=True)
+class FSARConfig(ExamplesConfig):
+    policy_fields = ("key", "codes", "width")
+
+    run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
+    dataset: str = setting("", "A Minari dataset whose frames to learn from, in place of play.")
+    key: str = setting("", "The observation to code; by default, the only image, or rgb.")
+    frames: int = setting(5000, "How many frames to gather. A tenth only score the model.", low=2)
+    crop: int = setting(32, "The side of the crops that it learns from.", low=2)
+    codes: int = setting(32, "The most states of a latent. The prior's table grows with their cube.", 2, 256)
+    width: int = setting(32, "The channels of the encoder and of the decoder.", 1, 128)
+    quantizer: Literal["sthq", "vq"] = setting("sthq", "How gradients pass the choice of the nearest code.")
+    quantising_weight: float = setting(1.0, "The weight of the distance between a vector and its code.", low=0)
+
+
+class FitFSAR(ExamplesFitter):
+    """A lossless codec for an env's frames, for datasets and replay."""
+
+    Config = FSARConfig
+    config: FSARConfig
+    supports_teams = True
+
+    def __init__(self, config: FSARConfig, policy: Holder, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        key = camera(env.observation_space, config.key)[0]
+        if config.dataset:
+            frames = _recorded(config, EnvSpec.of(env), key).to(env.device)
+        else:
+            frames = visited(player_of(config.run, env), env, config.frames, config.seed)[f"obs.{key}"].flatten(0, -4)
+        self.training, self.held_out = split_off({"frames": frames}, MOST_HELD_OUT)
+        self.optimizer = self.build_optimizer(policy.model)
+
+    @classmethod
+    def build_policy(cls, config: FSARConfig, spec: EnvSpec) -> Holder:
+        return Holder(FsarModel(config.to_settings(), camera(spec.observation_space, config.key)[1][2]))
+
+    def learn(self, key: Tensor, steps: int) -> Tensors:
+        frames, crop = self.draw(random.fold(key, 0))["frames"], self.config.crop
+        # Corners lie on even pixels, as the latents' cells do in a whole frame.
+        room = torch.tensor([max(0, side - crop) // 2 + 1 for side in frames.shape[1:3]], device=key.device)
+        top, left = (2 * random.integers(random.fold(key, 1), 2, room)).tolist()
+        losses = self.policy.model.losses(frames[:, top : top + crop, left : left + crop], random.fold(key, 2))
+        total = losses["pixels"] + losses["latents"] + self.config.quantising_weight * losses["quantising"]
+        self.optimizer.minimize(total, self.stage(steps, 0)[1])
+        return {f"loss/{name}": loss.detach() / math.log(2) for name, loss in losses.items()}
+
+    def review(self) -> dict[str, float]:
+        self.policy.model.compile_tables()
+        codec, frames = Fsar.of(self.policy.model), self.held_out["frames"].cpu().numpy()
+        bits = 8 * sum(map(len, codec.encode(frames))) / frames.size
+        return {"codec/bits_per_value": bits, "codec/codes_used": len(codec.latents(frames).unique())}
+
+
+def _recorded(config: FSARConfig, spec: EnvSpec, key: str) -> Tensor:
+    from rollhouse.data.dataset import read_dataset
+
+    dataset, found, count = read_dataset(config.dataset), [], 0
+    spec.require_fit(EnvSpec(dataset.observation_space, dataset.action_space), f"{config.dataset} doesn't fit the env")
+    for episode in dataset.episodes():
+        found.append(episode.obs[key])
+        if (count := count + len(found[-1])) >= config.frames:
+            break
+    if count < 2:
+        raise InputError(f"{config.dataset} has {count} frames, and at least 2 are needed")
+    return torch.from_numpy(np.concatenate(found)[: config.frames])

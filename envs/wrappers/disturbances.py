@@ -1,0 +1,98 @@
+"""Wrappers that make an env's camera or links worse, by chance and with no regard to the policy."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from rollhouse.engine import random
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spaces import is_image, layout, leaves
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.wrappers.filters import Filter, ImageFilter, chosen_keys, image_space
+from rollhouse.envs.wrappers.terms import within
+from rollhouse.nn.graph import LINKS, require_links
+from rollhouse.nn.perception.attacks import randomly_flipped
+from rollhouse.nn.perception.corruptions import CORRUPTIONS, noisy, resized
+
+
+class Resize(ImageFilter):
+    """Show images at another resolution (resize:HEIGHT[,width=WIDTH])."""
+
+    def __init__(self, env: BatchedEnv, height: int, width: int = 0, key: str = "") -> None:
+        super().__init__(env)
+        self.size = within("resize's height", height, 16, 4096), within("resize's width", width or height, 16, 4096)
+        self.image_keys, parts = chosen_keys(env, key, "resize"), leaves(env.observation_space)
+        self.set_spaces({name: image_space(*self.size, layout(parts[name]).shape[2]) for name in self.image_keys})
+
+    def change(self, images: Tensor, keys: Tensor) -> Tensor:
+        return resized(images, self.size)
+
+
+class _Corrupting(ImageFilter):
+    name: ClassVar[str]
+    strongest: ClassVar[float] = 1.0
+
+    def __init__(self, env: BatchedEnv, strength: float | None = None, key: str = "") -> None:
+        super().__init__(env)
+        self._corrupt, usual = CORRUPTIONS[self.name]
+        self.strength = within(f"{self.name}'s strength", usual if strength is None else strength, 0, self.strongest)
+        self.image_keys = chosen_keys(env, key, self.name, numbers=self.name == "noise")
+
+    def change(self, images: Tensor, keys: Tensor) -> Tensor:
+        return self._corrupt(images, self.strength, keys)
+
+
+class Noise(_Corrupting):
+    """Add Gaussian noise to the images, as a share of their range, or else to the numbers (noise[:STD])."""
+
+    name, strongest = "noise", 1e6
+
+    def __init__(self, env: BatchedEnv, strength: float | None = None, key: str = "") -> None:
+        super().__init__(env, strength, key)
+        parts = leaves(env.observation_space)
+        self._bounds = {name: bounds_of(env, name) for name in self.image_keys if not is_image(parts[name])}
+        self.image_keys = [name for name in self.image_keys if name not in self._bounds]
+
+    def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
+        return super().changes(obs, keys) | {
+            name: noisy(obs[name], self.strength, random.fold(keys, index)).clamp(*bounds)
+            for index, (name, bounds) in enumerate(self._bounds.items())
+        }
+
+
+class Blur(_Corrupting):
+    """Blur the images by a Gaussian of so many pixels (blur[:SIGMA])."""
+
+    name, strongest = "blur", 1000.0
+
+
+class Fog(_Corrupting):
+    """Veil the images in uneven fog (fog[:DENSITY])."""
+
+    name = "fog"
+
+
+class Occlusion(_Corrupting):
+    """Cover a share of each image by a rectangle (occlusion[:SHARE])."""
+
+    name = "occlusion"
+
+
+class BadLinks(Filter):
+    """Switch random pairs of a team's agents, as many as a share of its links (bad-links[:SHARE])."""
+
+    def __init__(self, env: BatchedEnv, share: float = 0.3) -> None:
+        super().__init__(env)
+        require_links(EnvSpec.of(env), "bad-links")
+        self.share = within("bad-links' share", share, 0, 100)
+
+    def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
+        return {LINKS: randomly_flipped(obs[LINKS].float(), self.share, keys).to(obs[LINKS].dtype)}
+
+
+def bounds_of(env: BatchedEnv, key: str) -> tuple[Tensor, Tensor]:
+    box = leaves(env.observation_space)[key]
+    low, high = (torch.tensor(getattr(box, side), dtype=torch.float32, device=env.device) for side in ("low", "high"))
+    return low, high

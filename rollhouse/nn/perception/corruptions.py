@@ -1,0 +1,69 @@
+"""What a bad camera does to images. Each function takes a strength, and a key for each image."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollhouse.engine import random
+
+FOG_SHADE, FOG_PATCHES, COVER_SHADE = 0.8, 4, 0.5
+
+
+def to_unit(frames: Tensor) -> Tensor:
+    """From `[B, H, W, C]` pixels of 0 to 255."""
+    return frames.permute(0, 3, 1, 2) / 255
+
+
+def to_frames(images: Tensor, whole: bool = True) -> Tensor:
+    """The inverse of `to_unit`. Frames that are not `whole` stay floats, and keep their gradient."""
+    frames = images.permute(0, 2, 3, 1).clamp(0, 1) * 255
+    return frames.round().to(torch.uint8).contiguous() if whole else frames
+
+
+def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """Bicubic, with an antialiasing filter where it shrinks."""
+    if images.shape[2:] == size:
+        return images
+    return functional.interpolate(images, size, mode="bicubic", antialias=True)
+
+
+def noisy(values: Tensor, std: float, keys: Tensor) -> Tensor:
+    return values + std * random.normal(keys, math.prod(values.shape[1:])).view(values.shape)
+
+
+def blurred(images: Tensor, sigma: float, keys: Tensor) -> Tensor:
+    def spread(length: int) -> Tensor:
+        places = torch.arange(length, device=images.device)
+        return (-0.5 * ((places - places.unsqueeze(1)) / max(sigma, 1e-3)).square()).softmax(1)
+
+    return spread(images.shape[2]) @ images @ spread(images.shape[3]).T
+
+
+def fogged(images: Tensor, density: float, keys: Tensor) -> Tensor:
+    """Blends towards light grey, by `density` on average, and by up to a third more or less from place to place."""
+    patches = random.uniform(keys, FOG_PATCHES**2).view(-1, 1, FOG_PATCHES, FOG_PATCHES)
+    cloud = functional.interpolate(patches, images.shape[2:], mode="bilinear", align_corners=True)
+    return images + (FOG_SHADE - images) * (density * (2 + 2 * cloud) / 3).clamp(max=1)
+
+
+def occluded(images: Tensor, share: float, keys: Tensor) -> Tensor:
+    """Covers `share` of each image by a grey rectangle of the image's proportions."""
+    places, covered = random.uniform(keys, 2), []
+    for axis, length in enumerate(images.shape[2:]):
+        side = round(length * share**0.5)
+        offset = torch.arange(length, device=images.device) - (places[:, axis, None] * (length - side + 1)).long()
+        covered.append((offset >= 0) & (offset < side))
+    return torch.where(covered[0][:, None, :, None] & covered[1][:, None, None], COVER_SHADE, images)
+
+
+Corruption = Callable[[Tensor, float, Tensor], Tensor]
+# With the strength that each has by default.
+CORRUPTIONS: dict[str, tuple[Corruption, float]] = {
+    "noise": (noisy, 0.1),
+    "blur": (blurred, 1.0),
+    "fog": (fogged, 0.4),
+    "occlusion": (occluded, 0.1),
+}
