@@ -88,6 +88,8 @@ def _base_settings(agent: str, env: Any, preset: str | None, file: str | os.Path
 
 
 def _anchored(env_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """With the path of a task file or a table made absolute, so that the run resumes from any directory."""
-    paths = {name: path for name in ("tasks", "table") if isinstance(path := env_kwargs.get(name), str)}
-    return env_kwargs | {name: os.path.abspath(path) for name, path in paths.items() if os.path.isfile(path)}
+    """With the paths of the env's files made absolute, so that the run resumes from any directory."""
+    paths = {
+        name: path for name in ("tasks", "table", "textures", "assets") if isinstance(path := env_kwargs.get(name), str)
+    }
+    return env_kwargs | {name: os.path.abspath(path) for name, path in paths.items() if os.path.exists(path)}

@@ -14,6 +14,7 @@ from rollhouse.agents.registry import PRETRAINED
 from rollhouse.agents.scripted import EXPERT, ExpertPolicy, RandomPolicy, UserPolicy
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.registry import make
@@ -134,6 +135,14 @@ def prepare(
         aim_attacks(batch, policy)
         tally = Tally(policy) if isinstance(policy, HandOver) else None
         yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {}, tally)
+
+
+def score_in_env_of(run: str | os.PathLike[str], source: str | os.PathLike[str], episodes: int) -> dict[str, Any]:
+    """The summary of `source`'s policy in the env that `run` was trained in."""
+    settings, count = one_run(run).settings, evaluation_batch(one_run(run).settings["env"], episodes)
+    with build_env(settings["env"], settings["env_kwargs"], for_evaluation(settings["wrap"]), count, None) as env:
+        policy = load(source, device=env.device).network
+        return summarise(run_episodes(env, policy, episodes, tasks=spread_tasks(env, episodes)))
 
 
 def _kind(source: str) -> Literal["run", "random", "expert", "prompted", "own"]:

@@ -13,7 +13,7 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.optim import FlatAdam, annealed
-from rollhouse.nn.soap import OPTIMIZERS
+from rollhouse.nn.soap import OPTIMIZERS, ConvolutionSoap
 from rollhouse.runs.config import Config, setting
 
 
@@ -50,8 +50,11 @@ class ExamplesFitter(Agent):
         if config.ema:
             raise InputError("this model deploys its raw weights, so it takes no --ema")
 
-    def build_optimizer(self, module: nn.Module) -> FlatAdam:
-        return OPTIMIZERS[self.config.optimizer](module, max_grad_norm=1.0, eps=1e-8)
+    def build_optimizer(self, module: nn.Module, convolutions: bool = False) -> FlatAdam:
+        kind = (
+            ConvolutionSoap if convolutions and self.config.optimizer == "soap" else OPTIMIZERS[self.config.optimizer]
+        )
+        return kind(module, max_grad_norm=1.0, eps=1e-8)
 
     @abstractmethod
     def learn(self, key: Tensor, steps: int) -> Tensors:

@@ -46,10 +46,10 @@ def read_checkpoint(run: Run, which: str = "latest") -> Checkpoint:
     return checkpoint
 
 
-def copy_policy(source: Run, target: Run) -> None:
-    """A new run that holds the config and the latest policy of `source`, and nothing to resume from."""
-    checkpoint = read_checkpoint(source)
-    target.path.mkdir(parents=True)
+def copy_policy(source: Run, target: Run, checkpoint: Checkpoint | None = None) -> None:
+    """A new run that holds the config and the latest policy of `source`, or else `checkpoint`'s. It can't resume."""
+    checkpoint = checkpoint or read_checkpoint(source)
+    target.path.mkdir(parents=True, exist_ok=True)
     shutil.copy(source.path / CONFIG, target.path)
     target.checkpoints.write("best", replace(checkpoint, states=[]))
 

@@ -7,14 +7,17 @@ from typing import Any, Literal
 from torch import nn
 
 from rollhouse.engine.agent import Agent
+from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 from rollhouse.llm_bridges.encoders import PretrainedImageEncoder, PretrainedTextEncoder
 from rollhouse.llm_bridges.pretrained import choose_dtype
 from rollhouse.nn.actor_critic import ActorCritic
+from rollhouse.nn.cells import CellEncoder, Design
 from rollhouse.nn.compact import CompactPolicy
 from rollhouse.nn.graph import GraphPolicy
+from rollhouse.nn.normalizer import Normalizer
 from rollhouse.nn.optim import FlatAdam
 from rollhouse.nn.recat.encoder import TREE_FIELDS, TreeEncoder, TreeSettings
 from rollhouse.nn.soap import OPTIMIZERS
@@ -29,7 +32,7 @@ class NetworkConfig(TreeSettings, Config):
     policy_fields = (
         *("policy", "hidden_sizes", "activation", "recurrent", "memory_size", "normalize_observations"),
         *("text_encoder", *TREE_FIELDS),
-        *("vision", "language_model", "language_layers", "language_from_scratch", "lora_rank"),
+        *("vision", "image_encoder", "language_model", "language_layers", "language_from_scratch", "lora_rank"),
         *("adapter_size", "adapter_scale", "adapter_rate", "skip_connections", "context_steps", "avoid_repeats"),
     )
 
@@ -39,6 +42,8 @@ class NetworkConfig(TreeSettings, Config):
     minibatch_size: int = setting(256, "Env steps in a gradient step; in whole sequences if recurrent.", low=1)
     max_grad_norm: float = setting(0.5, "Clip the gradient to this norm; 0 for no limit.", low=0)
     weight_decay: float = setting(0.0, "Decoupled weight decay.", low=0)
+    freeze: tuple[str, ...] = setting((), "Don't train the weights whose names begin so, such as trunk.0.")
+    anchor: float = setting(0.0, "Hold the weights near init's by its Fisher, and its normalisers still.", low=0)
 
     policy: str = setting("compact", "The network: compact, transformer, graph, llarp, or LangRearrange's tied.")
     hidden_sizes: tuple[int, ...] = setting((64, 64), "The widths of the hidden layers, or of the blocks.", low=1)
@@ -51,6 +56,7 @@ class NetworkConfig(TreeSettings, Config):
     vision: str = setting(
         "", "A frozen image encoder: pretrained:rearrange-eyes, a transformers model or module:factory. '' trains one."
     )
+    image_encoder: str = setting("", "The encoder to train, as `rollhouse tune` names one; '' is the plain one.")
     language_model: str = setting("", "A frozen transformers model that reads the text. compact needs none.")
     dtype: str = setting("auto", "Of frozen transformers models: auto, float32, bfloat16 or float16.")
     language_layers: int = setting(0, "llarp: keep only this many of the model's first layers; 0 for all.", low=0)
@@ -79,6 +85,10 @@ class NetworkConfig(TreeSettings, Config):
             raise InputError("language_layers, language_from_scratch and lora_rank are for the llarp policy")
         if self.text_encoder == "recat" and (self.policy != "compact" or self.language_model):
             raise InputError("text_encoder recat is for compact without a language_model; others take --wrap recat:DIR")
+        if self.anchor and not self.init:
+            raise InputError("anchor holds the weights near those of --init, so it needs one")
+        if self.image_encoder:
+            Design.parse(self.image_encoder)
         if self.text_init and self.text_encoder != "recat":
             raise InputError("text_init needs --text-encoder recat")
 
@@ -90,11 +100,35 @@ class ActorCriticAgent(Agent):
 
     @classmethod
     def build_policy(cls, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
-        return POLICIES[config.policy](config, spec)
+        policy = POLICIES[config.policy](config, spec)
+        if config.image_encoder:
+            if not (shapes := policy.encoder.image_shapes):
+                raise InputError("image_encoder needs an image that no frozen --vision reads")
+            policy.encoder.images = nn.ModuleList(CellEncoder(Design.parse(config.image_encoder), *s) for s in shapes)
+        return policy
+
+    def __init__(self, config: NetworkConfig, policy: ActorCritic, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        named = dict(policy.named_parameters())
+        for prefix in config.freeze:
+            if not (frozen := [name for name in named if f"{name}.".startswith(f"{prefix}.")]):
+                raise unknown_name("layer to freeze", prefix, dict.fromkeys(name.rpartition(".")[0] for name in named))
+            for name in frozen:
+                named[name].requires_grad_(False)
+        if not any(weights.requires_grad for weights in named.values()):
+            raise InputError("freeze leaves nothing to train")
+        for module in policy.modules():
+            if isinstance(module, Normalizer) and config.anchor:
+                module.frozen = True
 
     def build_optimizer(self, eps: float) -> FlatAdam:
         kind = OPTIMIZERS[self.config.optimizer]
-        return kind(self.policy, self.config.max_grad_norm, self.config.weight_decay, eps)
+        optimizer = kind(self.policy, self.config.max_grad_norm, self.config.weight_decay, eps)
+        if self.config.anchor:
+            from rollhouse.agents.transfer.anchor import anchor_pull
+
+            optimizer.penalty = anchor_pull(self.policy, self.config.init, self.config.anchor)
+        return optimizer
 
 
 def start_text_encoder(config: NetworkConfig, policy: nn.Module) -> None:

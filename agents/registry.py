@@ -37,6 +37,9 @@ MODELS = {
     "lgpl": "rollhouse.agents.perception.lgpl:FitLGPL",
     "good-at": "rollhouse.agents.perception.good_at:FitGoodAT",
     "self-training": "rollhouse.agents.perception.self_training:SelfTraining",
+    "prior": "rollhouse.agents.perception.prior:FitPrior",
+    "idempotent-codec": "rollhouse.agents.perception.idempotent_codec:FitCodec",
+    "bilevel": "rollhouse.agents.tuning.bilevel:FitBilevel",
     "fsar": "rollhouse.agents.perception.fsar:FitFSAR",
 }
 DEFAULT_PRESET = "cpu"

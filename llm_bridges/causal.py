@@ -4,8 +4,8 @@ Tokens go through the model packed end to end, so its layers spend nothing on pa
 tokens belong together, and for that the model is given ours, through transformers' attention interface.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -93,6 +93,11 @@ def _packed_attention(
 
 def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def keys_values_now(layer: int, rows: Tensor) -> Tensor:
+    """Those that the pass under way has made for these tokens."""
+    return _rows(_current.get().keys_values[layer], rows)
 
 
 def by_length(lengths: Tensor) -> list[tuple[Tensor, Sequences]]:
@@ -200,7 +205,21 @@ class CausalBackbone(nn.Module):
             hidden = torch.cat([hidden, *(functional.layer_norm(t.float(), t.shape[1:]) for t in current.attended)], 1)
         return hidden, torch.stack(current.keys_values, 1)
 
+    @contextmanager
+    def passing(self, groups: list[Sequences]) -> Iterator[list[Tensor]]:
+        """For a caller that runs the model itself. Gives the list to which each layer adds its attention's output."""
+        previous = _current.set(current := _Pass(groups, None))
+        try:
+            yield current.attended
+        finally:
+            _current.reset(previous)
+
     def _embed(self, texts: list[str]) -> tuple[Tensor, Tensor, list[Sequences], list[int]]:
+        ids, *rest = self.tokenize(texts)
+        return self.holder.model.get_input_embeddings()(ids), *rest  # type: ignore[return-value]
+
+    def tokenize(self, texts: list[str]) -> tuple[Tensor, Tensor, list[Sequences], list[int]]:
+        """The ids and the positions of all the texts' tokens, end to end; their groups; and each text's length."""
         model = self.holder.model
         # What a user typed stays text, even where it spells a special token.
         encoded = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True).input_ids
@@ -208,7 +227,7 @@ class CausalBackbone(nn.Module):
         lengths = [len(row) + 1 for row in encoded]
         positions = torch.tensor([position for length in lengths for position in range(length)], device=model.device)
         groups = [group for _, group in by_length(torch.tensor(lengths, device=model.device))]
-        return model.get_input_embeddings()(ids), positions, groups, lengths
+        return ids, positions, groups, lengths
 
     def _read(self, texts: list[str]) -> tuple[Tensor, list[int]]:
         tokens, positions, groups, lengths = self._embed(texts)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from rollhouse.agents.handover.stored import load_hand_over
     from rollhouse.agents.loading import load
     from rollhouse.agents.training import resume, train
+    from rollhouse.agents.transfer.merging import merge
+    from rollhouse.agents.tuning.tune import tune
     from rollhouse.engine.agent import Agent, Decision, Policy, Rollout
     from rollhouse.engine.check import check
     from rollhouse.engine.env import BatchedEnv, Step, Wrapper
@@ -42,9 +44,11 @@ __all__ = [
     "load_hand_over",
     "load_model",
     "make",
+    "merge",
     "resume",
     "setting",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -66,9 +70,11 @@ _HOMES = {
     "load_hand_over": "agents.handover.stored",
     "load_model": "agents.fitting",
     "make": "envs.registry",
+    "merge": "agents.transfer.merging",
     "resume": "agents.training",
     "setting": "runs.config",
     "train": "agents.training",
+    "tune": "agents.tuning.tune",
 }
 
 

@@ -34,6 +34,7 @@ NATIVE_ENVS = {
         for robot, task, level in product(("Point", "Car"), ("Goal", "Button", "Push"), (1, 2))
     },
     "rollhouse/Corridor-v0": Native("corridor:Corridor", 80),
+    "rollhouse/Detour-v0": Native("detour:Detour", 30),
     "rollhouse/Orbit-v0": Native("marginal.orbit:Orbit", 1000),
     "rollhouse/LinearCliff-v0": Native("marginal.linear_cliff:LinearCliff", 1000),
     "rollhouse/RandomMDP-v0": Native("federated.random_mdp:RandomMDP", 1000),

@@ -20,6 +20,8 @@ NAMES = (
     *("evol-instruct", "train-test-similarity", "watermark", "density-pruning"),
     *("recat", "c3", "scod", "finetuning-probe"),
     *("pac-fno", "atop", "lgpl", "good-at", "fsar"),
+    *("fps", "idempotent-codec", "scalecrafter", "dreamcraft3d"),
+    *("merging", "bilevel", "decoupled-bo", "quick-tune", "swap-nas", "zero-bubble"),
 )
 FORMAT_VERSION = 1
 

@@ -1,6 +1,7 @@
 """`llarp`: the language-model policy under the two existing learners, imitation first and then PPO."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -22,9 +23,19 @@ class LLaRPConfig(PPOConfig, BCConfig):
     ema: bool = setting(False, "Keep a moving average of the policy's weights, and deploy that.")
     imitation_steps: int = setting(0, "Env steps of imitating the env's expert before PPO; 0 for PPO alone.", low=0)
     imitation_learning_rate: float = setting(1e-3, "The step size in imitation, annealed over it.", low=0)
+    pipeline: Literal["off", "1f1b", "zb-h1", "zb-h2", "auto"] = setting(
+        "off", "Under torchrun, give each process a run of the layers to learn by PPO, on this schedule."
+    )
+    microbatches: int = setting(4, "pipeline: the parts that a minibatch is cut into.", low=1)
+    pipeline_memory: int = setting(0, "pipeline: the most that a stage may hold of them; 0 is twice the stages.", low=0)
+    post_validation: bool = setting(True, "pipeline: step before the gradient's norm is known, and undo it if wrong.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.pipeline != "off" and (self.policy != "llarp" or self.optimizer != "adam"):
+            raise InputError("a pipeline needs --policy llarp and --optimizer adam")
+        if self.pipeline != "off" and (self.ema or self.compress or self.anchor):
+            raise InputError("a pipeline can't be combined with ema, compress or anchor")
         if self.dataset:
             raise InputError("to start from a dataset, train bc with --policy llarp, and pass that run to --init")
 
@@ -39,7 +50,13 @@ class LLaRP(ActorCriticAgent):
     def __init__(self, config: LLaRPConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         policy.capturable = False  # a graph would go on replaying the first learner
-        self.ppo = PPO(config, policy, env)
+        self.ppo: PPO
+        if config.pipeline == "off":
+            self.ppo = PPO(config, policy, env)
+        else:
+            from rollhouse.agents.llarp.pipelined import PipelinedPPO
+
+            self.ppo = PipelinedPPO(config, policy, env)  # type: ignore[arg-type]
         self.steps = torch.tensor(0)
         if config.imitation_steps:
             rates = replace(config, learning_rate=config.imitation_learning_rate, anneal_steps=config.imitation_steps)

@@ -1,5 +1,7 @@
 """LLaRP's policy (Szot et al., 2024): a language model reads the instruction, and then one token per observation."""
 
+from typing import NamedTuple
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -20,6 +22,16 @@ from rollhouse.nn.observations import ObservationEncoder, join
 _ANCHOR = 0.2
 _FEATURE_GAIN = 12.0  # features are few and sparse, beside hundreds of standardised activations
 _REPETITION, _SAME_VIEW = 20.0, 0.5  # what a repeat takes off a logit, and by how much features may differ in one
+
+
+class Windows(NamedTuple):
+    used: Tensor  # which of each env's context slots and steps are in a window
+    lengths: Tensor
+    texts: list[str]
+    rows: Tensor  # `[T, B]`: where each step is among the windows' tokens
+
+    def features(self, memory: Tensors, features: Tensor) -> Tensor:
+        return torch.cat([memory["features"], features.transpose(0, 1)], 1)[self.used]
 
 
 class LanguageModelPolicy(ActorCritic):
@@ -81,17 +93,24 @@ class LanguageModelPolicy(ActorCritic):
 
     def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
         features = join(self.encoder(inputs))
-        texts = [inputs[f"text{index}"] for index in range(len(self.encoder.text_keys))]
-        texts = texts or [features.new_zeros(*features.shape[:-1], 1, dtype=torch.uint8)]
+        texts = self.texts_of(inputs, features.shape[:-1])
         if first is None:
             hidden, memory = self._step(features, texts, memory)
         else:
-            hidden = self._sequences(features, texts, memory, first)
-        state = self.trunk(join([hidden, _FEATURE_GAIN * features]) if self.backbone.taps else hidden)
+            windows = self.windows_of(texts, memory, first)
+            hidden = self._windows(windows.features(memory, features), windows.lengths, windows.texts)[0][windows.rows]
+        state = self.read_out(hidden, features)
         if first is None and self.avoid_repeats and not self.training:
             repeats, memory = self._repeats(features, memory)
             return self.actor(state) - _REPETITION * repeats, state, memory
         return self.actor(state), state, memory
+
+    def texts_of(self, inputs: Tensors, shape: torch.Size) -> list[Tensor]:
+        texts = [inputs[f"text{index}"] for index in range(len(self.encoder.text_keys))]
+        return texts or [torch.zeros(*shape, 1, dtype=torch.uint8, device=self.actor.weight.device)]
+
+    def read_out(self, hidden: Tensor, features: Tensor) -> Tensor:
+        return self.trunk(join([hidden, _FEATURE_GAIN * features]) if self.backbone.taps else hidden)
 
     def decide(self, choice: Tensor, memory: Tensors, record: Tensors) -> Decision:
         """Only now does the step join the window, in place. So asking for a value leaves the memory alone."""
@@ -115,7 +134,7 @@ class LanguageModelPolicy(ActorCritic):
         """`[B, context_steps]`: the slots of each window that hold a step."""
         return torch.arange(self.context_steps, device=length.device) < length.unsqueeze(1)
 
-    def _tokens(self, features: Tensor) -> Tensor:
+    def tokens(self, features: Tensor) -> Tensor:
         return self.adapter(features) * self.adapter_scale
 
     def _step(self, features: Tensor, text_bytes: list[Tensor], memory: Tensors) -> tuple[Tensor, Tensors]:
@@ -133,11 +152,11 @@ class LanguageModelPolicy(ActorCritic):
         window = Past(lambda layer: cache[:, :longest, layer], filled[:, :longest])
         rows = torch.arange(len(length), device=length.device).unsqueeze(1)
         group = Sequences(rows, torch.ones_like(rows, dtype=torch.bool), [prefixes(slice(None)), window])
-        hidden, new_cache = self.backbone(self._tokens(features), prefix_lengths + length, [group])
+        hidden, new_cache = self.backbone(self.tokens(features), prefix_lengths + length, [group])
         changes = {"text": digest, "length": length, "cache": cache, "new_features": features, "new_cache": new_cache}
         return hidden, memory | changes
 
-    def _sequences(self, features: Tensor, text_bytes: list[Tensor], memory: Tensors, first: Tensor) -> Tensor:
+    def windows_of(self, text_bytes: list[Tensor], memory: Tensors, first: Tensor) -> Windows:
         """`[T, B]` steps, cut into windows. One begun in an earlier rollout gets its steps in front, as context."""
         digests = _digest(text_bytes)
         opens = first | (digests != torch.cat([memory["text"].unsqueeze(0), digests[:-1]]))
@@ -153,16 +172,15 @@ class LanguageModelPolicy(ActorCritic):
         env, column = (used & (place == 0)).nonzero().unbind(1)
         texts = decode_rows(*(text[(column - self.context_steps).clamp(min=0), env] for text in text_bytes))
         lengths = ((place[used] == 0).cumsum(0) - 1).bincount()
-        hidden, _ = self._windows(torch.cat([memory["features"], features.transpose(0, 1)], 1)[used], lengths, texts)
         packed_row = (used.flatten().cumsum(0) - 1).view_as(used)
-        return hidden[packed_row[:, self.context_steps :].T]
+        return Windows(used, lengths, texts, packed_row[:, self.context_steps :].T)
 
     def _windows(self, features: Tensor, lengths: Tensor, texts: list[str]) -> tuple[Tensor, Tensor]:
         """Whole windows, packed end to end, in one pass."""
         prefixes, prefix_lengths = self.backbone.prefixes(texts)
         groups = [Sequences(group.rows, group.present, [prefixes(members)]) for members, group in by_length(lengths)]
         shift = (prefix_lengths - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
-        return self.backbone(self._tokens(features), torch.arange(len(features), device=shift.device) + shift, groups)
+        return self.backbone(self.tokens(features), torch.arange(len(features), device=shift.device) + shift, groups)
 
 
 def _digest(text_bytes: list[Tensor]) -> Tensor:

@@ -30,11 +30,11 @@ class AToPConfig(WatchingConfig):
     cell: int = setting(2, "The side of a cell, in pixels.", low=1)
     pretraining_share: float = setting(0.5, "The share of the steps that only restore clean frames.", 0, 1)
     epsilon: float = setting(8 / 255, "The strength of the FGSM that the other steps train against.", low=0)
-    policy_weight: float = setting(0.1, "The weight, in those, of keeping the policy's decision.", low=0)
+    policy_weight: float = setting(0.3, "The weight, in those, of keeping the policy's decision.", low=0)
     temperature: float = setting(
         4.0, "Softens the action distributions that are compared; a sure policy needs it.", low=0.01
     )
-    tuning_rate: float = setting(0.15, "Their step size, as a share of the pretraining's.", low=0)
+    tuning_rate: float = setting(0.4, "Their step size, as a share of the pretraining's.", low=0)
     gan_weight: float = setting(0.0, "The weight of a hinge GAN loss beside the L1 loss; 0 trains no critic.", low=0)
 
 

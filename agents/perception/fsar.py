@@ -4,13 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesConfig, ExamplesFitter, Holder, split_off
-from rollhouse.agents.onlooking import player_of
-from rollhouse.agents.perception.watching import visited
+from rollhouse.agents.fit_examples import ExamplesFitter, Holder, split_off
+from rollhouse.agents.perception.frames import FramesConfig, gather_frames
 from rollhouse.data.codecs.fsar import Fsar
 from rollhouse.data.codecs.model import FsarModel
 from rollhouse.engine import random
@@ -18,20 +16,15 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
-from rollhouse.errors import InputError
 from rollhouse.runs.config import setting
 
 MOST_HELD_OUT = 32
 
 
 @dataclass(kw_only=True)
-class FSARConfig(ExamplesConfig):
+class FSARConfig(FramesConfig):
     policy_fields = ("key", "codes", "width")
 
-    run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
-    dataset: str = setting("", "A Minari dataset whose frames to learn from, in place of play.")
-    key: str = setting("", "The observation to code; by default, the only image, or rgb.")
-    frames: int = setting(5000, "How many frames to gather. A tenth only score the model.", low=2)
     crop: int = setting(32, "The side of the crops that it learns from.", low=2)
     codes: int = setting(32, "The most states of a latent. The prior's table grows with their cube.", 2, 256)
     width: int = setting(32, "The channels of the encoder and of the decoder.", 1, 128)
@@ -48,12 +41,7 @@ class FitFSAR(ExamplesFitter):
 
     def __init__(self, config: FSARConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        key = camera(env.observation_space, config.key)[0]
-        if config.dataset:
-            frames = _recorded(config, EnvSpec.of(env), key).to(env.device)
-        else:
-            frames = visited(player_of(config.run, env), env, config.frames, config.seed)[f"obs.{key}"].flatten(0, -4)
-        self.training, self.held_out = split_off({"frames": frames}, MOST_HELD_OUT)
+        self.training, self.held_out = split_off({"frames": gather_frames(config, env)}, MOST_HELD_OUT)
         self.optimizer = self.build_optimizer(policy.model)
 
     @classmethod
@@ -75,17 +63,3 @@ class FitFSAR(ExamplesFitter):
         codec, frames = Fsar.of(self.policy.model), self.held_out["frames"].cpu().numpy()
         bits = 8 * sum(map(len, codec.encode(frames))) / frames.size
         return {"codec/bits_per_value": bits, "codec/codes_used": len(codec.latents(frames).unique())}
-
-
-def _recorded(config: FSARConfig, spec: EnvSpec, key: str) -> Tensor:
-    from rollhouse.data.dataset import read_dataset
-
-    dataset, found, count = read_dataset(config.dataset), [], 0
-    spec.require_fit(EnvSpec(dataset.observation_space, dataset.action_space), f"{config.dataset} doesn't fit the env")
-    for episode in dataset.episodes():
-        found.append(episode.obs[key])
-        if (count := count + len(found[-1])) >= config.frames:
-            break
-    if count < 2:
-        raise InputError(f"{config.dataset} has {count} frames, and at least 2 are needed")
-    return torch.from_numpy(np.concatenate(found)[: config.frames])

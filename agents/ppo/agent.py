@@ -54,6 +54,7 @@ class PPO(ActorCriticAgent):
         super().__init__(config, policy, env)
         self.optimizer = self.build_optimizer(eps=1e-5)
         self.reward_scaler = RewardScaler((env.num_envs, *policy.agent_shape), config.gamma).to(env.device)
+        self._discount: float | Tensor = config.gamma  # or one for each signal
         weights = config.clip, config.entropy_weight, config.value_weight
         self.kernel = kernel.GradientKernel(policy, self.optimizer, *weights) if kernel.fits(policy) else None
 
@@ -78,18 +79,23 @@ class PPO(ActorCriticAgent):
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         config, data = self.config, self._targets(rollout)
         learning_rate = config.learning_rate * annealed(steps, config.anneal_steps)
-        critic_only = steps < config.critic_warmup_steps
-        key = torch.tensor(random.derive_seed(config.seed, "ppo", steps, distributed.rank()), device=self.env.device)
-        orders = random.permutation(random.bits(key, config.epochs), len(data["advantage"]))
-        minibatches = (batch for order in orders for batch in self._batches(data, config.minibatch_size, order))
-        for batch, following in pairwise(chain(minibatches, [None])):
-            assert batch is not None
-            metrics = self._learn(batch, learning_rate, critic_only, log=following is None)
+        metrics = self.optimise(data, steps, learning_rate, critic_only=steps < config.critic_warmup_steps)
         # Only now, so that the policy that learns is the one that acted.
         self.policy.encoder.update_statistics(section("input", rollout.fields), rollout.fields.get("alive"))
         if self.policy.central and "state" in rollout.fields:
             self.policy.central.update_statistics(rollout["state"])
         return {**metrics}
+
+    def optimise(self, data: Tensors, steps: int, learning_rate: float, critic_only: bool) -> Tensors:
+        for batch, following in pairwise(chain(self.minibatches(data, steps, distributed.rank()), [None])):
+            assert batch is not None
+            metrics = self._learn(batch, learning_rate, critic_only, log=following is None)
+        return metrics
+
+    def minibatches(self, data: Tensors, steps: int, stream: int = 0) -> Iterator[Tensors]:
+        key = torch.tensor(random.derive_seed(self.config.seed, "ppo", steps, stream), device=self.env.device)
+        for order in random.permutation(random.bits(key, self.config.epochs), len(data["advantage"])):
+            yield from self._batches(data, self.config.minibatch_size, order)
 
     def _learn(self, batch: Tensors, learning_rate: float, critic_only: bool, log: bool) -> Tensors:
         metrics: Tensors = {}
@@ -150,7 +156,7 @@ class PPO(ActorCriticAgent):
             decay = torch.where(living[1:], config.gae_lambda, 1.0)
         signals = self._signals(fields, ended)
         advantages = generalized_advantages(
-            signals, values, last_values, fields["cut_value"], ended.unsqueeze(-1), config.gamma, decay
+            signals, values, last_values, fields["cut_value"], ended.unsqueeze(-1), self._discount, decay
         )
         targets = {"log_prob": log_prob} | self._objective(advantages, advantages + values)
         advantage = targets["advantage"]

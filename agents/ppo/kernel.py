@@ -26,6 +26,8 @@ def fits(policy: ActorCritic) -> bool:
     """One agent's separate actor and critic, of tanh or ReLU layers, choosing one category or a Gaussian vector."""
     if not isinstance(policy, CompactPolicy) or policy.shared or policy.agent_shape or not policy.actor.weight.is_cpu:
         return False
+    if not all(weights.requires_grad for weights in policy.parameters()):
+        return False
     simple_head = isinstance(policy.head, Gaussian) or (isinstance(policy.head, Categorical) and policy.head.parts == 1)
     return simple_head and isinstance(policy.trunk[1], nn.Tanh | nn.ReLU)
 

@@ -20,6 +20,7 @@ from rollhouse.envs.rearrange.experts import EXPERTS
 from rollhouse.envs.rearrange.goal_pictures import GoalScenes
 from rollhouse.envs.rearrange.host import HostDynamics
 from rollhouse.envs.rearrange.scene.camera import Camera, Scene
+from rollhouse.envs.rearrange.scene.looks import PLAIN, read_looks
 from rollhouse.envs.rearrange.symbolic import Symbols
 from rollhouse.envs.rearrange.tasks.files import read_tasks
 from rollhouse.envs.rearrange.tasks.splits import chosen_families, shipped_tasks
@@ -66,6 +67,8 @@ class LangRearrange(NativeEnv):
         penalties: bool = False,
         captions: bool = False,
         goal_picture: bool = False,
+        textures: str | os.PathLike[str] | None = None,
+        assets: str | os.PathLike[str] | None = None,
         renderer: str = "native",
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps)
@@ -77,6 +80,9 @@ class LangRearrange(NativeEnv):
                 raise InputError(f"{name} must be true or false, not {value!r}")
         if renderer not in RENDERERS:
             raise unknown_name("renderer", renderer, RENDERERS)
+        self._looks = read_looks(textures, assets)
+        if renderer != "native" and self._looks is not PLAIN:
+            raise InputError("textures and assets are for the native renderer")
         self._rgb, self._action_mask, self._renderer = rgb, action_mask, renderer
         self.capturable = renderer == "native"
 
@@ -197,7 +203,7 @@ class LangRearrange(NativeEnv):
 
     def _make_camera(self, resolution: int, device: torch.device) -> Camera:
         if self._renderer == "native":
-            return Camera(self._tasks.apartments, resolution, device)
+            return Camera(self._tasks.apartments, resolution, device, self._looks)
         from rollhouse.envs.rearrange.scene.habitat_camera import HabitatCamera
 
         return HabitatCamera(self._tasks.apartments, resolution, device)

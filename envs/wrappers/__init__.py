@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollhouse.engine.env import BatchedEnv, Wrapper
+from rollhouse.envs.wrappers.actions import ActionScale
 from rollhouse.envs.wrappers.attacks import FGSM, PGD, LinkPGD, aim_attacks
 from rollhouse.envs.wrappers.defences import AnyResolution, FilterLinks, ObjectSlots, Purify
-from rollhouse.envs.wrappers.disturbances import BadLinks, Blur, Fog, Noise, Occlusion, Resize
+from rollhouse.envs.wrappers.disturbances import BadLinks, Blur, Fog, Masked, Noise, Occlusion, Resize
 from rollhouse.envs.wrappers.embedding import GoalVector, TreeText
 from rollhouse.envs.wrappers.filters import Filter
 from rollhouse.envs.wrappers.motif import MotifReward
 from rollhouse.envs.wrappers.observations import Blank, TextAsBytes
 from rollhouse.envs.wrappers.repeat import ActionRepeat
+from rollhouse.envs.wrappers.restoring import NarrowLink, Restore
 from rollhouse.envs.wrappers.sequence import SelectTask, TaskSequence
+from rollhouse.envs.wrappers.shaping import LearnedShaping, Shaping
 from rollhouse.envs.wrappers.terms import typed_arguments
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
@@ -34,16 +37,21 @@ __all__ = [
 
 WRAPPERS: dict[str, type[Wrapper]] = {
     "action-repeat": ActionRepeat,
+    "action-scale": ActionScale,
     "atop": Purify,
     "bad-links": BadLinks,
+    "bilevel": LearnedShaping,
     "blank": Blank,
     "blur": Blur,
     "c3": GoalVector,
     "fgsm": FGSM,
     "fog": Fog,
+    "fps": Restore,
     "good-at": FilterLinks,
+    "idempotent-codec": NarrowLink,
     "lgpl": ObjectSlots,
     "link-pgd": LinkPGD,
+    "mask": Masked,
     "motif": MotifReward,
     "noise": Noise,
     "occlusion": Occlusion,
@@ -52,6 +60,7 @@ WRAPPERS: dict[str, type[Wrapper]] = {
     "recat": TreeText,
     "resize": Resize,
     "select-task": SelectTask,
+    "shaping": Shaping,
     "task-sequence": TaskSequence,
     "text-as-bytes": TextAsBytes,
 }
@@ -79,9 +88,9 @@ def wrap_gymnasium(env: Any, specs: Sequence[str], policy: Any = None) -> Any:
 
 
 def for_evaluation(specs: Sequence[str]) -> list[str]:
-    """A run's wrappers without what serves training alone: shaped rewards, and noise."""
-    named = [(WRAPPERS.get(spec.partition(":")[0]), spec) for spec in specs]
-    return [f"{spec},noise=0" if kind is GoalVector else spec for kind, spec in named if kind is not MotifReward]
+    """A run's wrappers without what serves training alone: a class's `for_evaluation` changes its spec, or drops it."""
+    changed = (getattr(WRAPPERS.get(spec.partition(":")[0]), "for_evaluation", str)(spec) for spec in specs)
+    return [spec for spec in changed if spec is not None]
 
 
 def _apply(env: BatchedEnv, spec: str) -> BatchedEnv:

@@ -31,7 +31,7 @@ class AnyResolution(ImageFilter):
     def __init__(self, env: BatchedEnv, folder: Folder) -> None:
         super().__init__(env)
         self.model = FrontEnd.load(folder).to(env.device)
-        self.image_keys = [_camera_of(env, self.model.key, self.model.channels)]
+        self.image_keys = [camera_of(env, self.model.key, self.model.channels)]
         self.set_spaces({self.image_keys[0]: image_space(*self.model.size, self.model.channels)})
 
     def change(self, images: Tensor, keys: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class Purify(ImageFilter):
     def __init__(self, env: BatchedEnv, folder: Folder) -> None:
         super().__init__(env)
         self.model = Purifier.load(folder).to(env.device)
-        self.image_keys = [_camera_of(env, self.model.key, self.model.channels)]
+        self.image_keys = [camera_of(env, self.model.key, self.model.channels)]
 
     def change(self, images: Tensor, keys: Tensor) -> Tensor:
         return self.model(images, keys)
@@ -58,7 +58,7 @@ class ObjectSlots(Filter):
     ) -> None:
         super().__init__(env)
         self.model = BoxModels.load(folder).to(env.device)
-        self.classes, self._key = self.model.classes, _camera_of(env, self.model.key, 3)
+        self.classes, self._key = self.model.classes, camera_of(env, self.model.key, 3)
         self._count, self._threshold = within("lgpl's slots", slots, 1, 1000), within("its threshold", threshold, 0, 1)
         if SLOTS in leaves(env.observation_space):
             raise InputError(f"the env already has an observation {SLOTS!r}")
@@ -89,7 +89,7 @@ class FilterLinks(Filter):
         return {LINKS: self.model.cleaned(obs)}
 
 
-def _camera_of(env: BatchedEnv, key: str, channels: int) -> str:
+def camera_of(env: BatchedEnv, key: str, channels: int) -> str:
     """The key that a model was fitted on or, in an env that lacks it, that env's only image."""
     key, shape = camera(env.observation_space, key if key in leaves(env.observation_space) else "")
     if shape[2] != channels:

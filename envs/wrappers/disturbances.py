@@ -7,14 +7,14 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.spaces import is_image, layout, leaves
+from rollhouse.engine.spaces import camera, is_image, layout, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.filters import Filter, ImageFilter, chosen_keys, image_space
 from rollhouse.envs.wrappers.terms import within
 from rollhouse.nn.graph import LINKS, require_links
 from rollhouse.nn.perception.attacks import randomly_flipped
-from rollhouse.nn.perception.corruptions import CORRUPTIONS, noisy, resized
+from rollhouse.nn.perception.corruptions import CORRUPTIONS, COVER_SHADE, mask_of, noisy, resized
 
 
 class Resize(ImageFilter):
@@ -78,6 +78,19 @@ class Occlusion(_Corrupting):
     """Cover a share of each image by a rectangle (occlusion[:SHARE])."""
 
     name = "occlusion"
+
+
+class Masked(ImageFilter):
+    """Cover the same pixels always: a central share, or where a picture is dark (mask[:SHARE or FILE])."""
+
+    def __init__(self, env: BatchedEnv, mask: str = "0.1", key: str = "") -> None:
+        super().__init__(env)
+        name, shape = camera(env.observation_space, key)
+        self.image_keys = [name]
+        self._sees = mask_of(mask, (shape[0], shape[1])).to(env.device)
+
+    def change(self, images: Tensor, keys: Tensor) -> Tensor:
+        return torch.where(self._sees, images, COVER_SHADE)
 
 
 class BadLinks(Filter):

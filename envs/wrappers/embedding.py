@@ -80,6 +80,10 @@ class GoalVector(_Embedding):
             raise InputError(f"the c3 wrapper needs {own.text_key!r} or {own.picture_key!r} in the observation")
         super().__init__(env, given, {GOAL: spaces.Box(-1, 1, (own.size,))})
 
+    @staticmethod
+    def for_evaluation(spec: str) -> str:
+        return f"{spec},noise=0"
+
     def embed(self, obs: Tensors) -> Tensors:
         adapter = self.adapter
         if adapter.picture_key in obs:

@@ -56,6 +56,10 @@ class MotifReward(Wrapper):
         self._known: dict[bytes, float] = {}
         self._from_obs = False
 
+    @staticmethod
+    def for_evaluation(spec: str) -> None:
+        return None
+
     def transform(self, step: Step) -> Step:
         """For the views that no action led to, which pay nothing."""
         self.read_captions(step)  # an env without captions is refused at once

@@ -23,7 +23,10 @@ COMMANDS = {
     "motif": "Run one of Motif's steps: collect, annotate or fit.",
     "judge": "Test a language model as a judge: check, audit or probe.",
     "tasks": "Work on a task file: evolve, audit, mark or detect.",
-    "data": "Work on a dataset: prune, pack or relabel.",
+    "data": "Work on a dataset: prune, pack, restore or relabel.",
+    "generate": "Make textures or an object with a diffusion prior.",
+    "tune": "Search for an agent's settings, start or encoder.",
+    "merge": "Combine policies that were fine-tuned from one base.",
 }
 
 
@@ -35,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if command in ("-h", "--help"):
         print("usage: rollhouse COMMAND [--help]\n")
-        print("\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items()))
+        print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
         return 0
     try:
         if command not in COMMANDS:

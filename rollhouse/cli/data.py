@@ -1,4 +1,4 @@
-"""`rollhouse data`: prune, pack and relabel."""
+"""`rollhouse data`: prune, pack, restore and relabel."""
 
 import os
 from collections import Counter
@@ -117,6 +117,80 @@ def pack(source: str, /, out: Annotated[str, tyro.conf.arg(metavar="ID")], codec
     print(printable(f"wrote {out}: {after:,.1f} MB, from {before:,.1f} MB"))
 
 
+def restore(
+    source: str,
+    /,
+    out: Annotated[str, tyro.conf.arg(metavar="ID")],
+    prior: str = "pretrained:rearrange-prior",
+    mask: str = "",
+    blur: float = 0.0,
+    height: int = 0,
+    width: int = 0,
+    noise: float = 0.025,
+    steps: int = 20,
+    particles: int = 1,
+    runs: int = 1,
+    key: str = "",
+    seed: int = 0,
+    device: str = "auto",
+) -> None:
+    """Copy a dataset, with its masked, blurred or shrunken frames restored by a diffusion prior.
+
+    Args:
+        source: A Minari dataset's id.
+        out: The id of the new dataset.
+        prior: A run of `rollhouse fit prior`, or a diffusers model by name or folder.
+        mask: What the camera missed: a central share, or a picture that is dark there.
+        blur: The deviation of its blur, in pixels.
+        height: That of the restored frames. By default, smaller ones grow to the prior's size.
+        width: By default, as the height.
+        noise: The deviation of its noise, as a share of the pixels' range.
+        particles: More than 1 makes it FPS-SMC.
+        runs: How many independent restorations to average.
+        key: The observation; by default, the only image, or rgb.
+    """
+    from itertools import count
+
+    import torch
+
+    from rollhouse.data.codecs.frames import Frames
+    from rollhouse.data.dataset import read_dataset
+    from rollhouse.data.storage import image_paths
+    from rollhouse.data.writer import Rework, copy_episodes
+    from rollhouse.engine.device import resolve_device
+    from rollhouse.engine.random import derive_seed
+    from rollhouse.engine.spaces import camera, is_image, leaves, with_leaf
+    from rollhouse.envs.wrappers.filters import image_space
+    from rollhouse.runs.progress import Progress
+    from rollhouse.world_models.diffusion import Restorer
+
+    dataset, place, done = read_dataset(source), resolve_device(device), count(1)
+    (key, shape), space = camera(dataset.observation_space, key), dataset.observation_space
+    restorer = Restorer(
+        shape,
+        prior,
+        mask=mask,
+        blur=blur,
+        height=height,
+        width=width,
+        noise=noise,
+        steps=steps,
+        particles=particles,
+        runs=runs,
+    ).to(place)
+    paths = dict(zip((name for name, leaf in leaves(space).items() if is_image(leaf)), image_paths(space), strict=True))
+    with Progress("episodes", len(dataset)) as progress:
+
+        def change(frames: Frames) -> Frames:
+            restored = restorer(torch.tensor(frames, device=place), derive_seed(seed, number := next(done)))[0]
+            progress.update(number)
+            return restored.cpu().numpy()
+
+        space = with_leaf(space, key, image_space(*restorer.size, shape[2]))
+        copy_episodes(dataset, range(len(dataset)), out, rework=Rework(paths[key], space, change))
+    print(printable(f"wrote {out}: {len(dataset):,} episodes"))
+
+
 def relabel(source: str, /, model: Annotated[str, tyro.conf.arg(metavar="DIR")], out: NewFile) -> None:
     """Redraw a COCO file's boxes in the convention that `rollhouse fit lgpl` has learned.
 
@@ -142,7 +216,7 @@ def relabel(source: str, /, model: Annotated[str, tyro.conf.arg(metavar="DIR")],
 
 def main(argv: list[str]) -> None:
     tyro.extras.subcommand_cli_from_dict(
-        {"prune": prune, "pack": pack, "relabel": relabel},
+        {"prune": prune, "pack": pack, "restore": restore, "relabel": relabel},
         args=argv,
         prog="rollhouse data",
         config=(tyro.conf.FlagCreatePairsOff,),

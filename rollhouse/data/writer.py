@@ -6,16 +6,17 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from filelock import FileLock, Timeout
 from gymnasium import spaces
 
+from rollhouse.data.codecs.frames import Frames
 from rollhouse.data.dataset import METADATA_KEY, METADATA_VERSION, Dataset, dataset_path
 from rollhouse.data.storage import Storage, image_paths
 from rollhouse.engine.env import BatchedEnv
@@ -103,22 +104,44 @@ def new_dataset(
             _publish(staging, dataset_id)
 
 
-def copy_episodes(source: Dataset, indices: Sequence[int], dataset_id: str, codec: str | None = None) -> None:
+class Rework(NamedTuple):
+    """A change to one image of each observation."""
+
+    path: str  # one of `image_paths`
+    space: Space  # of the whole observation, afterwards
+    change: Callable[[Frames], Frames]
+
+
+def copy_episodes(
+    source: Dataset, indices: Sequence[int], dataset_id: str, codec: str | None = None, rework: Rework | None = None
+) -> None:
     """A new dataset of these episodes, with the metadata of `source`. Without a `codec`, each is as it was stored."""
     path, old = free_dataset_path(dataset_id), dataset_path(source.dataset_id) / "data"
     if not (old / _EPISODES).is_file():
         raise InputError(f"only datasets in Minari's hdf5 format can be copied, and {source.dataset_id} is not one")
     storage = source.frame_storage if codec is None else Storage.named(codec)
     paths = [] if codec is None else image_paths(source.observation_space)
+    changes: dict[str, Any] = {"dataset_id": dataset_id}
+    if rework:
+        from minari.serialization import serialize_space
+
+        paths, changes["observation_space"] = image_paths(rework.space), serialize_space(rework.space)
     if codec is not None and not paths:
         raise InputError(f"a codec stores images, and {source.dataset_id} has none")
     with _staging(dataset_id, path.parents[dataset_id.count("/")]) as staging, _writing():
-        _copy(old, staging / "data", indices, {"dataset_id": dataset_id}, paths, source.frame_storage, storage)
+        _copy(old, staging / "data", indices, changes, paths, source.frame_storage, storage, rework)
         _publish(staging, dataset_id)
 
 
 def _copy(
-    old: Path, new: Path, indices: Sequence[int], changes: dict[str, Any], paths: list[str], was: Storage, now: Storage
+    old: Path,
+    new: Path,
+    indices: Sequence[int],
+    changes: dict[str, Any],
+    paths: list[str],
+    was: Storage,
+    now: Storage,
+    rework: Rework | None = None,
 ) -> None:
     """From one `data` folder to a new one. The frames at `paths` are stored anew."""
     import h5py
@@ -134,7 +157,9 @@ def _copy(
         for name, part in given.items():
             if prefix + name in paths:
                 frames = was.frames(part[()])
-                if was.name != "none":  # the copy may be the larger
+                if rework and prefix + name == rework.path:
+                    frames = rework.change(frames)
+                if was.name != "none" or rework:  # the copy may be the larger
                     _require_room(new, frames.nbytes)
                 now.write(copied, name, frames)
             elif any(path.startswith(f"{prefix}{name}/") for path in paths):

@@ -45,7 +45,7 @@ def _leave() -> None:
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def talking() -> Iterator[None]:
     """The process that failed reports the cause, so the others need only stop."""
     try:
         yield
@@ -59,7 +59,7 @@ def total(tensor: Tensor) -> Tensor:
     if world_size() == 1:
         return tensor
     summed = tensor.clone()
-    with _talking():
+    with talking():
         dist.all_reduce(summed)
     return summed
 
@@ -74,7 +74,7 @@ def concatenate(rows: Tensor, counts: Sequence[int]) -> Tensor:
         return rows
     joined = rows.new_empty(sum(counts), *rows.shape[1:])
     parts = list(joined.split(list(counts)))
-    with _talking():
+    with talking():
         if len(set(counts)) == 1:
             dist.all_gather(parts, rows)
         else:
@@ -90,7 +90,7 @@ def largest(*numbers: int) -> list[int]:
     if world_size() == 1:
         return list(numbers)
     agreed = torch.tensor(numbers)
-    with _talking():
+    with talking():
         dist.all_reduce(agreed, dist.ReduceOp.MAX)
     return agreed.tolist()
 
@@ -105,7 +105,7 @@ def from_leader(function: Callable[[], Value]) -> Value:
             message[0] = function()
         except RollhouseError as error:
             message[1] = error
-    with _talking():
+    with talking():
         dist.broadcast_object_list(message, src=0)
     if message[1] is not None:
         raise message[1]
@@ -117,9 +117,16 @@ def gather(value: Value) -> list[Value]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if rank() == 0 else []
-    with _talking():
+    with talking():
         dist.gather_object(value, values or None, dst=0)
     return values
+
+
+def share_from(source: int, tensors: Sequence[Tensor]) -> None:
+    """Give every process the values that these tensors have in the process `source`."""
+    with talking():
+        for request in [dist.broadcast(tensor.data, source, async_op=True) for tensor in tensors]:
+            request.wait()
 
 
 def share_weights(module: nn.Module) -> None:

@@ -68,6 +68,16 @@ def is_image(leaf: Space) -> bool:
     return min(leaf.shape[:2]) >= 16 and leaf.shape[2] <= 16
 
 
+def with_leaf(space: Space, key: str, leaf: Space) -> Space:
+    """`space`, with another leaf under a key of `leaves`."""
+    first, _, rest = key.partition("/")
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(n, with_leaf(part, rest, leaf) if n == first else part) for n, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(with_leaf(part, rest, leaf) if str(n) == first else part for n, part in enumerate(space))
+    return leaf
+
+
 def camera(space: Space, key: str = "") -> tuple[str, tuple[int, ...]]:
     """The key and shape of an image: the named one, or else the only one, or else `rgb`."""
     images = {name: layout(leaf).shape for name, leaf in leaves(space).items() if is_image(leaf)}

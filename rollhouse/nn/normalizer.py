@@ -26,7 +26,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, *shape: int, least_variance: float = 1e-8) -> None:
         super().__init__()
-        self.least_variance = least_variance
+        self.least_variance, self.frozen = least_variance, False
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
@@ -37,6 +37,8 @@ class Normalizer(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
+        if self.frozen:
+            return
         count, mean, variance = moments(values.reshape(-1, *self.mean.shape))
         self.count += count.long()
         share, shift = count / self.count.clamp(min=1), mean - self.mean

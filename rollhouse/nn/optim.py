@@ -38,6 +38,7 @@ class FlatAdam:
         # The driver sets these two, for a run that compresses its messages or averages its weights.
         self.merge_steps: Callable[[Tensor], Tensor] | None = None
         self.after_step: Callable[[], None] | None = None
+        self.penalty: Callable[[Tensor], Tensor] | None = None  # from the flat weights to a gradient to add
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -58,6 +59,8 @@ class FlatAdam:
     def step(self, learning_rate: float) -> Tensor:
         """Take one step against `gradient`. Returns its norm before clipping."""
         gradient = self.gradient if self.merge_steps else distributed.average(self.gradient)
+        if self.penalty:
+            gradient += self.penalty(self._weights)
         norm = torch.linalg.vector_norm(gradient)
         if self.max_grad_norm:
             gradient /= (norm / self.max_grad_norm).clamp_(min=1)

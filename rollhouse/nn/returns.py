@@ -22,7 +22,7 @@ def generalized_advantages(
     last_value: Tensor,
     cut_values: Tensor,
     ended: Tensor,
-    gamma: float,
+    gamma: float | Tensor,
     decay: float | Tensor,
 ) -> Tensor:
     """GAE(λ = `decay`). Where an episode `ended`, what follows is worth `cut_values`: zero after a termination."""

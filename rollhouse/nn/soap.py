@@ -16,10 +16,10 @@ _STATISTICS_DECAY, _STEPS_PER_BASIS, _EARLY_BASES = 0.97, 25, (1, 4, 10)
 
 
 class _Bases:
-    """The rotation of one matrix's rows (axis 0) and columns (axis 1)."""
+    """The rotation of one matrix's rows (axis 0) and columns (axis 1), or of each axis of a kernel."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.axes = [axis for axis in (0, 1) if 1 < weight.shape[axis] <= LARGEST_SIDE]
+        self.axes = [axis for axis in range(weight.dim()) if 1 < weight.shape[axis] <= LARGEST_SIDE]
         eyes = {axis: torch.eye(weight.shape[axis], device=weight.device) for axis in self.axes}
         self.vectors, self.statistics = eyes, {axis: torch.zeros_like(eye) for axis, eye in eyes.items()}
 
@@ -29,7 +29,7 @@ class _Bases:
 
     def observe(self, gradient: Tensor) -> None:
         for axis, statistics in self.statistics.items():
-            lines = gradient.movedim(axis, 0)
+            lines = gradient.movedim(axis, 0).flatten(1)
             statistics.addmm_(lines, lines.T, beta=_STATISTICS_DECAY)
 
     def refresh(self) -> None:
@@ -44,7 +44,10 @@ class _Bases:
     def rotate(self, matrix: Tensor, back: bool = False) -> Tensor:
         for axis, vectors in self.vectors.items():
             basis = vectors.T if back else vectors
-            matrix = matrix @ basis if axis else basis.T @ matrix
+            if matrix.dim() > 2:
+                matrix = torch.tensordot(matrix, basis, ([axis], [0])).movedim(-1, axis)
+            else:
+                matrix = matrix @ basis if axis else basis.T @ matrix
         return matrix
 
 
@@ -59,10 +62,11 @@ class FlatSoap(FlatAdam):
     """Embedding tables, vectors and convolutions get plain Adam."""
 
     betas = (0.9, 0.99)
+    rotated: tuple[type[nn.Linear | nn.Conv2d], ...] = (nn.Linear,)
 
     def __init__(self, module: nn.Module, max_grad_norm: float, weight_decay: float = 0.0, eps: float = 1e-5) -> None:
         super().__init__(module, max_grad_norm, weight_decay, eps)
-        linears = (layer.weight for layer in module.modules() if isinstance(layer, nn.Linear))
+        linears = (layer.weight for layer in module.modules() if isinstance(layer, self.rotated))
         self._matrices = [(weight, _Bases(weight)) for weight in linears if weight.requires_grad]
         for index, (_, bases) in enumerate(self._matrices):
             self._state |= prefixed(f"matrix{index}", bases.state())
@@ -86,6 +90,10 @@ class FlatSoap(FlatAdam):
         super()._descend(gradient, learning_rate)
         for (weight, bases), before in zip(self._matrices, decayed, strict=True):
             weight.copy_(before + bases.rotate(weight, back=True))
+
+
+class ConvolutionSoap(FlatSoap):
+    rotated = (nn.Linear, nn.Conv2d)
 
 
 OPTIMIZERS: dict[str, type[FlatAdam]] = {"adam": FlatAdam, "soap": FlatSoap}

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import checkout
 import federations
+import pipelines
 import pytest
 import torch
 import under_torchrun
@@ -141,3 +142,28 @@ def test_a_stray_world_size_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(InputError, match="WORLD_SIZE is set without RANK"):
         train("ppo", tmp_path)
+
+
+@pytest.mark.parametrize("schedule", pipelines.CASES)
+def test_a_pipeline_learns_what_one_process_does(schedule, first, tmp_path):
+    single, double = pipelines.trained(schedule, tmp_path), Run(first / "pipelined" / schedule)
+    torch.testing.assert_close(latest(double).policy, latest(single).policy, rtol=1e-4, atol=3e-5)
+    for name in ("loss/policy", "loss/value"):
+        assert double.metrics()[-1][name] == pytest.approx(single.metrics()[-1][name], rel=1e-3, abs=1e-5)
+    assert (double.metrics()[-1]["pipeline/redone"] > 0) == (schedule == "zb-h2")
+
+
+def test_a_resumed_pipeline_equals_an_unbroken_one(first):
+    assert_identical(first / "pipelined/resumed", first / "pipelined/zb-h2")
+
+
+def test_post_validation_puts_right_a_forced_clip_and_a_forced_nan(first):
+    weights = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.AdamW([weights], pipelines.RATE, weight_decay=0.1)
+    for gradient in pipelines.GRADIENTS:
+        weights.grad = torch.tensor(gradient)
+        if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
+            optimizer.step()
+    found = load_file(first / "forced.pipeline")
+    torch.testing.assert_close(found["weights"], weights.detach())
+    assert found["redone"] == 3

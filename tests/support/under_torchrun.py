@@ -7,6 +7,7 @@ from pathlib import Path
 
 import federations
 import mishaps
+import pipelines
 import safetensors.torch
 from quick_runs import QUICK, STRIDE, agent_of, arguments, train
 from tiny_models import tiny_model
@@ -44,10 +45,12 @@ def train_and_keep_weights(case, out, file=None, **changes):
 
 
 def work(rank):
+    tiny_model("gpt2")
     tiny_model()  # once in a process group, transformers saves from the first process alone
     for case in COMPARED:
         train_and_keep_weights(case, f"compared/{case.replace('/', '-')}", **WHOLE_BATCH)
     federations.work(train_and_keep_weights)
+    pipelines.work(rank)
     codes = {}
     for name in PARALLEL:
         train_and_keep_weights(name, f"unbroken/{name}")

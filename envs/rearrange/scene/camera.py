@@ -13,6 +13,7 @@ from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.envs.rearrange.scene.buffers import Recycler
 from rollhouse.envs.rearrange.scene.composite import composite, composite_on_host
 from rollhouse.envs.rearrange.scene.labels import CLASSES
+from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.room import PLACE_OF_SPOT, PLACES
 from rollhouse.envs.rearrange.scene.store import ViewCache, bake_all
 from rollhouse.envs.rearrange.scene.top_down import draw_plan
@@ -53,14 +54,16 @@ class Camera:
     on the CPU, while compiling.
     """
 
-    def __init__(self, apartment_seeds: Sequence[int], resolution: int, device: str | torch.device = "cpu") -> None:
+    def __init__(
+        self, apartment_seeds: Sequence[int], resolution: int, device: str | torch.device = "cpu", looks: Looks = PLAIN
+    ) -> None:
         if not isinstance(resolution, int | np.integer) or resolution not in RESOLUTIONS:
             limits = f"from {RESOLUTIONS[0]} to {RESOLUTIONS[-1]}"
             raise InputError(f"resolution must be a whole number {limits}, not {resolution!r}")
         self.apartment_seeds = tuple(int(seed) for seed in apartment_seeds)
         if not self.apartment_seeds or min(self.apartment_seeds) < 0:
             raise InputError("a camera needs at least one apartment seed, and none may be negative")
-        self.resolution, self.device = int(resolution), torch.device(device)
+        self.resolution, self.device, self.looks = int(resolution), torch.device(device), looks
         self._place_of_spot = torch.tensor(PLACE_OF_SPOT, device=self.device)
         self._door_of_receptacle = torch.tensor(DOOR_OF_RECEPTACLE, device=self.device)
         self._forget()
@@ -113,7 +116,7 @@ class Camera:
         """One scene from above, as [size, size, 3], with the robot and its field of view."""
         row = Scene(*(field[index] for field in scene))
         seed, place = self.apartment_seeds[int(row.apartment)], PLACE_OF_SPOT[int(row.spot)]
-        return draw_plan(seed, place, row.slots.tolist(), int(row.held), row.open.tolist(), size)
+        return draw_plan(seed, place, row.slots.tolist(), int(row.held), row.open.tolist(), size, self.looks)
 
     def close(self) -> None:
         """Free the cached views."""
@@ -141,13 +144,13 @@ class Camera:
             words = torch.empty(2, most_words(self.resolution), dtype=torch.int32, device=self.device)
             starts = words.new_empty(len(self.apartment_seeds) * len(PLACES))
         else:
-            baked = bake_all(self.apartment_seeds, self.resolution)
+            baked = bake_all(self.apartment_seeds, self.resolution, self.looks)
             words, starts = (torch.from_numpy(array).to(self.device) for array in baked)
         self._baked = {"words": words, "starts": starts}
 
     def _cache(self, geometry: bool) -> ViewCache:
         if geometry not in self._caches:
-            self._caches[geometry] = ViewCache(self.apartment_seeds, self.resolution, geometry)
+            self._caches[geometry] = ViewCache(self.apartment_seeds, self.resolution, geometry, self.looks)
         return self._caches[geometry]
 
     def _contents(self, scene: Scene) -> Tensor:

@@ -34,9 +34,13 @@ class Finish(IntEnum):
     BRICKS = 11
 
 
+# Finishes from this on show an atlas's images, three to each: tiled, and over either triangle of a `sheet`.
+IMAGE = len(Finish)
+
+
 class Paint(NamedTuple):
     rgb: int  # 0xRRGGBB
-    finish: Finish = Finish.MATTE
+    finish: int = Finish.MATTE
 
     @property
     def channels(self) -> tuple[int, int, int]:
@@ -102,6 +106,14 @@ def join(*meshes: Mesh) -> Mesh:
 def box(low: Point, high: Point, paint: Paint) -> Mesh:
     corners, normals = _unit_cube()
     return _painted(np.where(corners, high, low), normals, paint)
+
+
+def sheet(top_left: Point, across: Point, down: Point, paint: Paint) -> Mesh:
+    """A rectangle that shows the paint's image once."""
+    corners = top_left + np.array([(0, 0), (1, 0), (0, 1), (1, 1), (0, 1), (1, 0)]) @ np.array([across, down])
+    mesh = _painted(corners.reshape(2, 3, 3), np.tile(_unit(np.cross(down, across)), (2, 3, 1)), paint)
+    mesh.triangles[:, FINISH] += (1, 2)
+    return mesh
 
 
 def rounded_box(low: Point, high: Point, radius: float, paint: Paint) -> Mesh:

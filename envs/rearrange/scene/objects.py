@@ -1,10 +1,11 @@
 """The objects at the size of a slot, and the gripper that holds one."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from rollhouse.envs.rearrange.scene.labels import CLASS_IDS
+from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.mesh import (
     Finish,
     Floats,
@@ -21,11 +22,11 @@ OBJECT_SPAN = 0.29  # the side of the square that holds an object and its shadow
 OBJECT_PITCH = 46.0  # the camera sees every object from this many degrees above
 
 
-@cache
-def object_mesh(category: str) -> Mesh:
+@lru_cache(maxsize=4 * len(MODELS))
+def object_mesh(category: str, looks: Looks = PLAIN) -> Mesh:
     """The model in metres, resting on z = 0, centred on the origin."""
     build, share = MODELS[category]
-    mesh = build()
+    mesh = looks.models.get(category) or build()
     x, y, z = mesh.corners.reshape(-1, 3).T
     mesh = mesh.moved(-(x.min() + x.max()) / 2, -(y.min() + y.max()) / 2, -z.min())
     # Rows of slots are closer on screen than columns, so height is the scarcer.

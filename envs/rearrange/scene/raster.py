@@ -8,7 +8,17 @@ import numba
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rollhouse.envs.rearrange.scene.mesh import COLOUR, FINISH, LABEL, NORMALS, Finish, Floats, Mesh, rotation_about
+from rollhouse.envs.rearrange.scene.mesh import (
+    COLOUR,
+    FINISH,
+    IMAGE,
+    LABEL,
+    NORMALS,
+    Finish,
+    Floats,
+    Mesh,
+    rotation_about,
+)
 
 # Channels of what `rasterise` fills, before two barycentric weights; and of what `shade` returns, after RGB.
 DISTANCE, TRIANGLE = 0, 1
@@ -52,6 +62,14 @@ class Shelter(NamedTuple):
 OPEN_SKY = Shelter(np.full((2, 2), -_FAR), 1.0)
 
 
+class Atlas(NamedTuple):
+    images: NDArray[np.uint8]  # [count, side, side, 3], where the side is a power of two
+    aspects: Floats  # each one's true width over its height. Tiled, it is a metre high.
+
+
+NO_IMAGES = Atlas(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
+
+
 def blank(size: int) -> NDArray[np.float32]:
     """The samples of a frame before anything is drawn."""
     hits = np.zeros((size, size, 4), np.float32)
@@ -67,11 +85,16 @@ def rasterise(mesh: Mesh, pose: Pose, hits: NDArray[np.float32], rows: range | N
 
 
 def shade(
-    mesh: Mesh, pose: Pose, hits: NDArray[np.float32], samples: int = 1, shelter: Shelter = OPEN_SKY
+    mesh: Mesh,
+    pose: Pose,
+    hits: NDArray[np.float32],
+    samples: int = 1,
+    shelter: Shelter = OPEN_SKY,
+    atlas: Atlas = NO_IMAGES,
 ) -> NDArray[np.float32]:
     """Per block of `samples` by `samples` hits: RGB times cover, the cover, and the nearest hit's depth and class."""
     picture = np.zeros((len(hits) // samples, len(hits) // samples, 6), np.float32)
-    _shade(mesh.triangles, *pose, hits, samples, *shelter, _NOISE, picture)
+    _shade(mesh.triangles, *pose, hits, samples, *shelter, *atlas, _NOISE, picture)
     return picture
 
 
@@ -206,6 +229,8 @@ def _shade(
     samples: int,
     heights: Floats,
     half_side: float,
+    images: NDArray[np.uint8],
+    aspects: Floats,
     noise: Floats,
     picture: Floats,
 ) -> None:
@@ -244,13 +269,23 @@ def _shade(
                 if finish == Finish.GLOSS or finish == Finish.METAL:
                     mirrored = max(0.0, 2 * facing * sun + _dot(ray, _LIGHT) * nearness)
                     glint = 70 * mirrored**24 if finish == Finish.GLOSS else 45 * mirrored**4 - 10
+            image, half, u, v = (finish - IMAGE) // 3, (finish - IMAGE) % 3, 0.0, 0.0
             if finish >= Finish.WOOD:
                 level = abs(normal[2]) > 0.7
                 u = east if level or abs(normal[1]) > abs(normal[0]) else north
-                light *= _pattern(finish, u, north if level else up, noise)
+                v = north if level else up
+                if image < 0:
+                    light *= _pattern(finish, u, v, noise)
+                elif half == 0:
+                    u, v = u / aspects[image], -v
+                else:
+                    u, v = (weights[1], weights[2]) if half == 1 else (1 - weights[1], 1 - weights[2])
 
             for channel in range(3):
                 colour = triangles[row, COLOUR + channel] * light + glint
+                if image >= 0:
+                    side = images.shape[1] - (half > 0)  # a sheet must not wrap round at its far edges
+                    colour *= _lookup(images[image, :, :, channel], u * side, v * side) / 255
                 picture[line, pixel, channel] += share * min(255.0, max(0.0, colour))
             if picture[line, pixel, COVER] == 0 or distance < picture[line, pixel, DEPTH]:
                 picture[line, pixel, DEPTH], picture[line, pixel, CLASS] = distance, triangles[row, LABEL]

@@ -8,6 +8,7 @@ import numpy as np
 from rollhouse.envs.rearrange.scene.apartments import floor_plan
 from rollhouse.envs.rearrange.scene.furniture import PIECES
 from rollhouse.envs.rearrange.scene.labels import CLASS_IDS
+from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.mesh import (
     Finish,
     Floats,
@@ -18,9 +19,10 @@ from rollhouse.envs.rearrange.scene.mesh import (
     join,
     lathe,
     rotation_about,
+    sheet,
     slab,
 )
-from rollhouse.envs.rearrange.scene.raster import DISTANCE, Pose, Shelter, blank, blurred, rasterise
+from rollhouse.envs.rearrange.scene.raster import DISTANCE, Atlas, Pose, Shelter, blank, blurred, rasterise
 from rollhouse.envs.rearrange.scene.style import Style, draw, style_of
 from rollhouse.envs.rearrange.world import DOORS, REACH, RECEPTACLES, START_POSES
 
@@ -49,6 +51,7 @@ class Room:
     headings: Floats  # [receptacles], degrees anticlockwise from +y of a robot that faces each
     poses: tuple[Pose, ...]  # for each of `PLACES`
     half_side: float  # of a square that holds the room
+    atlas: Atlas
 
     @cached_property
     def plan_pose(self) -> Pose:
@@ -61,17 +64,19 @@ class Room:
 
 
 @lru_cache(maxsize=8)
-def build_room(seed: int) -> Room:
-    style, plan = style_of(seed), floor_plan(seed)
+def build_room(seed: int, looks: Looks = PLAIN) -> Room:
+    paints, atlas = looks.dress(seed)
+    rug, poster = paints.pop("rug", None), paints.pop("poster", None)
+    style, plan = style_of(seed)._replace(**paints), floor_plan(seed)
     pieces = {name: build(style) for name, build in PIECES.items()}
     spans = [sum(2 * pieces[name].half_width for name in wall) for wall in plan]
     half_lengths = [max(spans[wall], spans[wall - 2], _SHORTEST_ROW) / 2 + _CORNER for wall in range(4)]
-    shell, furniture = [_ground(half_lengths[0], half_lengths[1], style)], []
+    shell, furniture = [_ground(half_lengths[0], half_lengths[1], style, rug)], []
     doors, slots, headings, poses = {}, {}, {}, {}
     for wall, names in enumerate(plan):
         turn, half_length, distance = rotation_about("z", -90 * wall), half_lengths[wall], half_lengths[wall - 1]
         at_wall = turn @ (0, distance, 0)
-        shell.append(_wall(half_length, style, draw(seed, f"wall {wall}", 4)).placed(turn, at_wall))
+        shell.append(_wall(half_length, style, draw(seed, f"wall {wall}", 4), poster).placed(turn, at_wall))
         ornament = _plant() if draw(seed, f"corner {wall}", 3) else _lamp()
         furniture.append(ornament.placed(turn, turn @ (half_length - 0.55, distance - 0.55, 0)))
         poses[f"start_{wall}"] = Pose.aimed((0, -0.6, 0.55), 3.2, 20, 0.72).placed(turn, at_wall)
@@ -95,10 +100,11 @@ def build_room(seed: int) -> Room:
         np.array([headings[name] for name in RECEPTACLES]),
         tuple(poses[place] for place in PLACES),
         max(half_lengths) + 0.15,
+        atlas,
     )
 
 
-def _ground(half_x: float, half_y: float, style: Style) -> Mesh:
+def _ground(half_x: float, half_y: float, style: Style, own_rug: Paint | None) -> Mesh:
     floor = box((-half_x, -half_y, -0.1), (half_x, half_y, 0), style.floor)
     ceiling = box((-half_x, -half_y, _HEIGHT), (half_x, half_y, _HEIGHT + 0.1), Paint(0xE8E6E0, Finish.GLOW))
     ceiling = Mesh(ceiling.triangles[ceiling.normals[:, 0, 2] < -0.5])  # its underside alone, so a plan sees through
@@ -107,15 +113,18 @@ def _ground(half_x: float, half_y: float, style: Style) -> Mesh:
         for band, paint in enumerate((style.accent.shaded(0.8), Paint(0xE0D8C4, Finish.FABRIC), style.accent))
         for inset in [1.75 + 0.1 * band]
     ]
+    if own_rug:
+        x, y = half_x - 1.75, half_y - 1.75
+        rug = [sheet((-x, y, 0.009), (2 * x, 0, 0), (0, -2 * y, 0), own_rug)]
     return join(join(floor, *rug).labelled(CLASS_IDS["floor"]), ceiling.labelled(CLASS_IDS["wall"]))
 
 
-def _wall(half_length: float, style: Style, variant: int) -> Mesh:
+def _wall(half_length: float, style: Style, variant: int, poster: Paint | None) -> Mesh:
     wall = box((-half_length - 0.1, 0, 0), (half_length + 0.1, 0.1, _HEIGHT), style.wall)
     skirting = box((-half_length, -0.015, 0), (half_length, 0, 0.11), _TRIM)
     side = 1 if variant % 2 else -1
-    first = _window() if variant < 3 else _picture(style.sofa)
-    hung = join(first.moved(side * 0.9), _picture(style.accent).moved(-side * 0.9))
+    first = _window() if variant < 3 else _picture(style.sofa, poster)
+    hung = join(first.moved(side * 0.9), _picture(style.accent, poster).moved(-side * 0.9))
     return join(join(wall, skirting).labelled(CLASS_IDS["wall"]), hung.labelled(CLASS_IDS["decoration"]))
 
 
@@ -131,12 +140,14 @@ def _window() -> Mesh:
     )
 
 
-def _picture(paint: Paint) -> Mesh:
+def _picture(paint: Paint, poster: Paint | None) -> Mesh:
     hills = [
         slab([(x - 0.22, 1.63), (x + 0.22, 1.63), (x, peak)], 0, depth, paint.shaded(shade)).turned(90, "x")
         for x, peak, depth, shade in ((-0.1, 2.0, 0.036, 1.0), (0.1, 1.88, 0.038, 0.7))
     ]
     frame = box((-0.4, -0.03, 1.55), (0.4, 0, 2.15), Paint(0x3C2E24))
+    if poster:
+        return join(frame, sheet((-0.36, -0.033, 2.11), (0.72, 0, 0), (0, 0, -0.52), poster))
     return join(frame, box((-0.36, -0.033, 1.59), (0.36, 0, 2.11), Paint(0xF6EEDA)), *hills)
 
 

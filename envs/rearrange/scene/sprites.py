@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.mesh import COLOUR, LABEL, NORMALS, Floats, Mesh
 from rollhouse.envs.rearrange.scene.objects import OBJECT_PITCH, OBJECT_SPAN, centred_in_view, gripper_mesh, object_mesh
 from rollhouse.envs.rearrange.scene.raster import COVER, DEPTH, TRIANGLE, Pose, blank, blurred, rasterise, shade
@@ -33,10 +34,10 @@ class Sprites(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def draw_sprites(resolution: int) -> Sprites:
+def draw_sprites(resolution: int, looks: Looks = PLAIN) -> Sprites:
     detail = min(max(64, resolution // 2), 256)
     objects = _portraits(
-        [centred_in_view(object_mesh(category)) for category in CATEGORIES], OBJECT_SPAN, detail, _SHADOW
+        [centred_in_view(object_mesh(category, looks)) for category in CATEGORIES], OBJECT_SPAN, detail, _SHADOW
     )
     gripper = _portraits([gripper_mesh()], GRIPPER_SPAN, 2 * detail, 0)
     sizes = [(objects, size) for size in range(1, SIZES + 1)] + [(gripper, HAND_SIZE * GRIPPER_SPAN / OBJECT_SPAN)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.room import PLACES
 from rollhouse.envs.rearrange.scene.sprites import draw_sprites
 from rollhouse.envs.rearrange.scene.texels import Words
@@ -18,8 +19,15 @@ _MOST_WORDS = 2**31 - 1  # positions are int32
 class ViewCache:
     """Bakes a view when it is first asked for, and starts over when full. A view is apartment * len(PLACES) + place."""
 
-    def __init__(self, seeds: Sequence[int], resolution: int, geometry: bool, limit: int = CACHE_BYTES) -> None:
-        self._seeds, self._resolution, self._sprites = seeds, resolution, draw_sprites(resolution)
+    def __init__(
+        self, seeds: Sequence[int], resolution: int, geometry: bool, looks: Looks = PLAIN, limit: int = CACHE_BYTES
+    ) -> None:
+        self._seeds, self._resolution, self._looks, self._sprites = (
+            seeds,
+            resolution,
+            looks,
+            draw_sprites(resolution, looks),
+        )
         planes, self._reserve = 1 + geometry, most_words(resolution)
         views = min(max(limit // 4, self._reserve), len(seeds) * len(PLACES) * self._reserve)
         self._first = self._end = self._sprites.words.shape[1]
@@ -41,21 +49,21 @@ class ViewCache:
                 waiting &= starts == 0
                 self._starts[:], self._end = 0, self._first
             apartment, place = divmod(view, len(PLACES))
-            baked = bake_view(self._seeds[apartment], place, self._resolution, self._sprites)
+            baked = bake_view(self._seeds[apartment], place, self._resolution, self._sprites, self._looks)
             self.words[:, self._end : self._end + baked.shape[1]] = baked[: len(self.words)]
             self._starts[view] = self._end
             self._end += baked.shape[1]
         yield self._starts[views] * waiting
 
 
-def bake_all(seeds: Sequence[int], resolution: int) -> tuple[Words, Words]:
+def bake_all(seeds: Sequence[int], resolution: int, looks: Looks = PLAIN) -> tuple[Words, Words]:
     """The words [2, length] of every view, and where each view starts."""
     if len(seeds) * len(PLACES) * most_words(resolution) // 2 > _MOST_WORDS:
         raise InputError(
             f"{len(seeds)} apartments at resolution {resolution} are too many to keep on a device; "
             "use fewer, a lower resolution, or the CPU"
         )
-    sprites = draw_sprites(resolution)
+    sprites = draw_sprites(resolution, looks)
     parts = [sprites.words]
-    parts += [bake_view(seed, place, resolution, sprites) for seed in seeds for place in range(len(PLACES))]
+    parts += [bake_view(seed, place, resolution, sprites, looks) for seed in seeds for place in range(len(PLACES))]
     return np.concatenate(parts, 1), np.cumsum([part.shape[1] for part in parts[:-1]], dtype=np.int32)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.mesh import (
     Finish,
     Floats,
@@ -29,9 +30,15 @@ _SAMPLES = 2
 
 
 def draw_plan(
-    seed: int, place: int, slots: Sequence[Sequence[int]], held: int, doors: Sequence[bool], size: int
+    seed: int,
+    place: int,
+    slots: Sequence[Sequence[int]],
+    held: int,
+    doors: Sequence[bool],
+    size: int,
+    looks: Looks = PLAIN,
 ) -> NDArray[np.uint8]:
-    room = build_room(seed)
+    room = build_room(seed, looks)
     parts = [room.shell, room.furniture, *(states[is_open] for states, is_open in zip(room.doors, doors, strict=True))]
     for receptacle, door in enumerate(DOOR_OF_RECEPTACLE):
         if door < 0 or doors[door]:
@@ -39,14 +46,14 @@ def draw_plan(
             if RECEPTACLES[receptacle] == "fridge":  # its shelves are laid out on its roof, which would hide them
                 points = _on_roof(points, room.headings[receptacle])
             parts += [
-                object_mesh(CATEGORIES[content - 1]).turned(room.headings[receptacle]).moved(*point)
+                object_mesh(CATEGORIES[content - 1], looks).turned(room.headings[receptacle]).moved(*point)
                 for content, point in zip(slots[receptacle], points, strict=True)
                 if content
             ]
     pose = room.poses[place]
-    mesh = join(*parts, _stood_at(_robot(held), pose))
+    mesh = join(*parts, _stood_at(_robot(held, looks), pose))
     hits = rasterise(mesh, room.plan_pose, blank(size * _SAMPLES))
-    picture = shade(mesh, room.plan_pose, hits, _SAMPLES, room.shelter)
+    picture = shade(mesh, room.plan_pose, hits, _SAMPLES, room.shelter, room.atlas)
     rgb = picture[..., :3] + (1 - picture[..., COVER, None]) * _BACKDROP
 
     reach = 1.6 * pose.spread
@@ -68,7 +75,7 @@ def _stood_at(mesh: Mesh, pose: Pose) -> Mesh:
     return mesh.moved(y=-0.25).turned(heading).moved(pose.eye[0], pose.eye[1])
 
 
-def _robot(held: int) -> Mesh:
+def _robot(held: int, looks: Looks) -> Mesh:
     shell, dark = Paint(0xF0F2F6, Finish.GLOSS), Paint(0x33363D, Finish.GLOSS)
     parts = [
         cylinder(0.32, 0.9, 1.0, dark),
@@ -78,5 +85,5 @@ def _robot(held: int) -> Mesh:
         gripper_mesh().moved(0, 0.42, 1.15),
     ]
     if held:
-        parts.append(object_mesh(CATEGORIES[held - 1]).moved(0, 0.45, 1.15))
+        parts.append(object_mesh(CATEGORIES[held - 1], looks).moved(0, 0.45, 1.15))
     return join(*parts)

@@ -13,6 +13,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.mesh import Floats, Mesh, join
 from rollhouse.envs.rearrange.scene.objects import OBJECT_PITCH, OBJECT_SPAN
 from rollhouse.envs.rearrange.scene.raster import CLASS, COVER, DEPTH, TRIANGLE, Pose, blank, rasterise, shade
@@ -63,11 +64,11 @@ def _size_at_one_metre(pose: Pose) -> float:
     return 32 * OBJECT_SPAN / pose.spread
 
 
-def bake_view(seed: int, place: int, resolution: int, sprites: Sprites) -> Words:
+def bake_view(seed: int, place: int, resolution: int, sprites: Sprites, looks: Looks = PLAIN) -> Words:
     """The view's words as [2, length]: the second row holds the geometry of the texels in the first."""
-    room = build_room(seed)
+    room = build_room(seed, looks)
     pose = room.poses[place]
-    closed, opened = _photograph(seed, pose, resolution)
+    closed, opened = _photograph(seed, looks, pose, resolution)
     closed_depths = closed[..., DEPTH].copy()
     overlays = _Overlays(resolution)
     texels = [_words(closed)]
@@ -214,19 +215,19 @@ def _far_to_near(room: Room, place: int) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=2)
-def _everything(seed: int) -> tuple[Mesh, range, list[range], list[range]]:
+def _everything(seed: int, looks: Looks) -> tuple[Mesh, range, list[range], list[range]]:
     """One mesh of the room, with the rows of what never moves, of each closed door and of each open one."""
-    room = build_room(seed)
+    room = build_room(seed, looks)
     parts = [join(room.furniture, room.shell), *(state for door in room.doors for state in door)]
     ends = np.cumsum([0, *(len(part.triangles) for part in parts)]).tolist()
     rows = [range(start, stop) for start, stop in pairwise(ends)]
     return join(*parts), rows[0], rows[1::2], rows[2::2]
 
 
-def _photograph(seed: int, pose: Pose, resolution: int) -> tuple[Floats, dict[int, Floats]]:
+def _photograph(seed: int, looks: Looks, pose: Pose, resolution: int) -> tuple[Floats, dict[int, Floats]]:
     """The room with its doors closed and, for each door whose opening shows, what that changes."""
-    mesh, fixed, closed_rows, open_rows = _everything(seed)
-    shelter = build_room(seed).shelter
+    mesh, fixed, closed_rows, open_rows = _everything(seed, looks)
+    room = build_room(seed, looks)
     doorless = rasterise(mesh, pose, blank(resolution * _SAMPLES), fixed)
 
     def with_doors(rows: list[range]) -> NDArray[np.float32]:
@@ -243,8 +244,8 @@ def _photograph(seed: int, pose: Pose, resolution: int) -> tuple[Floats, dict[in
         same = hits[..., TRIANGLE] == closed[..., TRIANGLE]
         if not same.all():
             hits[..., TRIANGLE][same] = -1
-            changes[door] = shade(mesh, pose, hits, _SAMPLES, shelter)
-    return shade(mesh, pose, closed, _SAMPLES, shelter), changes
+            changes[door] = shade(mesh, pose, hits, _SAMPLES, room.shelter, room.atlas)
+    return shade(mesh, pose, closed, _SAMPLES, room.shelter, room.atlas), changes
 
 
 def _may_show(corners: Floats, pose: Pose) -> bool:

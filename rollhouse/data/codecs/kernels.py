@@ -58,6 +58,18 @@ def _read(words: Words, at: int, state: int, table: Ints, likeliest: int) -> tup
 
 
 @numba.njit(cache=True, nogil=True)
+def read_rows(words: Words, tables: Ints, symbols: Ints) -> bool:
+    """Fills each row of `symbols` under its own table. Returns whether that used up `words` as `write` began them."""
+    if len(words) < 2:
+        return False
+    at, state = 2, (np.int64(words[0]) << WORD_BITS) | words[1]
+    for row in range(len(symbols)):
+        for column in range(symbols.shape[1]):
+            symbols[row, column], at, state = _read(words, at, state, tables[row], tables.shape[1] // 2 - 1)
+    return at == len(words) and state == LOWEST_STATE
+
+
+@numba.njit(cache=True, nogil=True)
 def code_latents(latents: Ints, prior: Ints, starts: Ints, frequencies: Ints, words: Words) -> tuple[int, int]:
     """Under `prior[left, top]`. Without `words` it lists each symbol's range; with them it fills in `latents`."""
     rows, columns = latents.shape

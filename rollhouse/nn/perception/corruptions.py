@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rollhouse.data.pictures import stretched
 from rollhouse.engine import random
+from rollhouse.errors import InputError
 
 FOG_SHADE, FOG_PATCHES, COVER_SHADE = 0.8, 4, 0.5
 
@@ -34,12 +36,26 @@ def noisy(values: Tensor, std: float, keys: Tensor) -> Tensor:
     return values + std * random.normal(keys, math.prod(values.shape[1:])).view(values.shape)
 
 
-def blurred(images: Tensor, sigma: float, keys: Tensor) -> Tensor:
-    def spread(length: int) -> Tensor:
-        places = torch.arange(length, device=images.device)
-        return (-0.5 * ((places - places.unsqueeze(1)) / max(sigma, 1e-3)).square()).softmax(1)
+def blur_matrix(length: int, sigma: float, device: torch.device) -> Tensor:
+    places = torch.arange(length, device=device)
+    return (-0.5 * ((places - places.unsqueeze(1)) / max(sigma, 1e-3)).square()).softmax(1)
 
-    return spread(images.shape[2]) @ images @ spread(images.shape[3]).T
+
+def blurred(images: Tensor, sigma: float, keys: Tensor) -> Tensor:
+    down, across = (blur_matrix(length, sigma, images.device) for length in images.shape[2:])
+    return down @ images @ across.T
+
+
+def mask_of(mask: str, size: tuple[int, int]) -> Tensor:
+    """True where a camera sees: outside a central box of the share `mask`, or where the picture `mask` is light."""
+    try:
+        share = float(mask)
+    except ValueError:
+        return torch.from_numpy(stretched(mask, *size).mean(-1) > 127)
+    if not 0 <= share <= 1:
+        raise InputError(f"a mask is a picture file or a share from 0 to 1, not {mask}")
+    down, across = ((torch.arange(side) + 0.5 - side / 2).abs() >= side * share**0.5 / 2 for side in size)
+    return down.unsqueeze(1) | across
 
 
 def fogged(images: Tensor, density: float, keys: Tensor) -> Tensor:

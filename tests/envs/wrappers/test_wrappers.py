@@ -14,7 +14,7 @@ from rollhouse.errors import InputError
 
 def test_the_stack_of_all_wrappers_meets_the_contract_and_steps_on_meta():
     specs = ["action-repeat:2", "blank", "text-as-bytes"]
-    tested_apart = {"c3", "motif", "recat", "select-task", "task-sequence"}  # they need other envs
+    tested_apart = {"action-scale", "bilevel", "c3", "motif", "recat", "select-task", "shaping", "task-sequence"}
     tested_apart |= {name for name, wrapper in WRAPPERS.items() if issubclass(wrapper, Filter)}
     assert {spec.partition(":")[0] for spec in specs} == WRAPPERS.keys() - tested_apart
     rollhouse.check(wrap(Corridor(3), specs))

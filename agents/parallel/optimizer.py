@@ -1,0 +1,60 @@
+"""AdamW for one stage's weights, which can take a step back without having kept a copy."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from rollhouse.engine.tensors import Tensors
+from rollhouse.nn.optim import FlatAdam
+
+
+class UndoableAdam:
+    """It steps against each parameter's `grad`, which must stay as it is until the step stands."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], weight_decay: float, eps: float) -> None:
+        self.parameters, self.weight_decay, self.eps = list(parameters), weight_decay, eps
+        self._means, self._squares = ([torch.zeros_like(p) for p in self.parameters] for _ in range(2))
+        self._steps = [p.new_zeros(()) for p in self.parameters]
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
+
+    def squared_norm(self) -> float:
+        """Not finite if any gradient is not, so that it is its own flag."""
+        return sum(torch.linalg.vector_norm(p.grad).item() ** 2 for p in self.parameters if p.grad is not None)
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self, rate: float, scale: float = 1.0) -> None:
+        gradients = self.gradients if scale == 1 else [gradient * scale for gradient in self.gradients]
+        state, (beta1, beta2) = (self._means, self._squares, [], self._steps), FlatAdam.betas
+        terms = {"beta1": beta1, "beta2": beta2, "lr": rate, "weight_decay": self.weight_decay, "eps": self.eps}
+        if self.parameters:
+            adamw([*self.parameters], gradients, *state, fused=True, amsgrad=False, maximize=False, **terms)  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def undo(self, rate: float) -> None:
+        """Exact but for rounding."""
+        first, second = FlatAdam.betas
+        parts = zip(self.parameters, self.gradients, self._means, self._squares, self._steps, strict=True)
+        for weights, gradient, mean, square, steps in parts:
+            spread = square.sqrt() / math.sqrt(1 - second ** int(steps)) + self.eps
+            weights.addcdiv_(mean, spread, value=rate / (1 - first ** int(steps))).div_(1 - rate * self.weight_decay)
+            mean.sub_(gradient, alpha=1 - first).div_(first)
+            square.addcmul_(gradient, gradient, value=second - 1).div_(second).clamp_(min=0)
+            steps -= 1
+
+    def state_dict(self) -> Tensors:
+        kinds = {"mean": self._means, "square": self._squares, "step": self._steps}
+        return {f"{kind}{index}": tensor for kind, own in kinds.items() for index, tensor in enumerate(own)}
+
+    def load_state_dict(self, state: Tensors) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])

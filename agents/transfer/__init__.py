@@ -1,0 +1,1 @@
+"""Carrying what policies have learned into others."""

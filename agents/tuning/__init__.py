@@ -1,0 +1,1 @@
+"""Searches for settings, starts and encoders, and the learning of reward weights."""

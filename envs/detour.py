@@ -1,0 +1,53 @@
+"""`rollhouse/Detour-v0`: a distant goal that a short-sighted learner gives up for a trickle nearby."""
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rollhouse.engine import random
+from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import unknown_name
+
+SIDE, GOAL, TRICKLE_REWARD = 7, (6, 6), 0.015
+FEATURES = ("progress", "decoy", "noise")
+
+
+class Detour(NativeEnv):
+    """Cross a grid to a goal worth 1, or stay in the first corner for 0.015 a step.
+
+    `extras` offers three shaping terms, each a tenth: for a step nearer the goal, for being in the half of the grid
+    that lies away from it, and at random.
+    """
+
+    has_success = True
+    max_episode_steps = 30
+    action_names = ("up", "down", "left", "right")
+
+    def __init__(
+        self, num_envs: int = 1, device: str | torch.device = "cpu", seed: int = 0, max_episode_steps: int | None = None
+    ) -> None:
+        super().__init__(num_envs, device, seed, max_episode_steps)
+        self._moves = torch.tensor([(-1, 0), (1, 0), (0, -1), (0, 1)], device=self.device)
+        self.observation_space, self.action_space = spaces.MultiDiscrete([SIDE, SIDE]), spaces.Discrete(4)
+
+    def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
+        return {"cell": random.integers(key, 2, 3)}
+
+    def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
+        cell = (state["cell"] + self._moves[actions]).clamp(0, SIDE - 1)
+        way = cell.sum(1)
+        arrived, terms = way == sum(GOAL), (way - state["cell"].sum(1), way < SIDE - 1, random.normal(key, 1)[:, 0])
+        extras = {name: 0.1 * term.float() for name, term in zip(FEATURES, terms, strict=True)}
+        return {"cell": cell}, Outcome(arrived + TRICKLE_REWARD * (way == 0), arrived, success=arrived, extras=extras)
+
+    def observe(self, state: Tensors) -> Tensor:
+        return state["cell"].clone()
+
+    def idle_extras(self, state: Tensors) -> Tensors:
+        return {name: torch.zeros(len(state["cell"]), device=self.device) for name in FEATURES}
+
+    def expert_action(self, expert: str | None = None) -> Tensor:
+        if expert is not None:
+            raise unknown_name("expert", expert, ())
+        return torch.where(self.state["cell"][:, 0] < GOAL[0], 1, 3)

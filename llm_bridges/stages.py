@@ -1,0 +1,99 @@
+"""A run of a causal backbone's layers, as one stage of a pipeline."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges.causal import CausalBackbone, Past, Sequences, by_length, keys_values_now
+from rollhouse.llm_bridges.table import padded_rows
+
+
+class Pack(NamedTuple):
+    """Texts, and then the windows that follow them, end to end. In one pass, each weight is used once."""
+
+    ids: Tensor  # of the texts' tokens
+    positions: Tensor
+    groups: list[Sequences]
+
+
+class _ReachedError(Exception):
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+def packed(backbone: CausalBackbone, texts: list[str], lengths: Tensor) -> Pack:
+    """For windows of `lengths` tokens, each after its text."""
+    distinct = list(dict.fromkeys(texts))
+    ids, positions, groups, sizes = backbone.tokenize(distinct)
+    spans = dict(zip(distinct, zip(accumulate(sizes, initial=0), sizes, strict=False), strict=True))
+    for members, group in by_length(lengths):
+        rows, present = padded_rows([spans[texts[member]] for member in members.tolist()], ids.device)
+        past = Past(lambda layer, rows=rows: keys_values_now(layer, rows), present)  # type: ignore[misc]
+        groups.append(Sequences(group.rows + len(ids), group.present, [past]))
+    after = lengths.new_tensor([spans[text][1] for text in texts]) - (lengths.cumsum(0) - lengths)
+    places = torch.arange(int(lengths.sum()), device=ids.device) + after.repeat_interleave(lengths)
+    return Pack(ids, torch.cat([positions, places]), groups)
+
+
+class BackboneStage:
+    """Stage `index` of `count`. It runs the model's own code, with the other stages' layers passed over."""
+
+    def __init__(self, backbone: CausalBackbone, index: int, count: int) -> None:
+        if count > backbone.layers:
+            raise InputError(f"a pipeline of {count} processes needs as many layers, and there are {backbone.layers}")
+        lists = (part for part in backbone.holder.model.modules() if isinstance(part, nn.ModuleList))
+        self.backbone, self._layers = backbone, next(part for part in lists if len(part) == backbone.layers)
+        self.span = range(index * backbone.layers // count, (index + 1) * backbone.layers // count)
+        pack, outputs = Pack(*backbone.tokenize([""])[:3]), []
+        with self._layers[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
+            backbone(self.embed(pack), pack.positions, pack.groups)
+        self._in_tuple, trained = isinstance(outputs[0], tuple), [p for p in backbone.parameters() if p.requires_grad]
+        first = outputs[0][0] if self._in_tuple else outputs[0]
+        self.hidden_size = first.shape[-1]
+        given = first[0].detach().float() if index else self.embed(pack)
+        total = self(given, pack)[0].sum()
+        used = torch.autograd.grad(total, trained, allow_unused=True) if total.requires_grad else ()
+        self.parameters = [parameter for parameter, slope in zip(trained, used, strict=False) if slope is not None]
+
+    def embed(self, pack: Pack) -> Tensor:
+        return self.backbone.holder.model.get_input_embeddings()(pack.ids).float()
+
+    def __call__(self, given: Tensor, pack: Pack) -> tuple[Tensor, list[Tensor]]:
+        """From embeddings, or the hidden states of the stage before, to this one's; and its layers' taps."""
+        model = self.backbone.holder.model
+        embeds = given.new_zeros(len(given), self.backbone.width) if self.span.start else given
+        with self.backbone.passing(pack.groups) as attended, self._alone(given.to(model.dtype).unsqueeze(0)):
+            try:
+                inputs = {"inputs_embeds": embeds.to(model.dtype)[None], "position_ids": pack.positions[None]}
+                hidden = model(**inputs, use_cache=False)[0]
+            except _ReachedError as reached:
+                hidden = reached.hidden
+        taps = [functional.layer_norm(own.float(), own.shape[1:]) for own in attended if self.backbone.taps]
+        return hidden[0].float(), taps
+
+    @contextmanager
+    def _alone(self, given: Tensor) -> Iterator[None]:
+        def skipped(*_: Any, **__: Any) -> Any:
+            return (given,) if self._in_tuple else given
+
+        def stop(hidden_states: Tensor, *_: Any, **__: Any) -> None:
+            raise _ReachedError(hidden_states)
+
+        others = [
+            (layer, skipped if n < self.span.start else stop)
+            for n, layer in enumerate(self._layers)
+            if n not in self.span
+        ]
+        try:
+            for layer, forward in others:
+                vars(layer)["forward"] = forward
+            yield
+        finally:
+            for layer, _ in others:
+                vars(layer).pop("forward", None)

@@ -1,0 +1,39 @@
+"""`rollhouse tune`."""
+
+import shlex
+from typing import Annotated
+
+import tyro
+
+from rollhouse.runs.progress import waiting
+from rollhouse.terminal import printable
+
+
+def tune(
+    file: str,
+    /,
+    out: Annotated[str, tyro.conf.arg(metavar="DIR")],
+    budget: int | None = None,
+    seconds: float | None = None,
+) -> None:
+    """Search for an agent's settings, start or encoder. Run it again to carry on.
+
+    Args:
+        file: A TOML file that names the method (random, decoupled-bo, quick-tune or swap-nas) and the space.
+        out: The folder for the trials, their plot and the best config.
+        budget: The most trials, in place of the file's.
+        seconds: The most time, in place of the file's.
+    """
+    with waiting("loading torch"):
+        from rollhouse.agents.tuning.tune import tune as search
+        from rollhouse.runs.config import read_toml
+
+    found = search(file, out, budget=budget, seconds=seconds)
+    command = shlex.join(["rollhouse", "train", read_toml(found.config)["agent"], f"--config={found.config}"])
+    failed = sum("error" in trial for trial in found.trials)
+    lines = [f"{len(found.trials)} trials" + f", of which {failed} failed" * bool(failed), *found.summary]
+    print(printable("\n".join([*lines, f"to train with it: {command}"])))
+
+
+def main(argv: list[str]) -> None:
+    tyro.cli(tune, args=argv, prog="rollhouse tune")

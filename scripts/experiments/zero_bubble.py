@@ -1,0 +1,108 @@
+"""The schedules in a real run of two processes, taking turns; and simulated at more stages. Needs two idle cores."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import torch
+
+from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
+from rollhouse.agents.parallel.planner import plan
+from rollhouse.agents.parallel.schedules import HAND_MADE, Costs, forecast, hand_made
+
+PAPERS = Costs(18.522, 18.086, 9.337, 0.601, held=0.366)
+TURNS = 6
+ARMS: dict[str, dict[str, Any]] = {
+    "1F1B": {"pipeline": "1f1b", "post_validation": False},
+    "ZB-H1": {"pipeline": "zb-h1"},
+    "ZB-H2": {"pipeline": "zb-h2"},
+    "ZB-H2, no post-validation": {"pipeline": "zb-h2", "post_validation": False},
+    "Automatic": {"pipeline": "auto"},
+}
+SETTINGS = {
+    "env": "LangRearrange-v0",
+    "env_kwargs": {"split": "new_scenes", "resolution": 64},
+    "imitation_steps": 0,
+    "language_layers": 4,
+    "lora_rank": 0,
+    "optimizer": "adam",
+    "ema": False,
+    "critic_warmup_steps": 0,
+    "num_envs": 16,
+    "rollout_steps": 32,
+    "minibatch_size": 512,
+    "epochs": 4,
+    "max_grad_norm": 0.0,
+    "eval_episodes": 0,
+    "threads": 1,
+    "device": "cpu",
+}
+
+
+def run(options: Options) -> dict[str, Any]:
+    rows = gathered(options, {"real": _real, "simulated": _simulated})
+    times = rows["real"]
+    parts = [claim(arm, "seconds a step", times[arm], None, {"1F1B": times["1F1B"]}, False) for arm in list(ARMS)[1:]]
+    return result_of(parts, rows)
+
+
+def _real(options: Options) -> dict[str, list[float]]:
+    options.runs.mkdir(parents=True, exist_ok=True)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent), "OMP_NUM_THREADS": "1"}
+    out = options.runs / "times.json"
+    subprocess.run([*launcher, "-m", __name__, str(out), str(options.seed)], env=env, check=True)
+    return json.loads(out.read_text())
+
+
+def _simulated(options: Options) -> dict[str, list[float]]:
+    found = {}
+    for stages in (8, 16, 32, 64):
+        orders = [hand_made(name, stages, 3 * stages) for name in HAND_MADE]
+        orders += [plan(stages, 3 * stages, PAPERS, factor * stages) for factor in (1, 2)]
+        found[str(stages)] = [forecast(order, PAPERS, fused=not index).bubble for index, order in enumerate(orders)]
+    return found
+
+
+def _time_the_arms(out: Path, seed: int) -> None:
+    """Each arm's passes and steps, without the rollout, which is the same in all."""
+    from rollhouse.agents.configuring import configure
+    from rollhouse.agents.training import _built
+    from rollhouse.engine import distributed
+
+    distributed.join()
+    times: dict[str, list[float]] = {arm: [] for arm in ARMS}
+    with ExitStack() as stack:
+        configs = {arm: configure("llarp", SETTINGS | own | {"seed": seed}, "scratch") for arm, own in ARMS.items()}
+        drivers: dict[str, Any] = {
+            arm: stack.enter_context(_built("llarp", own, False, False)) for arm, own in configs.items()
+        }
+        first = drivers["1F1B"]
+        data = first.agent.ppo._targets(first.collector.collect())
+        for turn in range(TURNS + 1):
+            for arm, driver in drivers.items():
+                distributed.total(torch.zeros(1))
+                start = time.perf_counter()
+                driver.agent.ppo.optimise(data, turn, 1e-5, False)
+                times[arm] += [(time.perf_counter() - start) / configs[arm].epochs] * (turn > 0)  # type: ignore[attr-defined]
+        passes = {kind: median(own) for kind, own in drivers["ZB-H1"].agent.ppo._pipeline.seconds.items()}
+    print(distributed.rank(), passes, {arm: round(fmean(own), 3) for arm, own in times.items()}, file=sys.stderr)
+    if distributed.rank() == 0:
+        out.write_text(json.dumps(times))
+
+
+def tables(result: Mapping[str, Any]) -> dict[str, str]:
+    lines = [[stages, *(f"{100 * share:.1f}" for share in own)] for stages, own in result["rows"]["simulated"].items()]
+    header = ["Bubble, %, by stages", "1F1B", "ZB-H1", "ZB-H2", "Automatic, 1F1B's memory", "Automatic, twice that"]
+    return {"claims": claims_table(result), "simulated": markdown(header, lines)}
+
+
+if __name__ == "__main__":
+    _time_the_arms(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,202 @@
+"""DreamCraft3D (Sun et al., 2024): one picture becomes an object, first its shape and then its texture."""
+
+import copy
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rollhouse.data.pictures import read_picture
+from rollhouse.engine import random
+from rollhouse.errors import InputError
+from rollhouse.nn.optim import FlatAdam, annealed
+from rollhouse.world_models.diffusion.orbit import ELEVATIONS, relative_pose
+from rollhouse.world_models.diffusion.prior import NOTHING, OBJECT, Condition, Denoiser, Prior
+from rollhouse.world_models.diffusion.sampling import gaussian, guided, sample
+from rollhouse.world_models.diffusion.volume import Render, Volume
+
+VIEWS, DREAMED_VIEWS, FILL = 4, 32, 0.85
+RATE, TEXTURE_RATE, MODEL_RATE = 0.02, 0.01, 1e-4
+FIRST_TIMES, LAST_TIMES, LOWEST_TIME, BOOSTING_TIMES = (0.7, 0.85), (0.2, 0.5), 0.05, (0.5, 0.2)
+SHARPEST = 4.0
+WEIGHTS = {"rgb": 1000.0, "mask": 100.0, "depth": 0.05, "roughness": 1.0, "sparsity": 0.5, "opacity": 0.5}
+PRIOR_WEIGHTS = {"view": 0.1, "class": 0.02, "boosting": 0.1}
+GUIDANCE = {"view": 1.5, "class": 1.5, "boosting": 1.0}
+
+
+class Reference(NamedTuple):
+    rgb: Tensor  # [3, side, side], from 0 to 1, over white
+    mask: Tensor  # [side, side]
+    elevation: float  # the degrees that the camera looks down by
+    depth: Tensor | None = None  # larger is farther, in any unit
+
+    @classmethod
+    def read(
+        cls, path: str | os.PathLike[str], elevation: float, side: int, depth: str | os.PathLike[str] | None = None
+    ) -> Self:
+        """From an RGBA file, with the object centred and scaled as the prior knows objects."""
+        pixels = torch.from_numpy(np.array(read_picture(path, "RGBA"))).permute(2, 0, 1) / 255
+        layers, solid = torch.cat([pixels[:3] * pixels[3], pixels[3:]]), pixels[3] > 0.5
+        if solid.all() or not solid.any():
+            raise InputError(f"{os.fspath(path)} must show one object on a transparent background")
+        if depth is not None:
+            far = torch.from_numpy(np.array(read_picture(depth, "F")))
+            if far.shape != solid.shape:
+                raise InputError(f"the depth {os.fspath(depth)} must have the size of {os.fspath(path)}")
+            layers = torch.cat([layers, far * pixels[3:]])
+        places = solid.nonzero().float() + 0.5
+        centre = (places.amin(0) + places.amax(0)) / 2
+        half = int((places - centre).norm(dim=1).max() / FILL) + 1
+        top, left = centre.round().long().tolist()
+        square = functional.pad(layers, [half] * 4)[:, top : top + 2 * half, left : left + 2 * half]
+        small = functional.adaptive_avg_pool2d(square, side)
+        return cls(
+            small[:3] + 1 - small[3], small[3], elevation, None if depth is None else small[4] / (small[3] + 1e-6)
+        )
+
+
+Predict = Callable[[Tensor, Tensor], Tensor]
+
+
+def noise_predictor(model: Denoiser, condition: Condition = NOTHING, guidance: float = 1.0) -> Predict:
+    def predict(noisy: Tensor, t: Tensor) -> Tensor:
+        told = model(noisy, t, condition)
+        untold = told if guidance == 1 else model(noisy, t, NOTHING)
+        return model.split(guided(untold, told, untold, guidance), noisy, t)[1]
+
+    return predict
+
+
+@torch.no_grad()
+def score_gap(
+    model: Denoiser, images: Tensor, t: Tensor, noise: Tensor, wanted: Predict, own: Predict | None
+) -> Tensor:
+    """The gradient that distillation sends into `images`: against the noise itself, or against a model of them."""
+    noisy = model.noised(images, t, noise)
+    return model.scales(t)[1].square() * (wanted(noisy, t) - (noise if own is None else own(noisy, t)))
+
+
+class Lifter:
+    def __init__(self, prior: Prior, reference: Reference, seed: int = 0) -> None:
+        if not prior.posed:
+            raise InputError("lifting needs a prior that was fitted with --objects, as pretrained:rearrange-prior was")
+        if not ELEVATIONS[0] <= reference.elevation <= ELEVATIONS[1]:
+            raise InputError(f"the elevation must be from {ELEVATIONS[0]:g} to {ELEVATIONS[1]:g} degrees")
+        self.prior, self.device, self.side = prior, prior.signal.device, reference.mask.shape[0]
+        self.reference = Reference._make(
+            part.to(self.device) if isinstance(part, Tensor) else part for part in reference
+        )
+        self.volume = Volume().to(self.device)
+        self._key = torch.tensor(random.derive_seed(seed, "lifting"), device=self.device)
+
+    def sculpt(self, steps: int, priors: Iterable[str] = ("view", "class")) -> None:
+        """Shape and colour, from a cloud to a surface. The cameras spread out over the first half, as t falls."""
+        optimizer = FlatAdam(self.volume.requires_grad_(True), 0.0, eps=1e-8)
+        for step in range(steps):
+            self.volume.sharpness, done = SHARPEST ** (step / steps), min(1.0, 2 * step / steps)
+            loss = self.reference_loss(functional.mse_loss) + WEIGHTS["roughness"] * self.volume.roughness()
+            if priors:
+                render, condition = self.look(VIEWS, max(0.25, done))
+                times = [first + done * (last - first) for first, last in zip(FIRST_TIMES, LAST_TIMES, strict=True)]
+                opacity = render.opacity.clamp(1e-3, 1 - 1e-3)
+                loss += WEIGHTS["sparsity"] * (opacity.square() + 0.01).sqrt().mean()
+                loss += WEIGHTS["opacity"] * done * functional.binary_cross_entropy(opacity, opacity)
+                for kind in priors:
+                    told = condition if kind == "view" else Condition(condition.label)
+                    wanted = noise_predictor(self.prior, told, GUIDANCE[kind])
+                    loss += PRIOR_WEIGHTS[kind] * self.distilled(render, times, wanted)
+            optimizer.minimize(loss, RATE * annealed(step, steps))
+
+    def boost(self, rounds: int, tuning_steps: int, steps: int) -> None:
+        """The texture alone. With no `tuning_steps` it is plain distillation, and with one round no bootstrapping."""
+        self.volume.shape_grids.requires_grad_(False)
+        optimizer = torch.optim.Adam(self.volume.colour_grids.parameters(), TEXTURE_RATE)
+        dreamer, follower = (copy.deepcopy(self.prior).requires_grad_(bool(tuning_steps)) for _ in range(2))
+        tuners = {model: FlatAdam(model, 1.0, eps=1e-8) for model in (dreamer, follower) if tuning_steps}
+
+        def tune(model: Prior, images: Tensor, condition: Condition) -> None:
+            t, noise = self.noise(images, (LOWEST_TIME, BOOSTING_TIMES[0]))
+            tuners[model].minimize(model.loss(images, t, noise, condition), MODEL_RATE)
+
+        for number, highest in enumerate(np.linspace(*BOOSTING_TIMES, rounds).tolist()):
+            if tuning_steps:
+                dreams, conditions = self.dream(highest)
+                for rows in random.integers(random.bits(self.next_key(), tuning_steps), VIEWS, len(dreams)):
+                    tune(dreamer, dreams[rows], Condition._make(part[rows] for part in conditions if part is not None))
+            for step in range(steps):
+                render, condition = self.look(VIEWS)
+                wanted = noise_predictor(dreamer, condition, GUIDANCE["boosting"])
+                own = noise_predictor(follower, condition) if tuning_steps else None
+                loss = PRIOR_WEIGHTS["boosting"] * self.distilled(render, (LOWEST_TIME, highest), wanted, own)
+                optimizer.zero_grad()
+                (loss + self.reference_loss(functional.l1_loss)).backward()
+                optimizer.param_groups[0]["lr"] = TEXTURE_RATE * annealed(number * steps + step, rounds * steps)
+                optimizer.step()
+                if tuning_steps:
+                    tune(follower, 2 * render.rgb.detach() - 1, condition)
+
+    @torch.no_grad()
+    def dream(self, start: float) -> tuple[Tensor, Condition]:
+        """Renders from all round, with the detail that the frozen prior adds on denoising them."""
+        (render, condition), keys = self.look(DREAMED_VIEWS), random.bits(self.next_key(), DREAMED_VIEWS)
+        images = 2 * render.rgb - 1
+        return sample(self.prior, images.shape[1:], keys, 5, condition, around=images, start=start), condition
+
+    def reference_loss(self, colour_loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        rgb, mask, elevation, depth = self.reference
+        render = self.volume(rgb.new_zeros(1), rgb.new_full((1,), elevation), self.side)
+        loss = WEIGHTS["rgb"] * colour_loss(render.rgb[0], rgb)
+        loss = loss + WEIGHTS["mask"] * functional.mse_loss(render.opacity[0], mask)
+        if depth is not None and (solid := mask > 0.5).any():
+            first, second = (values[solid] - values[solid].mean() for values in (render.depth[0], depth))
+            loss = loss + WEIGHTS["depth"] * (1 - functional.cosine_similarity(first, second, 0))
+        return loss
+
+    def look(self, count: int, spread: float = 1.0) -> tuple[Render, Condition]:
+        """From `count` cameras, which stray from the reference's by the share `spread` of all that they can."""
+        draws, first = random.uniform(self.next_key(), count + 1), self.reference.elevation
+        azimuth = spread * (360 * (torch.arange(count, device=self.device) + draws[0]) / count - 180)
+        elevation = first + spread * (ELEVATIONS[0] + (ELEVATIONS[1] - ELEVATIONS[0]) * draws[1:] - first)
+        pose = relative_pose(azimuth, elevation, torch.full_like(elevation, first))
+        reference = (2 * self.reference.rgb - 1).expand(count, -1, -1, -1)
+        return self.volume(azimuth, elevation, self.side), Condition(
+            self.prior.of_label(OBJECT, count).label, reference, pose
+        )
+
+    def distilled(self, render: Render, times: Iterable[float], wanted: Predict, own: Predict | None = None) -> Tensor:
+        images = 2 * render.rgb - 1
+        gap = score_gap(self.prior, images, *self.noise(images, times), wanted, own)
+        return (gap * images).sum() / len(images)
+
+    def noise(self, images: Tensor, times: Iterable[float]) -> tuple[Tensor, Tensor]:
+        low, high = times
+        t = (self.prior.steps * (low + (high - low) * random.uniform(self.next_key(), len(images)))).long()
+        return t, gaussian(self.next_key(), images.shape)
+
+    def next_key(self) -> Tensor:
+        self._key = random.fold(self._key, -2)
+        return self._key
+
+
+def lift(
+    prior: Prior,
+    picture: str | os.PathLike[str],
+    elevation: float = 20.0,
+    depth: str | os.PathLike[str] | None = None,
+    *,
+    steps: int = 300,
+    rounds: int = 2,
+    seed: int = 0,
+) -> bytes:
+    """A binary glTF file of the object in an RGBA `picture`. Each round of texturing takes half of `steps` more."""
+    if steps < 1 or rounds < 0:
+        raise InputError(f"lifting takes at least 1 step and 0 rounds, not {steps} and {rounds}")
+    side = prior.native_sizes.get(OBJECT, (32, 32))[0]
+    lifter = Lifter(prior, Reference.read(picture, elevation, side, depth), seed)
+    lifter.sculpt(steps)
+    lifter.boost(rounds, max(1, steps // 6), steps // 3)
+    return lifter.volume.to_glb()

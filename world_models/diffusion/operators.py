@@ -1,0 +1,84 @@
+"""Known linear damage to an image. Each kind can invert `s A A' + r I` element by element, in its SVD basis."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from rollhouse.errors import InputError
+from rollhouse.nn.perception.corruptions import blur_matrix, mask_of, resized
+
+
+class Operator(nn.Module, ABC):
+    size: tuple[int, int]  # of the undamaged image
+
+    @abstractmethod
+    def forward(self, images: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def adjoint(self, seen: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def solve(self, seen: Tensor, s: float, r: float) -> Tensor:
+        """`(s A A' + r I)^-1 seen`."""
+
+
+class Mask(Operator):
+    shown: Tensor
+
+    def __init__(self, shown: Tensor) -> None:
+        super().__init__()
+        self.size = shown.shape[0], shown.shape[1]
+        self.register_buffer("shown", shown.float())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images * self.shown
+
+    def adjoint(self, seen: Tensor) -> Tensor:
+        return seen * self.shown
+
+    def solve(self, seen: Tensor, s: float, r: float) -> Tensor:
+        return seen * self.shown / (s + r)
+
+
+class Separable(Operator):
+    """One matrix down the columns, and one along the rows: any blur, pooling or resizing."""
+
+    down: Tensor
+    across: Tensor
+    down_basis: Tensor
+    across_basis: Tensor
+    powers: Tensor
+
+    def __init__(self, down: Tensor, across: Tensor) -> None:
+        super().__init__()
+        self.size = down.shape[1], across.shape[1]
+        first, second = (torch.linalg.eigh(matrix.double() @ matrix.double().T) for matrix in (down, across))
+        tables = {"down": down, "across": across, "down_basis": first[1], "across_basis": second[1]}
+        for name, table in (tables | {"powers": torch.outer(first[0], second[0]).clamp(min=0)}).items():
+            self.register_buffer(name, table.float())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.down @ images @ self.across.T
+
+    def adjoint(self, seen: Tensor) -> Tensor:
+        return self.down.T @ seen @ self.across
+
+    def solve(self, seen: Tensor, s: float, r: float) -> Tensor:
+        scaled = self.down_basis.T @ seen @ self.across_basis / (s * self.powers + r)
+        return self.down_basis @ scaled @ self.across_basis.T
+
+
+def operator_of(seen: tuple[int, int], whole: tuple[int, int], mask: str = "", blur: float = 0.0) -> Operator:
+    """What the `mask` wrapper does; or `blur` and then `resize`, from the size `whole` to the size `seen`."""
+    if mask and (blur or seen != whole):
+        raise InputError("a mask can't be undone together with blur or resizing")
+    if mask:
+        return Mask(mask_of(mask, whole))
+    if seen[0] > whole[0] or seen[1] > whole[1]:
+        raise InputError(f"frames of {seen[0]} by {seen[1]} can't be restored to a smaller {whole[0]} by {whole[1]}")
+    down, across = (
+        resized(blur_matrix(long, blur, torch.device("cpu"))[None, None], (short, long))[0, 0]
+        for short, long in zip(seen, whole, strict=True)
+    )
+    return Separable(down, across)
