@@ -7,7 +7,7 @@ TEST_SPLIT := --env-kwargs '{"split": "test"}'
 # One test file at a time on each core, with one thread: most tests are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo lint test test-all
+.PHONY: install demo lint test test-all gpu
 
 # All that the tests use, at the tested versions.
 install: $(VENV)/.installed-all
@@ -29,6 +29,12 @@ test: lint
 
 test-all: lint
 	$(PYTEST)
+
+# The tests that need a GPU, and the benchmarks on it, which write results/benchmark-NAME-cuda.json.
+gpu: install
+	$(BIN)/python -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(BIN)/pytest -m gpu
+	set -e; for name in rearrange safe search wrappers; do $(BIN)/python scripts/benchmark.py $$name --device cuda; done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rollhouse needs Python 3.11 or later: pass PYTHON=python3.11 to make")'

@@ -9,20 +9,12 @@ from pathlib import Path
 from typing import Annotated
 
 import tyro
+from experiments.methods import METHODS
 
 from rollhouse.errors import InputError, unknown_name
 
 ROOT = Path(__file__).resolve().parent.parent
-NAMES = (
-    *("language-rearrangement", "llarp", "hasac", "mazero", "safedreamer"),
-    *("motif", "llmbar", "sycophancy", "gva", "fedsarsa", "ef21w"),
-    *("dpnets", "hard-constraint-moe", "llcp", "space", "forgetting"),
-    *("evol-instruct", "train-test-similarity", "watermark", "density-pruning"),
-    *("recat", "c3", "scod", "finetuning-probe"),
-    *("pac-fno", "atop", "lgpl", "good-at", "fsar"),
-    *("fps", "idempotent-codec", "scalecrafter", "dreamcraft3d"),
-    *("merging", "bilevel", "decoupled-bo", "quick-tune", "swap-nas", "zero-bubble"),
-)
+NAMES = ("language-rearrangement", *METHODS)
 FORMAT_VERSION = 1
 
 

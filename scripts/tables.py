@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import figure
-from experiments.claims import markdown
+from experiments.claims import claim_cells, markdown
+from experiments.methods import METHODS
 
 ROOT = Path(__file__).resolve().parent.parent
 _BLOCK = re.compile(r"(<!-- table: (\S+)(?: (\S+))? -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -35,10 +36,27 @@ def benchmark_table(result: Mapping[str, Any]) -> str:
     return "\n\n".join([machine, *tables])
 
 
+def stored(name: str) -> dict[str, Any]:
+    return json.loads((ROOT / "results" / f"{name}.json").read_text())
+
+
+def methods_table() -> str:
+    rows = []
+    for name, (title, page, claimed) in METHODS.items():
+        result = stored(name)
+        verdicts = [part["holds"] for part in [result, *result["parts"]] if part["holds"] is not None]
+        about, metric, figure, aim, holds = claim_cells(result | {"name": result["claim"]})
+        ours = f"{about} ({metric}): {figure}"
+        rows.append([f"[{title}]({page}.md)", claimed, ours, aim, holds, f"{sum(verdicts)} of {len(verdicts)}"])
+    return markdown(["Method", "The paper claims", "Our first claim", "Aim", "Holds", "All that hold"], rows)
+
+
 def with_current_tables(page: str) -> str:
     def fill(block: re.Match[str]) -> str:
         opening, name, part, closing = block.groups()
-        result = json.loads((ROOT / "results" / f"{name}.json").read_text())
+        if name == "methods":
+            return f"{opening}{methods_table()}\n{closing}"
+        result = stored(name)
         if name.startswith("benchmark-"):
             table = benchmark_table(result)
         else:

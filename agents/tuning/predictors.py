@@ -3,14 +3,19 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-import gpytorch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.engine import random
+from rollhouse.imports import require
+
+if TYPE_CHECKING:
+    import gpytorch
+else:
+    gpytorch = require("gpytorch", "tune")
 
 WIDTH, BATCH, LEAST_COST = 32, 32, 1e-3
 

@@ -79,7 +79,7 @@ def lifted_object(
     elevation: float = 20.0,
     depth: File = None,
     prior: str = PRIOR,
-    steps: int = 300,
+    steps: int = 150,
     rounds: int = 2,
     seed: int = 0,
     device: str = "auto",

@@ -130,7 +130,7 @@ def dataset_path(dataset_id: str) -> Path:
     except (TypeError, ValueError):
         raise InputError(f"{dataset_id!r} is not a dataset id; these look like name-v0 or namespace/name-v0") from None
     try:
-        return get_dataset_path(dataset_id)
+        return get_dataset_path(dataset_id).absolute()  # Minari takes a relative one twice
     except OSError as error:
         raise InputError(f"cannot use the datasets folder, which MINARI_DATASETS_PATH sets: {error}") from None
 

@@ -141,13 +141,15 @@ def shown(figure: Mapping[str, Any], metric: str) -> str:
     return mean if len(set(numbers)) == 1 else f"{mean} ({low}{between}{high})"
 
 
+def claim_cells(part: Mapping[str, Any]) -> list[str]:
+    metric, target = part["metric"], part["target"]
+    aims = [] if target is None else [f"{100 * target:.0f}" if "success" in metric else f"{target:g}"]
+    side = "above" if part["higher_is_better"] else "below"
+    aims += [f"{side} {label}: {shown(figure, metric)}" for label, figure in part["baselines"].items()]
+    verdict = {True: "yes", False: "**no**", None: ""}[part["holds"]]
+    return [part["name"], metric, shown(part["method"], metric), "; ".join(aims), verdict]
+
+
 def claims_table(result: Mapping[str, Any]) -> str:
-    rows = []
-    for part in [{**result, "name": result["claim"]}, *result["parts"]]:
-        metric, target = part["metric"], part["target"]
-        aims = [] if target is None else [f"{100 * target:.0f}" if "success" in metric else f"{target:g}"]
-        side = "above" if part["higher_is_better"] else "below"
-        aims += [f"{side} {label}: {shown(figure, metric)}" for label, figure in part["baselines"].items()]
-        verdict = {True: "yes", False: "**no**", None: ""}[part["holds"]]
-        rows.append([part["name"], metric, shown(part["method"], metric), "; ".join(aims), verdict])
+    rows = [claim_cells(part) for part in [{**result, "name": result["claim"]}, *result["parts"]]]
     return markdown(["Claim", "Measure", "Result (95% interval)", "Aim", "Holds"], rows)

@@ -16,14 +16,14 @@ from experiments.perceiving import save_sheet
 from rollhouse.envs.rearrange.scene.mesh import Mesh
 from rollhouse.envs.rearrange.scene.objects import object_mesh
 from rollhouse.envs.rearrange.scene.turntable import in_unit_ball, photograph
-from rollhouse.world_models.diffusion.dreamcraft import Lifter, Reference
+from rollhouse.world_models.diffusion.dreamcraft import PRIOR_WEIGHTS, Lifter, Reference
 from rollhouse.world_models.diffusion.orbit import DISTANCE, SPREAD, axes_of
 from rollhouse.world_models.diffusion.volume import Volume
 
-OBJECTS, SIDE, ELEVATION, STEPS = ("mug", "lid", "toy_airplane"), 32, 20.0, 200
+OBJECTS, SIDE, ELEVATION, STEPS = ("mug", "lid", "toy_airplane"), 32, 20.0, 120
 UNSEEN = torch.tensor([[40.0 * (1 + n), (5.0, 45.0)[n % 2]] for n in range(8)])
-SHAPES = {"Reference loss alone": (), "Class prior alone": ("class",), "View-dependent": ("view", "class")}
-TEXTURES = {"Then BSD": (2, 30, 50), "Then as much SDS": (2, 0, 50), "Then one round": (1, 60, 100)}
+SHAPES = {"Reference loss alone": {}, "Class prior alone": {"class": 0.55}, "View-dependent": PRIOR_WEIGHTS}
+TEXTURES = {"Then BSD": (2, 20, 30), "Then as much SDS": (2, 0, 30), "Then one round": (1, 40, 60)}
 
 
 def views_of(mesh: Mesh, angles: Tensor, side: int = SIDE) -> Tensor:

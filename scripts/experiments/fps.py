@@ -19,7 +19,7 @@ from rollhouse.world_models.diffusion import Restorer
 from rollhouse.world_models.diffusion.operators import Mask, Operator
 from rollhouse.world_models.diffusion.sampling import as_frames, sample, signed
 
-FRAMES, RUNS, PARTICLES, STEPS, NOISE, DPS_STRENGTH = 64, 4, 5, 12, 0.025, 3.0
+FRAMES, RUNS, PARTICLES, STEPS, NOISE, DPS_STRENGTH = 48, 3, 5, 20, 0.025, 8.0
 DAMAGES: dict[str, tuple[str, dict[str, Any]]] = {
     "A mask of a tenth": ("mask:0.1", {"mask": "0.1"}),
     "A quarter of the size": ("resize:16", {}),

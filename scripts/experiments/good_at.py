@@ -16,7 +16,7 @@ from torch.nn import functional
 import rollhouse
 from experiments.claims import Options, Recipe, claim, claims_table, gathered, markdown, result_of
 from experiments.cloning import SEEDS, by_arm
-from experiments.perceiving import QUIET, agreement, fitted, save_sheet, shown_through, states_of
+from experiments.perceiving import QUIET, agreement, fitted, shown_through, states_of
 from rollhouse.agents.loading import LoadedPolicy
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
@@ -166,13 +166,22 @@ def _poisoning(options: Options, surrogate: LoadedPolicy, seed: int) -> dict[str
 
 
 def _picture(path: Path, defence: str, policy: LoadedPolicy) -> None:
-    stacks, sheet = {"Clean": [], "Attacked": ["link-pgd"], "Filtered": ["link-pgd", defence]}, {}
-    for label, specs in stacks.items():
+    """Each team on a circle, group by group. An inserted link is red."""
+    stacks = {"Clean": [], "Attacked": ["link-pgd"], "Filtered": ["link-pgd", defence]}
+    figure = Figure((7, 4.2), layout="constrained")
+    for cells, (label, specs) in zip(figure.subplots(3, 5), stacks.items(), strict=True):
         native: Any = rollhouse.make(ENV, 5, "cpu")
         obs: Any = wrap(native, specs, policy).reset(seed=0).obs
-        native.state[LINKS] = obs[LINKS]
-        sheet[label] = [native.render(row)[90:230, 90:230] for row in range(5)]
-    save_sheet(path, sheet, [""] * 5)
+        for row, axes in enumerate(cells):
+            walls, true = native.state["wall"][row], native.state[LINKS][row]
+            places = np.exp(2j * np.pi * walls.argsort().argsort().numpy() / len(walls))
+            for pair in obs[LINKS][row].triu().nonzero().tolist():
+                axes.plot(places[pair].real, places[pair].imag, "grey" if true[*pair] else "red", linewidth=1)
+            colours = np.where(walls == walls.min(), "C0", "C1")
+            axes.scatter(places.real, places.imag, 15 + 50 * native.state["sees"][row], colours, zorder=3)
+            axes.set(xticks=[], yticks=[], aspect=1)
+        cells[0].set_ylabel(label, fontsize="small")
+    figure.savefig(path, dpi=100)
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:

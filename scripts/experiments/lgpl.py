@@ -59,7 +59,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
 
     many, few = (
         exported("source", SOURCE, options.seed),
-        exported(f"target-{seed}", TARGET, 1000 + seed) / "visible.json",
+        exported(f"few-{seed}", TARGET, 1000 + seed) / "visible.json",
     )
     test = read_coco(exported("test", TEST, 2000 + options.seed, apartments=TEST_APARTMENTS) / "visible.json")
     source, target, preset = read_coco(many / "whole.json"), read_coco(few), configure("lgpl", {}).to_settings()

@@ -10,6 +10,7 @@ from rollhouse.agents.bc.agent import BC
 from rollhouse.agents.hasac.agent import HASAC
 from rollhouse.agents.mazero.agent import MAZero
 from rollhouse.agents.ppo.agent import PPO
+from rollhouse.agents.ppo.lagrangian import PPOLagrangian
 from rollhouse.agents.safedreamer.agent import SafeDreamer
 from rollhouse.engine.capture import CapturedStep
 from rollhouse.engine.tally import EpisodeTally
@@ -23,6 +24,7 @@ CASES = {
     "team": (PPO, "toy_envs:Relay", {}, {"recurrent": True}),
     "rearrange-ppo": (PPO, "LangRearrange-v0", {"split": "new_scenes", "max_episode_steps": 5}, EYES),
     "rearrange-bc": (BC, "LangRearrange-v0", {"split": "new_scenes"}, EYES | {"expert": "search", "updates": 1}),
+    "ppo-lag": (PPOLagrangian, "known_envs:Toll", {}, {}),
     "hasac": (HASAC, "toy_envs:Relay", {}, REPLAY),
     "mazero": (MAZero, "rollhouse/SpeakerListener-v0", {}, MAZERO | {"stacked_frames": 2, "simulations": 2}),
     "planner": (

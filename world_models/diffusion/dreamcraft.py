@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,7 +24,7 @@ RATE, TEXTURE_RATE, MODEL_RATE = 0.02, 0.01, 1e-4
 FIRST_TIMES, LAST_TIMES, LOWEST_TIME, BOOSTING_TIMES = (0.7, 0.85), (0.2, 0.5), 0.05, (0.5, 0.2)
 SHARPEST = 4.0
 WEIGHTS = {"rgb": 1000.0, "mask": 100.0, "depth": 0.05, "roughness": 1.0, "sparsity": 0.5, "opacity": 0.5}
-PRIOR_WEIGHTS = {"view": 0.1, "class": 0.02, "boosting": 0.1}
+PRIOR_WEIGHTS, BOOSTING_WEIGHT = {"view": 0.5, "class": 0.05}, 0.5
 GUIDANCE = {"view": 1.5, "class": 1.5, "boosting": 1.0}
 
 
@@ -93,7 +93,7 @@ class Lifter:
         self.volume = Volume().to(self.device)
         self._key = torch.tensor(random.derive_seed(seed, "lifting"), device=self.device)
 
-    def sculpt(self, steps: int, priors: Iterable[str] = ("view", "class")) -> None:
+    def sculpt(self, steps: int, priors: Mapping[str, float] = PRIOR_WEIGHTS) -> None:
         """Shape and colour, from a cloud to a surface. The cameras spread out over the first half, as t falls."""
         optimizer = FlatAdam(self.volume.requires_grad_(True), 0.0, eps=1e-8)
         for step in range(steps):
@@ -105,10 +105,10 @@ class Lifter:
                 opacity = render.opacity.clamp(1e-3, 1 - 1e-3)
                 loss += WEIGHTS["sparsity"] * (opacity.square() + 0.01).sqrt().mean()
                 loss += WEIGHTS["opacity"] * done * functional.binary_cross_entropy(opacity, opacity)
-                for kind in priors:
+                for kind, weight in priors.items():
                     told = condition if kind == "view" else Condition(condition.label)
                     wanted = noise_predictor(self.prior, told, GUIDANCE[kind])
-                    loss += PRIOR_WEIGHTS[kind] * self.distilled(render, times, wanted)
+                    loss += weight * self.distilled(render, times, wanted)
             optimizer.minimize(loss, RATE * annealed(step, steps))
 
     def boost(self, rounds: int, tuning_steps: int, steps: int) -> None:
@@ -131,7 +131,7 @@ class Lifter:
                 render, condition = self.look(VIEWS)
                 wanted = noise_predictor(dreamer, condition, GUIDANCE["boosting"])
                 own = noise_predictor(follower, condition) if tuning_steps else None
-                loss = PRIOR_WEIGHTS["boosting"] * self.distilled(render, (LOWEST_TIME, highest), wanted, own)
+                loss = BOOSTING_WEIGHT * self.distilled(render, (LOWEST_TIME, highest), wanted, own)
                 optimizer.zero_grad()
                 (loss + self.reference_loss(functional.l1_loss)).backward()
                 optimizer.param_groups[0]["lr"] = TEXTURE_RATE * annealed(number * steps + step, rounds * steps)
@@ -188,7 +188,7 @@ def lift(
     elevation: float = 20.0,
     depth: str | os.PathLike[str] | None = None,
     *,
-    steps: int = 300,
+    steps: int = 150,
     rounds: int = 2,
     seed: int = 0,
 ) -> bytes:

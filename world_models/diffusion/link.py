@@ -14,7 +14,7 @@ from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, Prior, load_pr
 from rollhouse.world_models.diffusion.sampling import as_frames, descent, sample, signed
 
 AT_ONCE = 16
-STEPS, START, STRENGTH = 20, 0.4, 3.0
+STEPS, START, STRENGTH = 10, 0.2, 1.0
 
 
 class Received(NamedTuple):

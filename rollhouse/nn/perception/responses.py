@@ -40,6 +40,7 @@ class Responder:
     """A response is logits `[B, (A), parts, choices]`, or else continuous actions `[B, (A), size]`."""
 
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
+        policy = getattr(policy, "tuned", policy)  # a pac-fno run that has tuned a policy acts as that one
         self.policy, self._agents = policy, spec.agent_shape
         self.discrete = not isinstance(spec.action_space, spaces.Box)
         if spec.team and not spec.team.equal_actions:

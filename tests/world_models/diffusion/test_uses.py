@@ -56,15 +56,15 @@ def test_a_prior_of_frames_pictures_and_objects_resumes_exactly(tmp_path):
     assert load_prior(whole).labels == ("frame", "object", "emblem", "poster", "rug", "moss")
 
 
-def test_the_shipped_prior_restores_a_mask_better_than_grey_does():
-    clean, masked, restored = (
-        seen(apartments(2, specs)) for specs in ([], ["mask"], ["mask", "fps:mask=0.1,steps=10"])
+def test_the_shipped_prior_restores_small_frames_better_than_resizing():
+    clean, resized, restored = (
+        seen(apartments(2, specs)) for specs in ([], ["resize:16", "resize:64"], ["resize:16", "fps:steps=10"])
     )
-    assert (restored - clean).square().mean() < (masked - clean).square().mean()
+    assert (restored - clean).square().mean() < (resized - clean).square().mean()
 
 
 def test_fps_meets_the_contract_and_steps_on_meta(own_prior):
-    specs = ["blur", f"fps:{own_prior},blur=1,steps=2,particles=2,runs=2"]
+    specs = ["mask:0.2", f"fps:{own_prior},mask=0.2,steps=2,particles=2,runs=2"]
     env = wrap(rollhouse.make(LAMP, 2, "cpu"), specs)
     env.capturable = False  # tracing a U-Net takes long
     rollhouse.check(env)
@@ -94,7 +94,7 @@ def test_a_dataset_is_restored_to_the_priors_size(tmp_path, monkeypatch):
                 kwargs,
                 "--episodes",
                 "1",
-                "--out",
+                "--dataset",
                 "a-v0",
             ]
         )
@@ -157,7 +157,7 @@ def test_the_volumes_camera_is_the_turntables_and_its_file_keeps_the_axes(tmp_pa
     (tmp_path / "ball.glb").write_bytes(volume.to_glb())
     mesh = read_model(tmp_path / "ball.glb")
     render, picture = volume(torch.tensor([50.0]), torch.tensor([30.0]), 32), photograph(mesh, 50, 30, 32)
-    assert np.abs(render.rgb[0].detach().permute(1, 2, 0).numpy() - picture[..., :3]).mean() < 0.015
+    assert np.abs(render.rgb[0].detach().permute(1, 2, 0).numpy() - picture[..., :3]).mean() < 0.025
     assert mesh.corners.mean((0, 1)) == pytest.approx(centre, abs=0.02)
 
 

@@ -1,0 +1,117 @@
+"""The public surface against its pin. After adding to it, run this file as a script."""
+
+import dataclasses
+import inspect
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+PIN = Path(__file__).with_name("surface.json")
+
+
+def parameters(thing):
+    """`name` must be given, `name=` may be, and a leading `*` takes only a keyword."""
+    try:
+        declared = inspect.signature(thing).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [
+        "*" * (p.kind >= p.KEYWORD_ONLY)
+        + p.name
+        + "=" * (p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        for p in declared
+    ]
+
+
+def commands():
+    from rollhouse.cli import COMMANDS, handing_over
+
+    yield "fit scod", handing_over.scod
+    for command in sorted(COMMANDS.keys() - {"train", "fit", "motif"}):  # their flags are the settings
+        with (
+            mock.patch("tyro.cli", side_effect=StopIteration) as one,
+            mock.patch("tyro.extras.subcommand_cli_from_dict", side_effect=StopIteration) as many,
+            pytest.raises(StopIteration),
+        ):
+            import_module(f"rollhouse.cli.{command}").main([])
+        found = many.call_args.args[0] if many.called else {"": one.call_args.args[0]}
+        yield from ((f"{command} {name}".strip(), function) for name, function in found.items())
+
+
+def surface():
+    import checkout
+
+    from rollhouse.agents.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
+    from rollhouse.agents.tuning.tune import METHODS
+    from rollhouse.envs.wrappers import WRAPPERS
+    from rollhouse.ids import NATIVE_ENVS
+    from rollhouse.imports import resolve
+
+    def keywords(names):
+        return sorted(f"*{name}=" for name in names)
+
+    found = {f"policy {name}": [] for name in pretrained_runs()}
+    for name, path in checkout.modules().items():
+        for public in import_module(name).__all__ if "\n__all__ = " in path.read_text() else ():
+            thing = getattr(import_module(name), public)
+            found[f"{name}.{public}"] = parameters(thing)
+            own = (
+                member
+                for kind in getattr(thing, "__mro__", ())
+                if kind.__module__.startswith("rollhouse")
+                for member in vars(kind)
+            )
+            methods = {member for member in own if member[0] != "_" and inspect.isroutine(getattr(thing, member, None))}
+            found |= {f"{name}.{public}.{member}": parameters(getattr(thing, member)) for member in methods}
+    for name in AGENTS | MODELS:
+        found[f"settings {name}"] = keywords(field.name for field in dataclasses.fields(agent_class(name).Config))
+        found[f"presets {name}"] = keywords(presets(name))
+    found |= {
+        f"search {name}": keywords(resolve(f"rollhouse.agents.tuning.{at}").File.__dataclass_fields__)
+        for name, at in METHODS.items()
+    }
+    found |= {f"env {name}": parameters(resolve(native.reference)) for name, native in NATIVE_ENVS.items()}
+    found |= {f"wrapper {name}": parameters(wrapper) for name, wrapper in WRAPPERS.items()}
+    return found | {f"command {name}": parameters(function) for name, function in commands()}
+
+
+def breaks(old, new):
+    """Whether some call that `old` takes would fail under `new`."""
+    names, placed = {own.strip("*="): own for own in new}, [own.strip("=") for own in old if own[0] != "*"]
+    return (
+        [own.strip("=") for own in new[: len(placed)]] != placed
+        or any(own.strip("*=") not in names for own in old)
+        or any(not own.endswith("=") and own not in old and f"*{own}" not in old for own in new)
+    )
+
+
+def test_nothing_public_is_lost_and_nothing_is_added_by_accident():
+    pinned, found = {name: own.split() for name, own in json.loads(PIN.read_text()).items()}, surface()
+    assert [name for name, old in pinned.items() if name not in found or breaks(old, found[name])] == []
+    assert found == pinned, f"if the addition is meant, run: python {__file__}"
+
+
+@pytest.mark.parametrize(
+    ("new", "broken"),
+    [
+        ("a b= *c= *d=", False),
+        ("a= b= c=", False),
+        ("b= a *c=", True),
+        ("a b *c=", True),
+        ("a b=", True),
+        ("a b= *c= *d", True),
+    ],
+)
+def test_the_rule_knows_a_break(new, broken):
+    assert breaks(["a", "b=", "*c="], new.split()) == broken
+
+
+if __name__ == "__main__":
+    sys.path.append(str(PIN.parent.parent / "support"))
+    PIN.write_text(
+        json.dumps({name: " ".join(own) for name, own in surface().items()}, indent=0, sort_keys=True) + "\n"
+    )
