@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-warn-conflicts --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-warn-conflicts --no-compile --constraint constraints.txt
 TEST_SPLIT := --env-kwargs '{"split": "test"}'
 # One test file at a time on each core, with one thread: most tests are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile

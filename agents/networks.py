@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import nn
 
@@ -29,7 +29,7 @@ PRETRAINED_ENCODERS = {"pretrained:rearrange-eyes": "rollhouse.agents.pretrained
 
 @dataclass(kw_only=True)
 class NetworkConfig(TreeSettings, Config):
-    policy_fields = (
+    policy_fields: ClassVar[tuple[str, ...]] = (
         *("policy", "hidden_sizes", "activation", "recurrent", "memory_size", "normalize_observations"),
         *("text_encoder", *TREE_FIELDS),
         *("vision", "image_encoder", "language_model", "language_layers", "language_from_scratch", "lora_rank"),

@@ -34,7 +34,7 @@ class UndoableAdam:
     @torch.no_grad()
     def step(self, rate: float, scale: float = 1.0) -> None:
         gradients = self.gradients if scale == 1 else [gradient * scale for gradient in self.gradients]
-        state, (beta1, beta2) = (self._means, self._squares, [], self._steps), FlatAdam.betas
+        state, (beta1, beta2) = (self._means, self._squares, list[Tensor](), self._steps), FlatAdam.betas
         terms = {"beta1": beta1, "beta2": beta2, "lr": rate, "weight_decay": self.weight_decay, "eps": self.eps}
         if self.parameters:
             adamw([*self.parameters], gradients, *state, fused=True, amsgrad=False, maximize=False, **terms)  # type: ignore[arg-type]

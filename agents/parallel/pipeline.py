@@ -86,7 +86,7 @@ class Pipeline:
             if kind == "F":
                 running.append(self._forward(waiting.popleft()))
             elif kind == "B":
-                weighing.append(self._backward(*running.popleft(), fused))
+                weighing.append(self._backward(running.popleft(), fused))
             else:
                 start = self._now()
                 weighing.popleft()()
@@ -100,8 +100,9 @@ class Pipeline:
             self._send(output, self.stage + 1, self.onward)
         return given, output
 
-    def _backward(self, given: Tensor | None, output: Tensor, fused: bool) -> Callable[[], Any]:
+    def _backward(self, passed: tuple[Tensor | None, Tensor], fused: bool) -> Callable[[], Any]:
         """Returns the W pass."""
+        given, output = passed
         slope = self._receive(output.shape, self.stage + 1, self.backward) if self.stage < self.last else None
         if given is None:  # nothing waits for the first stage, so its whole backward pass is its W
             self.seconds["B"].append(0.0)

@@ -74,7 +74,7 @@ def refined(order: list[str], costs: Costs, limit: float) -> list[str]:
     passes = list(product("FBW", range(count)))
     # A pass of a later kind follows those of its own and earlier microbatches, so only the other pairs are open.
     pairs = [((a, j), (b, k)) for a, b in ("FB", "FW", "BW") for j in range(count) for k in range(j)]
-    names = ["cost", *product(range(stages), passes), *product(range(stages), pairs)]
+    names: list[object] = ["cost", *product(range(stages), passes), *product(range(stages), pairs)]
     column, big = {name: index for index, name in enumerate(names)}, 2 * bound + stages * sum(costs[:4])
     rows: list[tuple[dict[object, float], float]] = []  # each sum is at least its number
 

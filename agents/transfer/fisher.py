@@ -105,7 +105,7 @@ def fisher_of(source: Source, device: str = "cpu") -> Tensors:
     digest = torch.tensor([*hashlib.sha256(safetensors.torch.save(read_checkpoint(run).policy)).digest()])
     with suppress(OSError, SafetensorError, KeyError):
         stored = safetensors.torch.load((run.path / FILE).read_bytes())
-        if stored["version"].tolist() == VERSION and stored["policy"].equal(digest):
+        if stored["version"].equal(torch.tensor(VERSION)) and stored["policy"].equal(digest):
             return section("weights", stored)
     policy = actor_critic(source, device)
     with own_env(source, device=device) as env:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +31,8 @@ class Rows(NamedTuple):
     score: Tensor
     cost: Tensor
 
-    def at(self, rows: Tensor) -> Self:
-        return self._make(part[rows] for part in self)
+    def at(self, rows: Tensor) -> "Rows":
+        return Rows(*(part[rows] for part in self))
 
 
 def expected_improvement(mean: Tensor, deviation: Tensor, incumbent: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from rollhouse.agents.configuring import configure
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.runs.config import Config, parse_table, setting
+from rollhouse.runs.config import check_fields, parse_table, setting
 
 Point = dict[str, Any]
 
@@ -101,7 +101,8 @@ class SearchFile:
     settings: dict[str, Any] = setting({}, "Fields of the agent's config that stay fixed.")
     space: dict[str, Any] = setting({}, "Those that vary.")
 
-    __post_init__ = Config.__post_init__
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:

@@ -83,7 +83,7 @@ class Evacuation(NativeTeam):
         if mode not in self.render_modes or not self.state:
             return super().render(index, mode)
         row = {name: values[index].tolist() for name, values in self.state.items()}
-        canvas, places = Canvas(320, 320, 2.2), row["position"]
+        canvas, places = Canvas(480, 480, 2.2), row["position"]
         for first, second in np.argwhere(np.triu(row[LINKS])):
             canvas.line(places[first], places[second], 0.008, INK)
         for wall, colour in zip(sorted(set(row["wall"])), (POLE, PIVOT), strict=True):

@@ -15,7 +15,7 @@ class ActionScale(Wrapper):
 
     def __init__(self, env: BatchedEnv, factors: str | float) -> None:
         super().__init__(env)
-        if not isinstance(space := env.action_space, spaces.Box) or space.dtype.kind != "f":
+        if not isinstance(space := env.action_space, spaces.Box) or space.low.dtype.kind != "f":
             raise InputError("action-scale needs continuous actions")
         try:
             numbers = [float(factor) for factor in str(factors).split(",")]

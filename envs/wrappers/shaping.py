@@ -60,7 +60,7 @@ class Shaping(Wrapper):
     def for_evaluation(spec: str) -> None:
         return None
 
-    def reset(self, **options: Any) -> Step:  # type: ignore[override]
+    def reset(self, **options: Any) -> Step:
         self._read(step := self.env.reset(**options))
         return step
 

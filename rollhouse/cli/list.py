@@ -13,6 +13,7 @@ def show() -> None:
     from rollhouse.ids import NATIVE_ENVS
     from rollhouse.imports import resolve
     from rollhouse.runs.directory import Run
+    from rollhouse.world_models.diffusion.prior import SHIPPED
 
     runs = {name: Run(path).settings for name, path in pretrained_runs().items()}
     sections = {
@@ -24,7 +25,8 @@ def show() -> None:
         "Presets": {name: ", ".join(presets(name)) for name in AGENTS | MODELS},
         "Wrappers": {name: _summary(wrapper) for name, wrapper in WRAPPERS.items()},
         "Pretrained": {name: f"A policy for {run['env']}, trained by {run['agent']}." for name, run in runs.items()}
-        | dict.fromkeys(PRETRAINED_ENCODERS, "A frozen visual encoder, for --vision."),
+        | dict.fromkeys(PRETRAINED_ENCODERS, "A frozen visual encoder, for --vision.")
+        | dict.fromkeys(SHIPPED, "A diffusion prior, for fps, idempotent-codec and `rollhouse generate`."),
     }
     width = max(len(name) for rows in sections.values() for name in rows)
     blocks = [

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
+from rollhouse.data.pictures import stretched
 from rollhouse.errors import InputError
 from rollhouse.text_files import read_text
 
@@ -34,11 +34,7 @@ class Coco:
         """`[images, height, width, 3]`, each stretched to `size`."""
         frames = np.empty((len(self.boxes), *size, 3), np.uint8)
         for frame, image in zip(frames, self.document["images"], strict=True):
-            try:
-                with Image.open(self.path.parent / image["file_name"], formats=("PNG", "JPEG", "BMP", "WEBP")) as file:
-                    frame[:] = file.convert("RGB").resize(size[::-1], Image.Resampling.BICUBIC)
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                raise InputError(f"cannot read the image {image['file_name']!r} of {self.path}: {error}") from None
+            frame[:] = stretched(self.path.parent / image["file_name"], *size)
         return torch.from_numpy(frames)
 
     def slots(self, classes: Sequence[str]) -> Tensor:

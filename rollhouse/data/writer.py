@@ -78,8 +78,9 @@ def new_dataset(
     path = free_dataset_path(dataset_id)
     _check_storable(env)
     frame_storage, paths = Storage.named(codec), image_paths(env.observation_space)
-    for leaf in filter(is_image, leaves(env.observation_space).values()) if frame_storage.codec else ():
-        frame_storage.codec.encode(np.zeros((1, *layout(leaf).shape), np.uint8))  # refuses before the episodes are run
+    for leaf in leaves(env.observation_space).values():
+        if frame_storage.codec and is_image(leaf):  # so that it refuses before the episodes are run
+            frame_storage.codec.encode(np.zeros((1, *layout(leaf).shape), np.uint8))
     import minari
     from minari.dataset.minari_storage import MinariStorage
 

@@ -63,16 +63,7 @@ class Config:
     participation: float = setting(1.0, "The chance that a process or client sends in a round.", 1e-6, 1)
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
-        for entry in fields(self):
-            value = _coerce(entry.name, getattr(self, entry.name), hints[entry.name])
-            low, high = entry.metadata.get("low"), entry.metadata.get("high")
-            for number in value if isinstance(value, tuple) else [value]:
-                if low is not None and number < low:
-                    raise InputError(f"{entry.name} must be at least {low}, not {number}")
-                if high is not None and number > high:
-                    raise InputError(f"{entry.name} must be at most {high}, not {number}")
-            setattr(self, entry.name, value)
+        check_fields(self)
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
@@ -91,6 +82,20 @@ class Config:
 
     def to_settings(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+
+def check_fields(config: Any) -> None:
+    """Hold each `setting` of a dataclass to its type and bounds."""
+    hints = get_type_hints(type(config))
+    for entry in fields(config):
+        value = _coerce(entry.name, getattr(config, entry.name), hints[entry.name])
+        low, high = entry.metadata.get("low"), entry.metadata.get("high")
+        for number in value if isinstance(value, tuple) else [value]:
+            if low is not None and number < low:
+                raise InputError(f"{entry.name} must be at least {low}, not {number}")
+            if high is not None and number > high:
+                raise InputError(f"{entry.name} must be at most {high}, not {number}")
+        setattr(config, entry.name, value)
 
 
 def merge_env_kwargs(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from rollhouse.envs.rearrange import export_boxes
 from rollhouse.envs.wrappers import wrap
 
 CAMERA, TEAM, POLICY = "LangRearrange-v0", "rollhouse/Evacuation-v0", "pretrained:rearrange-compact"
-BRIEF = {"steps": 1, "num_envs": 2, "rollout_steps": 1, "eval_episodes": 0, "progress": False}
+BRIEF: dict[str, Any] = {"steps": 1, "num_envs": 2, "rollout_steps": 1, "eval_episodes": 0, "progress": False}
 
 
 def run(options: Options) -> Results:

@@ -38,7 +38,7 @@ ATTACKS = {
     "warp": ["pgd:norm=warp,through=0"],
     ADAPTIVE: ["pgd:draws=8,steps=10"],
 }
-PLAYED = ("clean", "PGD")
+PLAYED = {"clean": [], "PGD": ["pgd:through=0,steps=10"]}
 ARMS = {
     "none": "No defence",
     "atop": "AToP",
@@ -91,7 +91,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     tuning = {"init": str(start), "steps": round((1 - share) * preset["steps"]), "pretraining_share": 0.0}
     variants: dict[str, dict[str, Any]] = {"atop": {}, "restoring": {"policy_weight": 0.0}}
     variants |= {"no-transform": {"transform": "none"}} if first else {}
-    arms = {"none": (original, [])} | {
+    arms: dict[str, tuple[Any, list[str]]] = {"none": (original, [])} | {
         arm: (original, [f"atop:{fitted('atop', options.runs / f'{arm}-{seed}', seed, **tuning, **own)}"])
         for arm, own in variants.items()
     }
@@ -111,7 +111,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
         views = {name: shown_through(env, [*specs, *defence], policy, states, seed) for name, specs in attacks.items()}
         row[arm] = {
             "agreement": {name: agreement(policy, view, states) for name, view in views.items()},
-            "success": {name: success(policy, [*ATTACKS[name], *defence], seed) for name in PLAYED},
+            "success": {name: success(policy, [*specs, *defence], seed) for name, specs in PLAYED.items()},
         }
         busiest = int(states["obs.rgb"][:40].float().diff(dim=1).abs().flatten(1).mean(1).argmax())
         pictures[arm] = [view.obs["rgb"][busiest].clone() for view in views.values()]

@@ -59,10 +59,8 @@ class Replayed(DecoupledSearch):
 
         tried = belief.mean[:, [trial["candidate"] for trial in trials]]
         incumbent = tried[0].where((tried[1:] >= 0).all(0), 0).max()
-        model, bounds = (
-            ModelListGP(*(self.model(name, trials) for name in self.functions)),
-            dict.fromkeys((1, 2, 3), (0.0, None)),
-        )
+        model = ModelListGP(*(self.model(name, trials) for name in self.functions))
+        bounds: Any = dict.fromkeys((1, 2, 3), (0.0, None))
         with warnings.catch_warnings(), torch.no_grad():
             warnings.simplefilter("ignore")
             return int(

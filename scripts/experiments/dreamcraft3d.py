@@ -27,7 +27,7 @@ TEXTURES = {"Then BSD": (2, 20, 30), "Then as much SDS": (2, 0, 30), "Then one r
 
 
 def views_of(mesh: Mesh, angles: Tensor, side: int = SIDE) -> Tensor:
-    return torch.from_numpy(np.stack([photograph(mesh, *place, side) for place in angles.tolist()]))
+    return torch.from_numpy(np.stack([photograph(mesh, turn, up, side) for turn, up in angles.tolist()]))
 
 
 def solid(mesh: Mesh, centres: Tensor) -> Tensor:

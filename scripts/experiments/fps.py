@@ -51,7 +51,12 @@ def pseudo_inverse(operator: Operator, seen: Tensor) -> Tensor:
 def _seed(options: Options, seed: int) -> dict[str, Any]:
     policy, env, prior = rollhouse.load(POLICY), unseen_apartments(), shipped_prior()
     states = states_of(policy, env, FRAMES, seed, every=10)
-    clean, keys, row, pictures = states["obs.rgb"], random.bits(torch.tensor(seed), FRAMES), {}, {}
+    clean, keys, row, pictures = (
+        states["obs.rgb"],
+        random.bits(torch.tensor(seed), FRAMES),
+        {},
+        dict[str, list[Tensor]](),
+    )
     for damage, (spec, terms) in DAMAGES.items():
         frames = shown_through(env, [spec, f"noise:{NOISE}"], policy, states, seed).obs["rgb"]
         seen, restorer = signed(frames), Restorer(frames.shape[1:], prior, steps=STEPS, runs=RUNS, **terms)

@@ -20,7 +20,7 @@ from rollhouse.envs.rearrange import load_tasks
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS
 from rollhouse.runs.plots import Panel, draw
 
-SEEDS, TASKS, BASE_ROLLOUTS, ROLLOUTS, ANCHOR = 5, 100, 24, 8, 50.0
+SEEDS, TASKS, BASE_ROLLOUTS, ROLLOUTS, ANCHOR = 3, 100, 24, 8, 50.0
 BASE, TUNED = "move", ("removal", "open_fridge", "search")
 ALPHAS = [tenths / 10 for tenths in range(1, 11)]
 SWEPT = ("gradient-matching", "task-arithmetic")
@@ -55,7 +55,7 @@ def run(options: Options) -> dict[str, Any]:
 def held_out(folder: Path, seed: int) -> BatchedEnv:
     drawn = load_tasks("train", 40 * TASKS, seed)
     own = [task for family in (BASE, *TUNED) for task in [t for t in drawn if t.family == family][:TASKS]]
-    tasks = [replace(task, split=task.family, apartment=TEST_APARTMENTS[n % 20]) for n, task in enumerate(own)]
+    tasks = [replace(task, split=str(task.family), apartment=TEST_APARTMENTS[n % 20]) for n, task in enumerate(own)]
     return rollhouse.make(ENV, len(tasks), "cpu", tasks=task_file(folder / f"tasks-{seed}.jsonl", tasks), **SYMBOLIC)
 
 

@@ -57,7 +57,7 @@ def run(options: Options) -> dict[str, Any]:
 
 
 def _seed(options: Options, seed: int) -> dict[str, Any]:
-    prior, row, sheet = shipped_prior(), {}, {}
+    prior, row, sheet = shipped_prior(), {}, dict[str, list[Tensor]]()
     real, small = (
         features(draw_swatches("emblem", random.bits(torch.tensor(-1 - seed), 256), NATIVE)),
         draw_textures(prior, NATIVE, NATIVE, "emblem", 24, seed=seed),

@@ -28,6 +28,10 @@ from rollhouse.runs.directory import Run
 
 every_case = pytest.mark.parametrize("case", CASES)
 every_agent = pytest.mark.parametrize("case", list(AGENTS))
+# For what the driver does alone, one agent is enough in `make test`.
+ppo_first = pytest.mark.parametrize(
+    "case", [pytest.param(name, marks=[pytest.mark.slow] * (name != "ppo")) for name in AGENTS]
+)
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +122,7 @@ def test_a_runs_config_repeats_it(case, tmp_path, unbroken):
     assert (tmp_path / "config.toml").read_text() == (unbroken(case).path / "config.toml").read_text()
 
 
-@every_agent
+@ppo_first
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(case, tmp_path, unbroken, capsys):
     run = Run(shutil.copytree(unbroken(case), tmp_path / "run"))
     newest = run.checkpoints.folders("step")[0]
@@ -129,7 +133,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(case, tmp_path
     assert_identical(run, unbroken(case))
 
 
-@every_agent
+@ppo_first
 def test_a_second_writer_is_refused(case, tmp_path, unbroken, around_update):
     run, log, codes = tmp_path / "run", tmp_path / "log", []
 
@@ -169,7 +173,7 @@ def test_a_real_divergence_is_an_error_without_a_traceback(tmp_path, capsys):
     assert saved_steps(tmp_path) == [0]
 
 
-@every_agent
+@ppo_first
 @pytest.mark.parametrize(("fails_after", "kept"), [(3, 2), (6, 6)], ids=["in training", "in evaluation"])
 def test_a_failed_simulator_keeps_the_last_checkpoint(case, fails_after, kept, tmp_path, around_update, monkeypatch):
     run, fuse, row = Run(tmp_path / "run"), tmp_path / "fuse", settings_of(case)
@@ -198,7 +202,7 @@ def test_resuming_on_a_simulator_in_workers(tmp_path):
     assert after.states[0]["agent.optimizer.step"] == before.states[0]["agent.optimizer.step"] * 8 / 6
 
 
-@every_agent
+@ppo_first
 def test_several_seeds_resume_together(case, tmp_path, unbroken):
     code, log = train_into(mishaps.sigterm, case, tmp_path, seed=[1, 0], steps=5 * STRIDE)
     parent = Run(tmp_path / "run")

@@ -84,6 +84,7 @@ def test_ppo_learns_from_what_acted_over_a_pretrained_text_encoder(options):
     assert not any("attention" in name for name in agent.policy.state_dict())
 
 
+@pytest.mark.slow
 def test_learns_to_move_objects_that_it_never_moved():
     settings = {"updates": 40, "minibatch_size": 32, "learning_rate": 5e-3, "expert_share": 1.0, "expert": "search"}
     agent, collector = learner(BC, symbolic(24, families=["move_with_search"]), anneal_steps=1400, **settings, **TIED)

@@ -137,7 +137,7 @@ def test_constraints_pin_every_dependency_to_an_allowed_version():
             assert pins[canonicalize_name(requirement.name)] in requirement.specifier
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_holds_every_file_and_lists_its_presets(way, request):
     installed = request.getfixturevalue(way)
     expected = {path for path in checkout.package_files().values() if path.suffix != ".md"}
@@ -159,8 +159,10 @@ def test_the_core_alone_trains_and_reports(wheel):
 @pytest.mark.parametrize(
     "name", [path.parent.name for path in checkout.ROOT.glob("agents/pretrained/*-compact/config.toml")]
 )
-def test_an_install_runs_the_pretrained_policy_that_needs_no_extra(git, name):
-    assert json.loads(git.rollhouse("eval", f"pretrained:{name}", "--episodes", "2", "--json").stdout)["episodes"] == 2
+def test_an_install_runs_the_pretrained_policy_that_needs_no_extra(wheel, name):
+    assert (
+        json.loads(wheel.rollhouse("eval", f"pretrained:{name}", "--episodes", "2", "--json").stdout)["episodes"] == 2
+    )
 
 
 def test_the_core_imports_no_extra_and_other_modules_name_the_one_they_need(wheel):

@@ -113,7 +113,7 @@ def test_mistakes_get_one_message(arguments, cause):
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        ("ppo", "cpu"),
+        pytest.param("ppo", "cpu", marks=pytest.mark.slow),
         pytest.param("rearrange", "cpu", marks=pytest.mark.slow),
         pytest.param("ppo", "cuda", marks=pytest.mark.gpu),
         pytest.param("rearrange", "cuda", marks=pytest.mark.gpu),

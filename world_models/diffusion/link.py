@@ -97,6 +97,7 @@ class CameraLink(nn.Module):
             gap = again - symbols if self.constraint == "code" else model.images_of(again, levels) - blurry
             return torch.linalg.vector_norm(gap, dim=(1, 2, 3))
 
-        guidance = {"distance": distance, "strength": self.strength} if self.strength else {}
         condition = prior.of_label(None, len(keys))
-        return sample(prior, blurry.shape[1:], keys, self.steps, condition, around=blurry, start=self.start, **guidance)
+        terms = blurry.shape[1:], keys, self.steps, condition
+        steering = distance if self.strength else None
+        return sample(prior, *terms, around=blurry, start=self.start, distance=steering, strength=self.strength)

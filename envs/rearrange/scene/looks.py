@@ -88,7 +88,7 @@ def read_model(path: Path) -> Mesh:
 
 
 def _converted(part: Any) -> Mesh:
-    material = getattr(part.visual, "material", None)
+    material: Any = getattr(part.visual, "material", None)
     if getattr(material, "baseColorTexture", None) is not None and part.visual.uv is not None:
         while len(part.faces) < FINE_FACES:
             part = part.subdivide()

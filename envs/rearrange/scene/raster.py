@@ -183,7 +183,7 @@ def _rasterise(
 
 
 @numba.njit(cache=True, error_model="numpy")
-def _lookup(table: Floats, u: float, v: float) -> float:
+def _lookup(table: Floats | NDArray[np.uint8], u: float, v: float) -> float:
     """Bilinear, in a table that repeats, and whose side is a power of two."""
     column, row, last = math.floor(u), math.floor(v), len(table) - 1
     u, v = u - column, v - row

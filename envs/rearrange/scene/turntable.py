@@ -47,7 +47,9 @@ def object_views(count: int, side: int, seed: int) -> tuple[NDArray[np.uint8], F
     views = np.empty((count, VIEWS, side, side, 3), np.uint8)
     for own, places in zip(views, angles, strict=True):
         mesh = made_up(draw)
-        own[:] = [np.rint(255 * photograph(mesh, *place, side)[..., :COVER].clip(0, 1)) for place in places.tolist()]
+        own[:] = [
+            np.rint(255 * photograph(mesh, turn, up, side)[..., :COVER].clip(0, 1)) for turn, up in places.tolist()
+        ]
     return views, angles
 
 
@@ -77,4 +79,4 @@ def _solid(draw: np.random.Generator, part: int) -> Mesh:
         solid = lathe([(0, -z), (x, -z), ((x + y) * draw.uniform(0.4, 0.6), 0), (y, z), (0, z)], paint)
     else:
         solid = tube([(-0.7, 0, 0), (0, 0, z - 0.1), (0.7, 0, 0)], 0.06 + x / 4, paint)
-    return solid.turned(90 * draw.integers(2)).moved(*draw.uniform(-0.4, 0.4, 3) * bool(part))
+    return solid.turned(90 * int(draw.integers(2))).moved(*draw.uniform(-0.4, 0.4, 3) * bool(part))

@@ -38,7 +38,7 @@ def write(starts: Ints, frequencies: Ints) -> Words:
         if state >= frequency << (2 * WORD_BITS - PRECISION):
             at -= 1
             words[at], state = state & 0xFFFF, state >> WORD_BITS
-        state = pushed(state, starts[index], frequency, TOTAL)
+        state = pushed(state, starts[index], frequency, TOTAL)  # type: ignore[assignment, arg-type]
     words[at - 2], words[at - 1] = state >> WORD_BITS, state & 0xFFFF
     return words[at - 2 :]
 
@@ -148,13 +148,14 @@ def code_pixels(
                     mean += weights[2, other] * pixels[y, x, other]
                 for other in range(channel):
                     mean += weights[3, other] * pixels[y + 1, x + 1, other]
-                mean = min(max((mean + (1 << (POINT - MEAN_BITS - 1))) >> (POINT - MEAN_BITS), 0), 255 << MEAN_BITS)
+                mean = (mean + (1 << (POINT - MEAN_BITS - 1))) >> (POINT - MEAN_BITS)
+                mean = min(max(mean, np.int64(0)), np.int64(255 << MEAN_BITS))
                 scale = min(max((own[corner + channels + channel] + (1 << (POINT - 1))) >> POINT, 0), SCALES - 1)
                 table, whole = tables[scale, mean & ((1 << MEAN_BITS) - 1)], mean >> MEAN_BITS
                 if len(words):
                     symbol, at, state = _read(words, at, state, table, 128)
                     pixels[y + 1, x + 1, channel] = (whole + symbol - 128) & 255
                 else:
-                    symbol = (np.int64(pixels[y + 1, x + 1, channel]) - whole + 128) & 255
+                    symbol = int((np.int64(pixels[y + 1, x + 1, channel]) - whole + 128) & 255)
                     starts[index], frequencies[index] = table[symbol], table[symbol + 1] - table[symbol]
                     index += 1

@@ -52,7 +52,7 @@ class Inpainter(nn.Module):
         super().__init__()
         widths = width, 2 * width, 3 * width
         self.down = nn.ModuleList(
-            [nn.Conv2d(channels + 1, width, 4, 2, 1), *(nn.Conv2d(*widths[n : n + 2], 3, 2, 1) for n in (0, 1))]
+            [nn.Conv2d(channels + 1, width, 4, 2, 1), *(nn.Conv2d(widths[n], widths[n + 1], 3, 2, 1) for n in (0, 1))]
         )
         self.middle = nn.Conv2d(widths[2], widths[2], 3, padding=1)
         self.up = nn.ModuleList(nn.ConvTranspose2d(widths[n + 1], widths[n], 2, 2) for n in (1, 0))

@@ -119,7 +119,7 @@ def attacked_links(
         slope = slope / slope.abs().amax(1, keepdim=True).clamp(min=1e-30)
         flips = within_budget(flips.detach() + slope / math.sqrt(step + 1), budget)
     worst, most = links, links.new_full((len(links),), -math.inf)
-    rows, columns = torch.tril_indices(*links.shape[1:], -1, device=links.device)
+    rows, columns = torch.tril_indices(links.shape[1], links.shape[2], -1, device=links.device)
     for draw in range(LINK_DRAWS):
         lead = flips - random.uniform(random.fold(keys, draw), pairs)
         drawn = flipped(links, ((lead > 0) & _highest(lead, budget)).float())

@@ -110,7 +110,7 @@ def test_relabelling_keeps_what_it_does_not_change(tmp_path):
         ("annotations", {"image_id": 77}, "names an image or a category that the file lacks"),
         ("images", {"id": 2}, "each with an id of its own"),
         ("images", {"width": "wide"}, "lacks a valid 'width'"),
-        ("images", {"file_name": "gone.png"}, "cannot read the image 'gone.png'"),
+        ("images", {"file_name": "gone.png"}, "cannot read the picture .*gone.png"),
         ("categories", {"name": "blue"}, "'blue', which is not among"),
     ],
 )

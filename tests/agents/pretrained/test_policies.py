@@ -18,7 +18,7 @@ def success_rate(source, wrap=(), **env_kwargs):
     return scores(source, wrap=wrap, env_kwargs=env_kwargs)["success_rate"]
 
 
-@pytest.mark.parametrize("settings", [{}, {"simulations": 0}])
+@pytest.mark.parametrize("settings", [pytest.param({}, marks=pytest.mark.slow), {"simulations": 0}])
 def test_mazero_wins_with_search_and_without(settings):
     assert scores("pretrained:mazero-3m", policy_kwargs=settings)["success_rate"] >= 0.66
 

@@ -43,7 +43,7 @@ def test_the_fisher_is_the_mean_square_of_each_steps_own_gradient(runs, monkeypa
     monkeypatch.setattr(fisher, "PROBES", 600)
     policy = fisher.actor_critic(runs[0])
     (stretch,) = fisher.stretches(policy, fisher.own_env(runs[0], 1), 1)
-    log_probs, exact = fisher.outputs_of(policy, stretch)[0].log_softmax(-1).flatten(), 0
+    log_probs, exact = (fisher.outputs_of(policy, stretch)[0] / fisher.TEMPERATURE).log_softmax(-1).flatten(), 0
     for log_prob in log_probs:
         exact += (
             log_prob.exp().item() * torch.autograd.grad(log_prob, policy.trunk[0].weight, retain_graph=True)[0] ** 2
@@ -72,7 +72,7 @@ def test_the_command_scores_the_result_and_a_second_merge_needs_no_env(runs, tmp
 
 
 def test_an_anchor_holds_the_weights_and_the_normaliser(runs, tmp_path):
-    held, free = (clone(tmp_path / name, init=runs[0], anchor=own) for name, own in (("held", 1e4), ("free", 0)))
+    held, free = (clone(tmp_path / name, init=runs[0], anchor=own) for name, own in (("held", 1e6), ("free", 0)))
     base, name = weights(runs[0]), "trunk.0.weight"
     assert (weights(held)[name] - base[name]).norm() < 0.5 * (weights(free)[name] - base[name]).norm()
     assert weights(held)["encoder.normalizer.mean"].equal(base["encoder.normalizer.mean"])

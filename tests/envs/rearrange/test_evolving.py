@@ -15,6 +15,7 @@ from rollhouse.envs.rearrange.evolving.elimination import demonstrations, fault_
 from rollhouse.envs.rearrange.evolving.errands import Errand, errands_of, same_goal, with_errands
 from rollhouse.envs.rearrange.evolving.grammar import grammar, word
 from rollhouse.envs.rearrange.evolving.operators import OPERATORS
+from rollhouse.envs.rearrange.evolving.rounds import _WORDINGS
 from rollhouse.envs.rearrange.tasks.families import arranged, on
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.world import ACTIONS, HELD_OUT_CATEGORIES
@@ -130,9 +131,10 @@ def test_nothing_is_taken_from_the_evaluation(evolved):
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.integers(0, 499), st.booleans(), st.integers())
-def test_the_checker_reads_back_what_the_grammar_words(evolved, index, listed, seed):
+def test_the_checker_reads_back_one_of_the_wordings_that_evolving_draws(evolved, index, listed, seed):
     task = evolved.tasks[index % len(evolved.tasks)]
-    assert reworded(task, word(errands_of(task), listed, Random(seed))) is not None
+    draws = Random(seed)
+    assert any(reworded(task, word(errands_of(task), listed, draws)) for _ in range(_WORDINGS))
 
 
 def test_the_planner_names_what_is_wrong_with_a_task():

@@ -52,7 +52,7 @@ def test_steps_on_meta(name, kwargs):
     space = env.action_space
     dtype = torch.float32 if space.dtype.kind == "f" else torch.int64
     step = env.step(torch.zeros(4, len(env.team), *space.shape, dtype=dtype, device="meta"))
-    assert step.obs.is_meta and step.final_state.shape == first.state.shape == (4, *env.state_space.shape)
+    assert step.reward.is_meta and step.final_state.shape == first.state.shape == (4, *env.state_space.shape)
 
 
 @pytest.mark.gpu
