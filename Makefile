@@ -7,6 +7,9 @@ TEST_SPLIT := --env-kwargs '{"split": "test"}'
 # One test file at a time on each core, with one thread: most tests are too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
+# Only what is imported gets compiled, and it must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo lint test test-all gpu
 
 # All that the tests use, at the tested versions.

@@ -1,4 +1,4 @@
-"""`rollhouse/Detour-v0`: a distant goal that a short-sighted learner gives up for a trickle nearby."""
+"""`rollhouse/Detour-v0`: a distant goal that a short-sighted learner gives up for a small prize nearby."""
 
 import torch
 from gymnasium import spaces
@@ -9,15 +9,15 @@ from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import unknown_name
 
-SIDE, GOAL, TRICKLE_REWARD = 7, (6, 6), 0.015
+SIDE, GOAL, PRIZE = 7, (6, 6), 0.4
 FEATURES = ("progress", "decoy", "noise")
 
 
 class Detour(NativeEnv):
-    """Cross a grid to a goal worth 1, or stay in the first corner for 0.015 a step.
+    """Cross a grid to a goal worth 1, or end the episode in the opposite corner for 0.4.
 
-    `extras` offers three shaping terms, each a tenth: for a step nearer the goal, for being in the half of the grid
-    that lies away from it, and at random.
+    `extras` offers three shaping terms: 0.1 for a step nearer the goal, 0.2 for being in the half of the grid that
+    lies away from it, and noise of deviation 0.1.
     """
 
     has_success = True
@@ -32,14 +32,20 @@ class Detour(NativeEnv):
         self.observation_space, self.action_space = spaces.MultiDiscrete([SIDE, SIDE]), spaces.Discrete(4)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
-        return {"cell": random.integers(key, 2, 3)}
+        index = 1 + random.integers(key, 1, SIDE**2 - 2)[:, 0]
+        return {"cell": torch.stack([index // SIDE, index % SIDE], 1)}
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         cell = (state["cell"] + self._moves[actions]).clamp(0, SIDE - 1)
         way = cell.sum(1)
-        arrived, terms = way == sum(GOAL), (way - state["cell"].sum(1), way < SIDE - 1, random.normal(key, 1)[:, 0])
+        arrived, terms = (
+            way == sum(GOAL),
+            (way - state["cell"].sum(1), 2 * (way < SIDE - 1), random.normal(key, 1)[:, 0]),
+        )
         extras = {name: 0.1 * term.float() for name, term in zip(FEATURES, terms, strict=True)}
-        return {"cell": cell}, Outcome(arrived + TRICKLE_REWARD * (way == 0), arrived, success=arrived, extras=extras)
+        return {"cell": cell}, Outcome(
+            arrived + PRIZE * (way == 0), arrived | (way == 0), success=arrived, extras=extras
+        )
 
     def observe(self, state: Tensors) -> Tensor:
         return state["cell"].clone()

@@ -86,7 +86,9 @@ class FitBilevel(PPO):
         self._read(step)
 
     def observe(self, step: Step, decision: Decision) -> Tensors:
-        return super().observe(step, decision) | {"features": self._read(step)}
+        seen = super().observe(step, decision)
+        seen["cut_value"][..., -1] = 0  # the true return ends with the episode, as an evaluation's does
+        return seen | {"features": self._read(step)}
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         logged = super().update(rollout, steps)

@@ -19,7 +19,7 @@ from rollhouse.agents.tuning.decoupled import DecoupledFile, DecoupledSearch
 from rollhouse.agents.tuning.search import Trial
 from rollhouse.runs.plots import Panel, draw
 
-SEEDS, QUERIES, CACHED, EPISODES, CANDIDATES = 10, 48, 192, 192, 48
+SEEDS, QUERIES, CACHED, EPISODES, CANDIDATES = 30, 48, 192, 192, 48
 LIMITS = {
     "crowded": {"at_most": 7.5, "env": "rollhouse/SafePointGoal2-v0"},
     "noisy": {"at_most": 7.5, "wrap": ["noise:0.05"]},
@@ -33,7 +33,7 @@ FILE = {
     "space": {"throttle": {"low": 0.0, "high": 0.05}, "steering": {"low": 0.1, "high": 1.0}},
     "limits": LIMITS,
 }
-ARMS = {"ucb-d": "UCB-D", "ucb-c": "UCB-C", "random": "A random function", "ei": "Constrained EI"}
+ARMS = {"ucb-d": "UCB-D", "ucb-c": "UCB-C", "random": "Random function", "ei": "Constrained EI"}
 
 
 class Replayed(DecoupledSearch):
@@ -85,8 +85,7 @@ def run(options: Options) -> dict[str, Any]:
     for metric, of in measures.items():
         values = {arm: [of(seed["regrets"]) for seed in found[arm]] for arm in ARMS}
         parts += [
-            claim(f"UCB-D against {ARMS[arm]}", metric, values["ucb-d"], None, {arm: values[arm]}, False)
-            for arm in list(ARMS)[1:]
+            claim("UCB-D", metric, values["ucb-d"], None, {ARMS[arm]: values[arm]}, False) for arm in list(ARMS)[1:]
         ]
     return result_of(parts, rows)
 

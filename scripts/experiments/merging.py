@@ -20,7 +20,7 @@ from rollhouse.envs.rearrange import load_tasks
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS
 from rollhouse.runs.plots import Panel, draw
 
-SEEDS, TASKS, BASE_ROLLOUTS, ROLLOUTS, ANCHOR = 3, 100, 24, 8, 50.0
+SEEDS, TASKS, BASE_ROLLOUTS, ROLLOUTS, ANCHOR = 5, 100, 24, 8, 50.0
 BASE, TUNED = "move", ("removal", "open_fridge", "search")
 ALPHAS = [tenths / 10 for tenths in range(1, 11)]
 SWEPT = ("gradient-matching", "task-arithmetic")

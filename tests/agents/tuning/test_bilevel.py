@@ -64,7 +64,8 @@ def test_shaping_adds_to_the_reward_in_training_only():
     specs = ["shaping:progress=2,decoy=-1"]
     rollhouse.check(env := wrap(rollhouse.make(ENV, 3, "cpu"), specs))
     env.reset(seed=0)
-    assert env.step(env.expert_action()).reward.tolist() == pytest.approx([0.1] * 3)
+    step = env.step(env.expert_action())
+    torch.testing.assert_close(step.reward, step.success + 0.2 - step.extras["decoy"])
     assert for_evaluation([*specs, "bilevel:x", "blank"]) == ["blank"]
     for spec, cause in {
         "shaping:progres=1": "progress",
