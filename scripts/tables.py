@@ -32,7 +32,8 @@ def benchmark_table(result: Mapping[str, Any]) -> str:
         compared.append([row["name"], value, ", ".join(bounds), {True: "yes", False: "**no**", None: ""}[row["holds"]]])
     hardware = result["hardware"]
     machine = f"On {hardware['cores']} cores: {hardware['cpu']}, {hardware['instructions']}."
-    tables = markdown(["Measurement", "Median"], measured), markdown(["Comparison", "Value", "Aim", "Holds"], compared)
+    tables = [markdown(["Measurement", "Median"], measured)]
+    tables += [markdown(["Comparison", "Value", "Aim", "Holds"], compared)] * bool(compared)
     return "\n\n".join([machine, *tables])
 
 

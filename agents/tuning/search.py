@@ -58,7 +58,8 @@ class Search(ABC):
 
     def trained(self, name: str, config: dict[str, Any]) -> Run:
         """The run of that name in the search's folder, begun or carried on to the config's steps."""
-        path, settings = self.folder / name, dict(config, eval_episodes=0, max_minutes=0)
+        path = self.folder / name
+        settings: dict[str, Any] = config | {"eval_episodes": 0, "max_minutes": 0}
         if (path / CONFIG).exists():
             return resume(path, config["steps"], progress=False)
         return train(settings.pop("agent"), out=path, preset=self.file.preset or None, progress=False, **settings)

@@ -50,7 +50,7 @@ def pseudo_inverse(operator: Operator, seen: Tensor) -> Tensor:
 
 def _seed(options: Options, seed: int) -> dict[str, Any]:
     policy, env, prior = rollhouse.load(POLICY), unseen_apartments(), shipped_prior()
-    states = states_of(policy, env, FRAMES, seed, every=10)
+    states = states_of(policy, env, FRAMES, seed, every=23)  # of 12 steps in each env, so that all steps occur
     clean, keys, row, pictures = (
         states["obs.rgb"],
         random.bits(torch.tensor(seed), FRAMES),

@@ -13,7 +13,7 @@ from experiments.rearranging import ENV
 from rollhouse.nn.perception.responses import View
 from rollhouse.world_models.diffusion import CameraLink
 
-BUDGET, FRAMES, RELAYED, HOPS, REAL = 128, 96, 16, 3, 600
+BUDGET, FRAMES, RELAYED, HOPS, REAL = 128, 64, 12, 3, 1100
 ARMS = {"mse": "Squared error", "perceptual": "Perceptual", "free": "Noised and denoised"}
 MEASURES = {
     "bytes": "Bytes",
@@ -59,8 +59,8 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     codec = Recipe("idempotent-codec", None, QUIET | {"run": "expert"}).train(ENV, options.runs / "codec", options.seed)
     policy, env, prior = rollhouse.load(POLICY), unseen_apartments(), shipped_prior()
     states, real = (
-        states_of(policy, env, FRAMES, seed, every=10),
-        features(states_of(policy, env, REAL, 1000 + seed, 2)["obs.rgb"]),
+        states_of(policy, env, FRAMES, seed, every=17),
+        features(states_of(policy, env, REAL, 1000 + seed)["obs.rgb"]),
     )
     links = [
         CameraLink(codec, BUDGET),
