@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.harness import figure
 from experiments.claims import claim_cells, markdown
-from experiments.methods import METHODS
+from experiments.methods import METHODS, NEAREST
 
 ROOT = Path(__file__).resolve().parent.parent
 _BLOCK = re.compile(r"(<!-- table: (\S+)(?: (\S+))? -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -45,11 +45,14 @@ def methods_table() -> str:
     rows = []
     for name, (title, page, claimed) in METHODS.items():
         result = stored(name)
-        verdicts = [part["holds"] for part in [result, *result["parts"]] if part["holds"] is not None]
-        about, metric, figure, aim, holds = claim_cells(result | {"name": result["claim"]})
+        parts = [part for part in [result | {"name": result["claim"]}, *result["parts"]] if part["holds"] is not None]
+        verdicts = [part["holds"] for part in parts]
+        about, metric, figure, aim, holds = claim_cells(
+            next(p for p in parts if p["name"].endswith(NEAREST.get(name, "")))
+        )
         ours = f"{about} ({metric}): {figure}"
         rows.append([f"[{title}]({page}.md)", claimed, ours, aim, holds, f"{sum(verdicts)} of {len(verdicts)}"])
-    return markdown(["Method", "The paper claims", "Our first claim", "Aim", "Holds", "All that hold"], rows)
+    return markdown(["Method", "The paper claims", "Our test of it", "Aim", "Holds", "All that hold"], rows)
 
 
 def with_current_tables(page: str) -> str:

@@ -11,6 +11,7 @@ from rollhouse.envs.rearrange import export_boxes
 from rollhouse.envs.wrappers import wrap
 
 CAMERA, TEAM, POLICY = "LangRearrange-v0", "rollhouse/Evacuation-v0", "pretrained:rearrange-compact"
+WARMING_STEPS = 4096
 BRIEF: dict[str, Any] = {"steps": 1, "num_envs": 2, "rollout_steps": 1, "eval_episodes": 0, "progress": False}
 
 
@@ -19,7 +20,11 @@ def run(options: Options) -> Results:
 
     def stepping(env_id: str, count: int, specs: list[str], policy: Any) -> Work:
         kwargs: Any = {"split": "new_scenes"} if env_id == CAMERA else {}
-        env = wrap(rollhouse.make(env_id, options.pick(count, 2), options.device, **kwargs), specs, policy)
+        bare = rollhouse.make(env_id, options.pick(count, 2), options.device, **kwargs)
+        bare.reset(seed=0)
+        for _ in range(options.pick(WARMING_STEPS // count, 1)):  # a view is baked when first seen
+            bare.step(bare.expert_action())
+        env = wrap(bare, specs, policy)
         env.keep_final = False
         env.reset(seed=0)
 

@@ -40,3 +40,5 @@ METHODS = {
     "swap-nas": ("SWAP-NAS", "swap-nas", "A rank correlation of 0.9 without training"),
     "zero-bubble": ("Zero bubble", "zero-bubble", "15% to 30% more throughput than 1F1B"),
 }
+# Where an experiment's first claim is not the one that tests the paper's: how that one's name ends.
+NEAREST = {"llarp": "at equal steps", "finetuning-probe": "come last"}

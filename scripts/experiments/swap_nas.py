@@ -141,6 +141,6 @@ def plot(result: Mapping[str, Any], figure: Figure) -> None:
     for axes, name in zip(figure.subplots(1, 2, sharey=True), ("swap", "size"), strict=True):
         for kind, rows in result["rows"].items():
             axes.scatter([row[name] for row in rows], [100 * row["accuracy"] for row in rows], s=14, label=kind)
-        axes.set(xlabel=SCORES[name] + ", thousands" * (name == "size"), xscale="log")
+        axes.set(xlabel=SCORES[name] + ", thousands" * (name == "size"))
     figure.axes[0].set_ylabel("held-out accuracy, %")
     figure.axes[0].legend()
