@@ -137,10 +137,15 @@ def prepare(
         yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {}, tally)
 
 
+def own_env(run: str | os.PathLike[str], count: int, device: str | None = "cpu") -> BatchedEnv:
+    """The env that `run` was trained in, without what serves training alone."""
+    settings = one_run(run).settings
+    return build_env(settings["env"], settings["env_kwargs"], for_evaluation(settings["wrap"]), count, device)
+
+
 def score_in_env_of(run: str | os.PathLike[str], source: str | os.PathLike[str], episodes: int) -> dict[str, Any]:
     """The summary of `source`'s policy in the env that `run` was trained in."""
-    settings, count = one_run(run).settings, evaluation_batch(one_run(run).settings["env"], episodes)
-    with build_env(settings["env"], settings["env_kwargs"], for_evaluation(settings["wrap"]), count, None) as env:
+    with own_env(run, evaluation_batch(one_run(run).settings["env"], episodes), None) as env:
         policy = load(source, device=env.device).network
         return summarise(run_episodes(env, policy, episodes, tasks=spread_tasks(env, episodes)))
 

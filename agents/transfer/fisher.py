@@ -11,13 +11,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from rollhouse.agents.configuring import one_run
-from rollhouse.agents.evaluation import build_env
+from rollhouse.agents.evaluation import own_env
 from rollhouse.agents.loading import load, read_checkpoint
 from rollhouse.agents.registry import PRETRAINED
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.tensors import Tensors, section, tree_map
-from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import Categorical
 from rollhouse.nn.actor_critic import ActorCritic
@@ -29,15 +28,10 @@ TEMPERATURE = 4.0  # a policy that is sure of its choices has a Fisher near 0, h
 Source = str | os.PathLike[str]
 
 
-def actor_critic(source: Source, device: str | torch.device = "cpu") -> ActorCritic:
-    if not isinstance(policy := load(source, device=device).network, ActorCritic):
+def actor_critic(source: Source) -> ActorCritic:
+    if not isinstance(policy := load(source).network, ActorCritic):
         raise InputError(f"{os.fspath(source)} holds no policy of ppo, bc or llarp, and only those have a Fisher here")
     return policy
-
-
-def own_env(source: Source, count: int = ENVS, device: str = "cpu") -> BatchedEnv:
-    settings = one_run(source).settings
-    return build_env(settings["env"], settings["env_kwargs"], for_evaluation(settings["wrap"]), count, device)
 
 
 def stretches(policy: ActorCritic, env: BatchedEnv, count: int, seed: int = 0) -> Iterator[Tensors]:
@@ -99,7 +93,7 @@ def estimate_fisher(policy: ActorCritic, played: Iterator[Tensors]) -> Tensors:
     return {name: squares / count for name, squares in totals.items()}
 
 
-def fisher_of(source: Source, device: str = "cpu") -> Tensors:
+def fisher_of(source: Source) -> Tensors:
     """That of a run's latest policy in its own env. It is kept in the run, so that it needs the env only once."""
     run = one_run(source)
     digest = torch.tensor([*hashlib.sha256(safetensors.torch.save(read_checkpoint(run).policy)).digest()])
@@ -107,9 +101,9 @@ def fisher_of(source: Source, device: str = "cpu") -> Tensors:
         stored = safetensors.torch.load((run.path / FILE).read_bytes())
         if stored["version"].equal(torch.tensor(VERSION)) and stored["policy"].equal(digest):
             return section("weights", stored)
-    policy = actor_critic(source, device)
-    with own_env(source, device=device) as env:
-        found = tree_map(Tensor.cpu, estimate_fisher(policy, stretches(policy, env, STRETCHES)))
+    policy = actor_critic(source)
+    with own_env(source, ENVS) as env:
+        found = estimate_fisher(policy, stretches(policy, env, STRETCHES))
     if not os.fspath(source).startswith(PRETRAINED):
         parts = {f"weights.{name}": part.contiguous() for name, part in found.items()}
         with suppress(OSError):  # a run that can't be written to is measured each time

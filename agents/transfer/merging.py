@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollhouse.agents.configuring import one_run
+from rollhouse.agents.evaluation import own_env
 from rollhouse.agents.loading import copy_policy, load_weights, read_checkpoint
-from rollhouse.agents.transfer.fisher import Source, actor_critic, fisher_of, outputs_of, own_env, stretches
+from rollhouse.agents.transfer.fisher import ENVS, Source, actor_critic, fisher_of, outputs_of, stretches
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError, unknown_name
@@ -111,7 +112,7 @@ def mismatch(merged: Source, run: Source, count: int = 4) -> float:
     """The length of the merged policy's gradient on what the run's own does, where the run's own is about 0."""
     own, policy = actor_critic(run), actor_critic(merged)
     trained = [weights for weights in policy.parameters() if weights.requires_grad]
-    with own_env(run) as env:
+    with own_env(run, ENVS) as env:
         for stretch in stretches(own, env, count):
             for network, sign in ((policy, 1), (own, -1)):
                 scores = network.head.score(

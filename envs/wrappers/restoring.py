@@ -10,8 +10,8 @@ from rollhouse.envs.wrappers.defences import Folder, camera_of
 from rollhouse.envs.wrappers.filters import ImageFilter, image_space
 from rollhouse.envs.wrappers.terms import within
 from rollhouse.nn.perception.corruptions import to_frames, to_unit
-from rollhouse.world_models.diffusion.fps import Restorer
-from rollhouse.world_models.diffusion.link import START, STEPS, STRENGTH, CameraLink, Received
+from rollhouse.world_models.diffusion import fps
+from rollhouse.world_models.diffusion.link import BUDGET, START, STEPS, STRENGTH, CameraLink, Received
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR
 
 
@@ -26,15 +26,15 @@ class Restore(ImageFilter):
         blur: float = 0.0,
         height: int = 0,
         width: int = 0,
-        noise: float = 0.025,
-        steps: int = 20,
+        noise: float = fps.NOISE,
+        steps: int = fps.STEPS,
         particles: int = 1,
         runs: int = 1,
         key: str = "",
     ) -> None:
         super().__init__(env)
         name, shape = camera(env.observation_space, key)
-        self.restorer = Restorer(
+        self.restorer = fps.Restorer(
             shape,
             prior,
             mask=mask,
@@ -60,7 +60,7 @@ class NarrowLink(ImageFilter):
         self,
         env: BatchedEnv,
         folder: Folder,
-        budget: int = 192,
+        budget: int = BUDGET,
         decoder: Literal["mse", "perceptual"] = "mse",
         hops: int = 1,
         prior: Folder = DEFAULT_PRIOR,

@@ -10,6 +10,7 @@ from rollhouse.errors import InputError
 Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
 File = Annotated[str | None, tyro.conf.arg(metavar="FILE")]
 NewFile = Annotated[str, tyro.conf.arg(metavar="FILE")]
+PRIOR = "pretrained:rearrange-prior"  # named here, so that --help loads no torch
 
 
 def json_object(text: str | None, flag: str) -> dict[str, Any]:

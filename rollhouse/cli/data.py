@@ -7,7 +7,7 @@ from typing import Annotated
 
 import tyro
 
-from rollhouse.cli.arguments import NewFile
+from rollhouse.cli.arguments import PRIOR, NewFile
 from rollhouse.errors import InputError
 from rollhouse.terminal import print_table, printable
 
@@ -121,7 +121,7 @@ def restore(
     source: str,
     /,
     out: Annotated[str, tyro.conf.arg(metavar="ID")],
-    prior: str = "pretrained:rearrange-prior",
+    prior: str = PRIOR,
     mask: str = "",
     blur: float = 0.0,
     height: int = 0,

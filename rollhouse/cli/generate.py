@@ -5,12 +5,10 @@ from typing import Annotated
 
 import tyro
 
-from rollhouse.cli.arguments import File, NewFile
+from rollhouse.cli.arguments import PRIOR, File, NewFile
 from rollhouse.errors import InputError
 from rollhouse.runs.progress import Progress, waiting
 from rollhouse.terminal import printable
-
-PRIOR = "pretrained:rearrange-prior"
 
 
 def textures(

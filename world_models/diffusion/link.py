@@ -14,7 +14,7 @@ from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, Prior, load_pr
 from rollhouse.world_models.diffusion.sampling import as_frames, descent, sample, signed
 
 AT_ONCE = 16
-STEPS, START, STRENGTH = 10, 0.2, 1.0
+BUDGET, STEPS, START, STRENGTH = 192, 10, 0.2, 1.0
 
 
 class Received(NamedTuple):
@@ -29,7 +29,7 @@ class CameraLink(nn.Module):
     def __init__(
         self,
         codec: str | os.PathLike[str],
-        budget: int = 192,
+        budget: int = BUDGET,
         decoder: str = "mse",
         prior: Prior | str | os.PathLike[str] = DEFAULT_PRIOR,
         *,
