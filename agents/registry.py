@@ -26,12 +26,12 @@ AGENTS = {
 }
 # The models that `fit` trains alone, through the same driver.
 MODELS = {
-    "rssm": "rollhouse.agents.fit_rssm:FitRSSM",
-    "dpnets": "rollhouse.agents.fit_dpnets:FitDPNet",
-    "hard-constraint-moe": "rollhouse.agents.fit_physics:FitPhysics",
-    "llcp": "rollhouse.agents.fit_llcp:FitLLCP",
-    "c3": "rollhouse.agents.fit_c3:FitC3",
-    "recat": "rollhouse.agents.fit_recat:FitRecat",
+    "rssm": "rollhouse.agents.fitting.rssm:FitRSSM",
+    "dpnets": "rollhouse.agents.fitting.dpnets:FitDPNet",
+    "hard-constraint-moe": "rollhouse.agents.fitting.physics:FitPhysics",
+    "llcp": "rollhouse.agents.fitting.llcp:FitLLCP",
+    "c3": "rollhouse.agents.fitting.c3:FitC3",
+    "recat": "rollhouse.agents.fitting.recat:FitRecat",
     "pac-fno": "rollhouse.agents.perception.pac_fno:FitPacFNO",
     "atop": "rollhouse.agents.perception.atop:FitAToP",
     "lgpl": "rollhouse.agents.perception.lgpl:FitLGPL",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rollhouse.ids import register_ids
 
 if TYPE_CHECKING:
-    from rollhouse.agents.fitting import fit, load_model
+    from rollhouse.agents.fitting.fit import fit, load_model
     from rollhouse.agents.handover.fitting import fit_hand_over
     from rollhouse.agents.handover.stored import load_hand_over
     from rollhouse.agents.loading import load
@@ -64,11 +64,11 @@ _HOMES = {
     "Step": "engine.env",
     "Wrapper": "engine.env",
     "check": "engine.check",
-    "fit": "agents.fitting",
+    "fit": "agents.fitting.fit",
     "fit_hand_over": "agents.handover.fitting",
     "load": "agents.loading",
     "load_hand_over": "agents.handover.stored",
-    "load_model": "agents.fitting",
+    "load_model": "agents.fitting.fit",
     "make": "envs.registry",
     "merge": "agents.transfer.merging",
     "resume": "agents.training",

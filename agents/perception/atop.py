@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import Holder
+from rollhouse.agents.fitting.examples import Holder
 from rollhouse.agents.perception.watching import TARGET, Watching, WatchingConfig
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv

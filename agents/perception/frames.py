@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesConfig
-from rollhouse.agents.onlooking import player_of
+from rollhouse.agents.fitting.examples import ExamplesConfig
+from rollhouse.agents.fitting.onlooking import player_of
 from rollhouse.agents.perception.watching import visited
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera

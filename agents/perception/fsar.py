@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesFitter, Holder, split_off
+from rollhouse.agents.fitting.examples import ExamplesFitter, Holder, split_off
 from rollhouse.agents.perception.frames import FramesConfig, gather_frames
 from rollhouse.data.codecs.fsar import Fsar
 from rollhouse.data.codecs.model import FsarModel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollhouse.agents.fit_examples import Holder
+from rollhouse.agents.fitting.examples import Holder
 from rollhouse.agents.perception.watching import TARGET, Watching, WatchingConfig
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesFitter, Holder, split_off
+from rollhouse.agents.fitting.examples import ExamplesFitter, Holder, split_off
 from rollhouse.agents.perception.frames import FramesConfig, gather_frames
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv

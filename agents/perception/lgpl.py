@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesConfig, ExamplesFitter, Holder
+from rollhouse.agents.fitting.examples import ExamplesConfig, ExamplesFitter, Holder
 from rollhouse.data.coco import read_coco
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rollhouse.agents.fit_examples import Holder
+from rollhouse.agents.fitting.examples import Holder
 from rollhouse.agents.perception.watching import TARGET, Watching, WatchingConfig
 from rollhouse.agents.registry import agent_class
 from rollhouse.engine import random

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesFitter, Holder, split_off
+from rollhouse.agents.fitting.examples import ExamplesFitter, Holder, split_off
 from rollhouse.agents.perception.frames import FramesConfig, gather_frames
 from rollhouse.data.pictures import picture_files, stretched
 from rollhouse.engine import distributed, random

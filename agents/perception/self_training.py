@@ -13,7 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesConfig, ExamplesFitter
+from rollhouse.agents.fitting.examples import ExamplesConfig, ExamplesFitter
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import layout, leaves
 from rollhouse.engine.spec import EnvSpec

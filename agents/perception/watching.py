@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.configuring import one_run
-from rollhouse.agents.fit_examples import ExamplesConfig, ExamplesFitter, split_off
-from rollhouse.agents.onlooking import player_of
+from rollhouse.agents.fitting.examples import ExamplesConfig, ExamplesFitter, split_off
+from rollhouse.agents.fitting.onlooking import player_of
 from rollhouse.agents.registry import MODELS
 from rollhouse.agents.scripted import EXPERT
 from rollhouse.engine import random

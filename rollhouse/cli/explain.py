@@ -53,8 +53,8 @@ def explain(
     from rollhouse.agents.evaluation import prepare
     from rollhouse.agents.explaining import words
     from rollhouse.agents.explaining.explanation import explain_episodes
-    from rollhouse.agents.fit_llcp import Tracker
-    from rollhouse.agents.fitting import fit, load_model
+    from rollhouse.agents.fitting.fit import fit, load_model
+    from rollhouse.agents.fitting.llcp import Tracker
     from rollhouse.envs.tracked import default_names, object_names, track_reader
 
     if model is not None and one_run(model).settings["agent"] != "llcp":

@@ -35,7 +35,7 @@ def main(argv: list[str]) -> None:
 def run_command(command: str, agent: str, flags: list[str]) -> None:
     with waiting("loading torch", visible="RANK" not in os.environ):
         from rollhouse.agents.configuring import configure
-        from rollhouse.agents.fitting import with_source
+        from rollhouse.agents.fitting.fit import with_source
         from rollhouse.agents.training import train
         from rollhouse.engine import distributed
 

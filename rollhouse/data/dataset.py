@@ -13,7 +13,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rollhouse.data.storage import Storage
+from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, check_action_space, choice_count
+from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError
 from rollhouse.imports import require
@@ -116,6 +118,14 @@ class Dataset:
 def read_dataset(dataset_id: str) -> Dataset:
     """Open the Minari dataset `[namespace/]name-vN` under `MINARI_DATASETS_PATH`. This never downloads."""
     return Dataset(dataset_id)
+
+
+def read_dataset_for(dataset_id: str, env: BatchedEnv) -> Dataset:
+    """The dataset, which must have the spaces of `env`."""
+    dataset = Dataset(dataset_id)
+    recorded = EnvSpec(dataset.observation_space, dataset.action_space)
+    EnvSpec.of(env).require_fit(recorded, f"the dataset {dataset_id} doesn't fit the env")
+    return dataset
 
 
 def dataset_path(dataset_id: str) -> Path:

@@ -14,7 +14,7 @@ from experiments.claims import Options, Recipe, claim, claims_table, gathered, m
 from experiments.cloning import SEEDS
 from experiments.perceiving import QUIET, save_sheet
 from experiments.rearranging import ENV
-from rollhouse.agents.onlooking import player_of
+from rollhouse.agents.fitting.onlooking import player_of
 from rollhouse.agents.perception.watching import visited
 from rollhouse.data.codecs import open_codec
 from rollhouse.data.codecs.frames import Frames

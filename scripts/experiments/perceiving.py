@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import rollhouse
 from experiments.claims import Recipe
 from experiments.rearranging import ENV, successes
-from rollhouse.agents.fitting import with_source
+from rollhouse.agents.fitting.fit import with_source
 from rollhouse.agents.loading import LoadedPolicy
 from rollhouse.agents.perception.watching import TARGET, answered
 from rollhouse.engine import random

@@ -8,7 +8,7 @@ from PIL import Image
 
 import rollhouse
 from rollhouse.agents.explaining import explain, words
-from rollhouse.agents.fit_llcp import FitLLCP
+from rollhouse.agents.fitting.llcp import FitLLCP
 from rollhouse.cli import main
 from rollhouse.envs.roundabout import Roundabout
 from rollhouse.errors import InputError

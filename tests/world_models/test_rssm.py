@@ -7,7 +7,7 @@ from learners import learn, learner
 from torch import distributions
 
 import rollhouse
-from rollhouse.agents.fit_rssm import FitRSSM
+from rollhouse.agents.fitting.rssm import FitRSSM
 from rollhouse.cli import main
 from rollhouse.engine import random
 from rollhouse.errors import InputError

@@ -131,11 +131,10 @@ class Fitter(OffPolicyAgent):
 
 
 def _episodes(name: str, onlooker: Onlooker, env: BatchedEnv) -> Iterator[Tensors]:
-    from rollhouse.data.dataset import read_dataset
+    from rollhouse.data.dataset import read_dataset_for
 
-    dataset, device = read_dataset(name), env.device
-    EnvSpec.of(env).require_fit(EnvSpec(dataset.observation_space, dataset.action_space), f"{name} doesn't fit the env")
-    for episode in dataset.episodes():
+    device = env.device
+    for episode in read_dataset_for(name, env).episodes():
         if not len(episode.actions):
             continue
         inputs = onlooker.inputs_of(to_tensors(episode.obs, device))

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rollhouse.agents.onlooking import FitConfig, Fitter, Onlooker
+from rollhouse.agents.fitting.onlooking import FitConfig, Fitter, Onlooker
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.env import BatchedEnv, Step

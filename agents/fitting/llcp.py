@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.explaining.explanation import explain_episodes
-from rollhouse.agents.onlooking import FitConfig, Fitter, Onlooker
+from rollhouse.agents.fitting.onlooking import FitConfig, Fitter, Onlooker
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Rollout
 from rollhouse.engine.env import BatchedEnv

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import Tensor
 
+from rollhouse.agents.fitting.onlooking import FitConfig, Fitter, Onlooker
 from rollhouse.agents.modelling import ModelConfig, ModelLearner, ModelPolicy
-from rollhouse.agents.onlooking import FitConfig, Fitter, Onlooker
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors

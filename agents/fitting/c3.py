@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import Holder
-from rollhouse.agents.fit_starts import StartsConfig, StartsFitter
+from rollhouse.agents.fitting.examples import Holder
+from rollhouse.agents.fitting.starts import StartsConfig, StartsFitter
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors

@@ -7,8 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import Holder
-from rollhouse.agents.fit_starts import StartsConfig, StartsFitter
+from rollhouse.agents.fitting.examples import Holder
+from rollhouse.agents.fitting.starts import StartsConfig, StartsFitter
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import as_dict, leaves
 from rollhouse.engine.spec import EnvSpec

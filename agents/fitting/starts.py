@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.fit_examples import ExamplesConfig, ExamplesFitter, Holder
+from rollhouse.agents.fitting.examples import ExamplesConfig, ExamplesFitter, Holder
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import as_dict
-from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.optim import annealed
@@ -66,11 +65,9 @@ def _drawn(config: StartsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensor
 
 
 def _recorded(config: StartsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensors:
-    from rollhouse.data.dataset import read_dataset
+    from rollhouse.data.dataset import read_dataset_for
 
-    dataset = read_dataset(config.dataset)
-    recorded = EnvSpec(dataset.observation_space, dataset.action_space)
-    EnvSpec.of(env).require_fit(recorded, f"{config.dataset} doesn't fit the env")
+    dataset = read_dataset_for(config.dataset, env)
     if len(dataset) < 3:
         raise InputError(f"{config.dataset} has {len(dataset)} episodes, and at least 3 are needed")
     pairs = zip(range(config.episodes), dataset.episodes(), strict=False)
