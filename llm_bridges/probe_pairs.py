@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.backends import Backend
-from rollhouse.llm_bridges.stored import PathLike, read_lines, text_field, write_lines
+from rollhouse.stored import PathLike, read_lines, text_field, write_lines
 
 FACTORS, JOINT = ("topic", "style", "facts"), "topic+style"
 KIND = "probe pairs"

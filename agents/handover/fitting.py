@@ -29,8 +29,8 @@ from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.stored import PathLike, require_new
 from rollhouse.runs.progress import Progress
+from rollhouse.stored import PathLike, require_new
 
 SHARES = (0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
 QUANTILES = 201

@@ -17,9 +17,9 @@ from rollhouse.agents.handover.policy import FallbackChoice, HandOver, above, is
 from rollhouse.agents.handover.rule import Rejector, Terms
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.stored import PathLike, read_bytes, read_object, require_new, write_object
 from rollhouse.runs.directory import Run
 from rollhouse.runs.plots import Panel, picture
+from rollhouse.stored import PathLike, read_bytes, read_object, require_new, write_object
 
 ABOUT, WEIGHTS, POLICY, CURVE = "handover.json", "weights.safetensors", "policy", "curve.png"
 KIND = "hand-over"

@@ -7,9 +7,9 @@ from typing import Any
 
 from rollhouse.agents.tuning.search import Trial
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.stored import parse, read_bytes, read_object, write_object
 from rollhouse.runs.directory import LOCK
 from rollhouse.runs.files import PARTIAL, writing
+from rollhouse.stored import parse, read_bytes, read_object, write_object
 
 SEARCH, LOG, KIND = "search.json", "trials.jsonl", "search"
 _MAY_CHANGE = ("budget", "seconds")

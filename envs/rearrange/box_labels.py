@@ -16,7 +16,7 @@ from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS
 from rollhouse.envs.rearrange.scene.camera import Camera, Scene
 from rollhouse.envs.rearrange.world import CATEGORIES, DOORS, REACH, RECEPTACLES, SLOTS, SURFACES
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.stored import require_new, write_new
+from rollhouse.stored import require_new, write_new
 
 SMALLEST, FILLED, CHUNK = 6 / 64, 0.4, 256
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.stored import PathLike, parse, read_bytes, text_field
+from rollhouse.stored import PathLike, parse, read_bytes, text_field
 
 NATURAL, ADVERSARIAL = "natural", ("neighbor", "gptinst", "gptout", "manual")
 # Where LLMBar's own repository keeps each subset, below Dataset/LLMBar.

@@ -12,7 +12,7 @@ from rollhouse.llm_bridges.backends.base import Chat
 from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.judges.parsing import read_choice, read_yes_no, relabelled
 from rollhouse.llm_bridges.judges.prompts import LABELS, WORDINGS, YES_NO, Wording
-from rollhouse.llm_bridges.stored import read_object, text_field
+from rollhouse.stored import read_object, text_field
 
 # Of `alone`, each text is rated by itself. The others are LLMBar's, and all but `plain` show the rules.
 STRATEGIES = ("alone", "plain", "rules", "cot", "swap", "swap-cot", "metrics", "reference", "metrics-reference")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.stored import PathLike, read_lines, text_field, write_lines
+from rollhouse.stored import PathLike, read_lines, text_field, write_lines
 
 
 @dataclass

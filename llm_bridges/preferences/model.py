@@ -16,7 +16,7 @@ from torch import Tensor
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.captions import encode_captions
 from rollhouse.llm_bridges.preferences.networks import NETWORKS, CaptionNetwork
-from rollhouse.llm_bridges.stored import PathLike, read_bytes, read_object, require_new, write_new, write_object
+from rollhouse.stored import PathLike, read_bytes, read_object, require_new, write_new, write_object
 
 DESCRIPTION, WEIGHTS = "reward.json", "weights.safetensors"
 IN_RUN = Path("motif", "reward")  # where a Motif run keeps its model

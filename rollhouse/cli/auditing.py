@@ -57,8 +57,8 @@ def audit(
     """
     from rollhouse.data.similarity import gap_prune, nearest, rank_prune
     from rollhouse.envs.rearrange import load_tasks, save_tasks, task_vectors
-    from rollhouse.llm_bridges.stored import require_new, write_new
     from rollhouse.runs.plots import picture, require_picture_name
+    from rollhouse.stored import require_new, write_new
 
     if (prune is None) != (out is None) or (prune == "gap") != bool(reference):
         raise InputError("--prune and --out go together, and so do --prune gap and --reference")
@@ -125,7 +125,7 @@ def summarise(
 
 
 def _outcomes(path: str, tests: "Sequence[Task]") -> list[tuple[int, bool]]:
-    from rollhouse.llm_bridges.stored import read_lines
+    from rollhouse.stored import read_lines
 
     outcomes = []
     for place, row in read_lines(path, "episodes")[1]:

@@ -55,7 +55,7 @@ def prune(
     from rollhouse.llm_bridges.encoders import PICTURE_MODEL, SENTENCE_MODEL, sentence_encoder
     from rollhouse.llm_bridges.episodes import embed_episodes
     from rollhouse.llm_bridges.preferences import CaptionCounts
-    from rollhouse.llm_bridges.stored import require_new
+    from rollhouse.stored import require_new
 
     if not 0 < keep <= 1 or not 0 < duplicate_cosine <= 1 or seed < 0:
         raise InputError("--keep and --duplicate-cosine must be above 0 and up to 1, and --seed at least 0")
@@ -201,8 +201,8 @@ def relabel(source: str, /, model: Annotated[str, tyro.conf.arg(metavar="DIR")],
     """
     from rollhouse.data.coco import read_coco
     from rollhouse.engine.device import resolve_device
-    from rollhouse.llm_bridges.stored import require_new, write_new
     from rollhouse.nn.perception.lgpl import BoxModels
+    from rollhouse.stored import require_new, write_new
 
     target, coco, device = require_new(out).absolute(), read_coco(source), resolve_device(None)
     models = BoxModels.load(model).to(device)

@@ -41,7 +41,7 @@ def textures(
     from rollhouse.data.pictures import png_bytes
     from rollhouse.engine.device import resolve_device
     from rollhouse.engine.random import derive_seed
-    from rollhouse.llm_bridges.stored import require_new, write_new
+    from rollhouse.stored import require_new, write_new
     from rollhouse.world_models.diffusion import draw_textures, load_prior
 
     if count < 1:
@@ -94,7 +94,7 @@ def lifted_object(
         rounds: The rounds that then refine the texture.
     """
     from rollhouse.engine.device import resolve_device
-    from rollhouse.llm_bridges.stored import require_new, write_new
+    from rollhouse.stored import require_new, write_new
     from rollhouse.world_models.diffusion import lift, load_prior
 
     if require_new(out).suffix.lower() != ".glb":

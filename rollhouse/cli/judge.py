@@ -54,8 +54,8 @@ def check(
     from rollhouse.llm_bridges.judges import STRATEGIES, check_judge, open_judge, read_llmbar
     from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
     from rollhouse.llm_bridges.judges.judge import CHECK_FILE
-    from rollhouse.llm_bridges.stored import require_new, write_object
     from rollhouse.runs.progress import say
+    from rollhouse.stored import require_new, write_object
 
     require_no_secret(options)
     for name in set(strategy) - set(STRATEGIES):

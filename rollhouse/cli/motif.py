@@ -56,7 +56,7 @@ def main(argv: list[str]) -> None:
     from rollhouse.agents.motif import steps
     from rollhouse.agents.motif.exhibits import shown
     from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
-    from rollhouse.llm_bridges.stored import require_new
+    from rollhouse.stored import require_new
 
     config, source, out = _parse(step, flags)
     require_new(out)

@@ -45,9 +45,9 @@ def probe(
     from rollhouse.llm_bridges.dissection import dissect, read_pairs, rewrite_pairs, save_pairs
     from rollhouse.llm_bridges.pretrained import load_config
     from rollhouse.llm_bridges.probe_pairs import EVERYDAY_FACTS
-    from rollhouse.llm_bridges.stored import require_new, write_new
     from rollhouse.runs.plots import picture, require_picture_name
     from rollhouse.runs.progress import waiting
+    from rollhouse.stored import require_new, write_new
     from rollhouse.text_files import read_text
 
     if not checkpoints or (texts is None) != (not model) or seed < 0:

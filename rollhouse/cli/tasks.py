@@ -55,8 +55,8 @@ def evolve(
     from rollhouse.envs.rearrange import evolve_tasks, load_tasks, save_tasks
     from rollhouse.envs.rearrange.evolving.operators import OPERATORS
     from rollhouse.envs.rearrange.tasks.files import MAX_TASKS
-    from rollhouse.llm_bridges.stored import require_new
     from rollhouse.runs.progress import waiting
+    from rollhouse.stored import require_new
     from rollhouse.text_files import MAX_FILE_BYTES
 
     require_new(out)
@@ -102,7 +102,7 @@ def mark(
     from rollhouse.envs.rearrange import load_tasks, reword_tasks, save_tasks
     from rollhouse.envs.rearrange.evolving.rewriters import LEAKED, model_rewriter
     from rollhouse.llm_bridges.preferences import CaptionCounts
-    from rollhouse.llm_bridges.stored import require_new
+    from rollhouse.stored import require_new
 
     require_new(out)
     watermark = _watermark(scheme=scheme, gamma=gamma, delta=delta)

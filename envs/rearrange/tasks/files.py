@@ -17,7 +17,7 @@ from rollhouse.envs.rearrange.tasks.table import TaskSet, tabulate
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.world import MAX_STEPS
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.stored import write_new
+from rollhouse.stored import write_new
 from rollhouse.text_files import MAX_FILE_BYTES, read_text
 
 MAX_TASKS = 150_000

@@ -1,4 +1,4 @@
-"""The JSON files of judges and rewards. Each says its kind and version, and none is ever overwritten."""
+"""JSON files that say their kind and version, and writing any result without overwriting another."""
 
 import json
 import os
