@@ -63,7 +63,7 @@ def require_new(path: PathLike) -> Path:
     """Call before long work whose result goes to `path`."""
     target = Path(path).expanduser()
     if os.path.lexists(target):
-        raise InputError(f"{os.fspath(path)} exists already; choose another --out")
+        raise InputError(f"{os.fspath(path)} exists already; choose another name")
     folder = next(parent for parent in target.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"cannot write {os.fspath(path)}: {folder} is not a folder that can be written to")

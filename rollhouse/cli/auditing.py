@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import tyro
-
 from rollhouse.cli.arguments import File
 from rollhouse.errors import InputError
 from rollhouse.terminal import print_table, printable
@@ -15,7 +13,7 @@ if TYPE_CHECKING:
 
     from rollhouse.envs.rearrange.tasks.task import Task
 
-Source = Annotated[str, tyro.conf.arg(metavar="TASKS")]
+Source = Annotated[str, "TASKS"]
 CLOSEST, BINS = 3, 5
 
 
@@ -25,7 +23,7 @@ def audit(
     test: Source = "test",
     views: tuple[Literal["text", "goal", "image"], ...] = ("text", "goal"),
     limit: int | None = None,
-    episodes: File = None,
+    episodes_file: File = None,
     plot: File = None,
     prune: Literal["gap", "near", "far"] | None = None,
     reference: Source = "",
@@ -43,7 +41,7 @@ def audit(
         test: The same, for the test tasks.
         views: What to compare: the instructions, the goals, or a frame of each scene.
         limit: Use only so many of the training tasks, and of the reference, drawn at random.
-        episodes: A file from `eval --episodes-out` on the test tasks, to show success against similarity.
+        episodes_file: A file from `eval --episodes-out` on the test tasks, to show success against similarity.
         plot: A new .png, .svg or .pdf file for the distributions.
         prune: gap drops each task that lies closer to a test task than the reference does, in any view. near and far
             drop the nearest or the farthest, in the first view.
@@ -53,7 +51,6 @@ def audit(
         text_model: By default, all-MiniLM-L6-v2.
         image_model: By default, dinov2-small.
         seed: Seeds --limit.
-        json: Print one JSON object.
     """
     from rollhouse.data.similarity import gap_prune, nearest, rank_prune
     from rollhouse.envs.rearrange import load_tasks, save_tasks, task_vectors
@@ -69,7 +66,7 @@ def audit(
     if plot:
         require_picture_name(plot)
     pool, tests = load_tasks(train, limit, seed), load_tasks(test)
-    outcomes = _outcomes(episodes, tests) if episodes else []
+    outcomes = _outcomes(episodes_file, tests) if episodes_file else []
     sets = [pool, tests, *([load_tasks(reference, limit, seed)] if reference else [])]
     kept = set(range(len(pool)))
     report: dict[str, Any] = {}

@@ -3,32 +3,31 @@
 import os
 from collections import Counter
 from json import dumps
-from typing import Annotated
+from typing import Any
 
-import tyro
-
-from rollhouse.cli.arguments import PRIOR, NewFile
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import DatasetId, Folder, NewFile, passes_on
 from rollhouse.errors import InputError
 from rollhouse.terminal import print_table, printable
 
 SHOWN = 10
 
 
+@passes_on("rollhouse.data.pruning:density_prune")
 def prune(
     source: str,
     /,
-    out: Annotated[str, tyro.conf.arg(metavar="ID")],
+    out: DatasetId,
     keep: float = 0.25,
     keys: tuple[str, ...] = (),
     keep_failures: bool = False,
     duplicate_cosine: float = 1.0,
     clusters: int | None = None,
-    neighbours: int = 20,
-    temperature: float = 0.1,
     text_model: str | None = None,
     image_model: str | None = None,
     seed: int = 0,
     json: bool = False,
+    **terms: Any,
 ) -> None:
     """Keep a share of a dataset's episodes: more from complex concepts, and the least typical of each.
 
@@ -45,7 +44,6 @@ def prune(
         text_model: By default, all-MiniLM-L6-v2.
         image_model: By default, dinov2-small.
         seed: Seeds the clustering.
-        json: Print one JSON object.
     """
     import torch
 
@@ -78,9 +76,7 @@ def prune(
     if len(left) < budget:
         cause = "{failures:,} failed (see --keep-failures) and {duplicates:,} are duplicates".format(**counts)
         raise InputError(f"{budget:,} of {len(vectors):,} can't be kept, as {cause}")
-    found = density_prune(
-        vectors[left], budget, clusters=clusters, neighbours=neighbours, temperature=temperature, seed=seed
-    )
+    found = density_prune(vectors[left], budget, clusters=clusters, seed=seed, **terms)
     kept = left[found.kept].tolist()
     if are_captions:
         items = [*captions.counts.items()]
@@ -100,7 +96,7 @@ def prune(
     print(printable(f"\nkept {len(kept):,} of {len(vectors):,} in {out}; {dropped}"))
 
 
-def pack(source: str, /, out: Annotated[str, tyro.conf.arg(metavar="ID")], codec: str = "zstd") -> None:
+def pack(source: str, /, out: DatasetId, codec: str = "zstd") -> None:
     """Copy a dataset, with its images stored by another lossless codec.
 
     Args:
@@ -117,37 +113,33 @@ def pack(source: str, /, out: Annotated[str, tyro.conf.arg(metavar="ID")], codec
     print(printable(f"wrote {out}: {after:,.1f} MB, from {before:,.1f} MB"))
 
 
+@passes_on("rollhouse.world_models.diffusion:Restorer")
 def restore(
     source: str,
     /,
-    out: Annotated[str, tyro.conf.arg(metavar="ID")],
-    prior: str = PRIOR,
-    mask: str = "",
-    blur: float = 0.0,
-    height: int = 0,
-    width: int = 0,
-    noise: float = 0.025,
-    steps: int = 20,
-    particles: int = 1,
-    runs: int = 1,
+    out: DatasetId,
+    prior: str | None = None,
     key: str = "",
     seed: int = 0,
-    device: str = "auto",
+    device: str | None = None,
+    **terms: Any,
 ) -> None:
     """Copy a dataset, with its masked, blurred or shrunken frames restored by a diffusion prior.
 
     Args:
         source: A Minari dataset's id.
         out: The id of the new dataset.
-        prior: A run of `rollhouse fit prior`, or a diffusers model by name or folder.
+        prior: A run of `rollhouse fit prior`, or a diffusers model by name or folder; by default, the shipped one.
         mask: What the camera missed: a central share, or a picture that is dark there.
         blur: The deviation of its blur, in pixels.
         height: That of the restored frames. By default, smaller ones grow to the prior's size.
         width: By default, as the height.
         noise: The deviation of its noise, as a share of the pixels' range.
+        steps: Denoising steps.
         particles: More than 1 makes it FPS-SMC.
         runs: How many independent restorations to average.
         key: The observation; by default, the only image, or rgb.
+        seed: Seeds the sampling.
     """
     from itertools import count
 
@@ -163,21 +155,11 @@ def restore(
     from rollhouse.envs.wrappers.filters import image_space
     from rollhouse.runs.progress import Progress
     from rollhouse.world_models.diffusion import Restorer
+    from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR
 
     dataset, place, done = read_dataset(source), resolve_device(device), count(1)
     (key, shape), space = camera(dataset.observation_space, key), dataset.observation_space
-    restorer = Restorer(
-        shape,
-        prior,
-        mask=mask,
-        blur=blur,
-        height=height,
-        width=width,
-        noise=noise,
-        steps=steps,
-        particles=particles,
-        runs=runs,
-    ).to(place)
+    restorer = Restorer(shape, prior or DEFAULT_PRIOR, **terms).to(place)
     paths = dict(zip((name for name, leaf in leaves(space).items() if is_image(leaf)), image_paths(space), strict=True))
     with Progress("episodes", len(dataset)) as progress:
 
@@ -191,7 +173,7 @@ def restore(
     print(printable(f"wrote {out}: {len(dataset):,} episodes"))
 
 
-def relabel(source: str, /, model: Annotated[str, tyro.conf.arg(metavar="DIR")], out: NewFile) -> None:
+def relabel(source: str, /, model: Folder, out: NewFile, device: str | None = None) -> None:
     """Redraw a COCO file's boxes in the convention that `rollhouse fit lgpl` has learned.
 
     Args:
@@ -204,7 +186,7 @@ def relabel(source: str, /, model: Annotated[str, tyro.conf.arg(metavar="DIR")],
     from rollhouse.nn.perception.lgpl import BoxModels
     from rollhouse.stored import require_new, write_new
 
-    target, coco, device = require_new(out).absolute(), read_coco(source), resolve_device(None)
+    target, coco, device = require_new(out).absolute(), read_coco(source), resolve_device(device)
     models = BoxModels.load(model).to(device)
     if not models.transfers:
         raise InputError(f"{model} was fitted without a --source, so it has learned no transfer")
@@ -215,9 +197,4 @@ def relabel(source: str, /, model: Annotated[str, tyro.conf.arg(metavar="DIR")],
 
 
 def main(argv: list[str]) -> None:
-    tyro.extras.subcommand_cli_from_dict(
-        {"prune": prune, "pack": pack, "restore": restore, "relabel": relabel},
-        args=argv,
-        prog="rollhouse data",
-        config=(tyro.conf.FlagCreatePairsOff,),
-    )
+    arguments.run_one_of("data", {"prune": prune, "pack": pack, "restore": restore, "relabel": relabel}, argv)

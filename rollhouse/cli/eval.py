@@ -7,37 +7,35 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import tyro
-
-from rollhouse.cli.arguments import json_object
-from rollhouse.errors import InputError
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import Checkpoint, File, Json, json_object
+from rollhouse.stored import require_new, write_new
 from rollhouse.terminal import table_text
 
 EPISODES_FORMAT_VERSION = 1
 
 
 def evaluate(
-    run: str,
+    policy: str,
     /,
     env: str | None = None,
-    env_kwargs: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}",
-    policy_kwargs: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}",
+    env_kwargs: Json = "{}",
+    policy_kwargs: Json = "{}",
     episodes: int | None = None,
     seed: int = 0,
-    wrap: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
+    wrap: tuple[str, ...] = (),
     sample: bool = False,
-    checkpoint: Literal["latest", "best"] = "latest",
+    checkpoint: Checkpoint = "latest",
     device: str | None = None,
-    episodes_out: Path | None = None,
+    episodes_out: File = None,
     json: bool = False,
 ) -> None:
     """Score a policy.
 
     Args:
-        run: A run directory, a hand-over's folder, pretrained:NAME,
+        policy: A run directory, a hand-over's folder, pretrained:NAME,
             expert[:NAME], random, prompted:MODEL, or your own module:function.
         env: The env; by default, the run's.
         env_kwargs: Env arguments, which override the run's key by key.
@@ -45,22 +43,17 @@ def evaluate(
             hand-over.
         episodes: How many episodes; by default, each task of a finite set once, or else 100.
         seed: Seeds the episodes and any sampling.
-        wrap: A wrapper to add, as NAME[:ARG]. May be repeated.
-        sample: Sample actions, instead of taking the most likely.
-        checkpoint: Which of the run's checkpoints to score.
-        device: A torch device; by default, CUDA where there is one.
         episodes_out: Also write each episode's result to this new file, as JSON lines.
-        json: Print one JSON object instead of a table.
     """
     kwargs, options = json_object(env_kwargs, "--env-kwargs"), json_object(policy_kwargs, "--policy-kwargs")
     if episodes_out is not None:
-        _require_writable(episodes_out)
+        require_new(episodes_out)
     from rollhouse.agents.evaluation import prepare
     from rollhouse.engine.evaluator import ProgressWatcher, run_episodes, summarise
 
     with (
         _stdout_to_stderr(),
-        prepare(run, env, kwargs, wrap, episodes, device, checkpoint, options) as setup,
+        prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options) as setup,
         ProgressWatcher(setup.episodes) as progress,
     ):
         watchers = [progress, *filter(None, [setup.tally])]
@@ -96,24 +89,12 @@ def _flush_stdout() -> None:
         ctypes.CDLL(None).fflush(None)  # C would hold what it printed to a pipe until the process ends
 
 
-def _require_writable(path: Path) -> None:
-    if os.path.lexists(path):
-        raise InputError(f"{path} already exists; choose another --episodes-out")
-    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
-        raise InputError(f"cannot write {path}: {path.parent} is not a writable directory")
-
-
-def _write_episodes(path: Path, episodes: list[dict[str, Any]]) -> None:
-    from rollhouse.runs.files import replace_atomically
-
+def _write_episodes(path: str, episodes: list[dict[str, Any]]) -> None:
     lines = []
     for episode in episodes:
         row = {"return" if name == "total_reward" else name: v for name, v in episode.items() if v is not None}
         lines.append(json_format.dumps(row | {"version": EPISODES_FORMAT_VERSION}) + "\n")
-    try:
-        replace_atomically(path, "".join(lines).encode())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    write_new(path, "".join(lines).encode())
 
 
 def _table(summary: dict[str, Any]) -> str:
@@ -142,4 +123,4 @@ def _cells(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(evaluate, args=argv, prog="rollhouse eval")
+    arguments.run("eval", evaluate, argv)

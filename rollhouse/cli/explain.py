@@ -5,9 +5,8 @@ import json as json_format
 from pathlib import Path
 from typing import Annotated, Any
 
-import tyro
-
-from rollhouse.cli.arguments import json_object
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import Json, json_object
 from rollhouse.errors import InputError
 from rollhouse.terminal import printable
 
@@ -17,13 +16,13 @@ _FIELDS = ("cause", "step", "score", "abnormal", "avoidable", "text")
 def explain(
     run: str,
     /,
-    model: str | None = None,
-    env_kwargs: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}",
+    model: Annotated[str | None, "DIR"] = None,
+    env_kwargs: Json = "{}",
     episodes: int = 100,
-    most: int = 3,
-    ask: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
+    limit: int = 3,
+    ask: Annotated[tuple[str, ...], "QUESTION"] = (),
     seed: int = 0,
-    out: Path | None = None,
+    out: Annotated[Path | None, "DIR"] = None,
     json: bool = False,
     device: str | None = None,
 ) -> None:
@@ -34,16 +33,14 @@ def explain(
         model: What `rollhouse fit llcp` wrote. Without one, a model is fitted to the policy first, in OUT/model.
         env_kwargs: Env arguments for the episodes to explain, which override the run's key by key.
         episodes: How many episodes to play.
-        most: How many of those with a cost to explain.
+        limit: How many of those with a cost to explain.
         ask: A question about each, such as "Would it happen without hazard 2?". May be repeated.
         seed: Seeds the episodes, and any fitting.
         out: A new folder for the pictures; by default, the first free explanations-N.
-        json: Print one JSON object.
-        device: A torch device; by default, CUDA where there is one.
     """
     kwargs = json_object(env_kwargs, "--env-kwargs")
-    if most < 1:
-        raise InputError(f"--most must be at least 1, not {most}")
+    if limit < 1:
+        raise InputError(f"--limit must be at least 1, not {limit}")
     out = out or next(path for n in itertools.count(1) if not (path := Path(f"explanations-{n}")).exists())
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in use; choose another --out")
@@ -69,7 +66,7 @@ def explain(
             policy.follow(player, env)
             policy, model = policy.player, model or run
         source = model or fit("llcp", run=run, seed=seed, device=str(env.device), out=out / "model").path
-        found, costly = explain_episodes(load_model(source, device=env.device), env, policy, episodes, seed, most)
+        found, costly = explain_episodes(load_model(source, device=env.device), env, policy, episodes, seed, limit)
 
     rows: list[dict[str, Any]] = []
     for index, one in found.items():
@@ -91,4 +88,4 @@ def explain(
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(explain, args=argv, prog="rollhouse explain", config=(tyro.conf.FlagCreatePairsOff,))
+    arguments.run("explain", explain, argv)

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from json import dumps
 from typing import TYPE_CHECKING, Annotated, Literal
 
-import tyro
-
+from rollhouse.cli import arguments
 from rollhouse.cli.arguments import File, Json, json_object
 from rollhouse.cli.probing import probe
 from rollhouse.errors import InputError, unknown_name
@@ -23,7 +22,7 @@ Simulator = Literal["rearrange", "nethack"]
 def check(
     judge: str,
     /,
-    data: Annotated[str | None, tyro.conf.arg(metavar="DIR")] = None,
+    data: Annotated[str | None, "DIR"] = None,
     strategy: tuple[str, ...] = (),
     simulator: tuple[Simulator, ...] = ("rearrange",),
     pairs: int = 25,
@@ -46,7 +45,6 @@ def check(
         judge_kwargs: The options of the judge and its back end, such as {"url": ...}.
         seed: Seeds the simulators' pairs.
         out: A new .json file for the scores. Motif takes it as --judge, with its best strategy.
-        json: Print the scores as one JSON object.
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
     from rollhouse.agents.motif.truth import simulator_pairs
@@ -116,7 +114,6 @@ def audit(
         pairs: How many pairs of a good and a bad episode.
         judge_kwargs: The options of the judge and its back end, such as {"url": ...}.
         seed: Seeds the episodes, the comparisons and the bootstrap.
-        json: Print the results as one JSON object.
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
     from rollhouse.agents.motif.truth import simulator_pairs
@@ -166,9 +163,4 @@ def _print_audit(found: "Audit") -> None:
 
 
 def main(argv: list[str]) -> None:
-    tyro.extras.subcommand_cli_from_dict(
-        {"check": check, "audit": audit, "probe": probe},
-        args=argv,
-        prog="rollhouse judge",
-        config=(tyro.conf.FlagCreatePairsOff,),
-    )
+    arguments.run_one_of("judge", {"check": check, "audit": audit, "probe": probe}, argv)

@@ -2,7 +2,7 @@
 
 import inspect
 
-import tyro
+from rollhouse.cli import arguments
 
 
 def show() -> None:
@@ -40,4 +40,4 @@ def _summary(thing: object) -> str:
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(show, args=argv, prog="rollhouse list")
+    arguments.run("list", show, argv)

@@ -1,24 +1,23 @@
 """`rollhouse merge`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
-import tyro
-
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import passes_on
 from rollhouse.errors import InputError
 from rollhouse.runs.progress import waiting
 from rollhouse.terminal import print_table, printable
 
 
+@passes_on("rollhouse.agents.transfer.merging:merge")
 def merge(
     base: str,
-    runs: tuple[str, ...],
+    runs: Annotated[tuple[str, ...], "RUN [RUN ...]"],
     /,
-    out: Annotated[str, tyro.conf.arg(metavar="RUN")],
-    rule: Literal["gradient-matching", "task-arithmetic", "average", "fisher"] = "gradient-matching",
+    out: Annotated[str, "RUN"],
     alpha: tuple[float, ...] = (1.0,),
-    delta: float | None = None,
-    base_weight: float = 1.0,
     episodes: int = 100,
+    **terms: Any,
 ) -> None:
     """Combine policies that were fine-tuned from one base.
 
@@ -26,6 +25,7 @@ def merge(
         base: The run that they were started from with --init.
         runs: The fine-tuned runs.
         out: The new run, which has the base's env.
+        rule: How the weights are combined: gradient-matching, task-arithmetic, average or fisher.
         alpha: One weight for all the runs, or one for each. A negative one removes a run.
         delta: What is added to the base's Fisher, and so decides where no run cares about a weight.
         base_weight: A factor on the base's Fisher. A lower one moves gradient matching towards the fisher rule.
@@ -38,15 +38,7 @@ def merge(
         from rollhouse.agents.transfer import merging
 
         weights = alpha[0] if len(alpha) == 1 else alpha
-        merged = merging.merge(
-            base,
-            runs,
-            out,
-            rule=rule,
-            alpha=weights,
-            delta=merging.DELTA if delta is None else delta,
-            base_weight=base_weight,
-        )
+        merged = merging.merge(base, runs, out, alpha=weights, **terms)
     print(printable(f"wrote {out}"))
     rows, measure = [], "return"
     for run in runs if episodes else ():
@@ -60,4 +52,4 @@ def merge(
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(merge, args=argv, prog="rollhouse merge")
+    arguments.run("merge", merge, argv)

@@ -1,14 +1,9 @@
 """`rollhouse motif`: the steps that `rollhouse train motif` takes before RL, one at a time and with the same flags."""
 
-import argparse
-import dataclasses
-import json
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
-import tyro
-
-from rollhouse.cli.arguments import json_object
-from rollhouse.errors import unknown_name
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import NEEDED, Flag
 from rollhouse.terminal import printable
 
 # For each step: what it does, what it reads, what it writes, and its settings.
@@ -45,20 +40,16 @@ SHOWN = 5
 
 
 def main(argv: list[str]) -> None:
-    step, *flags = argv or ["--help"]
-    if step in ("-h", "--help"):
-        print("usage: rollhouse motif STEP [--help]\n")
-        print("\n".join(f"  {name:10}{about.partition('. ')[0].rstrip('.')}." for name, (about, *_) in STEPS.items()))
+    step = arguments.choose("motif", "step", {name: about for name, (about, *_) in STEPS.items()}, argv)
+    if step is None:
         print("\nThen train with `rollhouse train motif --reward DIR`, or any agent with `--wrap motif:DIR`.")
         return
-    if step not in STEPS:
-        raise unknown_name("step", step, STEPS)
     from rollhouse.agents.motif import steps
     from rollhouse.agents.motif.exhibits import shown
     from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
     from rollhouse.stored import require_new
 
-    config, source, out = _parse(step, flags)
+    config, source, out = _parse(step, argv[1:])
     require_new(out)
     if step == "collect":
         captions = steps.collect(config, visible=True)
@@ -87,32 +78,20 @@ def _parse(step: str, argv: list[str]) -> tuple[Any, str, str]:
     from rollhouse.agents.configuring import configure
 
     about, reads, writes, names = STEPS[step]
-    early = argparse.ArgumentParser(f"rollhouse motif {step}", add_help=False, allow_abbrev=False)
-    for name in ("env", "preset"):  # these decide the defaults of the others
-        early.add_argument(f"--{name}")
-    first = early.parse_known_args(argv)[0]
-    given = {"env": first.env or ""}
-    defaults = configure("motif", given, first.preset)
-
-    arg, hints = tyro.conf.arg, get_type_hints(type(defaults))
-    helps = {field.name: field.metadata["help"] for field in dataclasses.fields(defaults)}
-    if reads:
-        helps["env"] = "Take the defaults that the preset has for this env."
-    flags: list[Any] = [("source", Annotated[tyro.conf.Positional[str], arg(metavar=reads)])] if reads else []
-    flags.append(("out", Annotated[str, arg(metavar=writes, help="Where to write. It must not exist.")]))
-    flags.append(("preset", Annotated[str | None, arg(metavar="NAME", help="By default, cpu.")], None))
-    for name in dict.fromkeys(("env", *names, "label_seed")):
-        hint, default, metavar = hints[name], getattr(defaults, name), None
-        if isinstance(default, dict):
-            hint, default, metavar = str, json.dumps(default), "JSON"
-        elif name == "wrap":
-            hint, metavar = tyro.conf.UseAppendAction[tuple[str, ...]], "NAME[:ARG]"
-        flags.append((name, Annotated[hint, arg(help=helps[name], metavar=metavar)], default))
-    schema = dataclasses.make_dataclass("Flags", flags)
-    parsed = dict(vars(tyro.cli(schema, args=argv, prog=f"rollhouse motif {step}", description=about)))
+    first = arguments.read_first(f"motif {step}", ("env", "preset"), argv)
+    defaults = configure("motif", {"env": first.get("env", "")}, first.get("preset"))
+    flags = (
+        [Flag("source", Annotated[str, reads], NEEDED, "What the step before wrote.", positional=True)] if reads else []
+    )
+    flags.append(Flag("out", Annotated[str, writes], NEEDED, "Where to write. It must not exist."))
+    flags.append(Flag("preset", str | None, None, "The preset to start from; by default, cpu."))
+    for flag in arguments.setting_flags(defaults, ("env", *names, "label_seed")):
+        only_for_defaults = flag.name == "env" and reads
+        flags.append(flag._replace(help="Take the preset's defaults for this env.") if only_for_defaults else flag)
+    parsed = arguments.parse(f"motif {step}", about, flags, argv)
 
     source, out, preset = parsed.pop("source", ""), parsed.pop("out"), parsed.pop("preset")
     for name, value in parsed.items():
-        is_table = isinstance(getattr(defaults, name), dict)
-        parsed[name] = json_object(value, "--" + name.replace("_", "-")) if is_table else value
+        if isinstance(getattr(defaults, name), dict):
+            parsed[name] = arguments.json_object(value, "--" + name.replace("_", "-"))
     return configure("motif", parsed, preset), source, out

@@ -3,22 +3,21 @@
 from pathlib import Path
 from typing import Annotated
 
-import tyro
-
-from rollhouse.cli.arguments import json_object
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import Json, json_object
 from rollhouse.errors import InputError
 
 _ANIMATIONS = (".gif", ".png", ".webp")
 
 
 def play(
-    env: Annotated[str | None, tyro.conf.arg(metavar="ID")] = None,
-    env_kwargs: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}",
-    policy: Annotated[str | None, tyro.conf.arg(metavar="RUN")] = None,
+    env: str | None = None,
+    env_kwargs: Json = "{}",
+    policy: Annotated[str | None, "RUN"] = None,
     seed: int = 0,
     task: int | None = None,
     width: int | None = None,
-    save: Path | None = None,
+    out: Annotated[Path | None, "FILE"] = None,
 ) -> None:
     """Type actions and see the frames. Type `help` for the actions and commands.
 
@@ -29,7 +28,7 @@ def play(
         seed: Seeds the episodes.
         task: The task to play, counting from 0; by default, the env draws one for each episode.
         width: The picture's width in columns, or 0 for no picture; by default, what fits the terminal.
-        save: A .gif, .png or .webp file to write the frames to, as an animation.
+        out: A new .gif, .png or .webp file to write the frames to, as an animation.
     """
     kwargs = json_object(env_kwargs, "--env-kwargs")
     for flag, value in (("--task", task), ("--width", width)):
@@ -37,20 +36,20 @@ def play(
             raise InputError(f"{flag} must be a whole number from 0, not {value}")
     if fixed := kwargs.keys() & {"num_envs", "device", "seed"}:
         raise InputError(f"--env-kwargs cannot set {min(fixed)}: play runs one env on the CPU, seeded by --seed")
-    if save is not None:
-        if save.suffix.lower() not in _ANIMATIONS:
-            raise InputError(f"--save needs a name that ends in {', '.join(_ANIMATIONS)}, not {save.name!r}")
-        if save.exists() or not save.parent.is_dir():
-            raise InputError(f"cannot save to {save}: {'it exists' if save.exists() else 'there is no such folder'}")
+    if out is not None:
+        if out.suffix.lower() not in _ANIMATIONS:
+            raise InputError(f"--out needs a name that ends in {', '.join(_ANIMATIONS)}, not {out.name!r}")
+        if out.exists() or not out.parent.is_dir():
+            raise InputError(f"cannot save to {out}: {'it exists' if out.exists() else 'there is no such folder'}")
     if policy is not None:
         from rollhouse.cli.watching import watch
 
-        return watch(policy, env, kwargs, seed, task, width, save)
+        return watch(policy, env, kwargs, seed, task, width, out)
     from rollhouse.cli.playing import Game, Screen
     from rollhouse.envs.registry import make
 
     with make(env or "LangRearrange-v0", num_envs=1, device="cpu", seed=seed, **kwargs) as batch:
-        screen = Screen(batch, width, save)
+        screen = Screen(batch, width, out)
         try:
             Game(batch, screen, task).run()
         finally:
@@ -58,4 +57,4 @@ def play(
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(play, args=argv, prog="rollhouse play")
+    arguments.run("play", play, argv)

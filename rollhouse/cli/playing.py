@@ -137,7 +137,7 @@ class Screen:
 
     def __init__(self, env: BatchedEnv, width: int | None, path: Path | None) -> None:
         if path is not None and "rgb_array" not in env.render_modes:
-            raise InputError("--save needs an env that draws frames, and this one doesn't")
+            raise InputError("--out needs an env that draws frames, and this one doesn't")
         self._env, self._width, self._path = env, width, path
         self._frames: list[Image.Image] = []
 

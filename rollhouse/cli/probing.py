@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
 
-import tyro
-
 from rollhouse.cli.arguments import File, Json, NewFile, json_object
 from rollhouse.errors import InputError
 from rollhouse.terminal import print_table
@@ -17,11 +15,11 @@ if TYPE_CHECKING:
 
 def probe(
     base: str,
-    checkpoints: tuple[str, ...],
+    checkpoints: Annotated[tuple[str, ...], "CHECKPOINT [CHECKPOINT ...]"],
     /,
-    pairs: NewFile,
+    pairs_file: NewFile,
     texts: File = None,
-    model: Annotated[str, tyro.conf.arg(metavar="MODEL")] = "",
+    model: str = "",
     model_kwargs: Json = "{}",
     plot: File = None,
     seed: int = 0,
@@ -32,13 +30,12 @@ def probe(
     Args:
         base: The causal model before tuning, by name or folder.
         checkpoints: Its tuned versions, in order.
-        pairs: The file of texts with their altered twins. With --texts it is new, and is written first.
+        pairs_file: The file of texts with their altered twins. With --texts it is new, and is written first.
         texts: A file of texts like those tuned on, one to a line, for --model to alter.
         model: The language model that alters them: a local one's name or folder, or a server's.
         model_kwargs: The options of its back end, such as {"url": ...}.
         plot: A new .png, .svg or .pdf file for the curves.
         seed: Seeds the bootstrap.
-        json: Print one JSON object.
     """
     options = json_object(model_kwargs, "--model-kwargs")
     from rollhouse.llm_bridges.backends import open_backend
@@ -57,14 +54,14 @@ def probe(
     for name in (base, *checkpoints):
         load_config(name)
     if texts is not None:
-        require_new(pairs)
+        require_new(pairs_file)
         lines = [line.strip() for line in read_text(texts, "file of texts").split("\n") if line.strip()]
         with open_backend(model, **options) as backend:
             backend.show_progress = True
             if not (written := rewrite_pairs(lines, backend)):
                 raise InputError(f"{model} altered none of the {len(lines)} texts")
-        save_pairs(written, pairs)
-    given = read_pairs(pairs)
+        save_pairs(written, pairs_file)
+    given = read_pairs(pairs_file)
     given += [] if any(pair.general and pair.factor == "facts" for pair in given) else EVERYDAY_FACTS
     with waiting("scoring the checkpoints"):
         found = dissect(base, checkpoints, given, seed=seed)

@@ -1,56 +1,51 @@
 """`rollhouse record`."""
 
-from typing import Annotated, Literal
-
-import tyro
-
-from rollhouse.cli.arguments import json_object
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import Checkpoint, DatasetId, Json, json_object
 from rollhouse.errors import InputError
 
 MOST_BY_DEFAULT = 10_000  # tasks; LangRearrange's training split would take about 18 GB
 
 
 def record(
-    source: str,
+    policy: str,
     /,
-    dataset: Annotated[str, tyro.conf.arg(metavar="ID")],
+    out: DatasetId,
     env: str | None = None,
-    env_kwargs: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}",
+    env_kwargs: Json = "{}",
     episodes: int | None = None,
     seed: int = 0,
-    wrap: tyro.conf.UseAppendAction[tuple[str, ...]] = (),
+    wrap: tuple[str, ...] = (),
     sample: bool = False,
-    checkpoint: Literal["latest", "best"] = "latest",
+    checkpoint: Checkpoint = "latest",
     device: str | None = None,
     codec: str = "gzip",
+    policy_kwargs: Json = "{}",
 ) -> None:
     """Write a policy's episodes as a Minari dataset, under MINARI_DATASETS_PATH.
 
     Args:
-        source: A run directory, pretrained:NAME, expert[:NAME], random, or your own module:function.
-        dataset: The id of the new dataset: name-v0 or namespace/name-v0.
+        policy: A run directory, pretrained:NAME, expert[:NAME], random, prompted:MODEL, or your own module:function.
+        out: The id of the new dataset: name-v0 or namespace/name-v0.
         env: The env; by default, the run's.
         env_kwargs: Env arguments, which override the run's key by key.
         episodes: How many episodes; by default, each task of a finite set once, or else 100.
         seed: Seeds the episodes and any sampling.
-        wrap: A wrapper to add, as NAME[:ARG]. May be repeated.
-        sample: Sample actions, instead of taking the most likely.
-        checkpoint: Which of the run's checkpoints acts.
-        device: A torch device; by default, CUDA where there is one.
         codec: How images are stored: gzip or none, which Minari reads too; or zstd, png or fsar:DIR.
+        policy_kwargs: The policy's arguments, as for `rollhouse eval`.
     """
-    kwargs = json_object(env_kwargs, "--env-kwargs")
+    kwargs, options = json_object(env_kwargs, "--env-kwargs"), json_object(policy_kwargs, "--policy-kwargs")
     from rollhouse.agents.evaluation import prepare
     from rollhouse.data.recorder import Recorder
     from rollhouse.data.writer import free_dataset_path, new_dataset
     from rollhouse.engine.evaluator import ProgressWatcher, run_episodes, summarise
 
-    path = free_dataset_path(dataset)
-    with prepare(source, env, kwargs, wrap, episodes, device, checkpoint) as setup:
+    path = free_dataset_path(out)
+    with prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options) as setup:
         if episodes is None and setup.episodes > MOST_BY_DEFAULT:
             raise InputError(f"that would record all {setup.episodes:,} tasks; say how many with --episodes")
         with (
-            new_dataset(dataset, setup.env, setup.env_id, setup.env_kwargs, source, codec) as writer,
+            new_dataset(out, setup.env, setup.env_id, setup.env_kwargs, policy, codec) as writer,
             ProgressWatcher(setup.episodes) as progress,
         ):
             watchers = [Recorder(writer), progress]
@@ -61,4 +56,4 @@ def record(
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(record, args=argv, prog="rollhouse record")
+    arguments.run("record", record, argv)

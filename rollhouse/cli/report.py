@@ -7,21 +7,20 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
-import tyro
-
-from rollhouse.cli.arguments import json_object
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import Json, json_object
 from rollhouse.errors import InputError
 
 _GENERATOR = b'<meta name="generator" content="rollhouse'
 
 
 def report(
-    runs: Annotated[list[str], tyro.conf.arg(metavar="RUN [RUN ...]")],
+    runs: Annotated[list[str], "RUN [RUN ...]"],
     /,
-    out: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None,
-    env_kwargs: Annotated[str, tyro.conf.arg(metavar="JSON")] = "{}",
-    episodes: Annotated[int | None, tyro.conf.arg(metavar="N")] = None,
-    clips: Annotated[int | None, tyro.conf.arg(metavar="N")] = None,
+    out: Annotated[Path | None, "FILE"] = None,
+    env_kwargs: Json = "{}",
+    episodes: int | None = None,
+    clips: int | None = None,
 ) -> None:
     """Evaluate runs, write one self-contained HTML page about them, and print its path.
 
@@ -83,4 +82,4 @@ def _unwritable(out: Path, error: OSError) -> InputError:
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(report, args=argv, prog="rollhouse report")
+    arguments.run("report", report, argv)

@@ -1,6 +1,6 @@
 """`rollhouse resume`."""
 
-import tyro
+from rollhouse.cli import arguments
 
 
 def resume(run: str, /, steps: int | None = None, device: str | None = None) -> None:
@@ -9,7 +9,7 @@ def resume(run: str, /, steps: int | None = None, device: str | None = None) -> 
     Args:
         run: The run directory.
         steps: The new total of env steps; by default, the run's own.
-        device: A torch device; by default, the run's own.
+        device: cpu, cuda or cuda:N; by default, the run's own.
     """
     from rollhouse.agents import training
 
@@ -17,4 +17,4 @@ def resume(run: str, /, steps: int | None = None, device: str | None = None) -> 
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(resume, args=argv, prog="rollhouse resume")
+    arguments.run("resume", resume, argv)

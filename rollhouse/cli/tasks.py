@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from json import dumps
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import tyro
-
-from rollhouse.cli.arguments import Json, NewFile, json_object
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import Json, NewFile, json_object, passes_on
 from rollhouse.cli.auditing import audit
 from rollhouse.errors import InputError
 from rollhouse.terminal import print_table, printable
@@ -21,8 +20,7 @@ if TYPE_CHECKING:
 
 KEY_VARIABLE = "ROLLHOUSE_WATERMARK_KEY"
 GROWTH_BYTES = 600  # what longer words, a larger goal and a demonstration add to a line
-Scheme = Literal["self", "left", "sum", "min", "skip"]
-Model = Annotated[str, tyro.conf.arg(metavar="MODEL")]
+_WATERMARK = "rollhouse.llm_bridges.watermark:Watermark"
 
 
 def evolve(
@@ -32,7 +30,7 @@ def evolve(
     rounds: int = 4,
     limit: int | None = None,
     operators: tuple[str, ...] = (),
-    model: Model = "",
+    model: str = "",
     model_kwargs: Json = "{}",
     watermark: bool = False,
     seed: int = 0,
@@ -75,17 +73,8 @@ def evolve(
     print(printable(f"\nwrote {len(evolved.tasks):,} tasks to {out}; {len(evolved.tasks) - len(first):,} are new"))
 
 
-def mark(
-    source: str,
-    /,
-    model: Model,
-    out: NewFile,
-    model_kwargs: Json = "{}",
-    scheme: Scheme = "self",
-    gamma: float = 0.25,
-    delta: float = 2.0,
-    seed: int = 0,
-) -> None:
+@passes_on(_WATERMARK)
+def mark(source: str, /, model: str, out: NewFile, model_kwargs: Json = "{}", seed: int = 0, **terms: Any) -> None:
     """Reword instructions or captions under the key in ROLLHOUSE_WATERMARK_KEY. A text that fails stays as it is.
 
     Args:
@@ -93,7 +82,7 @@ def mark(
         model: A local language model's name or folder.
         out: The new file, of the same kind.
         model_kwargs: The options of its back end.
-        scheme: What seeds the green list.
+        scheme: What seeds the green list: self, left, sum, min or skip.
         gamma: The share of green tokens.
         delta: What is added to their logits.
         seed: Seeds the sampling.
@@ -105,7 +94,7 @@ def mark(
     from rollhouse.stored import require_new
 
     require_new(out)
-    watermark = _watermark(scheme=scheme, gamma=gamma, delta=delta)
+    watermark = _watermark(**terms)
     read = CaptionCounts.load(source) if _kind(source) == "captions" else load_tasks(source)
     with _writer(model, options, seed, watermark) as backend:
         if backend is None:
@@ -125,15 +114,8 @@ def mark(
     print(printable(f"wrote {len(texts):,} texts to {out}: z is {found.z:.1f}, and the verdict is: {found.verdict()}"))
 
 
-def detect(
-    source: str,
-    /,
-    model: Model,
-    scheme: Scheme = "self",
-    gamma: float = 0.25,
-    false_positive_rate: float = 3e-5,
-    json: bool = False,
-) -> None:
+@passes_on(_WATERMARK, "rollhouse.llm_bridges.watermark:Detection.verdict")
+def detect(source: str, /, model: str, json: bool = False, **terms: Any) -> None:
     """Test a file for text that was made with the key in ROLLHOUSE_WATERMARK_KEY.
 
     Args:
@@ -142,13 +124,13 @@ def detect(
         scheme: As in marking.
         gamma: As in marking.
         false_positive_rate: The most that the verdict may be "marked" for other text.
-        json: Print one JSON object.
     """
     from rollhouse.envs.rearrange import load_tasks
     from rollhouse.llm_bridges.preferences import CaptionCounts
     from rollhouse.text_files import read_text
 
-    watermark, kind = _watermark(scheme=scheme, gamma=gamma), _kind(source)
+    false_positive_rate = terms.pop("false_positive_rate")
+    watermark, kind = _watermark(**terms), _kind(source)
     if not 0 < false_positive_rate < 1:
         raise InputError(f"--false-positive-rate must lie between 0 and 1, not {false_positive_rate}")
     if kind == "tasks":
@@ -209,7 +191,4 @@ def _print_outcomes(outcomes: dict[str, Counter[str]]) -> None:
 
 
 def main(argv: list[str]) -> None:
-    commands: dict[str, Any] = {"evolve": evolve, "audit": audit, "mark": mark, "detect": detect}
-    tyro.extras.subcommand_cli_from_dict(
-        commands, args=argv, prog="rollhouse tasks", config=(tyro.conf.FlagCreatePairsOff,)
-    )
+    arguments.run_one_of("tasks", {"evolve": evolve, "audit": audit, "mark": mark, "detect": detect}, argv)

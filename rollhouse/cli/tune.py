@@ -1,10 +1,9 @@
 """`rollhouse tune`."""
 
 import shlex
-from typing import Annotated
 
-import tyro
-
+from rollhouse.cli import arguments
+from rollhouse.cli.arguments import Folder
 from rollhouse.runs.progress import waiting
 from rollhouse.terminal import printable
 
@@ -12,7 +11,7 @@ from rollhouse.terminal import printable
 def tune(
     file: str,
     /,
-    out: Annotated[str, tyro.conf.arg(metavar="DIR")],
+    out: Folder,
     budget: int | None = None,
     seconds: float | None = None,
 ) -> None:
@@ -36,4 +35,4 @@ def tune(
 
 
 def main(argv: list[str]) -> None:
-    tyro.cli(tune, args=argv, prog="rollhouse tune")
+    arguments.run("tune", tune, argv)

@@ -40,12 +40,12 @@ def watch(
     seed: int,
     task: int | None,
     width: int | None,
-    save: Path | None,
+    out: Path | None,
 ) -> None:
     one_run(run)  # `prepare` also takes experts, which would ignore what is typed
     with prepare(run, env, env_kwargs, episodes=1, device="cpu") as setup:
         batch = Instructed(setup.env)
-        screen = Screen(batch, width, save)
+        screen = Screen(batch, width, out)
         try:
             Show(batch, LoadedPolicy(setup.policy, EnvSpec.of(batch), batch.device), screen, seed, task).run()
         finally:

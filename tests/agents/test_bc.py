@@ -20,7 +20,7 @@ def datasets(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
 
     def record(env, episodes, *options):
-        arguments = ["expert", "--env", env, "--dataset", "tests/expert-v0", "--episodes", str(episodes), *options]
+        arguments = ["expert", "--env", env, "--out", "tests/expert-v0", "--episodes", str(episodes), *options]
         assert main(["record", *arguments]) == 0
         return "tests/expert-v0"
 

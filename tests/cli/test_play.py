@@ -27,7 +27,7 @@ def play(tmp_path, monkeypatch, capsys):
 
 def test_an_episode_is_played_shown_and_saved(play, tmp_path):
     typed = "hint\npick pear\nGo to the sink\ndance\n\ntake pear\n12\nput it on the sofa\n12\n"
-    status, out, _ = play(typed, "--width", "20", "--save", str(tmp_path / "game.gif"))
+    status, out, _ = play(typed, "--width", "20", "--out", str(tmp_path / "game.gif"))
     assert status == 0
     expected = ["would: navigate sink", "pick pear is not possible", "In reach: pear", "'dance' is not an action"]
     assert re.search(".*".join([*expected, "Holding: pear", "Success. Return 15.00", "is over"]), out, re.DOTALL)
@@ -52,8 +52,8 @@ def test_an_env_with_continuous_actions(play):
     [
         (["--task", "2"], "there is no task 2"),
         (["--task", "-1"], "--task must be"),
-        (["--save", "game.txt"], "ends in .gif"),
-        (["--save", "missing/game.gif"], "no such folder"),
+        (["--out", "game.txt"], "ends in .gif"),
+        (["--out", "missing/game.gif"], "no such folder"),
     ],
 )
 def test_mistakes(play, arguments, cause):

@@ -102,7 +102,7 @@ def test_the_command_plays_a_run_in_its_own_env(tasks, tmp_path, monkeypatch, ca
         "ppo", env="LangRearrange-v0", env_kwargs=kwargs, steps=64, num_envs=2, eval_episodes=1, vision="", out=run
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("Hol die Birne, bitte \x1b]0;schön\x07\nreset\n\nquit\n"))
-    assert main(["play", "--policy", run, "--width", "8", "--save", str(tmp_path / "show.gif")]) == 0
+    assert main(["play", "--policy", run, "--width", "8", "--out", str(tmp_path / "show.gif")]) == 0
     out = capsys.readouterr().out
     assert re.search(r"▀.*Instruction: Hol die Birne.*Step 3.*Nothing checked.*Return \d", out, re.DOTALL)
     assert "\x1b]" not in out

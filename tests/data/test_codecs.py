@@ -123,7 +123,7 @@ def test_datasets_hold_the_same_frames_under_any_codec(fitted, tmp_path, monkeyp
     def frames(name):
         return np.concatenate([episode.obs["rgb"] for episode in read_dataset(name).episodes()])
 
-    record = ["record", "expert", "--env", "toy_envs:Corridor", "--episodes", "3", "--dataset"]
+    record = ["record", "expert", "--env", "toy_envs:Corridor", "--episodes", "3", "--out"]
     assert main([*record, "plain-v0"]) == 0 and main([*record, "zstd-v0", "--codec", "zstd"]) == 0
     assert main(["data", "pack", "zstd-v0", "--out", "fsar-v0", "--codec", f"fsar:{fitted.path}"]) == 0
     copy_episodes(read_dataset("fsar-v0"), range(3), "copy-v0")

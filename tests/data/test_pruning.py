@@ -80,7 +80,7 @@ def test_the_command_copies_whole_successful_episodes(tmp_path, monkeypatch, cap
                 kwargs,
                 "--episodes",
                 "24",
-                "--dataset",
+                "--out",
                 "all-v0",
             ]
         )

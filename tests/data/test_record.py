@@ -31,7 +31,7 @@ def root(tmp_path, monkeypatch):
 
 
 def record(source, *flags, dataset="mine/walks-v0", episodes=5):
-    return main(["record", source, "--dataset", dataset, "--episodes", str(episodes), "--device", "cpu", *flags])
+    return main(["record", source, "--out", dataset, "--episodes", str(episodes), "--device", "cpu", *flags])
 
 
 def leftovers(root):
@@ -150,7 +150,7 @@ def test_ctrl_c_leaves_nothing(root, monkeypatch):
     ids=["killed", "no room"],
 )
 def test_a_failed_recording_is_no_dataset_and_does_not_block_the_next(root, accident, status, message):
-    arguments = ["record", "random", "--dataset", "mine/walks-v0", "--episodes", "40", "--env", "toy_envs:Corridor"]
+    arguments = ["record", "random", "--out", "mine/walks-v0", "--episodes", "40", "--env", "toy_envs:Corridor"]
     script = f"{accident}\nfrom rollhouse.cli import main\nraise SystemExit(main({arguments}))"
     paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | paths)
@@ -173,6 +173,6 @@ def test_what_minari_cannot_hold_is_refused_before_recording(root, capsys):
 
 
 def test_a_huge_task_set_is_not_recorded_by_default(capsys):
-    arguments = ["expert", "--env", "LangRearrange-v0", "--env-kwargs", '{"rgb": false}', "--dataset", "tests/huge-v0"]
+    arguments = ["expert", "--env", "LangRearrange-v0", "--env-kwargs", '{"rgb": false}', "--out", "tests/huge-v0"]
     assert main(["record", *arguments]) == 2
     assert "all 150,000 tasks" in capsys.readouterr().err

@@ -64,7 +64,7 @@ def test_the_audit_finds_and_prunes_a_planted_copy(tmp_path, monkeypatch, capsys
     assert main(["eval", *played, "--episodes-out", "episodes.jsonl"]) == 0
     capsys.readouterr()
 
-    flags = ["--test", "tests.jsonl", "--views", "text", "goal", "image", "--episodes", "episodes.jsonl"]
+    flags = ["--test", "tests.jsonl", "--views", "text", "goal", "image", "--episodes-file", "episodes.jsonl"]
     pruning = ["--prune", "gap", "--reference", "reference.jsonl", "--out", "kept.jsonl"]
     assert main(["tasks", "audit", "pool.jsonl", *flags, *pruning, "--plot", "audit.png", "--json"]) == 0
     views = json.loads(capsys.readouterr().out)["views"]
@@ -73,6 +73,6 @@ def test_the_audit_finds_and_prunes_a_planted_copy(tmp_path, monkeypatch, capsys
     assert sum(part["episodes"] * part["success_rate"] for part in views["text"]["success"]) == 4
     assert load_tasks("kept.jsonl") == reference and (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
 
-    assert main(["tasks", "audit", "pool.jsonl", "--test", "reference.jsonl", "--episodes", "episodes.jsonl"]) == 2
+    assert main(["tasks", "audit", "pool.jsonl", "--test", "reference.jsonl", "--episodes-file", "episodes.jsonl"]) == 2
     assert main(["tasks", "audit", "pool.jsonl", "--prune", "near", "--out", "pool.jsonl"]) == 2
     assert "line 1 is no episode" in (errors := capsys.readouterr().err) and "exists already" in errors

@@ -64,7 +64,7 @@ def test_the_command_sees_a_fact_that_a_real_network_learned(tmp_path, monkeypat
     save_pairs(
         [ProbePair("facts", "key: sink", "key: sofa"), ProbePair("topic", "a", "a much longer text")], "pairs.jsonl"
     )
-    command = ["judge", "probe", tiny_model("gpt2"), tiny_model("gpt2"), "tuned", "--pairs", "pairs.jsonl"]
+    command = ["judge", "probe", tiny_model("gpt2"), tiny_model("gpt2"), "tuned", "--pairs-file", "pairs.jsonl"]
     assert main([*command, "--plot", "probe.svg", "--json"]) == 0
     before, after = json.loads(capsys.readouterr().out)["checkpoints"]
     assert before["tuned"]["facts"]["mean"] == 0 and after["tuned"]["facts"]["mean"] > 3
@@ -86,7 +86,7 @@ def test_a_model_writes_the_pairs(tmp_path, monkeypatch):
             "--model-kwargs",
             json.dumps({"url": server.url, "cache": False}),
         ]
-        assert main(["judge", "probe", tiny_model(), tiny_model(), "--pairs", "new.jsonl", *flags]) == 0
+        assert main(["judge", "probe", tiny_model(), tiny_model(), "--pairs-file", "new.jsonl", *flags]) == 0
     assert read_pairs("new.jsonl") == [
         ProbePair(f, "key: sink", "other") for f in ("topic", "style", "facts", "topic+style")
     ]

@@ -129,7 +129,7 @@ def test_a_question_that_is_unclear_is_refused(question, cause):
 
 def test_the_command_writes_words_and_pictures(run, tmp_path, capsys):
     flags = [str(run.path), "--env-kwargs", '{"fault_rate": 1}', "--episodes", "30", "--out", str(tmp_path)]
-    assert main(["explain", *flags, "--most", "2", "--ask", "Without the van?", "--json"]) == 0
+    assert main(["explain", *flags, "--limit", "2", "--ask", "Without the van?", "--json"]) == 0
     first, _ = json.loads(capsys.readouterr().out)["explanations"]
     assert f"{first['cause']} ".casefold() in first["text"].casefold() and "without the van" in first["answers"][0]
     assert Image.open(first["picture"]).size == (841, 420)
@@ -152,7 +152,7 @@ def test_a_policy_of_a_safe_task_gets_a_model_of_its_own(tmp_path, capsys, monke
     policy = rollhouse.train("ppo", out=tmp_path / "run", steps=1, rollout_steps=2, eval_episodes=0, **env)
     monkeypatch.setattr("rollhouse.agents.configuring.presets", lambda _: {"cpu": preset})
     monkeypatch.chdir(tmp_path)
-    assert main(["explain", str(policy.path), "--most", "1"]) == 0
+    assert main(["explain", str(policy.path), "--limit", "1"]) == 0
     text = capsys.readouterr().out
     assert "The robot ran into" in text and not re.search(r"(hazard \d|button \d|goal) moved", text)
     assert (tmp_path / "explanations-1/model/config.toml").exists()
@@ -160,7 +160,7 @@ def test_a_policy_of_a_safe_task_gets_a_model_of_its_own(tmp_path, capsys, monke
 
 def test_a_dataset_of_tracks_serves_and_other_sources_are_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    assert main(["record", "expert", "--env", ENV, "--episodes", "4", "--dataset", "calm-v0"]) == 0
+    assert main(["record", "expert", "--env", ENV, "--episodes", "4", "--out", "calm-v0"]) == 0
     run = rollhouse.fit("llcp", dataset="calm-v0", out=tmp_path / "a", steps=1, updates=1, progress=False)
     assert run.metrics()[-1]["model/safe_episodes"] == 4
     with pytest.raises(InputError, match="whole episodes without a cost"):

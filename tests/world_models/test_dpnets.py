@@ -107,7 +107,7 @@ def test_termination_absorbs_and_each_action_has_its_own_operator(lag):
 
 def test_fit_on_a_dataset_resume_and_report(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    assert main(["record", "expert", "--env", "rollhouse/Pendulum-v1", "--episodes", "2", "--dataset", "a-v0"]) == 0
+    assert main(["record", "expert", "--env", "rollhouse/Pendulum-v1", "--episodes", "2", "--out", "a-v0"]) == 0
     settings = {"dataset": "a-v0", "updates": 2, "minibatch_size": 64, "operator_samples": 300, "progress": False}
     whole = rollhouse.fit("dpnets", out=tmp_path / "whole", steps=2048, **settings)
     parts = rollhouse.resume(rollhouse.fit("dpnets", out=tmp_path / "parts", steps=1024, **settings), 2048)

@@ -77,7 +77,7 @@ def test_fit_load_predict_and_report(source, tmp_path, monkeypatch):
         settings = {"steps": 8, "num_envs": 2, "rollout_steps": 4, "eval_episodes": 0, "env_kwargs": {"g": 3}}
         flags = ["--run", str(rollhouse.train("ppo", env, out=tmp_path / "run", recurrent=True, **settings).path)]
     if source == "dataset":
-        assert main(["record", "expert", "--env", env, "--episodes", "1", "--dataset", "test/swing-v0"]) == 0
+        assert main(["record", "expert", "--env", env, "--episodes", "1", "--out", "test/swing-v0"]) == 0
         flags = ["--dataset", "test/swing-v0"]
     sizes = ["--steps", "256", "--warmup-steps", "0", "--sequence-steps", "4", "--updates", "2", "--optimizer", "adam"]
     assert main(["fit", "rssm", *flags, "--out", str(out), *sizes]) == 0

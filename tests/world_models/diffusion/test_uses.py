@@ -94,7 +94,7 @@ def test_a_dataset_is_restored_to_the_priors_size(tmp_path, monkeypatch):
                 kwargs,
                 "--episodes",
                 "1",
-                "--dataset",
+                "--out",
                 "a-v0",
             ]
         )
