@@ -49,7 +49,7 @@ class CartPole(NativeEnv):
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         # Float64 as in Gymnasium: the pole is unstable, so float32 would drift from it within an episode.
-        return {"physics": random.uniform(key, 4).sub_(0.5).mul_(2 * START_RANGE).double()}
+        return {"physics": random.signed_uniform(key, 4).mul_(START_RANGE).double()}
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         if on_host(actions):

@@ -44,7 +44,7 @@ class Pendulum(NativeEnv):
         self.action_space = spaces.Box(-MAX_TORQUE, MAX_TORQUE, (1,), np.float32)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
-        angle, spin = (random.uniform(key, 2).double() * 2 - 1).unbind(-1)
+        angle, spin = random.signed_uniform(key, 2).double().unbind(-1)
         return {"physics": torch.stack([angle * math.pi, spin], -1)}
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
@@ -56,6 +56,8 @@ class Pendulum(NativeEnv):
         return {"physics": physics}, Outcome(reward, torch.zeros_like(reward, dtype=torch.bool))
 
     def observe(self, state: Tensors) -> Tensor:
+        if on_host(state["physics"]):
+            return torch.from_numpy(_observe_kernel(state["physics"].numpy()))
         angle, spin = state["physics"].unbind(-1)
         return torch.stack([angle.cos(), angle.sin(), spin], -1).float()
 
@@ -105,3 +107,11 @@ def _advance_kernel(
         spin = np.minimum(np.maximum(spin, -MAX_SPIN), MAX_SPIN)
         after[row, 0], after[row, 1] = angle + spin * TIME_STEP, spin
     return after, reward
+
+
+@numba.njit(cache=True)
+def _observe_kernel(physics: NDArray[np.float64]) -> NDArray[np.float32]:
+    seen = np.empty((len(physics), 3), np.float32)
+    for row in range(len(physics)):
+        seen[row, 0], seen[row, 1], seen[row, 2] = math.cos(physics[row, 0]), math.sin(physics[row, 0]), physics[row, 1]
+    return seen

@@ -45,4 +45,4 @@ class Family(NativeEnv):
         if not ((clients >= 0).all() and len(clients)):
             raise InputError(f"clients are numbered from 0, so they can't be {clients.unique().tolist()}")
         keys = random.fold(random.fold(self._family_key, stream), clients)
-        return (2 * random.uniform(keys, count) - 1) * (clients > 0).unsqueeze(1)
+        return random.signed_uniform(keys, count) * (clients > 0).unsqueeze(1)

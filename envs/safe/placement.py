@@ -50,7 +50,7 @@ def with_new_goal(keys: Tensor, robot: Tensor, things: Tensor, world: World) -> 
 
 
 def _draws(keys: Tensor) -> Tensor:
-    return 2 * random.uniform(keys, 2 * w.TRIES).double().unflatten(-1, (w.TRIES, 2)) - 1
+    return random.signed_uniform(keys, 2 * w.TRIES).double().unflatten(-1, (w.TRIES, 2))
 
 
 def _free_spot(draws: Tensor, keepout: Tensor, extent: float, taken: Tensor, keepouts: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ def checked_ratio(local_ratio: float) -> float:
 
 def scatter(key: Tensor, movers: int, landmarks: int) -> Tensors:
     """Movers at rest and landmarks, all uniform in the square from -1 to 1."""
-    places = (random.uniform(key, 2 * (movers + landmarks)).double() * 2 - 1).unflatten(-1, (-1, 2))
+    places = random.signed_uniform(key, 2 * (movers + landmarks)).double().unflatten(-1, (-1, 2))
     position = places[:, :movers].contiguous()
     return {"position": position, "velocity": torch.zeros_like(position), "landmarks": places[:, movers:].contiguous()}
 

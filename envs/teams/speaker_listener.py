@@ -1,18 +1,21 @@
 """`rollhouse/SpeakerListener-v0`: mpe2's `simple_speaker_listener_v4` as a batch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from rollhouse.engine import random
 from rollhouse.engine.native import Outcome
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.envs.classic.drawing import Canvas
+from rollhouse.envs.teams import particle_kernels as kernels
 from rollhouse.envs.teams import particles
 from rollhouse.envs.teams.particles import MOVES, ParticleWorld
 
 WORDS, LANDMARKS = 3, 3
 SPEAKER_SIZE, LISTENER_SIZE = 3, 2 + 2 * LANDMARKS + WORDS
+COLOUR_RANGE = 0.15, 0.65
 
 
 class SpeakerListener(ParticleWorld):
@@ -41,6 +44,8 @@ class SpeakerListener(ParticleWorld):
         }
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
+        if on_host(actions):
+            return self._transition_on_host(state, actions)
         word, move = actions.split(1, 1)
         state = particles.integrate(state, particles.thrust(self.weights(move, len(MOVES))))
         goal = state["landmarks"].take_along_dim(state["goal"].unsqueeze(-1), 1)
@@ -48,10 +53,18 @@ class SpeakerListener(ParticleWorld):
         return state | {"heard": self.weights(word, WORDS)}, Outcome(reward, torch.zeros_like(key, dtype=torch.bool))
 
     def observe(self, state: Tensors) -> Tensor:
+        if on_host(state["goal"]):
+            seen = np.zeros((len(state["goal"]), 2, LISTENER_SIZE), np.float32)
+            self._write_views(state, seen[:, :1], seen[:, 1:])
+            return torch.from_numpy(seen)
         speaker, listener = self._views(state)
         return torch.cat([pad(speaker, (0, LISTENER_SIZE - SPEAKER_SIZE)), listener], 1)
 
     def global_state(self, state: Tensors) -> Tensor:
+        if on_host(state["goal"]):
+            seen = np.empty((len(state["goal"]), 1, SPEAKER_SIZE + LISTENER_SIZE), np.float32)
+            self._write_views(state, seen[..., :SPEAKER_SIZE], seen[..., SPEAKER_SIZE:])
+            return torch.from_numpy(seen[:, 0])
         return torch.cat(self._views(state), -1).flatten(1)
 
     def draw(self, canvas: Canvas, row: Tensors) -> None:
@@ -61,4 +74,14 @@ class SpeakerListener(ParticleWorld):
     def _views(self, state: Tensors) -> tuple[Tensor, Tensor]:
         landmarks = particles.offsets(state["position"], state["landmarks"]).flatten(2)
         listener = torch.cat([state["velocity"].float(), landmarks.float(), state["heard"]], -1)
-        return particles.goal_colours(state["goal"], 0.15, 0.65), listener
+        return particles.goal_colours(state["goal"], *COLOUR_RANGE), listener
+
+    def _write_views(self, state: Tensors, speaker: kernels.Floats, listener: kernels.Floats) -> None:
+        kernels.paint_goals(speaker, state["goal"].numpy(), *COLOUR_RANGE)
+        kernels.look_and_listen(listener, *kernels.arrays(state), state["heard"].numpy())
+
+    def _transition_on_host(self, state: Tensors, actions: Tensor) -> tuple[Tensors, Outcome]:
+        both, (position, velocity, landmarks) = actions.numpy(), kernels.arrays(state)
+        position, velocity = kernels.integrate(position, velocity, both[:, 1:])
+        reward = -kernels.squared_goal_distances(position, landmarks, state["goal"].numpy()).astype(np.float32)
+        return kernels.advanced(state, position, velocity, kernels.weights(both[:, :1], WORDS), reward.repeat(2, 1))

@@ -13,15 +13,14 @@ from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.envs.classic.drawing import INK, PIVOT, Canvas
 from rollhouse.envs.teams import particles
-from rollhouse.envs.teams.particles import DAMPING, MOVES, THRUST, TIME_STEP, ParticleWorld
+from rollhouse.envs.teams.particle_kernels import Doubles, arrays, integrate, squared_distance
+from rollhouse.envs.teams.particles import MOVES, TIME_STEP, ParticleWorld
 from rollhouse.errors import InputError
 
 RADIUS = 0.15
 STIFFNESS, MARGIN = 100.0, 0.001  # the contact force is STIFFNESS times a softplus of the overlap, this wide
 _FORCE_REACH = 2 * RADIUS + 40 * MARGIN  # beyond it the force is lost in float64's rounding
 _TINY = 1e-300  # agents at one point push in no direction
-
-Doubles = NDArray[np.float64]
 
 
 class Spread(ParticleWorld):
@@ -53,8 +52,8 @@ class Spread(ParticleWorld):
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         if on_host(actions):
-            arrays = _advance_kernel(*_arrays(state), actions.numpy(), self.local_ratio)
-            position, velocity, reward, never = map(torch.from_numpy, arrays)
+            advanced = _advance_kernel(*arrays(state), actions.numpy(), self.local_ratio)
+            position, velocity, reward, never = map(torch.from_numpy, advanced)
             return state | {"position": position, "velocity": velocity}, Outcome(reward, never)
         towards = particles.offsets(state["position"], state["position"])
         distance = towards.norm(dim=-1, keepdim=True)
@@ -70,7 +69,7 @@ class Spread(ParticleWorld):
     def observe(self, state: Tensors) -> Tensor:
         position = state["position"]
         if on_host(position):
-            return torch.from_numpy(_observe_kernel(*_arrays(state)))
+            return torch.from_numpy(_observe_kernel(*arrays(state)))
         landmarks = particles.offsets(position, state["landmarks"]).flatten(2)
         others = (position[:, self._others] - position.unsqueeze(2)).flatten(2)
         silence = torch.zeros_like(others)  # mpe2 keeps room for messages that nobody here can send
@@ -83,46 +82,27 @@ class Spread(ParticleWorld):
             canvas.line((x - 0.04, y), (x + 0.04, y), 0.08, INK)
 
 
-def _arrays(state: Tensors) -> tuple[Doubles, Doubles, Doubles]:
-    return state["position"].numpy(), state["velocity"].numpy(), state["landmarks"].numpy()
-
-
-@numba.njit(cache=True, inline="always")
-def _squared_distance(first: Doubles, second: Doubles, row: int, one: int, other: int) -> float:
-    return (first[row, one, 0] - second[row, other, 0]) ** 2 + (first[row, one, 1] - second[row, other, 1]) ** 2
-
-
 @numba.njit(cache=True, error_model="numpy")
 def _advance_kernel(
     position: Doubles, velocity: Doubles, landmarks: Doubles, actions: NDArray[Any], local_ratio: float
 ) -> tuple[Doubles, Doubles, NDArray[np.float32], NDArray[np.bool_]]:
     rows, agents, _ = position.shape
-    moved, speed, reward = np.empty(position.shape), np.empty(position.shape), np.empty((rows, agents), np.float32)
-    none, full = np.float32(0), np.float32(1)
+    moved, speed = integrate(position, velocity, actions)
+    reward = np.empty((rows, agents), np.float32)
     for row in range(rows):
-        for agent in range(agents):
-            for axis in range(2):
-                back, forth = 2 * axis + 1, 2 * axis + 2
-                if actions.ndim == 2:
-                    push = np.float32((actions[row, agent] == forth) - (actions[row, agent] == back))
-                else:
-                    push = min(max(actions[row, agent, forth], none), full)
-                    push -= min(max(actions[row, agent, back], none), full)
-                moved[row, agent, axis] = position[row, agent, axis] + TIME_STEP * velocity[row, agent, axis]
-                speed[row, agent, axis] = (1 - DAMPING) * velocity[row, agent, axis] + TIME_STEP * THRUST * push
         uncovered = 0.0
         for landmark in range(agents):
             nearest = np.inf
             for agent in range(agents):
-                nearest = min(nearest, _squared_distance(moved, landmarks, row, agent, landmark))
+                nearest = min(nearest, squared_distance(moved, landmarks, row, agent, landmark))
             uncovered += math.sqrt(nearest)
         for agent in range(agents):
             reward[row, agent] = (local_ratio - 1) * uncovered
             for other in range(agent):
-                if _squared_distance(moved, moved, row, agent, other) < (2 * RADIUS) ** 2:
+                if squared_distance(moved, moved, row, agent, other) < (2 * RADIUS) ** 2:
                     reward[row, agent] -= local_ratio
                     reward[row, other] -= local_ratio
-                squared = _squared_distance(position, position, row, agent, other)
+                squared = squared_distance(position, position, row, agent, other)
                 if 0 < squared < _FORCE_REACH**2:
                     distance = math.sqrt(squared)
                     overlap = MARGIN * math.log1p(math.exp((2 * RADIUS - distance) / MARGIN))

@@ -3,15 +3,21 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
+import numba
+import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.clock import next_episode, step_key, tick_on_host
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import layout
 from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, section, tree_map, where_rows
 from rollhouse.errors import InputError
+
+SMALL_BATCH = 4096  # so few numbers are observed faster than their ended rows are picked out
 
 
 @dataclass(slots=True)
@@ -101,7 +107,8 @@ class NativeEnv(BatchedEnv):
             key = torch.where(seed >= 0, self._seed_keys(seed), key)
         elif seed is not None:
             key = self._seed_keys(seed)
-        state, clock = self._begin(key, task)
+        clock, starts = next_episode(key)
+        state = self.initial(starts, task)
         if mask is not None:
             state, clock = where_rows(mask, state, self.state), where_rows(mask, clock, self._clock)
         self._commit(state, clock)
@@ -109,10 +116,16 @@ class NativeEnv(BatchedEnv):
 
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
         actions = self._checked(actions, active)
+        host, key = on_host(actions), self._clock["key"]
         # Off the host `_commit` overwrites the state in place, so nothing returned may alias it.
-        before = self.state if on_host(actions) else tree_map(torch.clone, self.state)
-        key, elapsed = self._clock["key"], self._clock["elapsed"] + 1
-        state, outcome = self.transition(before, actions, random.fold(key, elapsed + 1) if self.stochastic else key)
+        before = self.state if host else tree_map(torch.clone, self.state)
+        state, outcome = self.transition(before, actions, step_key(self._clock) if self.stochastic else key)
+        if host and self.autoreset and active is None:
+            return self._autoreset(
+                state, outcome, *tick_on_host(self._clock, outcome.terminated, self.max_episode_steps)
+            )
+
+        elapsed = self._clock["elapsed"] + 1
         if self.max_episode_steps is None:
             truncated = torch.zeros_like(outcome.terminated)
         else:
@@ -126,18 +139,16 @@ class NativeEnv(BatchedEnv):
             self._commit(state, clock)
             return self._view(state, outcome, truncated)
 
-        last, done = state, outcome.terminated | truncated
-        rows = done.nonzero()[:, 0] if on_host(done) else None
-        if rows is None:
-            fresh, fresh_clock = self._begin(key, None)
-            state, clock = where_rows(done, fresh, state), where_rows(done, fresh_clock, clock)
-        elif len(rows):
-            fresh, fresh_clock = self._begin(key[rows], None)
-            state, clock = _put_rows(rows, fresh, state), _put_rows(rows, fresh_clock, clock)
+        done, (fresh_clock, starts) = outcome.terminated | truncated, next_episode(key)
+        clock = where_rows(done, fresh_clock, clock)
+        if host:
+            rows = done.nonzero()[:, 0]
+            return self._autoreset(state, outcome, clock, truncated, (rows, starts[rows]) if len(rows) else None)
+        last, state = state, where_rows(done, self.initial(starts, None), state)
         self._commit(state, clock)
         step = self._view(state, outcome, truncated)
         if self.keep_final:
-            step.final_obs = self._final_obs(last, rows, step.obs)
+            step.final_obs = self.observe(last)
             step.final_state, step.final_alive = self.global_state(last), self.living_agents(last)
         return step
 
@@ -155,10 +166,22 @@ class NativeEnv(BatchedEnv):
             seed = torch.arange(self.num_envs, device=self.device) + int(seed) % 2**62
         return random.fold(seed, 0)
 
-    def _begin(self, key: Tensor, task: Tensor | None) -> tuple[Tensors, Tensors]:
-        # Of an episode's key, child 0 is the next episode's, child 1 draws the start, and later ones the steps.
-        key = random.fold(key, 0)
-        return self.initial(random.fold(key, 1), task), {"key": key, "elapsed": torch.zeros_like(key)}
+    def _autoreset(
+        self, last: Tensors, outcome: Outcome, clock: Tensors, truncated: Tensor, ended: tuple[Tensor, Tensor] | None
+    ) -> Step:
+        """On the host, only the rows that have `ended` start afresh, from the keys that come with them."""
+        state = last
+        if ended:
+            rows, fresh = ended[0], self.initial(ended[1], None)
+            state = {name: tensor.index_copy(0, rows, fresh[name]) for name, tensor in last.items()}
+        self.state, self._clock = state, clock
+        step = self._view(state, outcome, truncated)
+        if self.keep_final and ended:
+            step.final_obs = self._final_obs(last, rows, step.obs)
+            step.final_state, step.final_alive = self.global_state(last), self.living_agents(last)
+        elif self.keep_final:
+            step.final_obs, step.final_state, step.final_alive = step.obs, step.state, step.alive
+        return step
 
     def _commit(self, state: Tensors, clock: Tensors) -> None:
         if not self.state:
@@ -170,15 +193,13 @@ class NativeEnv(BatchedEnv):
             tree_map(Tensor.copy_, self.state, state)
             tree_map(Tensor.copy_, self._clock, clock)
 
-    def _final_obs(self, last: Tensors, rows: Tensor | None, obs: Obs) -> Obs:
-        if rows is None:
+    def _final_obs(self, last: Tensors, rows: Tensor, obs: Obs) -> Obs:
+        if isinstance(obs, Tensor) and obs.numel() <= SMALL_BATCH:
             return self.observe(last)
-        if not len(rows):
-            return obs
         # Drawing only the ended rows, into a kept buffer, spares the CPU a second batch of frames.
         if self._final_buffer is None:
             self._final_buffer = tree_map(torch.zeros_like, obs)
-        ended = self.observe(tree_map(lambda tensor: tensor[rows], last))
+        ended = self.observe(tree_map(lambda tensor: tensor.index_select(0, rows), last))
         return tree_map(lambda buffer, values: buffer.index_copy_(0, rows, values), self._final_buffer, ended)
 
     def _idle(self, state: Tensors) -> Outcome:
@@ -217,7 +238,8 @@ class NativeEnv(BatchedEnv):
     def _checked(self, actions: Tensor, active: Tensor | None) -> Tensor:
         if not self.state:
             raise InputError("call reset() before step()")
-        self._check_rows(active=active)
+        if active is not None:
+            self._check_rows(active=active)
         actions = torch.as_tensor(actions, device=self.device)
         if actions.shape != self._action_shape:
             raise InputError(f"actions have shape {tuple(actions.shape)}, and should have {self._action_shape}")
@@ -227,15 +249,17 @@ class NativeEnv(BatchedEnv):
             raise InputError(f"discrete actions must be integers, and are {actions.dtype}")
         if active is not None:
             actions = torch.where(active, actions, self._action_range.start)
+        actions = actions.long()
         if on_host(actions):
-            for value in map(int, actions.aminmax()):
+            for value in _extremes(actions.numpy()):
                 if value not in self._action_range:
                     raise InputError(f"action {value} is outside {self.action_space}")
-        return actions.long()
+        return actions
 
 
-def _put_rows(rows: Tensor, values: Tensors, into: Tensors) -> Tensors:
-    return {name: tensor.index_copy(0, rows, values[name]) for name, tensor in into.items()}
+@numba.njit(cache=True)
+def _extremes(values: NDArray[np.int64]) -> tuple[int, int]:
+    return values.min(), values.max()
 
 
 def _merge_outcomes(active: Tensor, taken: Outcome, idle: Outcome) -> Outcome:

@@ -32,25 +32,33 @@ def fold(key: Tensor, counter: Tensor | int) -> Tensor:
     """The `counter`-th child of `key`. The two broadcast."""
     if not on_host(key):
         return _mix(key + (torch.as_tensor(counter, device=key.device) + 1) * _GAMMA)
-    counters = counter.numpy() if isinstance(counter, Tensor) else counter
-    return torch.from_numpy(np.asarray(_fold_kernel(key.numpy(), counters)))
+    return _folded(key.numpy(), counter.numpy() if isinstance(counter, Tensor) else counter)
 
 
 def bits(key: Tensor, count: int) -> Tensor:
     """`count` random int64 values per key, on a new last axis."""
+    if on_host(key):
+        return _folded(key.numpy()[..., None], np.arange(count))
     return fold(key.unsqueeze(-1), torch.arange(count, device=key.device))
 
 
 def uniform(key: Tensor, count: int) -> Tensor:
     """`count` float32 draws per key, strictly between 0 and 1."""
     if on_host(key):
-        return torch.from_numpy(_uniform_kernel(key.numpy().reshape(-1), count).reshape(*key.shape, count))
+        return torch.from_numpy(_uniform_kernel(key.numpy().reshape(-1), count, 1, 0).reshape(*key.shape, count))
     return (_shift_right(bits(key, count), 41).float() + 0.5) * 2.0**-23
+
+
+def signed_uniform(key: Tensor, count: int) -> Tensor:
+    """`count` float32 draws per key, strictly between -1 and 1."""
+    if on_host(key):
+        return torch.from_numpy(_uniform_kernel(key.numpy().reshape(-1), count, 2, -1).reshape(*key.shape, count))
+    return uniform(key, count) * 2 - 1
 
 
 def normal(key: Tensor, count: int) -> Tensor:
     """`count` standard normal draws per key."""
-    return torch.erfinv(uniform(key, count) * 2 - 1) * math.sqrt(2)
+    return signed_uniform(key, count).erfinv_().mul_(math.sqrt(2))
 
 
 def log_gamma(key: Tensor, count: int, shape: float) -> Tensor:
@@ -77,9 +85,13 @@ def permutation(key: Tensor, count: int) -> Tensor:
 def categorical(key: Tensor, logits: Tensor) -> Tensor:
     """One index per key, drawn from the softmax over the last axis of `logits`."""
     if on_host(key) and key.shape == logits.shape[:-1]:
-        flat = logits.detach().float().numpy().reshape(-1, logits.shape[-1])
+        flat = logits.float().numpy(force=True).reshape(-1, logits.shape[-1])
         return torch.from_numpy(_categorical_kernel(key.numpy().reshape(-1), flat).reshape(key.shape))
     return (logits - uniform(key, logits.shape[-1]).log_().neg_().log_()).argmax(-1)
+
+
+def _folded(keys: NDArray[np.int64], counters: NDArray[np.int64] | int) -> Tensor:
+    return torch.from_numpy(np.asarray(_fold_kernel.ufunc(keys, counters)))
 
 
 def _shift_right(value: Tensor, places: int) -> Tensor:
@@ -112,11 +124,11 @@ def _uniform_scalar(key: int, counter: int) -> float:
 
 
 @numba.njit(cache=True)
-def _uniform_kernel(keys: NDArray[np.int64], count: int) -> NDArray[np.float32]:
+def _uniform_kernel(keys: NDArray[np.int64], count: int, width: int, low: int) -> NDArray[np.float32]:
     draws = np.empty((len(keys), count), np.float32)
     for row in range(len(keys)):
         for column in range(count):
-            draws[row, column] = _uniform_scalar(keys[row], column)
+            draws[row, column] = low + width * _uniform_scalar(keys[row], column)
     return draws
 
 

@@ -29,11 +29,12 @@ def test_episodes_do_not_depend_on_the_batch(make):
 
 
 @both
-def test_the_fixed_shape_form_equals_the_host_form(make, monkeypatch):
+@pytest.mark.parametrize("pausing", [False, True])
+def test_the_fixed_shape_form_equals_the_host_form(make, pausing, monkeypatch):
     def run():
         env, views = started(make, 5), []
         for turn in range(25):
-            step = env.step(env.expert_action(), torch.arange(5) != turn % 7)
+            step = env.step(env.expert_action(), torch.arange(5) != turn % 7 if pausing else None)
             finals = step.final_obs if isinstance(step.final_obs, dict) else {"": step.final_obs}
             views.append(snapshot(step) | {f"final.{key}": value[step.done] for key, value in finals.items()})
         return views

@@ -13,6 +13,7 @@ DRAWS = {
     "fold by tensor": lambda key: random.fold(key, key & 7),
     "bits": lambda key: random.bits(key, 3),
     "uniform": lambda key: random.uniform(key, 3),
+    "signed_uniform": lambda key: random.signed_uniform(key, 3),
     "normal": lambda key: random.normal(key, 3),
     "integers": lambda key: random.integers(key, 3, 7),
     "permutation": lambda key: random.permutation(key, 5),

@@ -58,7 +58,7 @@ def test_starts_are_uniform_and_independent(make, limits):
     assert np.abs(np.corrcoef(starts.T) - np.eye(len(limits))).max() < 0.03
 
 
-def test_kernels_equal_their_torch_forms():
+def test_kernels_equal_their_torch_forms(monkeypatch):
     generator = torch.Generator().manual_seed(0)
     physics = torch.randn(500, 4, generator=generator, dtype=torch.float64) * torch.tensor([2, 2, 0.2, 2])
     pushes = torch.randint(2, (500,), generator=generator)
@@ -71,6 +71,9 @@ def test_kernels_equal_their_torch_forms():
     physics, torques = physics[:, :2] * 4, torch.randn(500, 1, generator=generator) * 2
     state, outcome = Pendulum(500).transition({"physics": physics}, torques, pushes)
     torch.testing.assert_close((state["physics"], outcome.reward), pendulum.advance(physics, torques, 10.0))
+    seen = Pendulum(500).observe(state)
+    monkeypatch.setattr(pendulum, "on_host", lambda _: False)
+    torch.testing.assert_close(seen, Pendulum(500).observe(state))
 
 
 @both

@@ -87,3 +87,22 @@ def test_spreads_kernels_equal_its_torch_form(continuous, monkeypatch):
     monkeypatch.setattr(spread, "on_host", lambda _: False)
     torch.testing.assert_close(by_kernels, advance())
     assert (by_kernels[1].std(-1) > 0).sum() > 30  # rows with a collision
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("make", [Reference, SpeakerListener])
+def test_the_talking_tasks_kernels_equal_their_torch_forms(make, continuous, monkeypatch):
+    def run():
+        env, generator, views = make(50, continuous_actions=continuous), torch.Generator().manual_seed(0), []
+        env.reset()
+        for _ in range(30):
+            draws = torch.rand(50, 2, env.action_space.shape[0] if continuous else 1, generator=generator)
+            counts = None if continuous else torch.tensor([[space.n] for space in env.team.action_spaces])
+            actions = 2 * draws - 0.5 if continuous else (draws * counts).long().view(50, 2, *env.action_space.shape)
+            step = env.step(actions)
+            views.append((step.obs, step.state, step.reward, step.terminated))
+        return views
+
+    by_kernels = run()
+    monkeypatch.setattr(f"{make.__module__}.on_host", lambda _: False)
+    torch.testing.assert_close(by_kernels, run())

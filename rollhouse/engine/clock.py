@@ -1,0 +1,53 @@
+"""Each env's clock: the key of its episode, and the steps that it has taken.
+
+Of an episode's key, child 0 is the next episode's, child 1 draws the start, and later ones the steps.
+"""
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollhouse.engine import random
+from rollhouse.engine.random import fold_scalar
+from rollhouse.engine.tensors import Tensors
+
+Integers, Flags = NDArray[np.int64], NDArray[np.bool_]
+
+
+def next_episode(key: Tensor) -> tuple[Tensors, Tensor]:
+    """The clock at the start of the episode after that of `key`, and the key that draws its first state."""
+    key = random.fold(key, 0)
+    return {"key": key, "elapsed": torch.zeros_like(key)}, random.fold(key, 1)
+
+
+def step_key(clock: Tensors) -> Tensor:
+    return random.fold(clock["key"], clock["elapsed"] + 2)
+
+
+def tick_on_host(
+    clock: Tensors, terminated: Tensor, limit: int | None
+) -> tuple[Tensors, Tensor, tuple[Tensor, Tensor] | None]:
+    """One step with autoreset: the new clock, the truncated rows, and any ended rows with their `next_episode` keys."""
+    key, elapsed, truncated, rows, starts = _tick_kernel(
+        clock["key"].numpy(), clock["elapsed"].numpy(), terminated.numpy(), limit or 0
+    )
+    if not len(rows):
+        return {"key": clock["key"], "elapsed": torch.from_numpy(elapsed)}, torch.from_numpy(truncated), None
+    clock = {"key": torch.from_numpy(key), "elapsed": torch.from_numpy(elapsed)}
+    return clock, torch.from_numpy(truncated), (torch.from_numpy(rows), torch.from_numpy(starts))
+
+
+@numba.njit(cache=True)
+def _tick_kernel(
+    key: Integers, elapsed: Integers, terminated: Flags, limit: int
+) -> tuple[Integers, Integers, Flags, Integers, Integers]:
+    key, elapsed = key.copy(), elapsed + 1
+    truncated = (elapsed >= limit) & ~terminated if limit else np.zeros(len(key), np.bool_)
+    rows = np.flatnonzero(terminated | truncated)
+    starts = np.empty(len(rows), np.int64)
+    for index, row in enumerate(rows):
+        key[row], elapsed[row] = fold_scalar(key[row], 0), 0
+        starts[index] = fold_scalar(key[row], 1)
+    return key, elapsed, truncated, rows, starts
