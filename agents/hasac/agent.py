@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, distributions, nn
 
+from rollhouse.agents.hasac import passes
 from rollhouse.agents.hasac.networks import Actors, Critics, GumbelCategorical, of_agent
 from rollhouse.agents.off_policy import OffPolicyAgent, OffPolicyConfig
 from rollhouse.engine import distributed, random
@@ -54,10 +55,8 @@ class HASACConfig(OffPolicyConfig):
             raise InputError("a temperature of 0 can't be tuned; add --no-tune-temperature, or start it higher")
 
 
-def soft_target(
-    rewards: Tensor, discount: Tensor, next_values: tuple[Tensor, Tensor], log_prob: Tensor, temperature: Tensor
-) -> Tensor:
-    return rewards + discount * (torch.minimum(*next_values) - temperature * log_prob)
+def soft_target(rewards: Tensor, discount: Tensor, next_value: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
+    return rewards + discount * (next_value - temperature * log_prob)
 
 
 class HASAC(OffPolicyAgent):
@@ -84,6 +83,9 @@ class HASAC(OffPolicyAgent):
         self.critics = Critics(EnvSpec.of(env), policy, *shape).to(env.device)
         self.critic_optimizer, self.targets = self.build_optimizer(self.critics), Trailing(self.critics)
         self.actor_optimizers = _Several([self.build_optimizer(actor) for actor in policy.members])
+        self.critic_passes = passes.of_critics(self.critics, self.critic_optimizer)
+        self.target_passes = passes.of_critics(self.targets.network)
+        self.actor_passes = list(map(passes.of_actor, policy.members, self.actor_optimizers.members))
         self.drift, self.distance = _distance("drift", config.drift), _distance("neighbourhood", config.neighbourhood)
         self.old_actors = [Trailing(actor) for actor in policy.members if self.drift or self.distance]
 
@@ -142,13 +144,12 @@ class HASAC(OffPolicyAgent):
             after, targets = section("next", batch), self.targets.network
             keys = random.bits(key, len(batch["actions"]))
             actions, log_probs = zip(*(self._draw(agent, after, keys) for agent in self._agents), strict=True)
-            next_values = targets(targets.encode(_central(after)), actions)
+            next_value = self.target_passes.lower(targets.encode(_central(after)), actions)
             log_prob = torch.stack(log_probs).sum(0)
-            target = soft_target(batch["rewards"], batch["discount"], next_values, log_prob, temperature)
-        first, second = self.critics(self.critics.encode(_central(batch)), [batch["actions"]])
-        loss = ((first - target).square() + (second - target).square()).mean()
-        self.critic_optimizer.minimize(loss, learning_rate)
-        return {"loss/value": loss.detach() / 2, "policy/value": target.mean()}
+            target = soft_target(batch["rewards"], batch["discount"], next_value, log_prob, temperature)
+        loss = self.critic_passes.differentiate(self.critics.encode(_central(batch)), batch["actions"], target)
+        self.critic_optimizer.step(learning_rate)
+        return {"loss/value": loss / 2, "policy/value": target.mean()}
 
     def improve(self, batch: Tensors, order: list[int], temperatures: Tensor, key: Tensor, rate: float) -> Tensor:
         """Each actor in turn answers the new policies of those before it, and the old ones of those after.
@@ -163,8 +164,8 @@ class HASAC(OffPolicyAgent):
         for agent in order:
             for _ in range(self.config.actor_steps):
                 keys = random.fold(keys, -2)
-                loss, entropies[agent] = self._actor_loss(agent, batch, features, actions, temperatures[agent], keys)
-                self.actor_optimizers.members[agent].minimize(loss, rate)
+                entropies[agent] = self._actor_gradient(agent, batch, features, actions, temperatures[agent], keys)
+                self.actor_optimizers.members[agent].step(rate)
             with torch.no_grad():
                 if self.distance:
                     self._stay_near(agent, batch, self.distance)
@@ -172,9 +173,10 @@ class HASAC(OffPolicyAgent):
                     actions[agent] = self._draw(agent, batch, random.fold(keys, -3))[0]
         return torch.stack([entropies[agent] for agent in self._agents])
 
-    def _actor_loss(
+    def _actor_gradient(
         self, agent: int, batch: Tensors, features: Tensor, others: dict[int, Tensor], temperature: Tensor, keys: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Tensor:
+        """Give the actor's optimiser its gradient, and return its entropy."""
         head, (outputs, mask) = self.policy.members[agent].head, self._outputs(agent, batch)
         own, log_prob = head.sample(outputs, mask, random.fold(keys, agent))
         actions = [own if index == agent else others[index] for index in self._agents]
@@ -182,18 +184,18 @@ class HASAC(OffPolicyAgent):
             with torch.no_grad():
                 wide = [part.unsqueeze(1).expand(-1, head.input_size, -1) for part in (features, *actions)]
                 wide[agent + 1] = head.alternatives(own)
-                values = torch.minimum(*self.critics(wide[0], wide[1:]))[:, head.columns]
+                values = self.critic_passes.lower(wide[0], wide[1:])[:, head.columns]
             log_probs = head.logits(outputs, mask).log_softmax(-1)
             log_prob, value = ((log_probs.exp() * term).sum((-2, -1)) for term in (log_probs, values))
         else:
-            value = torch.minimum(*self.critics(features, actions))
+            value = self.critic_passes.lower(features, actions)
         loss = temperature * log_prob - value
         if self.drift:
             loss = loss + self.config.drift_weight * self._from_old(self.drift, agent, batch, outputs)
         alive = batch["acting"][:, agent]
+        self.actor_passes[agent].differentiate(_mean(loss, alive), outputs)
         # A batch in which the agent never acts says nothing of its entropy.
-        entropy = torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
-        return _mean(loss, alive), entropy
+        return torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
 
     def _stay_near(self, agent: int, batch: Tensors, distance: Distance) -> None:
         """Move the actor's weights back towards the old ones, until its policy lies in the neighbourhood."""
@@ -216,7 +218,7 @@ class HASAC(OffPolicyAgent):
             self.temperature_optimizer.step(self.config.temperature_learning_rate)
 
     def _outputs(self, agent: int, view: Tensors, old: bool = False) -> tuple[Tensor, Tensor | None]:
-        actor = self.old_actors[agent].network if old else self.policy.members[agent]
+        actor = self.old_actors[agent].network if old else self.actor_passes[agent].outputs
         return actor(of_agent(agent, section("input", view))), view["mask"][:, agent] if "mask" in view else None
 
     def _draw(self, agent: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -46,7 +46,7 @@ class SquashedGaussian(Continuous):
         return (mean if greedy else torch.addcmul(mean, random.normal(key, self.feature_size), log_std.exp())).tanh()
 
     def uniform(self, mask: Tensor | None, key: Tensor) -> Tensor:
-        return random.uniform(key, self.feature_size) * 2 - 1
+        return random.signed_uniform(key, self.feature_size)
 
     def features(self, choice: Tensor) -> Tensor:
         return choice

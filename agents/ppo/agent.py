@@ -56,7 +56,7 @@ class PPO(ActorCriticAgent):
         self.reward_scaler = RewardScaler((env.num_envs, *policy.agent_shape), config.gamma).to(env.device)
         self._discount: float | Tensor = config.gamma  # or one for each signal
         weights = config.clip, config.entropy_weight, config.value_weight
-        self.kernel = kernel.GradientKernel(policy, self.optimizer, *weights) if kernel.fits(policy) else None
+        self.kernel = kernel.Kernel(policy, self.optimizer, *weights) if kernel.fits(policy) else None
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         decision = super().act(step, memory, key)
@@ -98,9 +98,8 @@ class PPO(ActorCriticAgent):
             yield from self._batches(data, self.config.minibatch_size, order)
 
     def _learn(self, batch: Tensors, learning_rate: float, critic_only: bool, log: bool) -> Tensors:
-        metrics: Tensors = {}
-        if self.kernel and not log and not critic_only:
-            self.kernel(batch)
+        if self.kernel and not critic_only:
+            metrics = self.kernel.differentiate(batch, log)
         else:
             loss, metrics = self.loss(batch, critic_only)
             self.optimizer.differentiate(loss)
@@ -180,6 +179,8 @@ class PPO(ActorCriticAgent):
 
     def _forward(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         """The head's outputs, and what the critics read."""
+        if self.kernel and on_host(batch["choice"]) and not torch.is_grad_enabled():
+            return self.kernel.forward(section("input", batch))
         outputs, critic_input, _ = self.policy(section("input", batch), section("memory", batch), batch.get("first"))
         return outputs, self.policy.centralize(critic_input, batch.get("state"))
 
@@ -195,7 +196,7 @@ class PPO(ActorCriticAgent):
     # A subclass with further critics extends these three. Each signal, such as a cost, has a place on the last axis.
 
     def _values(self, seen: Tensor) -> Tensor:
-        return self.policy.value(seen).unsqueeze(-1)
+        return self.kernel.values(seen) if self.kernel and on_host(seen) else self.policy.value(seen).unsqueeze(-1)
 
     def _signals(self, fields: Tensors, ended: Tensor) -> Tensor:
         reward = self.reward_scaler(fields["reward"], ended) if self.config.normalize_rewards else fields["reward"]

@@ -1,15 +1,22 @@
 """AdamW on one flat copy of the weights, and the schedule that agents share."""
 
+import math
 from collections.abc import Callable
 
+import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from rollhouse.engine import distributed
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, on_host
 
 FINAL_RATE = 0.02
+SMALL_NETWORK = 2**20  # weights; for more, torch's threads gain more than its dispatch costs
+
+Floats = NDArray[np.float32]
 
 
 def annealed(steps: int, anneal_steps: int) -> float:
@@ -61,9 +68,7 @@ class FlatAdam:
         gradient = self.gradient if self.merge_steps else distributed.average(self.gradient)
         if self.penalty:
             gradient += self.penalty(self._weights)
-        norm = torch.linalg.vector_norm(gradient)
-        if self.max_grad_norm:
-            gradient /= (norm / self.max_grad_norm).clamp_(min=1)
+        norm = self._clip(gradient)
         if self.merge_steps and learning_rate:
             # Each process's own step is merged, and not its gradient: Adam would magnify the stale coordinates.
             before = self._weights.clone()
@@ -76,8 +81,21 @@ class FlatAdam:
             self.after_step()
         return norm
 
+    def _clip(self, gradient: Tensor) -> Tensor:
+        if _suits_kernels(gradient):
+            return torch.from_numpy(_clip_kernel(gradient.numpy(), float(self.max_grad_norm)))
+        norm = torch.linalg.vector_norm(gradient)
+        if self.max_grad_norm:
+            gradient /= (norm / self.max_grad_norm).clamp_(min=1)
+        return norm
+
     def _descend(self, gradient: Tensor, learning_rate: float) -> None:
         state = self._state
+        if _suits_kernels(gradient):
+            tensors = self._weights, gradient, state["mean"], state["square"], state["step"]
+            rates = learning_rate, self.weight_decay, self.eps, *self.betas
+            _adamw_kernel(*map(Tensor.numpy, tensors), *map(float, rates))
+            return
         adamw(
             *([self._weights], [gradient], [state["mean"]], [state["square"]], [], [state["step"]]),
             fused=True,
@@ -111,3 +129,47 @@ def _flatten(module: nn.Module, parameters: list[nn.Parameter]) -> Tensor:
             parameter.data = view.view(parameter.shape)
         module.flat_weights = flat
     return vars(module)["flat_weights"]
+
+
+def _suits_kernels(gradient: Tensor) -> bool:
+    return on_host(gradient) and gradient.dtype == torch.float32 and gradient.numel() <= SMALL_NETWORK
+
+
+@numba.njit(cache=True, error_model="numpy", fastmath={"reassoc"})
+def _clip_kernel(gradient: Floats, limit: float) -> Floats:
+    squares = 0.0
+    for index in range(len(gradient)):
+        squares += np.float64(gradient[index]) ** 2
+    norm = math.sqrt(squares)
+    if limit and not norm <= limit:
+        gradient *= np.float32(limit / norm)
+    return np.array(norm, np.float32)
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _adamw_kernel(
+    weights: Floats,
+    gradient: Floats,
+    mean: Floats,
+    square: Floats,
+    step: Floats,
+    rate: float,
+    decay: float,
+    eps: float,
+    beta1: float,
+    beta2: float,
+) -> None:
+    step[()] += 1
+    size, unbias = np.float32(rate / (1 - beta1 ** step[()])), np.float32(1 / math.sqrt(1 - beta2 ** step[()]))
+    kept, floor, pace1, pace2 = (
+        np.float32(1 - rate * decay),
+        np.float32(eps),
+        np.float32(1 - beta1),
+        np.float32(1 - beta2),
+    )
+    zero, tiny = np.float32(0), np.float32(1e-34)  # a dead unit's moments would sink into denormals, which are slow
+    for index in range(len(weights)):
+        first = mean[index] + pace1 * (gradient[index] - mean[index])
+        second = square[index] + pace2 * (gradient[index] * gradient[index] - square[index])
+        mean[index], square[index] = zero if abs(first) < tiny else first, zero if second < tiny else second
+        weights[index] = kept * weights[index] - size * first / (np.sqrt(second) * unbias + floor)

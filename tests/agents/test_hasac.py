@@ -8,6 +8,7 @@ from learners import learn, learner
 from toy_envs import Corridor, Relay
 
 import rollhouse
+from rollhouse.agents.hasac import passes
 from rollhouse.agents.hasac.agent import HASAC, HASACConfig, soft_target
 from rollhouse.agents.hasac.networks import SquashedGaussian, squashed_log_prob
 from rollhouse.engine.evaluator import run_episodes, summarise
@@ -51,6 +52,7 @@ def improved(temperature, rounds=1, payoff=PAYOFF, start=START, rows=2048, actor
     agent, collector = learner(HASAC, env, hidden_sizes=(), actor_steps=actor_steps, rollout_steps=1, **settings)
     agent._store(collector.collect().fields)
     agent.critics, biases = Table(payoff), [actor.network[0].bias.detach() for actor in agent.policy.members]
+    agent.critic_passes = passes.CriticPasses(agent.critics)
     for bias in biases:
         bias.copy_(torch.tensor(start).log())
     batch = {name: values[0] for name, values in agent.replay.fields.items()}
@@ -104,9 +106,37 @@ def test_an_actor_stays_in_its_neighbourhood(distance):
     assert ((divergences > 0.005) & (divergences <= 0.01)).all()
 
 
+@pytest.mark.parametrize(
+    ("env_id", "kwargs", "settings"),
+    [
+        ("Pendulum-v1", {}, {"return_steps": 3}),
+        ("SpeakerListener-v0", {"continuous_actions": True}, {"drift": "kl", "actor_steps": 2}),
+        ("Skirmish-v0", {}, {}),
+        ("Spread-v0", {}, {"discrete_gradient": "gumbel"}),
+    ],
+)
+def test_the_cpu_passes_give_autograds_gradients(env_id, kwargs, settings, monkeypatch):
+    def run():
+        env = rollhouse.make(f"rollhouse/{env_id}", num_envs=8, device="cpu", **kwargs)
+        slow = {"learning_rate": 1e-4, "actor_learning_rate": 1e-4, "updates": 3, "hidden_sizes": (16, 9)}
+        agent, collector = learner(HASAC, env, replay_size=512, **QUICK | slow | settings)
+        for network in (agent.critics, *agent.policy.members):  # or the last layers' small start would hide mistakes
+            network.flat_weights.normal_(0, 0.3, generator=torch.Generator().manual_seed(0))
+        agent.targets.follow()
+        metrics = learn(agent, collector, 1)
+        gradients = [optimizer.gradient for optimizer in (agent.critic_optimizer, *agent.actor_optimizers.members)]
+        return {type(own) for own in (agent.critic_passes, *agent.actor_passes)}, (metrics, gradients)
+
+    kinds, on_the_host = run()
+    monkeypatch.setattr(passes.backprop, "supports", lambda _: False)
+    plain_kinds, by_autograd = run()
+    assert kinds.isdisjoint(plain_kinds)
+    torch.testing.assert_close(on_the_host, by_autograd, rtol=1e-3, atol=1e-4)
+
+
 def test_the_soft_target_and_the_squashed_density():
     one = torch.ones(())
-    assert soft_target(one, 0.99 * one, (10 * one, 9 * one), -1.5 * one, 0.2 * one).item() == pytest.approx(10.207)
+    assert soft_target(one, 0.99 * one, 9 * one, -1.5 * one, 0.2 * one).item() == pytest.approx(10.207)
     half = torch.tensor([0.5])
     assert squashed_log_prob(half, half, torch.zeros(1)).item() == pytest.approx(-0.8037, abs=1e-4)
 

@@ -74,8 +74,12 @@ def test_the_cpu_kernel_gives_autograds_gradient(env_class, answer, activation):
     agent.optimizer.differentiate(loss)
     expected = agent.optimizer.gradient.clone()
     agent.optimizer.gradient.fill_(torch.nan)
-    agent.kernel(batch)
+    torch.testing.assert_close(agent.kernel.differentiate(batch, log=True), metrics)
     torch.testing.assert_close(agent.optimizer.gradient, expected, atol=1e-5, rtol=1e-4)
+
+    agent.config.normalize_rewards = False
+    by_kernel, agent.kernel = agent._targets(rollout), None
+    torch.testing.assert_close(by_kernel, agent._targets(rollout), atol=1e-4, rtol=1e-4)
 
 
 def test_never_takes_a_masked_action():

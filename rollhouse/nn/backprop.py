@@ -1,0 +1,238 @@
+"""A plain MLP's passes on the CPU without autograd, whose bookkeeping costs small networks more than their arithmetic.
+
+Each layer is one matrix product and one fused kernel, into kept buffers. Tests hold the results equal to autograd's.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from rollhouse.nn.optim import FlatAdam
+
+Floats, Rows = NDArray[np.float32], NDArray[np.int64]
+NARROW = 16
+KEPT_SIZES = 4  # the latest batch sizes, whose buffers are kept
+_NONE, _ZERO, _ONE = np.empty(0, np.float32), np.float32(0), np.float32(1)
+# Sums may be reordered, so that they vectorise. NaNs still spread, so that divergence is noticed.
+kernel = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+def supports(network: nn.Module) -> bool:
+    """Whether the layers are all of a kind that `Backprop` knows, in float32 on the CPU."""
+    plain = all(type(layer) in (nn.Linear, nn.LayerNorm, nn.Tanh, nn.ReLU) for layer in network.children())
+    return plain and all(weights.is_cpu and weights.dtype == torch.float32 for weights in network.parameters())
+
+
+class _Layer:
+    def __init__(self, linear: nn.Linear, optimizer: FlatAdam | None) -> None:
+        self.weight, self.bias = linear.weight.detach(), linear.bias.detach().numpy()
+        self.transposed, self.tanh, self.eps = self.weight.T, False, 0.0
+        self.gain = self.shift = self.of_gain = self.of_shift = self.of_bias = _NONE
+        if optimizer:
+            self.of_weight, self.of_bias = optimizer.gradient_of(linear.weight), _gradient(optimizer, linear.bias)
+
+    def add_norm(self, norm: nn.LayerNorm, optimizer: FlatAdam | None) -> None:
+        self.gain, self.shift, self.eps = norm.weight.detach().numpy(), norm.bias.detach().numpy(), norm.eps
+        if optimizer:
+            self.of_gain, self.of_shift = _gradient(optimizer, norm.weight), _gradient(optimizer, norm.bias)
+
+
+@dataclass(slots=True)
+class _Buffer:
+    """One layer's values for a batch, each tensor with its array."""
+
+    summed: Tensor
+    output: Tensor
+    slope: Tensor
+    standardized: Floats  # `summed`, which a norm overwrites
+    activated: Floats
+    slopes: Floats
+    scale: Floats
+
+    @classmethod
+    def of(cls, layer: _Layer, rows: int) -> "_Buffer":
+        summed, slope = torch.empty(rows, len(layer.bias)), torch.empty(rows, len(layer.bias))
+        output = torch.empty_like(summed) if len(layer.gain) else summed
+        return cls(summed, output, slope, summed.numpy(), output.numpy(), slope.numpy(), np.empty(rows, np.float32))
+
+
+class Backprop:
+    """Hidden layers (linear, an optional norm, tanh or ReLU) and a last linear one. Build the optimiser first.
+
+    What a pass returns holds until the next one, and the caller may overwrite it.
+    """
+
+    def __init__(self, network: Iterable[nn.Module], optimizer: FlatAdam | None = None) -> None:
+        self._layers: list[_Layer] = []
+        for module in network:
+            if isinstance(module, nn.Linear):
+                self._layers.append(_Layer(module, optimizer))
+            elif isinstance(module, nn.LayerNorm):
+                self._layers[-1].add_norm(module, optimizer)
+            else:
+                self._layers[-1].tanh = isinstance(module, nn.Tanh)
+        self._kept: dict[int, list[_Buffer]] = {}
+
+    def forward(self, inputs: Tensor) -> Floats:
+        rows = inputs.shape[0]
+        self._kept[rows] = self._kept.pop(rows, None) or [_Buffer.of(layer, rows) for layer in self._layers]
+        if len(self._kept) > KEPT_SIZES:
+            del self._kept[next(iter(self._kept))]
+        self._inputs, self._buffers = inputs, self._kept[rows]
+        for layer, own in zip(self._layers[:-1], self._buffers, strict=False):
+            torch.mm(inputs, layer.transposed, out=own.summed)
+            if layer.eps:
+                _normalize(own.standardized, own.activated, own.scale, layer.bias, layer.gain, layer.eps)
+            _activate(own.activated, layer.shift if layer.eps else layer.bias, layer.tanh)
+            inputs = own.output
+        last, own = self._layers[-1], self._buffers[-1]
+        torch.mm(inputs, last.transposed, out=own.summed)
+        return _add_bias(own.activated, last.bias)
+
+    def backward(self, upstream: Floats) -> None:
+        """From the loss's gradient by the last outputs, write its gradient by the weights into the optimiser's."""
+        slope, rows = torch.from_numpy(upstream), np.arange(len(upstream))
+        _sum_rows(upstream, self._layers[-1].of_bias)
+        for index in reversed(range(1, len(self._layers))):
+            layer, below, own = self._layers[index], self._layers[index - 1], self._buffers[index - 1]
+            torch.mm(slope.T, own.output, out=layer.of_weight)
+            slope = torch.mm(slope, layer.weight, out=own.slope)
+            _through_activation(
+                own.slopes, own.activated, rows, below.tanh, below.of_shift if below.eps else below.of_bias
+            )
+            if below.eps:
+                _through_norm(own.slopes, own.standardized, own.scale, rows, below.gain, below.of_gain, below.of_bias)
+        _product(slope.T, self._inputs, self._layers[0].of_weight)
+
+    def input_gradient(self, upstream: Floats, rows: Rows, columns: slice) -> Floats:
+        """The gradient by some `rows` and `columns` of the last inputs, from that by those rows' outputs."""
+        slope, count = torch.from_numpy(upstream), len(rows)
+        for index in reversed(range(1, len(self._layers))):
+            below, own = self._layers[index - 1], self._buffers[index - 1]
+            slope = torch.mm(slope, self._layers[index].weight, out=own.slope[:count])
+            _through_activation(own.slopes, own.activated, rows, below.tanh, _NONE)
+            if below.eps:
+                _through_norm(own.slopes, own.standardized, own.scale, rows, below.gain, _NONE, _NONE)
+        weight = self._layers[0].weight[:, columns]
+        return _product(slope, weight, torch.empty(count, weight.shape[1])).numpy()
+
+
+def _product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
+    if right.shape[1] < NARROW:  # MKL takes several times as long for a narrow result as for its transpose
+        return out.copy_(torch.mm(right.T, left.T).T)
+    return torch.mm(left, right, out=out)
+
+
+def _gradient(optimizer: FlatAdam, parameter: Tensor) -> Floats:
+    return optimizer.gradient_of(parameter).numpy()
+
+
+@numba.njit(cache=True, inline="always")
+def _tanh(value: Any) -> Any:
+    """To float32's precision, and far faster than libm's: Lambert's continued fraction at half the value, doubled."""
+    half = np.float32(0.5) * value
+    half = np.float32(4.5) if half > np.float32(4.5) else np.float32(-4.5) if half < np.float32(-4.5) else half
+    square = half * half
+    above = half * (np.float32(135135) + square * (np.float32(17325) + square * (np.float32(378) + square)))
+    below = np.float32(135135) + square * (np.float32(62370) + square * (np.float32(3150) + square * np.float32(28)))
+    return np.float32(2) * above * below / (above * above + below * below)
+
+
+@kernel
+def squared_error_gradient(values: Floats, targets: Floats, weight: float) -> float:
+    """Overwrites `[rows, 1]` values with the gradient of `weight` times their mean squared error. Returns its sum."""
+    total = 0.0
+    for row in range(len(values)):
+        error = values[row, 0] - targets[row]
+        values[row, 0] = error * np.float32(2 * weight / len(values))
+        total += error * error
+    return total
+
+
+@kernel
+def _add_bias(values: Floats, bias: Floats) -> Floats:
+    for row in range(len(values)):
+        for column in range(len(bias)):
+            values[row, column] += bias[column]
+    return values
+
+
+@kernel
+def _sum_rows(values: Floats, total: Floats) -> None:
+    total[:] = 0
+    for row in range(len(values)):
+        for column in range(len(total)):
+            total[column] += values[row, column]
+
+
+@kernel
+def _activate(values: Floats, bias: Floats, tanh: bool) -> None:
+    for row in range(len(values)):
+        line = values[row]
+        if tanh:
+            for column in range(len(line)):
+                line[column] = _tanh(line[column] + bias[column])
+        else:
+            for column in range(len(line)):
+                value = line[column] + bias[column]
+                line[column] = _ZERO if value < _ZERO else value
+
+
+@kernel
+def _normalize(values: Floats, scaled: Floats, scale: Floats, bias: Floats, gain: Floats, eps: float) -> None:
+    width = np.float32(len(bias))
+    for row in range(len(values)):
+        line, out, total, squares = values[row], scaled[row], _ZERO, _ZERO
+        for column in range(len(line)):
+            total += line[column] + bias[column]
+        mean = total / width
+        for column in range(len(line)):
+            line[column] += bias[column] - mean
+            squares += line[column] * line[column]
+        scale[row] = factor = _ONE / np.sqrt(squares / width + np.float32(eps))
+        for column in range(len(line)):
+            line[column] *= factor
+            out[column] = line[column] * gain[column]
+
+
+@kernel
+def _through_activation(slopes: Floats, activated: Floats, rows: Rows, tanh: bool, of_bias: Floats) -> None:
+    """`slopes` has a line for each of `rows`. An empty `of_bias` is not worked out."""
+    of_bias[:] = 0
+    for index, row in enumerate(rows):
+        line, out = slopes[index], activated[row]
+        if tanh:
+            for column in range(len(line)):
+                line[column] *= _ONE - out[column] * out[column]
+        else:
+            for column in range(len(line)):
+                line[column] *= np.float32(out[column] > _ZERO)
+        for column in range(len(of_bias)):
+            of_bias[column] += line[column]
+
+
+@kernel
+def _through_norm(
+    slopes: Floats, standardized: Floats, scale: Floats, rows: Rows, gain: Floats, of_gain: Floats, of_bias: Floats
+) -> None:
+    of_gain[:] = 0
+    of_bias[:] = 0
+    width = np.float32(len(gain))
+    for index, row in enumerate(rows):
+        line, unit, factor, mean, along = slopes[index], standardized[row], scale[row], _ZERO, _ZERO
+        for column in range(len(of_gain)):
+            of_gain[column] += line[column] * unit[column]
+        for column in range(len(line)):
+            mean += line[column] * gain[column]
+            along += line[column] * gain[column] * unit[column]
+        mean, along = mean / width, along / width
+        for column in range(len(line)):
+            line[column] = factor * (line[column] * gain[column] - mean - unit[column] * along)
+        for column in range(len(of_bias)):
+            of_bias[column] += line[column]

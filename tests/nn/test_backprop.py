@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from rollhouse.nn import backprop
+from rollhouse.nn.layers import MLP
+from rollhouse.nn.optim import FlatAdam
+
+
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_its_passes_equal_autograds(activation, norm):
+    torch.manual_seed(0)
+    network = MLP(5, [19, 33, 8], activation, norm).with_output(3, 1.0)
+    optimizer = FlatAdam(network, 0)
+    passes = backprop.Backprop(network, optimizer)
+    for rows in (7, 1, 40, 2, 3, 7):
+        network.flat_weights.add_(0.1 * torch.randn_like(network.flat_weights))
+        inputs, upstream = torch.randn(rows, 5, requires_grad=True), torch.randn(rows, 3)
+        outputs = network(inputs)
+        optimizer.differentiate((outputs * upstream).sum(), keep_graph=True)
+        by_weights, (by_inputs,) = optimizer.gradient.clone(), torch.autograd.grad(outputs, inputs, upstream)
+        optimizer.gradient.fill_(7)
+
+        close = {"rtol": 1e-4, "atol": 1e-4}
+        np.testing.assert_allclose(passes.forward(inputs.detach()), outputs.detach(), **close)
+        some = np.arange(1, rows, 2)
+        found = passes.input_gradient(upstream.numpy()[some], some, slice(2, 4))
+        np.testing.assert_allclose(found, by_inputs[some, 2:4], **close)
+        assert (optimizer.gradient == 7).all()
+        passes.backward(upstream.numpy())
+        torch.testing.assert_close(optimizer.gradient, by_weights, **close)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_activations_are_exact_at_any_size_and_keep_nan(activation):
+    network = MLP(1, [1], activation).with_output(1, 1.0)
+    for layer in [*network][::2]:
+        nn.init.ones_(layer.weight)
+    sizes = torch.cat([torch.linspace(0, 12, 5000), torch.logspace(-30, 30, 61), torch.tensor([torch.inf, torch.nan])])
+    inputs = torch.cat([sizes, -sizes]).unsqueeze(1)
+    np.testing.assert_allclose(backprop.Backprop(network).forward(inputs), network(inputs).detach(), rtol=5e-7)
+
+
+def test_it_declines_other_layers_and_types():
+    assert backprop.supports(MLP(2, [3], "relu", norm=True))
+    others = MLP(2, [3], "silu"), MLP(2, [3], "tanh").double(), MLP(2, [3], "tanh").to("meta")
+    assert not any(map(backprop.supports, others))
