@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rollhouse.data.gltf import Y_UP, to_linear
 from rollhouse.errors import TrainingError
 from rollhouse.imports import require
 from rollhouse.world_models.diffusion.orbit import DISTANCE, SPREAD, axes_of
 
 SIDES = (8, 16, 32)  # each grid refines the one before, so that a sparse gradient moves whole regions
-SAMPLES, DENSEST, FIRST_RADIUS, GAMMA = 32, 60.0, 0.45, 2.2
+SAMPLES, DENSEST, FIRST_RADIUS = 32, 60.0, 0.45
 
 
 class Render(NamedTuple):
@@ -80,11 +81,9 @@ class Volume(nn.Module):
         points = torch.from_numpy(corners.copy()) * 2 / (SIDES[-1] - 1) - 1
         places = points.flip(-1).view(1, 1, 1, -1, 3)
         colours = functional.grid_sample(self.colours().cpu()[None], places, align_corners=True).flatten(2)[0].T
-        linear = np.rint(255 * colours.numpy() ** GAMMA).astype(np.uint8)
-        upright = points[:, [0, 2, 1]] * torch.tensor([1, 1, -1])
-        return trimesh.Trimesh(upright.numpy(), faces, vertex_colors=linear).export(
-            file_type="glb", include_normals=True
-        )
+        linear = np.rint(255 * to_linear(colours.numpy())).astype(np.uint8)
+        mesh = trimesh.Trimesh(points.numpy() @ Y_UP.T, faces, vertex_colors=linear)
+        return mesh.export(file_type="glb", include_normals=True)
 
 
 def _summed(grids: nn.ParameterList) -> Tensor:

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollhouse.data.gltf import Y_UP
 from rollhouse.envs.rearrange.scene.camera import MAX_DEPTH, Camera, Scene
-from rollhouse.envs.rearrange.scene.habitat_export import TO_HABITAT, camera_of, quaternion_of, write_object
+from rollhouse.envs.rearrange.scene.habitat_export import camera_of, quaternion_of, write_object
 from rollhouse.envs.rearrange.scene.labels import CLASSES
 from rollhouse.envs.rearrange.scene.mesh import LABEL, Floats, Mesh, join, rotation_about
 from rollhouse.envs.rearrange.scene.objects import OBJECT_PITCH, centred_in_view, gripper_mesh, object_mesh
@@ -117,6 +118,6 @@ class HabitatCamera(Camera):
                 self._templates[thing.name] = self._simulator.get_object_template_manager().load_configs(str(config))[0]
             body = objects.add_object_by_template_id(self._templates[thing.name])
             w, x, y, z = quaternion_of(thing.rotation)
-            body.translation = vector(*(TO_HABITAT @ thing.offset).tolist())
+            body.translation = vector(*(Y_UP @ thing.offset).tolist())
             body.rotation = self._magnum.Quaternion(vector(x, y, z), w)
             body.semantic_id = int(thing.mesh.triangles[0, LABEL]) | thing.overlay << 8  # as in a geometry word

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rollhouse.data.gltf import Y_UP, to_linear
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS, TRAIN_APARTMENTS, VALIDATION_APARTMENTS
 from rollhouse.envs.rearrange.scene.labels import CLASS_IDS, CLASSES
 from rollhouse.envs.rearrange.scene.mesh import COLOUR, LABEL, Finish, Floats, Mesh, join, rotation_about
@@ -19,7 +20,6 @@ from rollhouse.errors import InputError
 from rollhouse.imports import require
 
 VERSION = 1
-TO_HABITAT = np.array([(1.0, 0, 0), (0, 0, 1), (0, -1, 0)])  # there y is up, and -z is ahead
 _FRAME = {"up": [0, 1, 0], "front": [0, 0, -1]}
 _SHIPPED = (*TRAIN_APARTMENTS, *VALIDATION_APARTMENTS, *TEST_APARTMENTS)
 
@@ -62,14 +62,14 @@ def write_object(folder: Path, name: str, mesh: Mesh) -> Path:
 def quaternion_of(rotation: Floats) -> list[float]:
     """A rotation of our frame as (w, x, y, z) in Habitat's."""
     matrix = np.eye(4)
-    matrix[:3, :3] = TO_HABITAT @ rotation @ TO_HABITAT.T
+    matrix[:3, :3] = Y_UP @ rotation @ Y_UP.T
     return require("trimesh", "habitat").transformations.quaternion_from_matrix(matrix).tolist()
 
 
 def camera_of(pose: Pose) -> dict[str, Any]:
     right, down, forward = pose.axes
     return {
-        "position": (TO_HABITAT @ pose.eye).tolist(),
+        "position": (Y_UP @ pose.eye).tolist(),
         "rotation": quaternion_of(np.stack([right, forward, -down], 1)),
         "hfov": float(np.degrees(2 * np.arctan(pose.spread))),
     }
@@ -107,7 +107,7 @@ def _write_apartment(root: Path, seed: int) -> dict[str, Any]:
 
     spots = (*SPOTS, *(PLACES[place] for place in PLACE_OF_SPOT[len(SPOTS) :]))
     return {
-        "slots": dict(zip(RECEPTACLES, (room.slots @ TO_HABITAT.T).round(4).tolist(), strict=True)),
+        "slots": dict(zip(RECEPTACLES, (room.slots @ Y_UP.T).round(4).tolist(), strict=True)),
         "cameras": {spot: camera_of(room.poses[place]) for spot, place in zip(spots, PLACE_OF_SPOT, strict=True)},
     }
 
@@ -115,7 +115,7 @@ def _write_apartment(root: Path, seed: int) -> dict[str, Any]:
 def _instance(name: str, point: Floats, heading: float, motion: str) -> dict[str, Any]:
     return {
         "template_name": f"objects/{name}",
-        "translation": (TO_HABITAT @ point).round(4).tolist(),
+        "translation": (Y_UP @ point).round(4).tolist(),
         "rotation": quaternion_of(rotation_about("z", heading)),
         "motion_type": motion,
     }
@@ -124,7 +124,7 @@ def _instance(name: str, point: Floats, heading: float, motion: str) -> dict[str
 def _write_glb(path: Path, mesh: Mesh) -> None:
     """One glTF mesh for each paint, in its plain colour."""
     trimesh = require("trimesh", "habitat")
-    mesh = mesh.placed(TO_HABITAT)
+    mesh = mesh.placed(Y_UP)
     corners, normals = mesh.corners.copy(), mesh.normals.copy()
     faces = np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0])
     backwards = (faces * normals.sum(1)).sum(1) < 0  # glTF tells a triangle's front by the order of its corners
@@ -136,7 +136,7 @@ def _write_glb(path: Path, mesh: Mesh) -> None:
     for index, (*rgb, finish) in enumerate(paints):
         rows = vertices[(paint_of.ravel() == index) & has_area].reshape(-1, 6)
         shared, indices = np.unique(rows, axis=0, return_inverse=True)
-        linear = (np.array(rgb) / 255) ** 2.2
+        linear = to_linear(np.array(rgb) / 255)
         material = trimesh.visual.material.PBRMaterial(
             baseColorFactor=np.append(linear, 1.0),
             emissiveFactor=linear * (finish == Finish.GLOW),

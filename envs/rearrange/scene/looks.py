@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from rollhouse.data.gltf import Y_UP, from_linear, to_linear
 from rollhouse.data.pictures import picture_files, read_picture
 from rollhouse.envs.rearrange.scene.mesh import COLOUR, FINISH, IMAGE, LABEL, NORMALS, Floats, Mesh, Paint, join
 from rollhouse.envs.rearrange.scene.raster import NO_IMAGES, Atlas
@@ -19,7 +20,7 @@ from rollhouse.imports import require
 
 SURFACES = (*Style._fields, "rug", "poster")
 SHARED_SURFACES = ("floor", "wall", "worktop", "rug", "poster")  # where a picture outside the subfolders may go
-TEXTURE_SIDE, GAMMA, FINE_FACES = 128, 2.2, 2000
+TEXTURE_SIDE, FINE_FACES = 128, 2000
 Folder = str | os.PathLike[str]
 
 
@@ -84,24 +85,24 @@ def read_model(path: Path) -> Mesh:
         raise InputError(f"cannot read a mesh from {path}: {type(error).__name__}: {error}") from None
     if not np.isfinite(mesh.triangles).all() or (np.ptp(mesh.corners, axis=(0, 1)) > 0).sum() < 3:
         raise InputError(f"the model {path} is flat, or holds a number that is not finite")
-    return mesh.turned(90, "x")
+    return mesh.placed(Y_UP.T)
 
 
 def _converted(part: Any) -> Mesh:
+    """A triangle's colour is the product of its material's, its texture's and its corners'."""
     material: Any = getattr(part.visual, "material", None)
+    factor = getattr(material, "baseColorFactor", None)
+    linear: Floats = np.ones(3) if factor is None else factor[:3] / 255
+    own = part.visual.vertex_colors if material is None else part.visual.vertex_attributes.get("color")
+    if own is not None:
+        linear = linear * own[part.faces, :3].mean(1) / (1 if own.dtype.kind == "f" else np.iinfo(own.dtype).max)
     if getattr(material, "baseColorTexture", None) is not None and part.visual.uv is not None:
+        linear = np.broadcast_to(linear, part.faces.shape)
         while len(part.faces) < FINE_FACES:
-            part = part.subdivide()
-        colours: Floats = material.to_color(part.visual.uv[part.faces].mean(1))[:, :3]
-    else:  # glTF keeps all other colours linear
-        own = part.visual.vertex_colors if material is None else part.visual.vertex_attributes.get("color")
-        if own is None:
-            linear = (np.ones(3) if material.baseColorFactor is None else material.baseColorFactor[:3] / 255)[None]
-        else:
-            linear = own[part.faces, :3].mean(1) / (1 if own.dtype.kind == "f" else np.iinfo(own.dtype).max)
-        colours = 255 * linear ** (1 / GAMMA)
+            part, linear = part.subdivide(), linear.repeat(4, 0)
+        linear = linear * to_linear(material.to_color(part.visual.uv[part.faces].mean(1))[:, :3] / 255)
     triangles = np.zeros((len(part.faces), LABEL + 1))
     triangles[:, :NORMALS] = part.triangles.reshape(-1, 9)
     triangles[:, NORMALS:COLOUR] = np.tile(part.face_normals, 3)
-    triangles[:, COLOUR:FINISH] = colours
+    triangles[:, COLOUR:FINISH] = 255 * from_linear(linear)
     return Mesh(triangles)
