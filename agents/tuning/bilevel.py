@@ -40,6 +40,7 @@ class BilevelConfig(PPOConfig):
     loop: Literal["double", "single"] = setting("double", "double: epochs of steps for each of x's; single: one.")
     penalty: float = setting(0.1, "σ: the weight of the true return for the second policy.", low=1e-6)
     proximity: float = setting(10.0, "ρ: the policies are pulled to their anchors by one over this.", low=1e-6)
+    plain_rate: float = setting(0.0, "γ: take plain steps, the policies' of this size; 0 scales them as Adam's.", low=0)
     anchor_rate: float = setting(1.0, "β: how far the anchors then follow.", 0, 1)
     weight_rate: float = setting(0.02, "α: the step size of the weights.", low=0)
     forgetting: float = setting(0.3, "η: how fast the single loop's estimates forget.", 0, 1)
@@ -69,8 +70,8 @@ class FitBilevel(PPO):
         critic = MLP(first.in_features, config.hidden_sizes, config.activation).with_output(count + 2, 0.1)
         self.critic = critic.to(env.device)
         self.critic_optimizer = FlatAdam(self.critic, 0.0)
-        steps = config.learning_rate, config.anchor_rate, config.weight_rate, config.forgetting
-        rates = Rates(config.penalty, config.proximity, *steps, adaptive=True)
+        steps = config.plain_rate or config.learning_rate, config.anchor_rate, config.weight_rate, config.forgetting
+        rates = Rates(config.penalty, config.proximity, *steps, adaptive=not config.plain_rate)
         start = parameters_to_vector(self._trained.values())
         self.method = PenaltyMethod(self._weights.clamp(low, high), start, rates, (low, high))
 

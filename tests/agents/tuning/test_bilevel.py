@@ -55,6 +55,13 @@ def test_it_learns_to_reward_progress_and_not_the_decoy(tmp_path):
     assert weights["progress"] == pytest.approx(0.5, abs=0.02) and weights["decoy"] < 0
 
 
+def test_the_papers_plain_steps_are_in_proportion_to_the_gradient(tmp_path):
+    # Adam's first step has the same size whatever the penalty, and a plain one shrinks with it.
+    runs = [fit(tmp_path / str(penalty), preset="paper", steps=2048, penalty=penalty) for penalty in (0.1, 0.01)]
+    large, small = (run.metrics()[-1]["weight/progress"] for run in runs)
+    assert large == pytest.approx(10 * small, rel=0.2) and large > 0
+
+
 def test_the_single_loop_resumes_exactly(tmp_path):
     whole, part = (fit(tmp_path / str(steps), preset="single", steps=steps) for steps in (2048, 1024))
     assert_identical(whole, rollhouse.resume(part, 2048, progress=False))
