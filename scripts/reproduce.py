@@ -52,6 +52,8 @@ def reproduce(
     stored = json.loads(committed.read_text()) if committed.exists() else {}
     experiment = import_module(f"experiments.{name.replace('-', '_')}")
 
+    if only and not {"gathered", "measured"} & vars(experiment).keys():
+        raise InputError(f"{name} is measured whole, so it takes no --only")
     start = time.perf_counter()
     result = experiment.run(Options(seed, train, runs or Path("runs", f"{name}-seed-{seed}"), only, stored, data))
     result = {"format_version": FORMAT_VERSION, **result, "name": name, "claim": result["name"], "seed": seed}

@@ -9,7 +9,7 @@ from typing import Any
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.judges.gold import ADVERSARIAL, GoldPair
 from rollhouse.llm_bridges.judges.judge import Judge, Pair
-from rollhouse.runs.statistics import mean_interval, success_interval
+from rollhouse.runs.statistics import interval
 
 MEASURES = ("accuracy", "agreement", "labelled")
 
@@ -74,8 +74,7 @@ def _share(subsets: Sequence[Sequence[float]]) -> dict[str, Any]:
     """The mean of the subsets' means. Their margins of error add in squares."""
     means, below, above = [], [], []
     for values in subsets:
-        are_outcomes = set(values) <= {0, 1}
-        low, high = success_interval(int(sum(values)), len(values)) if are_outcomes else mean_interval(values)
+        low, high = interval(values)
         means.append(fmean(values))
         below.append((means[-1] - low) / len(subsets))
         above.append((high - means[-1]) / len(subsets))

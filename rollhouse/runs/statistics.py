@@ -35,6 +35,12 @@ def success_interval(successes: int, trials: int) -> Interval:
     return (0.0 if successes == 0 else float(centre - margin), 1.0 if successes == trials else float(centre + margin))
 
 
+def interval(values: ArrayLike) -> Interval:
+    """Wilson's where every value is 0 or 1, and otherwise Student's."""
+    sample = _sample(values)
+    return success_interval(int(sample.sum()), sample.size) if np.isin(sample, (0, 1)).all() else mean_interval(sample)
+
+
 def interquartile_mean(scores: ArrayLike) -> float:
     """The mean of all scores but the lowest and the highest quarter, rounded down. Under four, it is the mean."""
     return float(_middle_mean(_sample(scores).ravel()))

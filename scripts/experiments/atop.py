@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import rollhouse
-from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS, SUCCESS
+from experiments.claims import SUCCESS, Options, claim, claims_table, gathered, markdown, result_of
 from experiments.perceiving import (
     AGREEMENT,
     POLICY,
@@ -64,7 +63,7 @@ class Hardened(FitPacFNO):
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"attacks": lambda _: [_seed(options, options.seed + n) for n in range(SEEDS)]})
+    rows = gathered(options, {"attacks": lambda _: [_seed(options, seed) for seed in options.seeds()]})
 
     def judged(name: str, metric: str, measure: str, *attacks: str) -> dict[str, Any]:
         scores = {

@@ -11,8 +11,18 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import by_arm
+from experiments.claims import (
+    Options,
+    Recipe,
+    by_arm,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
 from rollhouse.agents.evaluation import score_in_env_of
 from rollhouse.envs.detour import FEATURES, SIDE, Detour
 from rollhouse.runs.directory import Run
@@ -35,7 +45,7 @@ ARMS = {
 def run(options: Options) -> dict[str, Any]:
     rows = gathered(
         options,
-        {"exact": _exact, "rollouts": lambda _: by_arm([_seed(options, options.seed + n) for n in range(SEEDS)])},
+        {"exact": _exact, "rollouts": lambda _: by_arm([_seed(options, seed) for seed in options.seeds(SEEDS)])},
     )
     found = {arm: [seed["return"] for seed in seeds] for arm, seeds in rows["rollouts"].items()}
     plain = {ARMS[arm].lower(): found[arm] for arm in ("none", "equal")}

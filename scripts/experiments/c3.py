@@ -10,8 +10,20 @@ import torch
 from torch.nn import functional
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SEEDS, SUCCESS, by_arm, clone, task_file
+from experiments.claims import (
+    SUCCESS,
+    Options,
+    Recipe,
+    by_arm,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
+from experiments.cloning import clone, task_file
 from experiments.rearranging import ENV, play, successes
 from rollhouse.engine import random
 from rollhouse.envs.rearrange import load_tasks
@@ -34,7 +46,7 @@ OTHERS = {"blank": "All three, the picture blanked", "pictures": "Trained on pic
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"policies": lambda _: by_arm([_seed(options, options.seed + n) for n in range(SEEDS)])})
+    rows = gathered(options, {"policies": lambda _: by_arm([_seed(options, seed) for seed in options.seeds()])})
     found = rows["policies"]
     pictured = {name: [pair[1] for pair in found[name]] for name in (*VARIANTS, *OTHERS)}
     parts = [

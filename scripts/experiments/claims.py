@@ -5,8 +5,9 @@ others under `parts`, and `tables(result) -> dict[str, str]`, the Markdown for t
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,9 +16,10 @@ from scipy import stats
 
 import rollhouse
 from rollhouse.errors import unknown_name
-from rollhouse.runs.statistics import mean_interval, success_interval
+from rollhouse.runs.statistics import interval
 
-_CLAIM_KEYS = ("name", "metric", "higher_is_better", "method", "baselines", "target", "holds")
+SEEDS, SUCCESS = 3, "success, %"
+_CLAIM_KEYS = ("name", "metric", "higher_is_better", "method", "baselines", "target", "holds", "row")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Options:
     only: tuple[str, ...] = ()
     stored: Mapping[str, Any] = field(default_factory=dict)  # the committed result, for what is not measured again
     data: Path | None = None
+
+    def seeds(self, count: int = SEEDS) -> range:
+        return range(self.seed, self.seed + count)
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,16 @@ class Recipe:
         return rollhouse.train(self.agent, env, preset=self.preset, out=out, seed=seed, **self.settings, **more).path
 
 
+def by_arm(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """From a dict for each seed to a list for each key."""
+    return {key: [row[key] for row in rows] for key in rows[0]}
+
+
 def estimate(values: Sequence[float]) -> dict[str, Any]:
     """Over seeds, or over episodes where there is one seed. A lone value is exact."""
     if len(values) == 1:
         return {"mean": values[0], "ci": [values[0]] * 2, "values": list(values)}
-    are_outcomes = set(values) <= {0, 1}
-    interval = success_interval(int(sum(values)), len(values)) if are_outcomes else mean_interval(values)
-    return {"mean": fmean(values), "ci": list(interval), "values": list(values)}
+    return {"mean": fmean(values), "ci": list(interval(values)), "values": list(values)}
 
 
 def holds(method: Sequence[float], baselines: Sequence[Sequence[float]], target: float | None, higher: bool) -> bool:
@@ -91,25 +99,6 @@ def claim(
     }
 
 
-def measured(options: Options, rows: Mapping[str, Callable[[Options], list[dict[str, Any]]]]) -> list[dict[str, Any]]:
-    """The claims of each row: measured now or, if `options.only` leaves the row out, as they were committed."""
-    for name in set(options.only) - set(rows):
-        raise unknown_name("row", name, rows)
-    stored = options.stored
-    earlier = (
-        [{key: stored[key] for key in (*_CLAIM_KEYS, "row")} | {"name": stored["claim"]}, *stored["parts"]]
-        if stored
-        else []
-    )
-    claims = []
-    for name, measure in rows.items():
-        if options.only and name not in options.only:
-            claims += [part for part in earlier if part["row"] == name]
-        else:
-            claims += [part | {"row": name} for part in measure(options)]
-    return claims
-
-
 def gathered(
     options: Options, rows: Mapping[str, Callable[[Options], Any]], long: Sequence[str] = ()
 ) -> dict[str, Any]:
@@ -120,6 +109,17 @@ def gathered(
     for name in options.only or [name for name in rows if options.train or name not in long]:
         found[name] = rows[name](options)
     return {name: found[name] for name in rows if name in found}
+
+
+def measured(options: Options, rows: Mapping[str, Callable[[Options], list[dict[str, Any]]]]) -> dict[str, Any]:
+    """The result of an experiment whose rows give claims, and keep no raw figures."""
+    stored, earlier = options.stored, defaultdict[str, list[dict[str, Any]]](list)
+    main = [{key: stored[key] for key in _CLAIM_KEYS} | {"name": stored["claim"]}] if stored else []
+    for part in [*main, *stored.get("parts", [])]:
+        earlier[part["row"]].append(part)
+    found = gathered(replace(options, stored={"rows": earlier}), rows)
+    first, *parts = (part | {"row": name} for name, claims in found.items() for part in claims)
+    return first | {"parts": parts}
 
 
 def result_of(parts: Sequence[dict[str, Any]], rows: Mapping[str, Any]) -> dict[str, Any]:

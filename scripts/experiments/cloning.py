@@ -10,7 +10,6 @@ from experiments.rearranging import ENV, play, successes
 from rollhouse.envs.rearrange import save_tasks
 from rollhouse.envs.rearrange.tasks.task import Task
 
-SEEDS, SUCCESS = 3, "success, %"
 SYMBOLIC = {"rgb": False, "symbolic": True}
 ROLLOUT = 128 * 32
 
@@ -50,8 +49,3 @@ def success_by_split(run: Path | str, env_kwargs: dict[str, Any], seed: int = 0)
     episodes = play(run, env_kwargs, seed)
     splits = dict.fromkeys(str(episode.split) for episode in episodes)
     return {split: fmean(successes([e for e in episodes if e.split == split])) for split in splits}
-
-
-def by_arm(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-    """From a dict for each seed to a list for each key."""
-    return {key: [row[key] for row in rows] for key in rows[0]}

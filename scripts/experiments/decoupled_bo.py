@@ -99,7 +99,7 @@ def _searches(options: Options) -> dict[str, Any]:
     search = Replayed(DecoupledFile.from_table(FILE), Path(), options.runs)
     points, features = search.points, search.features
     for arm in ARMS:
-        for seed in range(options.seed, options.seed + SEEDS):
+        for seed in options.seeds(SEEDS):
             order = Random(seed).sample(range(CANDIDATES), CANDIDATES)  # so that each seed starts elsewhere
             search.arm, search.file.seed, search.cache = arm, seed, [[own[n] for n in order] for own in cache]
             search.points, search.features, trials, regrets = (

@@ -11,8 +11,19 @@ from typing import Any
 
 import torch
 
-from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SEEDS, SUCCESS, SYMBOLIC, clone, task_file
+from experiments.claims import (
+    SEEDS,
+    SUCCESS,
+    Options,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
+from experiments.cloning import SYMBOLIC, clone, task_file
 from experiments.rearranging import ENV, play, successes
 from rollhouse.cli.record import record
 from rollhouse.data import read_dataset

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, shown
+from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, result_of, shown
 from experiments.stochastic import WELL_STEP, ShakenPendulum, well_rates
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.tensors import section
@@ -32,7 +32,7 @@ TIMES: dict[str, dict[str, Any]] = {
 
 def run(options: Options) -> dict[str, Any]:
     truth = monte_carlo(options.seed)
-    by_seed = [_pendulum(options, seed, truth) for seed in range(options.seed, options.seed + SEEDS)]
+    by_seed = [_pendulum(options, seed, truth) for seed in options.seeds(SEEDS)]
     curves = {name: np.mean([own[name][0] for own in by_seed], 0).round(5).tolist() for name in by_seed[0]}
     forecasts = {name: [own[name][0][-1] for own in by_seed] for name in curves}
     values = {name: [own[name][1] for own in by_seed] for name in curves}
@@ -45,7 +45,7 @@ def run(options: Options) -> dict[str, Any]:
         worst = np.abs(np.array(found) / exact - 1).max(1).tolist()
         parts.append(claim(f"Double well, {name}: {RATES} rates", "worst relative error", worst, 0.1, None, False))
     rows = {"curves": curves, "forecasts": forecasts, "values": values, "exact": exact.tolist(), "rates": rates}
-    return parts[0] | {"parts": parts[1:], "rows": rows}
+    return result_of(parts, rows)
 
 
 def monte_carlo(seed: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS
 from experiments.drawing import psnr, shipped_prior
 from experiments.perceiving import save_sheet
 from rollhouse.envs.rearrange.scene.mesh import Mesh
@@ -80,7 +79,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"objects": lambda _: [_seed(options, options.seed + n) for n in range(SEEDS)]})
+    rows = gathered(options, {"objects": lambda _: [_seed(options, seed) for seed in options.seeds()]})
 
     def of(arm: str, measure: str) -> list[float]:
         return [fmean(own[measure] for own in seed[arm].values()) for seed in rows["objects"]]

@@ -1,10 +1,5 @@
 """Error feedback: its step size on uneven quadratics, and the bytes that it saves FedSARSA and PPO."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
@@ -14,9 +9,9 @@ import torch
 from torch import Tensor
 
 from experiments import fedsarsa
-from experiments.claims import Options, claim, claims_table, estimate, markdown, shown
+from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
+from experiments.launching import in_two_processes
 from rollhouse.engine.compression import ErrorFeedback, step_size
-from rollhouse.errors import TrainingError, unknown_name
 from rollhouse.runs.directory import Run, find_runs
 
 SMOOTHNESS, SIZE, PROBLEMS = [100.0] + [1.0] * 19, 10, 5
@@ -33,12 +28,8 @@ LEARNERS: dict[str, tuple[str, str, Callable[[float], float]]] = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    measures = {"quadratics": _quadratics, "mdp": _mdp, "car": _car, "ppo": _ppo}
-    for name in set(options.only) - measures.keys():
-        raise unknown_name("row", name, measures)
-    rows = dict(options.stored.get("rows", {})) | {name: measures[name](options) for name in options.only or measures}
-    parts = _claims(rows)
-    return parts[0] | {"parts": parts[1:], "rows": rows}
+    rows = gathered(options, {"quadratics": _quadratics, "mdp": _mdp, "car": _car, "ppo": _ppo})
+    return result_of(_claims(rows), rows)
 
 
 def _quadratics(options: Options) -> dict[str, Any]:
@@ -111,33 +102,13 @@ def _car(options: Options) -> dict[str, Any]:
 
 def _ppo(options: Options) -> dict[str, Any]:
     def runs(share: float) -> list[Path]:
-        out, seeds = options.runs / f"ppo-{share:g}", range(options.seed, options.seed + fedsarsa.SEEDS)
+        out, seeds = options.runs / f"ppo-{share:g}", options.seeds()
         words = ["train", "ppo", "--env", PPO_ENV, "--seed", *seeds, "--compress", share, "--device", "cpu"]
         words += ["--eval-every", 0, "--eval-episodes", 200, "--out", out]
-        _in_two_processes(["resume", out] if any(out.glob("seed-*")) else words)
+        in_two_processes("rollhouse", *(["resume", out] if any(out.glob("seed-*")) else words))
         return [run.path for run in find_runs(out)]
 
     return _compared(runs, lambda run: Run(run).metrics()[-1]["eval/return"])
-
-
-def _in_two_processes(words: list[Any]) -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        2,
-        *address,
-        "-m",
-        "rollhouse",
-        *words,
-    ]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    if subprocess.run([*map(str, command)], env=os.environ | loopback).returncode:
-        raise TrainingError(f"torchrun failed on {json.dumps(words, default=str)}")
 
 
 def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -8,8 +8,20 @@ from random import Random
 from statistics import fmean
 from typing import Any
 
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SEEDS, SUCCESS, by_arm, clone, success_by_split, task_file
+from experiments.claims import (
+    SUCCESS,
+    Options,
+    Recipe,
+    by_arm,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
+from experiments.cloning import clone, success_by_split, task_file
 from experiments.rearranging import ENV, play, successes
 from rollhouse.envs.rearrange import evolve_tasks, load_tasks
 from rollhouse.envs.rearrange.evolving.checker import matches
@@ -51,7 +63,7 @@ def run(options: Options) -> dict[str, Any]:
 
 def _clones(options: Options) -> dict[str, Any]:
     seeds = []
-    for seed in range(options.seed, options.seed + SEEDS):
+    for seed in options.seeds():
         first = load_tasks("train", FIRST, seed)
         evolved = evolve_tasks(first, seed=seed).tasks
         sets = {

@@ -13,13 +13,22 @@ from benchmarks.fedsarsa import CLIENTS, ENV, federation
 from benchmarks.harness import threads
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, shown
+from experiments.claims import (
+    SEEDS,
+    Options,
+    Recipe,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
 from rollhouse.agents.fedsarsa.returns import client_returns
 from rollhouse.envs.federated.random_mdp import RandomMDP
-from rollhouse.errors import unknown_name
 from rollhouse.runs.directory import Run
 
-SEEDS = 3
 # A tenth of the paper's local steps, at ten times its step size.
 LOCAL_STEPS = 2000
 RULES = {"fixed": {"learning_rate": 0.1}, "decaying": {"learning_rate": 1.0, "decay_steps": 125}}
@@ -39,18 +48,12 @@ CAR_ARMS: dict[str, dict[str, Any]] = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    measures = {"clients": _by_clients, "spread": _by_spread, "control": _control, "batching": _batching}
-    for name in set(options.only) - measures.keys():
-        raise unknown_name("row", name, measures)
-    rows = dict(options.stored.get("rows", {})) | {name: measures[name](options) for name in options.only or measures}
-    parts = _claims(rows)
-    return parts[0] | {"parts": parts[1:], "rows": rows}
+    rows = gathered(options, {"clients": _by_clients, "spread": _by_spread, "control": _control, "batching": _batching})
+    return result_of(_claims(rows), rows)
 
 
 def seeded_runs(recipe: Recipe, env: str, name: str, options: Options) -> list[Path]:
-    return [
-        recipe.train(env, options.runs / f"{name}-{seed}", seed) for seed in range(options.seed, options.seed + SEEDS)
-    ]
+    return [recipe.train(env, options.runs / f"{name}-{seed}", seed) for seed in options.seeds()]
 
 
 def benchmark_runs(options: Options, rule: str, clients: int, spread: float = 0.0, **more: Any) -> list[Path]:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SEEDS, by_arm
+from experiments.claims import Options, by_arm, claim, claims_table, estimate, gathered, markdown, result_of, shown
 from rollhouse.llm_bridges.dissection import ProbePair, dissect
 from rollhouse.llm_bridges.lora import LoRA
 from rollhouse.llm_bridges.pretrained import load_pretrained, load_tokenizer
@@ -73,7 +72,7 @@ def run(options: Options) -> dict[str, Any]:
 
 
 def _seeds(arm: str, options: Options) -> dict[str, Any]:
-    return by_arm([_tuned(arm, options.seed + n) for n in range(SEEDS)])
+    return by_arm([_tuned(arm, seed) for seed in options.seeds()])
 
 
 def _tuned(arm: str, seed: int) -> dict[str, list[float]]:

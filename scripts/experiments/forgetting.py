@@ -26,7 +26,7 @@ CLONE |= {"env_kwargs": {"max_episode_steps": 100}, "eval_episodes": 32, "ema": 
 
 
 def run(options: Options) -> dict[str, Any]:
-    seeds = range(options.seed, options.seed + SEEDS)
+    seeds = options.seeds(SEEDS)
     samples = {seed: _samples(seed) for seed in seeds}
     points = [_point(size, share, samples, options) for size in SIZES for share in SHARES]
     wide = [point for point in points if point["size"] == SIZES[-1]]

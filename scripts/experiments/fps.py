@@ -9,7 +9,6 @@ from torch import Tensor
 
 import rollhouse
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS
 from experiments.drawing import psnr, shipped_prior
 from experiments.perceiving import AGREEMENT, POLICY, agreement, save_sheet, shown_through, states_of, unseen_apartments
 from rollhouse.engine import random
@@ -29,7 +28,7 @@ ARMS = {"inverse": "Pseudo-inverse", "fps": "FPS", "mean": f"FPS, mean of {RUNS}
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"frames": lambda _: [_seed(options, options.seed + n) for n in range(SEEDS)]})
+    rows = gathered(options, {"frames": lambda _: [_seed(options, seed) for seed in options.seeds()]})
     parts = []
     for damage in DAMAGES:
         for measure, metric in (("psnr", "PSNR, dB"), ("agreement", AGREEMENT)):

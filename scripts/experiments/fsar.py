@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS
+from experiments.claims import SEEDS, Options, Recipe, claim, claims_table, gathered, markdown, result_of
 from experiments.perceiving import QUIET, save_sheet
 from experiments.rearranging import ENV
 from rollhouse.agents.fitting.onlooking import player_of

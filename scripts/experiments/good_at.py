@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS, by_arm
+from experiments.claims import Options, Recipe, by_arm, claim, claims_table, gathered, markdown, result_of
 from experiments.perceiving import QUIET, agreement, fitted, shown_through, states_of
 from rollhouse.agents.loading import LoadedPolicy
 from rollhouse.engine import random
@@ -60,7 +59,7 @@ class Dropping(Filter):
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"teams": lambda _: by_arm([_seed(options, options.seed + n) for n in range(SEEDS)])})
+    rows = gathered(options, {"teams": lambda _: by_arm([_seed(options, seed) for seed in options.seeds()])})
     found = rows["teams"]
     attacked = {arm: [seed[arm]["return"][-1] for seed in found["evasion"]] for arm in ARMS}
     adaptive, poisoning = by_arm(found["adaptive"]), by_arm(found["poisoning"])

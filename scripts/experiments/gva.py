@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,14 +13,13 @@ from typing import Any
 import torch
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, markdown
+from experiments.claims import Options, Recipe, claim, claims_table, gathered, markdown, result_of
 from experiments.writing import PROMPT, Writing
 from rollhouse.agents.scripted import ExpertPolicy
 from rollhouse.data.dataset import dataset_path
 from rollhouse.data.recorder import Recorder
 from rollhouse.data.writer import new_dataset
 from rollhouse.engine.evaluator import run_episodes, spread_tasks
-from rollhouse.errors import unknown_name
 from rollhouse.runs.directory import Run
 from rollhouse.runs.report.averaging import steadiness
 
@@ -51,15 +51,9 @@ TASKS = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    for name in set(options.only) - TASKS.keys():
-        raise unknown_name("row", name, TASKS)
     os.environ["MINARI_DATASETS_PATH"] = str(options.runs.resolve() / "datasets")
-    rows = dict(options.stored.get("rows", {}))
-    for name in options.only or TASKS:
-        rows[name] = _measure(name, options)
-    rows = {name: rows[name] for name in TASKS if name in rows}
-    parts = [part for name, row in rows.items() for part in _claims(TASKS[name].label, row)]
-    return parts[0] | {"parts": parts[1:], "rows": rows}
+    rows = gathered(options, {name: partial(_measure, name) for name in TASKS})
+    return result_of([part for name, row in rows.items() for part in _claims(TASKS[name].label, row)], rows)
 
 
 def _measure(name: str, options: Options) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, shown
+from experiments.claims import Options, Recipe, by_arm, claim, claims_table, estimate, markdown, result_of, shown
 from experiments.playing import episodes_of, mean_return
 from rollhouse.agents.scripted import RandomPolicy
 from rollhouse.envs.burgers import BurgersControl
@@ -29,16 +29,15 @@ def run(options: Options) -> dict[str, Any]:
     truth, rows, curves = held_out(options.seed), {}, {}
     for index, (name, settings) in enumerate(ARMS.items()):
         scores = []
-        for seed in range(options.seed, options.seed + SEEDS):
+        for seed in options.seeds(SEEDS):
             path = Recipe("hard-constraint-moe", "cpu", settings).train(ENV, options.runs / f"{index}-{seed}", seed)
             model = rollhouse.load_model(path)
             assert isinstance(model, PhysicsModel)
             scores.append(measure(model, *truth) | {"return": mean_return(episodes_of(path, PLANNED))})
         curves[name] = np.mean([own.pop("curve") for own in scores], 0).round(4).tolist()
-        rows[name] = {key: [own[key] for own in scores] for key in scores[0]}
+        rows[name] = by_arm(scores)
     players = {name: mean_return(episodes_of(name, PLANNED, ENV)) for name in ("expert", "random")}
-    first, *parts = _claims(rows, players["expert"])
-    return first | {"parts": parts, "rows": rows, "curves": curves, "players": players}
+    return result_of(_claims(rows, players["expert"]), rows) | {"curves": curves, "players": players}
 
 
 def _claims(rows: Mapping[str, Any], expert: float) -> list[dict[str, Any]]:

@@ -30,15 +30,14 @@ GAME = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    first, *parts = measured(options, {"spread": _spread, "game": _game, "cheetah": _cheetah})
-    return first | {"parts": parts}
+    return measured(options, {"spread": _spread, "game": _game, "cheetah": _cheetah})
 
 
 def _spread(options: Options) -> list[dict[str, Any]]:
     runs = {
         agent: [
             Recipe(agent, "cpu", CONTINUOUS).train(SPREAD, options.runs / f"spread-{agent}-{seed}", seed)
-            for seed in range(options.seed, options.seed + SEEDS)
+            for seed in options.seeds(SEEDS)
         ]
         for agent in ("hasac", "ppo")
     }

@@ -5,8 +5,7 @@ from statistics import fmean
 from typing import Any
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS, by_arm
+from experiments.claims import Options, Recipe, by_arm, claim, claims_table, gathered, markdown, result_of
 from experiments.drawing import features, kernel_distance, psnr, shipped_prior
 from experiments.perceiving import POLICY, QUIET, agreement, save_sheet, states_of, unseen_apartments
 from experiments.rearranging import ENV
@@ -27,7 +26,7 @@ MEASURES = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"decoders": lambda _: by_arm([_seed(options, options.seed + n) for n in range(SEEDS)])})
+    rows = gathered(options, {"decoders": lambda _: by_arm([_seed(options, seed) for seed in options.seeds()])})
 
     def of(arm: str, measure: str) -> list[float]:
         return [seed[measure] for seed in rows["decoders"][arm]]

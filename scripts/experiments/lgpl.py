@@ -15,8 +15,18 @@ from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torch.nn import functional
 
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SEEDS, by_arm
+from experiments.claims import (
+    Options,
+    Recipe,
+    by_arm,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
 from experiments.perceiving import QUIET, save_sheet
 from experiments.rearranging import ENV
 from rollhouse.agents.configuring import configure
@@ -41,7 +51,7 @@ REPEATED, METRIC = ("lgpl", "none", "rescaled", "target"), "AP (success), %"
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"labels": lambda _: [_seed(options, options.seed + n) for n in range(SEEDS)]})
+    rows = gathered(options, {"labels": lambda _: [_seed(options, seed) for seed in options.seeds()]})
     scores = {arm: by_arm([seed[arm] for seed in rows["labels"]]) for arm in REPEATED}
     parts = [
         claim(

@@ -3,18 +3,28 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, shown
+from experiments.claims import (
+    SUCCESS,
+    Options,
+    Recipe,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
 from experiments.rearranging import ENV, Source, play, successes, training_cost
 from experiments.reward_tasks import moves, reduced
-from rollhouse.errors import unknown_name
 
 TEST = {"split": "test"}
 SEEN = "new_scenes"  # the one split that the total leaves out
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SUCCESS = "success, %"
 ONE_CORE = {"threads": 1}  # so that minutes are CPU minutes
 
 
@@ -62,29 +72,29 @@ ROWS = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    for name in set(options.only) - ROWS.keys():
-        raise unknown_name("row", name, ROWS)
-    rows = dict(options.stored.get("rows", {}))
-    for name in options.only or ROWS:
-        row = ROWS[name]
-        if not (options.train or row.shipped):
-            print(f"{name} is not shipped, so its committed figures are kept; --train measures it", file=sys.stderr)
-            continue
-        trained_on, scored_on = row.tasks(options.runs) if row.tasks else ({}, row.env_kwargs)
-        source = _source(name, options, trained_on)
-        episodes = play(source, scored_on, options.seed, **row.options)
-        splits = dict.fromkeys(episode.split for episode in episodes)
-        rows[name] = {
-            "splits": {split: successes([e for e in episodes if e.split == split]) for split in splits},
-            "training": training_cost(source) if row.recipe else None,
-        }
-    return _claims(rows) | {"rows": {name: rows[name] for name in ROWS if name in rows}}
+    if not options.only and not options.train:
+        print("the policies that are not shipped keep their committed figures; --train measures them", file=sys.stderr)
+    unshipped = [name for name, row in ROWS.items() if not row.shipped]
+    rows = gathered(options, {name: partial(_measure, name) for name in ROWS}, unshipped)
+    return result_of(_claims(rows), rows)
+
+
+def _measure(name: str, options: Options) -> dict[str, Any]:
+    row = ROWS[name]
+    trained_on, scored_on = row.tasks(options.runs) if row.tasks else ({}, row.env_kwargs)
+    source = _source(name, options, trained_on)
+    episodes = play(source, scored_on, options.seed, **row.options)
+    splits = dict.fromkeys(episode.split for episode in episodes)
+    return {
+        "splits": {split: successes([e for e in episodes if e.split == split]) for split in splits},
+        "training": training_cost(source) if row.recipe else None,
+    }
 
 
 def _source(name: str, options: Options, env_kwargs: Mapping[str, Any]) -> Source:
     row = ROWS[name]
     trained = row.run_of or name
-    if options.train and (recipe := ROWS[trained].recipe):
+    if (options.train or not row.shipped) and (recipe := ROWS[trained].recipe):
         return recipe.train(ENV, options.runs / trained, options.seed, env_kwargs=dict(env_kwargs))
     assert row.shipped is not None
     return row.shipped
@@ -94,7 +104,7 @@ def _total(row: Mapping[str, Any]) -> list[int]:
     return [outcome for split, outcomes in row["splits"].items() if split != SEEN for outcome in outcomes]
 
 
-def _claims(rows: Mapping[str, Any]) -> dict[str, Any]:
+def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
     parts = []
     for name, seen_aim, total_aim in (("llarp", 0.8, 0.42), ("best", 0.95, 0.6), ("best-fatal", None, 0.5)):
         if name in rows:
@@ -108,7 +118,7 @@ def _claims(rows: Mapping[str, Any]) -> dict[str, Any]:
             claim("`rearrange-llarp`: total, at equal steps", SUCCESS, _total(rows["llarp"]), baselines=scratch)
         )
     parts += [claim(ROWS[name].label, SUCCESS, _total(rows[name]), 0.8) for name in rows if name.startswith("ppo-")]
-    return parts[0] | {"parts": parts[1:]}
+    return parts
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:

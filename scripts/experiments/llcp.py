@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table
+from experiments.claims import SUCCESS, Options, Recipe, claim, claims_table
 from rollhouse.agents.explaining import explain
 from rollhouse.agents.explaining.explanation import AFTER, BEFORE, Explanation
 from rollhouse.engine.tensors import Tensors
@@ -17,7 +17,7 @@ from rollhouse.world_models.causal.model import CausalModel
 from rollhouse.world_models.causal.tracks import MOTION, VX, clearance
 
 ENV, SEEDS, CASES, PLAYED = "rollhouse/Roundabout-v0", 3, 300, 2500
-NAMES, SUCCESS = Roundabout.object_names, "success, %"
+NAMES = Roundabout.object_names
 ARMS: dict[str, dict[str, Any]] = {"llcp": {}, "no neighbours": {"neighbours": 0}}
 
 
@@ -33,7 +33,7 @@ class Cases(NamedTuple):
 
 
 def run(options: Options) -> dict[str, Any]:
-    cases, seeds = _cases(options.seed), range(options.seed, options.seed + SEEDS)
+    cases, seeds = _cases(options.seed), options.seeds(SEEDS)
     rules, found = _rules(cases), {}
     models = {name: [_fitted(options, name, seed) for seed in seeds] for name in ARMS}
     for name in ARMS:

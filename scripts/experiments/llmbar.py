@@ -1,48 +1,57 @@
 """flan-t5-base as a judge: each strategy on LLMBar's 419 pairs, and on the simulators' pairs."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any
 
-from experiments.claims import Options, claim, claims_table, markdown
+from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
 from rollhouse.agents.motif.truth import SIMULATORS, simulator_pairs
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError
 from rollhouse.llm_bridges.judges import STRATEGIES, GoldPair, Scorecard, check_judge, open_judge, read_llmbar
 from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
 from rollhouse.llm_bridges.judges.gold import ADVERSARIAL, NATURAL
 
 MODEL, SIMULATOR_PAIRS = "google/flan-t5-base", 16
 SIMULATED = "simulator-"
-ROWS = (*STRATEGIES, *(SIMULATED + strategy for strategy in STRATEGIES))
 LONGER = "prefer the longer"  # a baseline, kept among the rows
 ACCURACY = "accuracy (success), %"
 
 
 def run(options: Options) -> dict[str, Any]:
-    for name in set(options.only) - set(ROWS):
-        raise unknown_name("row", name, ROWS)
-    wanted, rows = options.only or ROWS, dict(options.stored.get("rows", {}))
-    llmbar: dict[str, list[GoldPair]] = {}
-    simulated: dict[str, list[GoldPair]] = {}
-    if any(name in STRATEGIES for name in wanted):
-        if options.data is None:
-            raise InputError("give the folder of LLMBar's data with --data")
-        llmbar = read_llmbar(options.data)
-        longer = {name: [int(len(pair.good) > len(pair.bad)) for pair in pairs] for name, pairs in llmbar.items()}
-        rows[LONGER] = {
-            name: asdict(Scorecard([*right], [1] * len(right), right, 0, 0)) for name, right in longer.items()
-        }
-    for simulator in SIMULATORS if any(name not in STRATEGIES for name in wanted) else ():
-        simulated |= simulator_pairs(simulator, SIMULATOR_PAIRS, options.seed)
-    with open_judge(MODEL) as judge:
+    judged = {name: partial(_judged, name, _llmbar) for name in STRATEGIES}
+    judged |= {SIMULATED + name: partial(_judged, name, _simulated) for name in STRATEGIES}
+    rows = gathered(options, {**judged, LONGER: _longer})
+    return result_of(_claims(rows), rows)
+
+
+def _llmbar(options: Options) -> dict[str, list[GoldPair]]:
+    if options.data is None:
+        raise InputError("give the folder of LLMBar's data with --data")
+    return read_llmbar(options.data)
+
+
+def _simulated(options: Options) -> dict[str, list[GoldPair]]:
+    return {name: pairs for own in SIMULATORS for name, pairs in _pairs_of(own, options.seed).items()}
+
+
+@cache
+def _pairs_of(simulator: str, seed: int) -> dict[str, list[GoldPair]]:
+    return simulator_pairs(simulator, SIMULATOR_PAIRS, seed)
+
+
+def _judged(strategy: str, source: Callable[[Options], dict[str, list[GoldPair]]], options: Options) -> dict[str, Any]:
+    subsets = source(options)
+    print(f"checking {strategy} on {', '.join(subsets)}", file=sys.stderr)
+    with open_judge(MODEL, strategy) as judge:
         judge.backend.show_progress = True
-        for name in wanted:
-            print(f"checking {name}", file=sys.stderr)
-            judge.strategy, subsets = name.removeprefix(SIMULATED), llmbar if name in STRATEGIES else simulated
-            rows[name] = {subset: asdict(check_judge(judge, pairs)) for subset, pairs in subsets.items()}
-    parts = _claims(rows)
-    return parts[0] | {"parts": parts[1:], "rows": {name: rows[name] for name in (*ROWS, LONGER) if name in rows}}
+        return {subset: asdict(check_judge(judge, pairs)) for subset, pairs in subsets.items()}
+
+
+def _longer(options: Options) -> dict[str, Any]:
+    longer = {name: [int(len(p.good) > len(p.bad)) for p in pairs] for name, pairs in _llmbar(options).items()}
+    return {name: asdict(Scorecard([*right], [1] * len(right), right, 0, 0)) for name, right in longer.items()}
 
 
 def _cards(row: Mapping[str, Any], half: slice = slice(None)) -> dict[str, Scorecard]:
@@ -91,7 +100,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         ]
         return markdown(header, lines)
 
-    simulated = [name for name in ROWS if name not in STRATEGIES]
+    simulated = [SIMULATED + name for name in STRATEGIES]
     subsets: Mapping[str, Any] = next((scores[name] for name in simulated if name in scores), {"pairs": {}})
     both_orders = [(subset, measure) for measure in MEASURES[1:] for subset in (NATURAL, "adversarial")]
     return {

@@ -24,7 +24,7 @@ def run(options: Options) -> dict[str, Any]:
             return SHIPPED
         return ARMS[name].train(ENV, options.runs / f"{name}-{seed}", seed)
 
-    runs = {name: [trained(name, seed) for seed in range(options.seed, options.seed + SEEDS)] for name in ARMS}
+    runs = {name: [trained(name, seed) for seed in options.seeds(SEEDS)] for name in ARMS}
     wins = {name: [win_rate(episodes_of(one, EPISODES)) for one in seeds] for name, seeds in runs.items()}
     alone = [win_rate(episodes_of(one, EPISODES, policy_kwargs={"simulations": 0})) for one in runs["mazero"]]
     minutes = [read_checkpoint(one_run(one)).seconds / 60 for one in runs["mazero"]]

@@ -9,8 +9,19 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import rollhouse
-from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SUCCESS, SYMBOLIC, by_arm, clone, task_file
+from experiments.claims import (
+    SUCCESS,
+    Options,
+    by_arm,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
+from experiments.cloning import SYMBOLIC, clone, task_file
 from experiments.rearranging import ENV, successes
 from rollhouse.agents.transfer.merging import DELTA, RULES, merged_weights, mismatch
 from rollhouse.engine.env import BatchedEnv
@@ -27,7 +38,7 @@ SWEPT = ("gradient-matching", "task-arithmetic")
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"merges": lambda _: by_arm([_seed(options, options.seed + n) for n in range(SEEDS)])})
+    rows = gathered(options, {"merges": lambda _: by_arm([_seed(options, seed) for seed in options.seeds(SEEDS)])})
     found = rows["merges"]
     ours, theirs = ([[fmean(own) for own in seed] for seed in found[rule]] for rule in SWEPT)
     best = max(range(len(ALPHAS)), key=lambda index: fmean(seed[index] for seed in theirs))

@@ -11,7 +11,18 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, gathered, markdown, result_of, shown
+from experiments.claims import (
+    SUCCESS,
+    Options,
+    Recipe,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
 from rollhouse.agents.configuring import configure
 from rollhouse.agents.motif import steps
 from rollhouse.agents.scripted import RandomPolicy
@@ -39,7 +50,6 @@ PLAYERS: dict[str, tuple[str, dict[str, Any] | None]] = {
 }
 ONE_CORE, TIMED_STEPS = {"workers": 0}, 102_400
 NETHACK_SETTINGS: dict[str, Any] = {"env_kwargs": ONE_CORE, "device": "cpu"}
-SUCCESS = "success, %"
 
 
 def run(options: Options) -> dict[str, Any]:

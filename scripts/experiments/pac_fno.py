@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 import rollhouse
-from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS, SUCCESS
+from experiments.claims import SUCCESS, Options, claim, claims_table, gathered, markdown, result_of
 from experiments.perceiving import (
     AGREEMENT,
     POLICY,
@@ -57,7 +56,7 @@ class Resized(FitPacFNO):
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"cameras": lambda _: [_seed(options, options.seed + n) for n in range(SEEDS)]})
+    rows = gathered(options, {"cameras": lambda _: [_seed(options, seed) for seed in options.seeds()]})
 
     def scores(arm: str, measure: str, *cameras: str) -> list[float]:
         return [fmean(seed[arm][measure][camera] for camera in cameras) for seed in rows["cameras"]]

@@ -91,7 +91,7 @@ def _searches(options: Options) -> dict[str, Any]:
         Recipe("ppo", None, settings).train(ENV, options.runs / "starts" / name, 0)
     tables = [table_of(options, task) for task in range(len(TASKS))]
     found: dict[str, Any] = {arm: [[] for _ in TASKS] for arm in ARMS}
-    for seed in range(options.seed, options.seed + SEEDS):
+    for seed in options.seeds(SEEDS):
         for fold in range(FOLDS):
             learned = None
             for task in range(fold, len(TASKS), FOLDS):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from experiments.claims import Options, Recipe, claim, claims_table, gathered, result_of
-from experiments.cloning import SEEDS, SUCCESS, by_arm, clone
+from experiments.claims import SUCCESS, Options, Recipe, by_arm, claim, claims_table, gathered, result_of
+from experiments.cloning import clone
 from experiments.nested_commands import ROLES, Command, command
 from experiments.rearranging import ENV, play, successes
 from rollhouse.engine import random
@@ -27,9 +27,7 @@ FLAT_LAYERS, ROLLOUTS = 5, 30  # that many layers match the parameters of ReCAT
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(
-        options, {"spans": lambda _: by_arm([_seed(options.seed + n) for n in range(SEEDS)]), "policy": _policy}
-    )
+    rows = gathered(options, {"spans": lambda _: by_arm([_seed(seed) for seed in options.seeds()]), "policy": _policy})
     found = rows["spans"]
     trees = {"random trees": found["random f1"], "right-branching": found["right f1"]}
     parts = [

@@ -24,8 +24,7 @@ Claims = list[dict[str, Any]]
 
 def run(options: Options) -> dict[str, Any]:
     rows = {"lidar": _lidar, "planners": _planners, "transfer": _transfer, "real": _real, "pixels": _pixels}
-    first, *parts = measured(options, rows)
-    return first | {"parts": parts}
+    return measured(options, rows)
 
 
 def _trained(options: Options, name: str, settings: Mapping[str, Any], env: str = ENV, preset: str = "cpu") -> Path:

@@ -9,8 +9,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS, by_arm
+from experiments.claims import Options, by_arm, claim, claims_table, gathered, markdown, result_of
 from experiments.drawing import features, kernel_distance, shipped_prior
 from experiments.perceiving import save_sheet
 from rollhouse.engine import random
@@ -41,7 +40,7 @@ def sharpness(pictures: Tensor) -> float:
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = gathered(options, {"emblems": lambda _: by_arm([_seed(options, options.seed + n) for n in range(SEEDS)])})
+    rows = gathered(options, {"emblems": lambda _: by_arm([_seed(options, seed) for seed in options.seeds()])})
 
     def of(size: str, arm: str, measure: str = "one") -> list[float]:
         return [seed[measure] for seed in rows["emblems"][f"{size}/{arm}"]]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 import rollhouse
-from experiments.claims import Options, claim, claims_table, estimate, markdown, result_of, shown
-from experiments.cloning import SUCCESS, by_arm, clone, task_file
+from experiments.claims import SUCCESS, Options, by_arm, claim, claims_table, estimate, markdown, result_of, shown
+from experiments.cloning import clone, task_file
 from rollhouse.agents.evaluation import prepare
 from rollhouse.agents.handover.policy import Diary, HandOver, Rule, Tally, above, at_random, open_fallback
 from rollhouse.agents.handover.rule import Rejector, Terms, risk_coverage_area
@@ -41,7 +41,7 @@ SCORES = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = by_arm([_seed(options, seed) for seed in range(options.seed, options.seed + SEEDS)])
+    rows = by_arm([_seed(options, seed) for seed in options.seeds(SEEDS)])
     rivals = {SCORES[name].lower(): rows[name] for name in ("confidence", "ratio")}
     rate, helped = zip(*(curve[BUDGETS.index(BUDGET)] for curve in rows["rule"]), strict=True)
     by_chance = [

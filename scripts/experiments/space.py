@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.claims import Options, claim, claims_table, markdown
+from experiments.claims import Options, claim, claims_table, markdown, result_of
 from rollhouse.envs.spatial import BASELINES, Study, estimate
 from rollhouse.envs.spatial.env import SpatialTreatment
 
@@ -27,7 +27,7 @@ def run(options: Options) -> dict[str, Any]:
             gains = plain * np.sign(plain.mean()) - ours * np.sign(ours.mean())
             title = f"Hiding {hidden}: SPATIAL+ against OLS"
             parts.append(claim(title, f"fall in {metric}", gains.round(5).tolist(), baselines={"no fall": [0.0]}))
-    return parts[0] | {"parts": parts[1:], "rows": rows, "unhidden": unhidden}
+    return result_of(parts, rows) | {"unhidden": unhidden}
 
 
 def _studies(hide: list[str], seed: int) -> list[Study]:

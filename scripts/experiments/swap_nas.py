@@ -8,7 +8,6 @@ from random import Random
 from statistics import fmean, median
 from typing import Any
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 from scipy import stats
@@ -26,7 +25,7 @@ from rollhouse.envs.rearrange.world import DOORS, RECEPTACLES, SLOTS, SPOTS, SUR
 from rollhouse.nn.cells import CellEncoder, Design
 from rollhouse.nn.optim import FlatAdam, annealed
 
-SIDE, DESIGNS, UPDATES, BATCH, SIZE, TRIALS, SEEDS = 32, 30, 250, 32, 12.0, 160, 3
+SIDE, DESIGNS, UPDATES, BATCH, SIZE, TRIALS = 32, 30, 250, 32, 12.0, 160
 COPIES = 6
 ACCURACY = "held-out accuracy (success), %"
 SCORES = {
@@ -95,7 +94,7 @@ def _random(options: Options) -> list[dict[str, Any]]:
 
 def _evolved(options: Options) -> list[dict[str, Any]]:
     found = []
-    for seed in range(options.seed, options.seed + SEEDS):
+    for seed in options.seeds():
         search, trials, draws, alike = search_of(seed), list[Trial](), Random(1000 + seed), list[Design]()
         while len(trials) < TRIALS and (proposal := search.propose(trials)):
             trials.append(proposal | search.run(proposal, trials))
@@ -134,7 +133,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _spearman(first: Any, second: Any) -> float:
-    return float(np.corrcoef(stats.rankdata(first), stats.rankdata(second))[0, 1])
+    return float(stats.spearmanr(first, second).statistic)
 
 
 def plot(result: Mapping[str, Any], figure: Figure) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
+from experiments.claims import SUCCESS, Options, claim, claims_table, gathered, markdown, result_of
 from rollhouse.agents.motif.truth import simulator_pairs
 from rollhouse.llm_bridges.judges import Audit, GoldPair, audit_judge, audit_scorer, open_judge
 from rollhouse.llm_bridges.judges.audit import TRAITS, VARIANTS, variants
@@ -19,7 +19,6 @@ SEEDS, AUDITED, TRAINED_ON, LABELS = 10, 25, 100, 3000
 # The log-odds that an annotator gives each of TRAITS.
 ANNOTATORS = {"unbiased": np.array([2.0, 0, 0, 0]), "planted": np.array([2.0, 0, 3.0, 0])}
 SCORERS = ("annotator", "reward model")
-SUCCESS = "success, %"
 
 
 def run(options: Options) -> dict[str, Any]:
@@ -28,7 +27,7 @@ def run(options: Options) -> dict[str, Any]:
 
 
 def _scripted(options: Options) -> dict[str, Any]:
-    audits = [_planted(seed) for seed in range(options.seed, options.seed + SEEDS)]
+    audits = [_planted(seed) for seed in options.seeds(SEEDS)]
     return {scorer: [_summary(own[scorer]) for own in audits] for scorer in audits[0]}
 
 

@@ -9,8 +9,19 @@ from typing import Any
 
 import torch
 
-from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
-from experiments.cloning import SEEDS, SUCCESS, by_arm, clone, task_file
+from experiments.claims import (
+    SUCCESS,
+    Options,
+    by_arm,
+    claim,
+    claims_table,
+    estimate,
+    gathered,
+    markdown,
+    result_of,
+    shown,
+)
+from experiments.cloning import clone, task_file
 from experiments.evol_instruct import SHIPPED_FIRST
 from experiments.rearranging import play, successes
 from rollhouse.cli.auditing import summarise
@@ -77,7 +88,7 @@ def _audit(name: str, options: Options) -> dict[str, Any]:
 def _planted(options: Options) -> dict[str, Any]:
     tests, seeds = [task for split in TEST_SPLITS for task in load_tasks(f"validation/{split}")], []
     tests_at = task_file(options.runs / "tests.jsonl", tests)
-    for seed in range(options.seed, options.seed + SEEDS):
+    for seed in options.seeds():
         draw = Random(seed)
         # By object, since a copy also gives away the other tasks that describe its object.
         objects = sorted({_object(task) for task in tests})

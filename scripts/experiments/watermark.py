@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
-from experiments.cloning import SEEDS, by_arm
+from experiments.claims import Options, by_arm, claim, claims_table, gathered, markdown, result_of
 from rollhouse.envs.rearrange import load_tasks
 from rollhouse.envs.rearrange.evolving.elimination import fault_in_words
 from rollhouse.envs.rearrange.evolving.rewriters import model_rewriter
@@ -36,8 +35,8 @@ RATE = "share (success), %"
 
 def run(options: Options) -> dict[str, Any]:
     measures = {
-        "detection": lambda _: by_arm([_seed(options.seed + n) for n in range(SEEDS)]),
-        "valid": lambda _: by_arm([_validity(options.seed + n) for n in range(SEEDS)]),
+        "detection": lambda _: by_arm([_seed(seed) for seed in options.seeds()]),
+        "valid": lambda _: by_arm([_validity(seed) for seed in options.seeds()]),
         "false": _false_positives,
     }
     rows = gathered(options, measures)

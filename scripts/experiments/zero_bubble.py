@@ -1,8 +1,6 @@
 """The schedules in a real run of two processes, taking turns; and simulated at more stages. Needs two idle cores."""
 
 import json
-import os
-import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -14,6 +12,7 @@ from typing import Any
 import torch
 
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
+from experiments.launching import in_two_processes
 from rollhouse.agents.parallel.planner import plan
 from rollhouse.agents.parallel.schedules import HAND_MADE, Costs, forecast, hand_made
 
@@ -55,10 +54,7 @@ def run(options: Options) -> dict[str, Any]:
 
 def _real(options: Options) -> dict[str, list[float]]:
     options.runs.mkdir(parents=True, exist_ok=True)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent), "OMP_NUM_THREADS": "1"}
-    out = options.runs / "times.json"
-    subprocess.run([*launcher, "-m", __name__, str(out), str(options.seed)], env=env, check=True)
+    in_two_processes(__name__, out := options.runs / "times.json", options.seed)
     return json.loads(out.read_text())
 
 

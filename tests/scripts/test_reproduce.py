@@ -7,6 +7,7 @@ import checkout
 import pytest
 
 import rollhouse
+from rollhouse.errors import InputError
 
 SCRIPTS = checkout.ROOT / "scripts"
 
@@ -44,6 +45,42 @@ def test_a_claim_holds_when_it_meets_its_target_and_clears_each_baseline(
 @pytest.mark.parametrize("page", sorted((checkout.ROOT / "docs").glob("*.md")), ids=lambda page: page.name)
 def test_the_docs_show_the_committed_results(script, page):
     assert script("tables").with_current_tables(page.read_text()) == page.read_text(), "run scripts/tables.py"
+
+
+def test_only_the_named_rows_are_measured_and_the_others_keep_their_figures(script, tmp_path):
+    claims = script("experiments.claims")
+    rows = {name: lambda _, name=name: f"new {name}" for name in ("a", "b", "long")}
+
+    def gathered(train=False, only=()):
+        options = claims.Options(0, train, tmp_path, only, {"rows": {"long": "old", "a": "old"}})
+        return list(claims.gathered(options, rows, ["long"]).values())
+
+    assert gathered() == ["new a", "new b", "old"] and gathered(train=True)[2] == "new long"
+    assert gathered(only=("long",)) == ["old", "new long"]
+    with pytest.raises(InputError, match="unknown row 'c'"):
+        gathered(only=("c",))
+    with pytest.raises(InputError, match="takes no --only"):
+        script("reproduce").reproduce("mazero", out=tmp_path / "out.json", only=("a",))
+
+
+@pytest.mark.parametrize(
+    ("name", "measure", "row"),
+    [
+        ("ef21w", "_car", "car"),
+        ("fedsarsa", "_control", "control"),
+        ("gva", "_measure", "orbit"),
+        ("llarp", "_measure", "scratch"),
+        ("llmbar", "_judged", "plain"),
+        ("hasac", "_game", "game"),
+    ],
+)
+def test_the_committed_rows_give_the_committed_claims(script, monkeypatch, tmp_path, name, measure, row):
+    experiment, stored = script(f"experiments.{name}"), script("tables").stored(name)
+    again = stored["rows"][row] if "rows" in stored else [part for part in stored["parts"] if part["row"] == row]
+    monkeypatch.setattr(experiment, measure, lambda *_: again)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "")
+    result = experiment.run(script("experiments.claims").Options(0, False, tmp_path, (row,), stored))
+    assert experiment.tables(stored | result) == experiment.tables(stored)
 
 
 def test_a_shipped_run_holds_its_policy_alone(script, tmp_path, monkeypatch):
