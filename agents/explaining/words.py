@@ -2,16 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
-
-from torch import Tensor
-from torch.nn import functional
 
 from rollhouse.errors import InputError, MissingExtraError
+from rollhouse.llm_bridges.encoders import sentence_encoder
 from rollhouse.world_models.causal.reasoning import Cause, Edit, Inquiry
 from rollhouse.world_models.causal.tracks import MOTION, VX
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LEAST_COSINE, LEAST_LEAD = 0.3, 0.02  # of a phrase with the nearest name, and over the next
 MOST_LETTERS = 300
 _WHY = re.compile(r"why\b.*|(what|who|which)\b.*\b(caused?|blame|fault|responsible)\b.*")
@@ -52,7 +48,7 @@ def match(phrase: str, names: Sequence[str]) -> int:
     # To the encoder, "hazard 30" is as good as "hazard 3".
     if not holding and not any(word.isdecimal() for word in wanted):
         try:
-            vectors = _embedded((phrase, *names))
+            vectors = sentence_encoder().embed([phrase, *names])
         except MissingExtraError as error:
             raise InputError(f"no object is called {phrase!r}; {choices}. To match by meaning: {error}") from None
         (best, second), order = (vectors[1:] @ vectors[0]).topk(2)
@@ -91,10 +87,3 @@ def _move(inquiry: Inquiry, cause: Cause) -> str:
 
 def _words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text.casefold())) - {"the", "a", "that", "one", "number"}
-
-
-@cache
-def _embedded(texts: tuple[str, ...]) -> Tensor:
-    from rollhouse.llm_bridges.encoders import PretrainedTextEncoder
-
-    return functional.normalize(PretrainedTextEncoder(ENCODER).encode(list(texts))[0].sum(1), dim=-1)

@@ -144,6 +144,4 @@ def _episodes(name: str, onlooker: Onlooker, env: BatchedEnv) -> Iterator[Tensor
         fields |= {"elapsed": torch.arange(len(episode.actions), device=device)}
         fields |= prefixed("input", tree_map(lambda values: values[:-1], inputs))
         fields |= prefixed("next", tree_map(lambda values: values[1:], inputs))
-        if not all(values.isfinite().all() for values in fields.values()):
-            raise InputError(f"the dataset {name} holds a number that is not finite")
         yield fields

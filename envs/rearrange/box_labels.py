@@ -1,16 +1,15 @@
 """Frames of the simulator with their objects' boxes, in two conventions, as COCO files."""
 
-import io
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from rollhouse.data.coco import coco_document
+from rollhouse.data.pictures import png_bytes
 from rollhouse.engine import random
 from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS
 from rollhouse.envs.rearrange.scene.camera import Camera, Scene
@@ -45,8 +44,7 @@ def export_boxes(
         labels["whole"].append(camera.whole_boxes(scene))
         labels["visible"].append(drawn["boxes"] * large)
         for row, frame in zip(rows.tolist(), drawn["rgb"].numpy(), strict=True):
-            Image.fromarray(frame).save(file := io.BytesIO(), "PNG", compress_level=1)
-            write_new(target / files[row], file.getvalue())
+            write_new(target / files[row], png_bytes(frame))
     for name, slots in labels.items():
         document = coco_document(files, (resolution, resolution), torch.cat(slots), CATEGORIES)
         write_new(target / f"{name}.json", json.dumps(document).encode())

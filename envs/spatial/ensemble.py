@@ -24,14 +24,13 @@ def at_each_dose(model: Any, covariates: Array, doses: Array) -> Array:
     return model.predict(inputs).reshape(len(covariates), len(doses))
 
 
-def member_weights(inputs: Array, outcome: Array, training: Mask, validation: Mask, seed: int) -> tuple[Array, float]:
-    """The mixture that best predicts the validation sites from the training sites, and its root mean squared error."""
+def member_weights(inputs: Array, outcome: Array, training: Mask, validation: Mask, seed: int) -> Array:
+    """The mixture that best predicts the validation sites from the training sites."""
     members = _fitted(inputs[training], outcome[training], seed)
     errors = np.column_stack([member.predict(inputs[validation]) - outcome[validation] for member in members])
     # The last row asks for a sum of 1. It changes the weights' scale alone, which the division undoes.
     weights = nnls(np.vstack([errors, np.ones(len(MEMBERS))]), np.append(np.zeros(len(errors)), 1.0))[0]
-    weights /= weights.sum()
-    return weights, float(np.sqrt(np.mean((errors @ weights) ** 2)))
+    return weights / weights.sum()
 
 
 def expected_outcomes(inputs: Array, outcome: Array, doses: Array, weights: Array, seed: int) -> Array:

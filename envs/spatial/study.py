@@ -65,10 +65,7 @@ class Study:
                 stacklevel=2,
             )
 
-        self.weights, self.validation_error = (
-            dict(zip(ensemble.MEMBERS, model.weights.tolist(), strict=True)),
-            model.error,
-        )
+        self.weights = dict(zip(ensemble.MEMBERS, model.weights.tolist(), strict=True))
         self.counterfactuals = model.expected + model.noise(noise_seed)[:, None]
         self.smoothness = {
             name: graph.morans_i(model.covariates[:, sites.names.index(name)], sites.graph) for name in hide
@@ -143,7 +140,7 @@ class _OutcomeModel:
         self.doses, self.level = _doses(sites.treatment, levels)
         self._inputs = np.column_stack([self.covariates, self.doses[self.level]])
         split = graph.spatial_split(sites.graph, np.random.default_rng([0, seed]))
-        self.weights, self.error = ensemble.member_weights(self._inputs, self._outcome, *split, seed)
+        self.weights = ensemble.member_weights(self._inputs, self._outcome, *split, seed)
         self.expected = self.refitted(range(len(sites.names)))
         self.residuals = self._outcome - _at(self.expected, self.level)
 

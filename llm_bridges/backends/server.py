@@ -1,7 +1,6 @@
 """A model behind an OpenAI-compatible `/chat/completions`."""
 
 import base64
-import io
 import json
 import math
 import os
@@ -14,8 +13,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from PIL import Image
-
+from rollhouse.data.pictures import png_bytes
 from rollhouse.errors import InputError
 from rollhouse.imports import require
 from rollhouse.llm_bridges.backends.base import (
@@ -256,9 +254,7 @@ def _encode(message: Message) -> dict[str, Any]:
         return {"role": message.role, "content": message.text}
     parts: list[dict[str, Any]] = []
     for image in message.images:
-        png = io.BytesIO()
-        Image.fromarray(image).save(png, "PNG")
-        address = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+        address = "data:image/png;base64," + base64.b64encode(png_bytes(image)).decode()
         parts.append({"type": "image_url", "image_url": {"url": address}})
     return {"role": message.role, "content": [*parts, {"type": "text", "text": message.text}]}
 

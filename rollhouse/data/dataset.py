@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,12 +13,13 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rollhouse.data.storage import Storage
-from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, check_action_space, choice_count
-from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError
 from rollhouse.imports import require
+
+if TYPE_CHECKING:
+    from rollhouse.engine.env import BatchedEnv
 
 # Our entry in a dataset's metadata, and the version of its contents.
 METADATA_KEY, METADATA_VERSION = "rollhouse", 1
@@ -72,7 +73,6 @@ class Dataset:
 
     def episodes(self) -> Iterator[Episode]:
         """Each episode in order, read from disk as it is asked for."""
-        stored = None
         with self._reading("the episodes"):
             stored = iter(self._storage.get_episodes(range(len(self))))
         for index in range(len(self)):
@@ -97,11 +97,11 @@ class Dataset:
             counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
             if ((actions < space.start) | (actions >= space.start + counts)).any():
                 raise InputError(f"it has actions outside {space}")
-        mask, choices = (stored.get("infos") or {}).get("action_mask"), choice_count(space)
+        infos = stored.get("infos") or {}
+        mask, choices = infos.get("action_mask"), choice_count(space)
         # Only a mask for each observation is sure to line up: of T masks, the first may follow the first action.
         usable = isinstance(mask, np.ndarray) and mask.shape == (steps + 1, choices)
         legal = np.asarray(mask, bool)[:steps] if usable else None
-        infos = stored.get("infos") or {}
         flags = np.ravel(infos.get("success", infos.get("is_success", ())))
         success = bool(flags[-1]) if len(flags) else None
         return Episode(obs, actions, rewards, terminated, truncated & ~terminated, legal, success)
@@ -120,8 +120,10 @@ def read_dataset(dataset_id: str) -> Dataset:
     return Dataset(dataset_id)
 
 
-def read_dataset_for(dataset_id: str, env: BatchedEnv) -> Dataset:
+def read_dataset_for(dataset_id: str, env: "BatchedEnv") -> Dataset:
     """The dataset, which must have the spaces of `env`."""
+    from rollhouse.engine.spec import EnvSpec  # reading alone needs no torch
+
     dataset = Dataset(dataset_id)
     recorded = EnvSpec(dataset.observation_space, dataset.action_space)
     EnvSpec.of(env).require_fit(recorded, f"the dataset {dataset_id} doesn't fit the env")

@@ -97,6 +97,7 @@ def test_no_module_that_a_dataset_names_is_imported_or_passed_on(root, monkeypat
     [
         ({"actions": np.array([1, 2])}, "actions outside Discrete"),
         ({"rewards": [1.0, np.nan]}, "rewards hold NaN"),
+        ({"observations": EPISODE.observations + np.inf}, "observations hold NaN or infinity"),
         ({"observations": EPISODE.observations[:2]}, r"should have \(3, 4\)"),
     ],
 )

@@ -13,6 +13,7 @@ import zstandard
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
+from rollhouse.data.pictures import png_bytes
 from rollhouse.errors import InputError, unknown_name
 
 Frames = NDArray[np.uint8]
@@ -101,13 +102,7 @@ class Png(FrameCodec):
     name, number = "png", 2
 
     def pack(self, frames: Frames) -> list[bytes]:
-        payloads = []
-        for frame in frames:
-            Image.fromarray(frame if frame.shape[2] == 3 else frame.reshape(len(frame), -1)).save(
-                file := io.BytesIO(), "PNG"
-            )
-            payloads.append(file.getvalue())
-        return payloads
+        return [png_bytes(frame if frame.shape[2] == 3 else frame.reshape(len(frame), -1, 1)) for frame in frames]
 
     def unpack(self, payloads: Sequence[bytes], shape: Shape) -> Frames:
         images = (Image.open(io.BytesIO(payload), formats=["PNG"]) for payload in payloads)
