@@ -1,16 +1,23 @@
 """Imports by name: optional dependencies and users' `module:Name` references."""
 
 import os
+import shlex
 import sys
-from importlib import import_module
+from importlib import import_module, metadata
 from types import ModuleType
 from typing import Any
 
 from rollhouse.errors import InputError, MissingExtraError
 
 
+def install_command(extra: str) -> str:
+    """It names the extra's own packages, since whoever installed a wheel or a git URL has no checkout."""
+    marked = (line.partition(";") for line in metadata.requires("rollhouse") or ())
+    return shlex.join(["pip", "install", *(name for name, _, marker in marked if f'extra == "{extra}"' in marker)])
+
+
 def missing_extra(package: str, extra: str) -> MissingExtraError:
-    return MissingExtraError(f"{package} is not installed; in the rollhouse checkout, run: pip install '.[{extra}]'")
+    return MissingExtraError(f"{package} is not installed; for the {extra} extra, run: {install_command(extra)}")
 
 
 def require(module: str, extra: str) -> ModuleType:

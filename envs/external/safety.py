@@ -9,20 +9,19 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rollhouse.envs.external.arguments import check_kwargs, parameters, unknown_argument
 from rollhouse.errors import InputError, MissingExtraError, unknown_name
+from rollhouse.imports import install_command
 
 VERSION = "1.0.0"
-INSTALL = f"pip install '.[safety]' && pip install --no-deps safety-gymnasium=={VERSION}"
+INSTALL = f"{install_command('safety')} && pip install --no-deps safety-gymnasium=={VERSION}"
 _PACKAGES = ("safety_gymnasium", "mujoco", "xmltodict", "yaml")
 
 
 def safety_spec(env_id: str) -> EnvSpec:
     for package in _PACKAGES:
         if util.find_spec(package) is None:
-            raise MissingExtraError(f"{package} is not installed; in the rollhouse checkout, run: {INSTALL}")
+            raise MissingExtraError(f"{package} is not installed; for the safety extra, run: {INSTALL}")
     if (installed := metadata.version("safety-gymnasium")) != VERSION:
-        raise MissingExtraError(
-            f"safety-gymnasium {installed} is not supported; in the rollhouse checkout, run: {INSTALL}"
-        )
+        raise MissingExtraError(f"safety-gymnasium {installed} is not supported; run: {INSTALL}")
     if not re.fullmatch(r"[\w-]+", env_id):
         raise unknown_name("Safety-Gymnasium env", env_id, ["SafetyPointGoal1-v0"])
     if re.search(r"Race\d", env_id):

@@ -117,7 +117,7 @@ def test_a_missing_package_gives_its_install_command(env, package, extra, monkey
     for name in [name for name in sys.modules if name.startswith((package, "gymnasium.envs.mujoco"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(MissingExtraError, match=rf"pip install '\.\[{extra}\]'"):
+    with pytest.raises(MissingExtraError, match=f"for the {extra} extra, run: pip install '"):
         rollhouse.make(env, device="cpu")
 
 

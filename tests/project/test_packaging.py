@@ -176,15 +176,15 @@ def test_the_core_imports_no_extra_and_other_modules_name_the_one_they_need(whee
 
 def test_a_missing_library_is_reported_with_its_install_command(wheel):
     sb3, tianshou = wheel.python("-c", EXPORT_TO_EACH).stdout.splitlines()
-    assert "pip install '.[sb3]'" in sb3
-    assert "pip install '.[tianshou]'" in tianshou
+    assert "pip install 'stable-baselines3>=" in sb3
+    assert "pip install 'tianshou>=" in tianshou
 
 
 def test_a_missing_simulator_is_reported_with_its_install_command(wheel):
     commands = {
-        "Hopper-v5": "pip install '.[mujoco]'",
-        "NetHackScore-v0": "pip install '.[nethack]'",
-        "pettingzoo:mpe2.simple_spread_v4": "pip install '.[mpe]'",
+        "Hopper-v5": "pip install 'gymnasium[mujoco]' 'gymnasium-robotics>=",
+        "NetHackScore-v0": "pip install 'nle>=",
+        "pettingzoo:mpe2.simple_spread_v4": "pip install 'mpe2>=",
         "SafetyPointGoal1-v0": "--no-deps safety-gymnasium",
     }
     result = wheel.python("-c", TRAIN_ON_EACH, *commands)
