@@ -7,7 +7,7 @@ from typing import Any
 from rollhouse.runs.report.content import Group
 from rollhouse.runs.report.curves import is_number
 from rollhouse.runs.report.formats import setting
-from rollhouse.runs.statistics import interquartile_mean, interquartile_mean_interval
+from rollhouse.runs.statistics import interquartile_mean, interquartile_mean_interval, success_interval
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,10 @@ def _estimate(summaries: Sequence[dict[str, Any]], key: str, interval_key: str) 
     """One seed has its interval over episodes. Several have theirs over seeds, whose episodes are never pooled."""
     summaries = [summary for summary in summaries if is_number(summary.get(key))]
     values = [summary[key] for summary in summaries]
+    if key == "success_rate" and len(values) > 1 and set(values) in ({0}, {1}):
+        # A bootstrap of equal seeds has no width. They all met the same episodes, so those count once.
+        episodes = min(summary["episodes"] for summary in summaries)
+        return Estimate(values[0], success_interval(round(values[0] * episodes), episodes), values)
     if len(values) > 1:
         return Estimate(interquartile_mean(values), interquartile_mean_interval(values), values)
     if not values:
