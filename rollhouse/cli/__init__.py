@@ -36,9 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command == "--version":
         print(f"rollhouse {rollhouse.__version__}")
         return 0
-    if command in ("-h", "--help"):
-        print("usage: rollhouse COMMAND [--help]\n")
+    if command in ("-h", "--help", "help"):
+        print("usage: rollhouse COMMAND [--help], or rollhouse --version\n")
         print("\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items()))
+        print("\nTo begin: rollhouse train ppo --env rollhouse/CartPole-v1 --out runs/pole")
         return 0
     try:
         if command not in COMMANDS:

@@ -149,7 +149,10 @@ def _whole_number(words: list[str]) -> int:
     """Also as 1e6, which is how steps are counted."""
     if re.fullmatch(r"\d+(\.\d+)?[eE]\d\d?", words[0]) and (number := Decimal(words[0])) == int(number):
         return int(number)
-    return int(words[0])
+    try:
+        return int(words[0])
+    except ValueError:
+        raise ValueError(f"{words[0]!r} is not a whole number") from None
 
 
 _WHOLE = tyro.constructors.PrimitiveConstructorSpec(
@@ -171,6 +174,8 @@ def _for_tyro(flag: Flag) -> Any:
         markers = [_WHOLE]
     if metavar is None and (flag.positional or kinds == [str]):
         metavar = flag.name.upper().rpartition("_")[2]
+    if metavar is None and hint == tuple[str, ...]:
+        metavar = "[NAME ...]"
     if flag.positional:
         markers.append(tyro.conf.Positional)
     if flag.name in _REPEATED:
@@ -178,5 +183,6 @@ def _for_tyro(flag: Flag) -> Any:
     if flag.default is False and not flag.is_setting:
         markers.append(tyro.conf.FlagCreatePairsOff)
     says_nothing = flag.default is None or flag.default in ("", "{}", ()) or tyro.conf.FlagCreatePairsOff in markers
-    shown = tyro.conf.arg(help=flag.help, metavar=metavar, help_behavior_hint="" if says_nothing else None)
+    remark = "(required)" if flag.default is NEEDED else "" if says_nothing else None
+    shown = tyro.conf.arg(help=flag.help, metavar=metavar, help_behavior_hint=remark)
     return Annotated[hint, shown, *markers]

@@ -1,20 +1,29 @@
 """`rollhouse fit NAME`: `train`, for a model that is no agent."""
 
+import textwrap
+
 from rollhouse.agents.registry import MODELS
 from rollhouse.cli import handing_over
 from rollhouse.cli.train import run_command
 from rollhouse.errors import InputError, unknown_name
 
 NAMES = (*MODELS, "scod")
-USAGE = f"rollhouse fit NAME (--run RUN | --env ID | --dataset ID) [--out DIR], for a NAME of {', '.join(NAMES)}"
+_HELP = f"""\
+usage: rollhouse fit NAME (--env ID | --run RUN | --dataset ID) [--out RUN]
+
+Fit a model to random play in an env, to the play of a run's policy, or to a Minari dataset.
+
+{textwrap.fill(f"NAME is one of {', '.join(NAMES)}.", 80, break_on_hyphens=False)}
+
+`rollhouse list` says what each is for, and `rollhouse fit NAME --help` lists its settings."""
 
 
 def main(argv: list[str]) -> None:
     if argv[:1] in (["-h"], ["--help"]):
-        print(f"usage: {USAGE}\n\n`rollhouse fit NAME --help` lists the settings.")
+        print(_HELP)
         return
     if not argv or argv[0].startswith("-"):
-        raise InputError(f"name the model first: {USAGE}")
+        raise InputError(f"name the model first: {', '.join(NAMES)}")
     if argv[0] not in NAMES:
         raise unknown_name("model", argv[0], NAMES)
     if argv[0] in MODELS:

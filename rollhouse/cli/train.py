@@ -5,7 +5,7 @@ import json
 import os
 from typing import Annotated
 
-from rollhouse.agents.registry import AGENTS, agent_class
+from rollhouse.agents.registry import AGENTS, MODELS, agent_class
 from rollhouse.cli import COMMANDS, arguments
 from rollhouse.cli.arguments import File, Flag
 from rollhouse.errors import InputError
@@ -30,6 +30,8 @@ def main(argv: list[str]) -> None:
 
 
 def run_command(command: str, agent: str, argv: list[str]) -> None:
+    if argv and not argv[0].startswith("-"):
+        raise InputError(f"{argv[0]!r} needs a flag before it, as in: rollhouse {command} {agent} --env {argv[0]}")
     with waiting("loading torch", visible="RANK" not in os.environ):
         from rollhouse.agents.configuring import configure
         from rollhouse.agents.fitting.fit import with_source
@@ -37,7 +39,7 @@ def run_command(command: str, agent: str, argv: list[str]) -> None:
         from rollhouse.engine import distributed
 
     distributed.join()
-    sources = ("env", "init", *(("run", "dataset") if command == "fit" else ()))
+    sources = ("env", "init", *(("run", "dataset") if agent in MODELS else ()))
     first = arguments.read_first(f"{command} {agent}", (*sources, "preset", "config"), argv)
     preset, file = first.pop("preset", None), first.pop("config", None)
     given = with_source(first)

@@ -37,6 +37,8 @@ def contents(path):
         ("trian", "did you mean 'train'"),
         ("train --env CartPole-v1", "name the agent first"),
         ("train pop --env CartPole-v1", "unknown agent 'pop'"),
+        ("train ppo CartPole-v1", "as in: rollhouse train ppo --env CartPole-v1"),
+        ("fit --env CartPole-v1", "name the model first"),
         ("train ppo", "no env is given"),
         ("train ppo --env CartPol-v1", "CartPole"),
         ("train ppo --env nowhere:Env", "nowhere"),

@@ -28,18 +28,18 @@ def parameters(thing):
 
 
 def commands():
-    from rollhouse.cli import COMMANDS, handing_over
+    """Each command's arguments, in the notation of `parameters`."""
+    from rollhouse.cli import COMMANDS, arguments, handing_over
 
-    yield "fit scod", handing_over.scod
+    found = {"fit scod": handing_over.scod}
     for command in sorted(COMMANDS.keys() - {"train", "fit", "motif"}):  # their flags are the settings
-        with (
-            mock.patch("tyro.cli", side_effect=StopIteration) as one,
-            mock.patch("tyro.extras.subcommand_cli_from_dict", side_effect=StopIteration) as many,
-            pytest.raises(StopIteration),
-        ):
+        with mock.patch.object(arguments, "run") as one, mock.patch.object(arguments, "run_one_of") as many:
             import_module(f"rollhouse.cli.{command}").main([])
-        found = many.call_args.args[0] if many.called else {"": one.call_args.args[0]}
-        yield from ((f"{command} {name}".strip(), function) for name, function in found.items())
+        functions = many.call_args.args[1] if many.called else {"": one.call_args.args[1]}
+        found |= {f"{command} {name}".strip(): function for name, function in functions.items()}
+    for name, function in found.items():
+        flags = arguments.flags_of(function)
+        yield name, ["*" * (not f.positional) + f.name + "=" * (f.default is not arguments.NEEDED) for f in flags]
 
 
 def surface():
@@ -76,7 +76,7 @@ def surface():
     }
     found |= {f"env {name}": parameters(resolve(native.reference)) for name, native in NATIVE_ENVS.items()}
     found |= {f"wrapper {name}": parameters(wrapper) for name, wrapper in WRAPPERS.items()}
-    return found | {f"command {name}": parameters(function) for name, function in commands()}
+    return found | {f"command {name}": flags for name, flags in commands()}
 
 
 def breaks(old, new):
