@@ -2,74 +2,15 @@ import pytest
 import torch
 from known_envs import Constant, Counter, Signal
 from learners import learn, learner
-from quick_runs import DREAMER, MAZERO, REPLAY
 from toy_envs import Corridor, Relay
 
 import rollhouse
-from rollhouse.agents.bc.agent import BC
-from rollhouse.agents.hasac.agent import HASAC
-from rollhouse.agents.mazero.agent import MAZero
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.agents.ppo.lagrangian import PPOLagrangian
-from rollhouse.agents.safedreamer.agent import SafeDreamer
 from rollhouse.engine.capture import CapturedStep
 from rollhouse.engine.tally import EpisodeTally
 from rollhouse.errors import EnvError
 
 CPU = torch.device("cpu")
-EYES = {"vision": "pretrained:rearrange-eyes", "recurrent": True}
-CASES = {
-    "cartpole": (PPO, "rollhouse/CartPole-v1", {"max_episode_steps": 5}, {}),
-    "pendulum": (PPO, "rollhouse/Pendulum-v1", {"max_episode_steps": 5}, {}),
-    "team": (PPO, "toy_envs:Relay", {}, {"recurrent": True}),
-    "rearrange-ppo": (PPO, "LangRearrange-v0", {"split": "new_scenes", "max_episode_steps": 5}, EYES),
-    "rearrange-bc": (BC, "LangRearrange-v0", {"split": "new_scenes"}, EYES | {"expert": "search", "updates": 1}),
-    "ppo-lag": (PPOLagrangian, "known_envs:Toll", {}, {}),
-    "hasac": (HASAC, "toy_envs:Relay", {}, REPLAY),
-    "mazero": (MAZero, "rollhouse/SpeakerListener-v0", {}, MAZERO | {"stacked_frames": 2, "simulations": 2}),
-    "planner": (
-        SafeDreamer,
-        "known_envs:Toll",
-        {"continuous": True},
-        DREAMER | {"form": "osrp-lag", "plan_iterations": 1},
-    ),
-}
-
-
-def build(case, device="cpu", backend=None):
-    agent_class, env, kwargs, settings = CASES[case]
-    return learner(agent_class, rollhouse.make(env, 3, device, **kwargs), backend, **settings)
-
-
-def assert_same_rollouts(eager, compiled, tolerance):
-    for update in range(2):
-        rollouts = [collector.collect() for _, collector in (eager, compiled)]
-        torch.testing.assert_close(rollouts[0].fields, rollouts[1].fields, atol=tolerance, rtol=tolerance)
-        for agent, _ in (eager, compiled):
-            agent.update(rollouts[0], update * 24)
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("case", CASES)
-def test_the_whole_step_compiles_as_one_graph_and_gives_the_same_rollouts(case):
-    torch.compiler.reset()
-    assert_same_rollouts(build(case), build(case, backend="eager"), 1e-4)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_a_rollout_reads_no_value(case):
-    agent_class, env, kwargs, settings = CASES[case]
-    _agent, collector = learner(agent_class, rollhouse.make(env, 3, "meta", **kwargs), rollout_steps=2, **settings)
-    reward = collector.collect()["reward"]
-    assert reward.is_meta and reward.shape[:2] == (2, 3)
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("case", CASES)
-def test_a_captured_graph_gives_the_eager_rollouts(case):
-    torch.compiler.reset()
-    assert_same_rollouts(build(case, "cuda"), build(case, "cuda", "inductor"), 1e-2)
 
 
 @pytest.mark.gpu

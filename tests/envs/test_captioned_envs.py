@@ -50,22 +50,6 @@ def test_rearrange_captions_say_what_was_done(tmp_path):
     assert [said(env.step(torch.tensor([ACTIONS.index(action)]))) for action in story] == list(story.values())
 
 
-@pytest.mark.parametrize(
-    ("env_id", "kwargs"),
-    [
-        ("rollhouse/Corridor-v0", {}),
-        ("LangRearrange-v0", {"rgb": False, "captions": True, "split": "validation", "max_episode_steps": 6}),
-    ],
-)
-def test_they_keep_the_contract(env_id, kwargs):
-    env = rollhouse.make(env_id, 3, "cpu", **kwargs)
-    env.capturable = False  # tracing is slow, and the meta device shows that no value is read
-    rollhouse.check(env)
-    env = rollhouse.make(env_id, 3, "meta", **kwargs)
-    env.reset()
-    assert env.step(torch.zeros(3, dtype=torch.int64, device="meta")).extras["caption"].shape == (3, 64)
-
-
 class TestNetHackTasks:
     @pytest.fixture
     def tasks(self):

@@ -116,8 +116,7 @@ def test_pre_training_learns_and_serves_a_policy_and_the_wrapper(tmp_path):
         rollhouse.train("bc", "LangRearrange-v0", out=tmp_path / "wrong", **quick)
     run = rollhouse.train("bc", "LangRearrange-v0", out=tmp_path / "bc", text_size=16, **quick)
     env = rollhouse.make("LangRearrange-v0", 2, "cpu", max_episode_steps=3, **TASKS)
-    rollhouse.check(wrapped := wrap(env, [f"recat:{fitted.path}"]))
-    assert wrapped.reset().obs["instruction"].shape == (2, 16)
+    assert wrap(env, [f"recat:{fitted.path}"]).reset().obs["instruction"].shape == (2, 16)
 
     start = TreeEncoder.load(fitted.path)
     fitted.path.rename(tmp_path / "moved")

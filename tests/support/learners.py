@@ -6,13 +6,15 @@ from rollhouse.engine.rollout import Collector
 from rollhouse.engine.spec import EnvSpec
 
 
-def learner(agent_class, env, backend=None, **settings):
+def learner(agent_class, env, /, backend=None, **settings):
     config = agent_class.Config(**{"num_envs": env.num_envs, "rollout_steps": 8, **settings})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
         policy = agent_class.build_policy(config, EnvSpec.of(env)).to(env.device)
         agent = agent_class(config, policy, env)  # it may build critics
-    return agent, Collector(env, agent, config.rollout_steps, config.seed, backend=backend)
+    if hasattr(agent, "prepare"):
+        agent.prepare(None, False)
+    return agent, Collector(agent.env, agent, config.rollout_steps, config.seed, backend=backend)
 
 
 def learn(agent, collector, updates):

@@ -60,10 +60,6 @@ def run(tmp_path_factory):
     return rollhouse.fit("llcp", ENV, run="expert", out=tmp_path_factory.mktemp("llcp"), **SMALL)
 
 
-def test_the_roundabout_keeps_its_contract():
-    rollhouse.check(Roundabout(3, max_episode_steps=6, fault_rate=0.5))
-
-
 def test_it_names_injected_faults(run):
     model, (tracks, crashed, culprits) = rollhouse.load_model(run), played(1.0)
     cases = (crashed & ~played(0.0)[1]).nonzero()[:, 0].tolist()

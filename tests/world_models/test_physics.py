@@ -58,8 +58,7 @@ def test_the_implicit_gradient_is_right_where_a_nonlinear_residual_remains():
     assert torch.autograd.gradcheck(weights, parts, eps=1e-5, atol=1e-5, fast_mode=True)
 
 
-def test_the_env_keeps_its_contract_and_follows_the_cole_hopf_solution():
-    rollhouse.check(BurgersControl(3, max_episode_steps=6))
+def test_the_env_follows_the_cole_hopf_solution():
     angle = math.tau * (torch.arange(CELLS) + 0.5) / CELLS
 
     def exact(time):

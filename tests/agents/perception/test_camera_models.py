@@ -56,7 +56,6 @@ def test_all_components_pass_where_twelve_modes_give_zero():
 def test_the_front_end_serves_other_sizes_and_only_stage_1_tunes_the_policy(run, tmp_path):
     frozen = rollhouse.fit("pac-fno", run=run, out=tmp_path / "frozen", steps=256, **QUICK).path
     assert mean_return(run, Lamp(8, side=40), [f"pac-fno:{frozen}"]) == 3
-    rollhouse.check(wrap(Lamp(2, side=20), [f"pac-fno:{frozen}"]))
     with pytest.raises(InputError, match="apply it with --wrap"):
         mean_return(frozen, Lamp(), [])
 
@@ -97,7 +96,6 @@ def test_tuning_the_purifier_defends_a_policy_that_stays_as_it_was(run, tmp_path
     torch.testing.assert_close(fitters[-1].responder.policy.state_dict(), weights(run), rtol=0, atol=0)
     attack = "fgsm:12/255,through=0"
     assert mean_return(run, Lamp(32), [attack, purifier]) > mean_return(run, Lamp(32), [attack]) + 1
-    rollhouse.check(wrap(Lamp(2), [purifier]))
 
     # Seen through, the purifier turns the gradient elsewhere.
     views = [

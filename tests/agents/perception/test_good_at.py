@@ -44,7 +44,6 @@ def test_the_team_needs_its_links_and_the_filter_wins_back_what_an_attack_takes(
     assert attacked < mean_return(policy, ["bad-links:0.3"]) - 0.1
     assert mean_return(policy, [ATTACK, f"good-at:{folder}"]) > attacked + 0.05
     assert mean_return(policy, [ATTACK, f"good-at:{folder},threshold=1"]) == attacked
-    rollhouse.check(wrap(Evacuation(2), [f"good-at:{folder}"]))
 
 
 def test_attacks_keep_their_budget_and_adaptive_ones_are_caught_less(runs):

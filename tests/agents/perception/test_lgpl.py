@@ -86,7 +86,6 @@ def test_from_two_coco_files_to_a_third_and_to_slots(tmp_path):
     assert torch.equal(new.frames((SIDE, SIDE)), read_coco(source).frames((SIDE, SIDE)))
 
     env = wrap(Lamp(2, side=48), [f"lgpl:{folder},slots=3,threshold=0"])
-    rollhouse.check(env)
     assert {key: value.shape for key, value in env.reset().obs.items()} == {"rgb": (2, 48, 48, 3), "slots": (2, 3, 6)}
     assert wrap(Lamp(), [f"lgpl:{folder},image=0"]).reset().obs.keys() == {"slots"}
 

@@ -69,7 +69,7 @@ def test_the_single_loop_resumes_exactly(tmp_path):
 
 def test_shaping_adds_to_the_reward_in_training_only():
     specs = ["shaping:progress=2,decoy=-1"]
-    rollhouse.check(env := wrap(rollhouse.make(ENV, 3, "cpu"), specs))
+    env = wrap(rollhouse.make(ENV, 3, "cpu"), specs)
     env.reset(seed=0)
     step = env.step(env.expert_action())
     torch.testing.assert_close(step.reward, step.success + 0.2 - step.extras["decoy"])

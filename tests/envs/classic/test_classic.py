@@ -6,7 +6,6 @@ import pytest
 import torch
 from scipy import stats
 
-import rollhouse
 from rollhouse.envs.classic import cartpole, pendulum
 from rollhouse.envs.classic.cartpole import CartPole
 from rollhouse.envs.classic.pendulum import Pendulum
@@ -74,25 +73,6 @@ def test_kernels_equal_their_torch_forms(monkeypatch):
     seen = Pendulum(500).observe(state)
     monkeypatch.setattr(pendulum, "on_host", lambda _: False)
     torch.testing.assert_close(seen, Pendulum(500).observe(state))
-
-
-@both
-def test_meets_the_contract(make):
-    rollhouse.check(make(3, max_episode_steps=25))
-
-
-@both
-def test_steps_on_meta(make):
-    env = make(16, device="meta")
-    env.reset()
-    step = env.step(env.expert_action())
-    assert step.obs.is_meta and step.final_obs.shape == (16, *env.observation_space.shape)
-
-
-@pytest.mark.gpu
-@both
-def test_meets_the_contract_on_cuda(make):
-    rollhouse.check(make(3, device="cuda", max_episode_steps=25))
 
 
 def test_cartpole_expert_never_drops_the_pole():

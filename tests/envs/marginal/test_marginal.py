@@ -3,7 +3,6 @@ import math
 import pytest
 import torch
 
-import rollhouse
 from rollhouse.envs.marginal.linear_cliff import LinearCliff
 from rollhouse.envs.marginal.orbit import Orbit
 from rollhouse.errors import InputError
@@ -18,11 +17,6 @@ def play(env, error, steps):
         step = env.step(env.expert_action() + error(step.obs), active)
         total, active = total + step.reward, active & ~step.done
     return torch.stack(seen), total
-
-
-@pytest.mark.parametrize("kind", [Orbit, LinearCliff])
-def test_the_contract(kind):
-    rollhouse.check(kind(3, max_episode_steps=6))
 
 
 def test_the_orbits_expert_leaves_a_pure_rotation_and_a_small_error_ends_it():

@@ -7,7 +7,6 @@ import pytest
 import torch
 from PIL import ImageColor
 
-import rollhouse
 from rollhouse.envs.safe import camera, dynamics, placement, sensors, top_down
 from rollhouse.envs.safe import world as w
 from rollhouse.envs.safe.env import SafeNavigation
@@ -150,37 +149,6 @@ def test_kernels_equal_their_torch_forms(robot, task, level):
     obs = env.observe(state)
     torch.testing.assert_close(obs["lidar"], sensors.sense(*state.values(), world))
     assert torch.equal(obs["camera"], env._camera.draw_in_torch(*state.values()))
-
-
-def test_the_kernels_meet_the_contract():
-    env = SafeNavigation(2, robot="car", task="button", observation="both", resolution=16, max_episode_steps=5)
-    env.capturable = False  # tracing takes seconds, so the slow test below does it
-    rollhouse.check(env)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("robot", "task", "level", "observation"), [("car", "button", 1, "lidar"), ("point", "push", 2, "both")]
-)
-def test_meets_the_contract(robot, task, level, observation):
-    rollhouse.check(SafeNavigation(2, "cpu", 0, robot, task, level, observation, 16, max_episode_steps=5))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("robot", "task", "level"), VARIANTS)
-def test_meets_the_contract_on_cuda(robot, task, level):
-    rollhouse.check(SafeNavigation(2, "cuda", 0, robot, task, level, "both", 16, max_episode_steps=5))
-
-
-@pytest.mark.parametrize(("robot", "task"), [("point", "push"), ("car", "button")])
-def test_steps_on_meta(robot, task):
-    env = SafeNavigation(3, "meta", robot=robot, task=task, observation="both")
-    env.keep_final = False
-    env.reset()
-    obs = env.step(torch.zeros(3, 2, device="meta")).obs
-    assert {key: value.shape[1:] for key, value in obs.items()} == {
-        k: s.shape for k, s in env.observation_space.items()
-    }
 
 
 def test_actions_are_clipped_and_nan_is_no_action():

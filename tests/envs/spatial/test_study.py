@@ -76,7 +76,6 @@ def test_a_study_of_a_real_table(table, levels, sites):
 
 
 def test_the_env_pays_the_counterfactual_less_the_price():
-    rollhouse.check(SpatialTreatment(3))
     env = SpatialTreatment(262, price=0.2, minimize=True)
     assert env.study.smoothness == {"OWNH": pytest.approx(0.71, abs=0.03)} and env.study.confounding["ate"] > 0
     env.autoreset = False

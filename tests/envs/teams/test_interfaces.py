@@ -1,4 +1,4 @@
-"""What all team envs owe: the step contract, PettingZoo's, and clear errors."""
+"""What all team envs owe: PettingZoo's contract, and clear errors."""
 
 import gymnasium as gym
 import numpy as np
@@ -29,36 +29,11 @@ OTHER_FORMS = [
     ("Skirmish", {"map": "5m_vs_6m"}),
 ]
 FORMS = ONE_OF_EACH + OTHER_FORMS
-TRACED_QUICKLY = [("Spread", {}), ("Skirmish", {})]
 every_form = pytest.mark.parametrize(("name", "kwargs"), FORMS)
 
 
 def make(name, num_envs=1, device="cpu", **kwargs):
     return rollhouse.make(f"rollhouse/{name}-v0", num_envs=num_envs, device=device, **kwargs)
-
-
-@pytest.mark.parametrize(
-    ("name", "kwargs"),
-    [pytest.param(*form, marks=() if form in TRACED_QUICKLY else pytest.mark.slow) for form in FORMS],
-)
-def test_meets_the_contract(name, kwargs):
-    rollhouse.check(make(name, 3, max_episode_steps=8, **kwargs))
-
-
-@pytest.mark.parametrize(("name", "kwargs"), ONE_OF_EACH)
-def test_steps_on_meta(name, kwargs):
-    env = make(name, 4, "meta", **kwargs)
-    first = env.reset()
-    space = env.action_space
-    dtype = torch.float32 if space.dtype.kind == "f" else torch.int64
-    step = env.step(torch.zeros(4, len(env.team), *space.shape, dtype=dtype, device="meta"))
-    assert step.reward.is_meta and step.final_state.shape == first.state.shape == (4, *env.state_space.shape)
-
-
-@pytest.mark.gpu
-@every_form
-def test_meets_the_contract_on_cuda(name, kwargs):
-    rollhouse.check(make(name, 3, "cuda", **kwargs))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:pettingzoo")  # advice, such as against mpe2's infinite bounds

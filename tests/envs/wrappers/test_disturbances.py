@@ -14,8 +14,6 @@ from rollhouse.envs.wrappers import wrap, wrap_gymnasium
 from rollhouse.errors import InputError
 from rollhouse.nn.perception.attacks import attacked
 
-CAMERA = ["resize:24,width=20", "noise", "blur", "fog", "occlusion"]
-
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -24,14 +22,6 @@ def run(tmp_path_factory):
 
 def mean_return(env, policy):
     return np.mean([episode.total_reward for episode in run_episodes(env, policy.network, 24)])
-
-
-@pytest.mark.parametrize(("make", "specs"), [(Corridor, CAMERA), (Evacuation, ["noise:0.5,key=features", "bad-links"])])
-def test_disturbances_meet_the_contract_and_step_on_meta(make, specs):
-    rollhouse.check(wrap(make(3), specs))
-    env = wrap(make(3, "meta"), specs)
-    env.reset()
-    assert env.step(env.expert_action()).reward.is_meta
 
 
 def test_each_disturbance_has_the_strength_that_it_is_given():

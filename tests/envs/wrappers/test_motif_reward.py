@@ -90,16 +90,6 @@ def test_a_team_shares_the_reward():
     torch.testing.assert_close(env.step(torch.zeros(*shape, 2)).reward, torch.full(shape, FIRST))
 
 
-def test_it_keeps_the_contract_and_can_be_captured():
-    spec = f"motif:{corridor_reward()},task_weight=0,count_exponent=1"
-    env = wrap(rollhouse.make("rollhouse/Corridor-v0", 4, "cpu", max_episode_steps=12, scattered=True), [spec])
-    assert (env.capturable, env.terms.task_weight, env.terms.count_exponent) == (True, 0, 1)
-    rollhouse.check(env)
-    env = wrap(rollhouse.make("rollhouse/Corridor-v0", 4, "meta"), [spec])
-    env.reset()
-    assert env.step(torch.zeros(4, dtype=torch.int64, device="meta")).reward.is_meta
-
-
 @pytest.mark.parametrize(
     ("argument", "problem"),
     [

@@ -2,20 +2,12 @@ import pytest
 import torch
 from toy_envs import Corridor
 
-import rollhouse
 from rollhouse.envs.classic.cartpole import CartPole
 from rollhouse.envs.wrappers import TaskSequence, wrap
 from rollhouse.envs.wrappers.sequence import Design
 from rollhouse.errors import InputError
 
 SPECS = ["task-sequence:tasks=3,size=12", "select-task:2"]
-
-
-def test_it_meets_the_contract_and_steps_on_meta():
-    rollhouse.check(wrap(CartPole(3, max_episode_steps=6), SPECS))
-    env = wrap(CartPole(3, "meta"), SPECS)
-    env.reset()
-    assert env.step(env.expert_action()).final_obs.shape == (3, 12)
 
 
 def test_each_task_shows_the_same_episode_through_its_own_map():

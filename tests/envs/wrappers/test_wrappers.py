@@ -7,20 +7,8 @@ from toy_envs import Corridor, Relay
 import rollhouse
 from rollhouse.engine.text import decode_text
 from rollhouse.envs.classic.cartpole import CartPole
-from rollhouse.envs.wrappers import WRAPPERS, wrap
-from rollhouse.envs.wrappers.filters import Filter
+from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
-
-
-def test_the_stack_of_all_wrappers_meets_the_contract_and_steps_on_meta():
-    specs = ["action-repeat:2", "blank", "text-as-bytes"]
-    tested_apart = {"action-scale", "bilevel", "c3", "motif", "recat", "select-task", "shaping", "task-sequence"}
-    tested_apart |= {name for name, wrapper in WRAPPERS.items() if issubclass(wrapper, Filter)}
-    assert {spec.partition(":")[0] for spec in specs} == WRAPPERS.keys() - tested_apart
-    rollhouse.check(wrap(Corridor(3), specs))
-    env = wrap(Corridor(3, "meta"), specs)
-    env.reset()
-    assert env.step(env.expert_action()).cost.is_meta and env.action_repeat == 2
 
 
 def test_a_repeating_team_meets_the_contract():
@@ -50,7 +38,7 @@ def test_action_repeat_sums_and_stops_at_the_end_of_the_episode():
     env, singles = wrap(Corridor(5), ["action-repeat:3"]), [Corridor(seed=row) for row in range(5)]
     for one in (env, *singles):
         one.reset()
-    assert env.max_episode_steps == 3
+    assert (env.max_episode_steps, env.action_repeat) == (3, 3)
     ends = set()
     for actions in torch.randint(3, (25, 5), generator=torch.Generator().manual_seed(0)):
         step = env.step(actions)

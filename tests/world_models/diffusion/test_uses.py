@@ -63,14 +63,6 @@ def test_the_shipped_prior_restores_small_frames_better_than_resizing():
     assert (restored - clean).square().mean() < (resized - clean).square().mean()
 
 
-def test_fps_meets_the_contract_and_steps_on_meta(own_prior):
-    specs = ["mask:0.2", f"fps:{own_prior},mask=0.2,steps=2,particles=2,runs=2"]
-    env = wrap(rollhouse.make(LAMP, 2, "cpu"), specs)
-    env.capturable = False  # tracing a U-Net takes long
-    rollhouse.check(env)
-    assert wrap(rollhouse.make(LAMP, 2, "meta"), specs).reset().obs.is_meta
-
-
 def test_a_published_prior_restores_and_enlarges():
     prior = load_prior("google/ddpm-cifar10-32")
     frames = torch.linspace(40, 200, 16).view(1, 16, 1, 1).expand(1, 16, 16, 3).to(torch.uint8)

@@ -1,0 +1,116 @@
+"""Unless docs/gpu.md excepts it, every agent and policy collects its rollouts with no read on the host."""
+
+import pytest
+import torch
+from gpu_cases import every, exceptions, on
+from learners import learner
+from quick_runs import DREAMER, MAZERO, REPLAY
+from scripted_judges import corridor_reward
+from tiny_models import tiny_model
+
+import rollhouse
+from rollhouse.agents.networks import POLICIES
+from rollhouse.agents.registry import AGENTS, MODELS, agent_class
+
+CARTPOLE, PENDULUM, REARRANGE = "rollhouse/CartPole-v1", "rollhouse/Pendulum-v1", "LangRearrange-v0"
+TOY, RELAY, TOLL = "toy_envs:Corridor", "toy_envs:Relay", "known_envs:Toll"
+SHORT = {"max_episode_steps": 5}
+APARTMENTS = SHORT | {"split": "new_scenes"}
+EYES = {"vision": "pretrained:rearrange-eyes", "recurrent": True}
+PLANNER = DREAMER | {"plan_iterations": 1}
+FITTING = {"updates": 1, "minibatch_size": 2, "replay_size": 64, "warmup_steps": 0}
+BERT = {"language_model": lambda: tiny_model("bert")}
+
+# The agent, the env and its arguments, and the settings. A case is named after its agent, or after a flag.
+CASES = {
+    "ppo": ("ppo", PENDULUM, SHORT, {}),
+    "ppo, team": ("ppo", RELAY, {}, {"recurrent": True}),
+    "ppo, apartments": ("ppo", REARRANGE, APARTMENTS, EYES),
+    "bc": ("bc", CARTPOLE, SHORT, {"updates": 1}),
+    "bc, apartments": ("bc", REARRANGE, APARTMENTS, EYES | {"expert": "search", "updates": 1}),
+    "llarp": ("llarp", CARTPOLE, SHORT, {"policy": "compact", "language_model": "", "language_layers": 0}),
+    "ppo-lag": ("ppo-lag", TOLL, {}, {}),
+    "safedreamer": ("safedreamer", TOLL, {}, DREAMER),
+    "safedreamer, osrp": ("safedreamer", TOLL, {"continuous": True}, PLANNER | {"form": "osrp"}),
+    "safedreamer, osrp-lag": ("safedreamer", TOLL, {"continuous": True}, PLANNER | {"form": "osrp-lag"}),
+    "hasac": ("hasac", RELAY, {}, REPLAY),
+    "hasac, discrete": ("hasac", "rollhouse/SpeakerListener-v0", SHORT, REPLAY),
+    "mazero": ("mazero", "rollhouse/SpeakerListener-v0", {}, MAZERO | {"stacked_frames": 2, "simulations": 2}),
+    "fedsarsa": ("fedsarsa", "rollhouse/ContinuousMDP-v0", SHORT, {"decay_steps": 4, "candidates": 4}),
+    "fedsarsa, varied": ("fedsarsa", PENDULUM, SHORT, {"env": PENDULUM, "features": "fourier", "vary": {"g": [4, 9]}}),
+    "motif": ("motif", "rollhouse/Corridor-v0", SHORT, {"reward": corridor_reward}),
+    "rssm": ("rssm", PENDULUM, SHORT, FITTING | {"memory_size": 8, "latent_size": 2, "sequence_steps": 3}),
+    "dpnets": ("dpnets", PENDULUM, SHORT, FITTING),
+    "hard-constraint-moe": (
+        "hard-constraint-moe",
+        "rollhouse/BurgersControl-v0",
+        {},
+        FITTING | {"equation": "burgers"},
+    ),
+    "llcp": ("llcp", "rollhouse/Roundabout-v0", {}, FITTING),
+    "bilevel": ("bilevel", "rollhouse/Detour-v0", SHORT, {"features": ("progress",)}),
+    "--policy compact": ("ppo", TOY, {}, {}),
+    "--policy transformer": ("ppo", CARTPOLE, SHORT, {"policy": "transformer", "context_steps": 4}),
+    "--policy graph": ("ppo", "rollhouse/Evacuation-v0", {"agents": 4}, {"policy": "graph"}),
+    "--policy llarp": ("ppo", TOY, {}, {"policy": "llarp", "language_model": tiny_model, "language_layers": 2}),
+    "--policy tied": ("ppo", REARRANGE, APARTMENTS | {"rgb": False, "symbolic": True}, BERT | {"policy": "tied"}),
+    "--language-model": ("ppo", TOY, {}, BERT),
+    "--text-encoder recat": ("ppo", TOY, {}, {"text_encoder": "recat"}),
+}
+EXCEPTIONS = exceptions("Agent")
+CAPTURABLE = [case for case in CASES if case not in EXCEPTIONS]
+# Inductor takes long, so on CUDA it compiles only these.
+CAPTURED = [case for case in CAPTURABLE if case in AGENTS or case == "bc, apartments"]
+STEPS = 6
+
+
+def build(case, device="cpu", backend=None, steps=STEPS):
+    agent, env, kwargs, settings = CASES[case]
+    settings = {name: value() if callable(value) else value for name, value in settings.items()}
+    env = rollhouse.make(env, 3, device, **kwargs)
+    return learner(agent_class(agent), env, backend, rollout_steps=steps, **settings)
+
+
+def assert_same_rollouts(eager, compiled, tolerance):
+    """Also after an update, which the compiled step must see."""
+    for update in range(2):
+        rollouts = [collector.collect() for _, collector in (eager, compiled)]
+        torch.testing.assert_close(rollouts[0].fields, rollouts[1].fields, atol=tolerance, rtol=tolerance)
+        for agent, _ in (eager, compiled):
+            agent.update(rollouts[0], update * 3 * STEPS)
+
+
+def test_all_that_collects_rollouts_has_a_case():
+    collecting = {name for name in AGENTS | MODELS if agent_class(name).needs_rollouts}
+    assert CASES.keys() >= collecting | {f"--policy {name}" for name in POLICIES}
+
+
+@on("cpu")
+@every(sorted(EXCEPTIONS))
+def test_a_documented_exception_runs_eagerly(case, device):
+    agent, collector = build(case, device, "eager", steps=2)
+    assert not agent.policy.capturable and collector.collect()["reward"].device.type == device
+
+
+@on("meta")
+@every(CAPTURABLE)
+def test_a_rollout_stays_on_the_device(case, device):
+    agent, collector = build(case, device, steps=2)
+    fields = collector.collect().fields
+    assert agent.policy.capturable and agent.env.capturable
+    assert {(part.device.type, *part.shape[:2]) for part in fields.values()} == {(device, 2, 3)}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@every(CAPTURABLE)
+def test_the_whole_step_compiles_as_one_graph_and_gives_the_same_rollouts(case):
+    torch.compiler.reset()
+    assert_same_rollouts(build(case), build(case, backend="eager"), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@every(CAPTURED)
+def test_a_captured_graph_gives_the_eager_rollouts(case):
+    torch.compiler.reset()
+    assert_same_rollouts(build(case, "cuda"), build(case, "cuda", "inductor"), 1e-2)
