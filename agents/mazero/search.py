@@ -6,17 +6,19 @@ Simulation j adds node j to every tree, so all shapes are known beforehand and n
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rollhouse.agents.mazero import tree_kernels as kernels
+from rollhouse.agents.mazero.tree_kernels import LEAST_RANGE, PRIOR_VISITS, PRIOR_WEIGHT
 from rollhouse.engine import random
+from rollhouse.engine.tensors import on_host
 from rollhouse.nn.actions import ILLEGAL
 
-PRIOR_WEIGHT, PRIOR_VISITS = 1.25, 19652
 NOISE_SHARE, NOISE_CONCENTRATION = 0.25, 0.3
-LEAST_RANGE = 0.01  # of the advantages in a tree, when they are scaled
 
 
 class Node(NamedTuple):
@@ -44,12 +46,10 @@ class Search:
 
     def __call__(self, root: Node, probs: Tensor, advance: Callable[[Tensor, Tensor], Node], key: Tensor) -> Findings:
         """Search from `root`, where the agents draw by `probs`. `advance` takes latents and joint actions."""
-        trees = Trees(self, root, probs, key)
+        trees = (HostTrees if on_host(probs) else Trees)(self, root, probs, key)
         for _ in range(self.simulations):
             parent, slot = trees.select()
-            trees.attach(
-                parent, slot, advance(trees.latent[trees.rows, parent], trees.actions[trees.rows, parent, slot])
-            )
+            trees.attach(parent, slot, advance(*trees.edge(parent, slot)))
         children = trees.child[:, 0]
         shares = trees.visits.gather(1, children) / self.simulations
         return Findings(trees.actions[:, 0], shares, trees.advantages().gather(1, children))
@@ -105,16 +105,25 @@ class Trees:
             pointer = pointer.gather(1, pointer)
         return pointer[:, 0], slot.gather(1, pointer[:, :1])[:, 0]
 
+    def edge(self, parent: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
+        """The latent at its start, and its joint action."""
+        start = self.rows * len(self.nodes) + parent
+        actions = self.actions.flatten(0, 2).index_select(0, start * self.search.samples + slot)
+        return self.latent.flatten(0, 1).index_select(0, start), actions
+
     def attach(self, parent: Tensor, slot: Tensor, node: Node) -> None:
-        rows, new = self.rows, self.size
+        new = self.size
         self.size += 1
-        self.child[rows, parent, slot] = self.nodes[new]
         self.latent[:, new], self.reward[:, new], self.value[:, new] = node.latent, node.reward, node.value
-        depth = self.depth[rows, parent]
-        self.parent[:, new], self.depth[:, new], self.lineage[:, new] = parent, depth + 1, self.lineage[rows, parent]
-        self.earned[:, new] = self.earned[rows, parent] + self.search.gamma**depth * node.reward
+        self._link(new, parent, slot)
         self._sample(new, node.logits.softmax(-1))
         self._back_up(new)
+
+    def _link(self, new: int, parent: Tensor, slot: Tensor) -> None:
+        rows, depth = self.rows, self.depth[self.rows, parent]
+        self.child[rows, parent, slot] = self.nodes[new]
+        self.parent[:, new], self.depth[:, new], self.lineage[:, new] = parent, depth + 1, self.lineage[rows, parent]
+        self.earned[:, new] = self.earned[rows, parent] + self.search.gamma**depth * self.reward[:, new]
 
     def _sample(self, node: int, probs: Tensor) -> None:
         actions = draw_joint_actions(probs, self.search.samples, random.fold(self.key, node))
@@ -139,6 +148,27 @@ class Trees:
             weight * count,
         )
         self.optimistic[:, :size] = self.best_sum[:, :size, :size].sum(1) / self.best_count[:, :size, :size].sum(1)
+
+
+class HostTrees(Trees):
+    @cached_property
+    def _arrays(self) -> kernels.Arrays:
+        return kernels.Arrays(*(getattr(self, name).numpy(force=True) for name in kernels.Arrays._fields))
+
+    def select(self) -> tuple[Tensor, Tensor]:
+        parent, slot = kernels.select(self._arrays, self.size, float(self.search.gamma))
+        return torch.from_numpy(parent), torch.from_numpy(slot)
+
+    def _link(self, new: int, parent: Tensor, slot: Tensor) -> None:
+        kernels.link(self._arrays, new, parent.numpy(), slot.numpy(), float(self.search.gamma))
+
+    def _sample(self, node: int, probs: Tensor) -> None:
+        draws = random.uniform(random.fold(self.key, node), self.search.samples * probs.shape[1])
+        kernels.sample(self._arrays, node, probs.numpy(force=True), draws.numpy())
+
+    def _back_up(self, new: int) -> None:
+        search = self.search
+        kernels.back_up(self._arrays, new, *map(float, (search.gamma, search.optimism, search.depth_decay)))
 
 
 def edge_scores(scaled_advantage: Tensor, prior: Tensor, visits: Tensor) -> Tensor:

@@ -79,7 +79,8 @@ def integers(key: Tensor, count: int, high: Tensor | int) -> Tensor:
 
 def permutation(key: Tensor, count: int) -> Tensor:
     """An ordering of `range(count)` per key."""
-    return bits(key, count).argsort(-1)
+    draws = bits(key, count)
+    return torch.from_numpy(draws.numpy().argsort()) if on_host(key) else draws.argsort(-1)  # NumPy's sort is faster
 
 
 def categorical(key: Tensor, logits: Tensor) -> Tensor:

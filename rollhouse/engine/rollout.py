@@ -1,5 +1,6 @@
 """Collecting rollouts: the loop of `agent.act` and `env.step`, and the buffer that it fills."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,7 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.masks import require_legal_action
 from rollhouse.engine.spaces import as_dict, from_dict
 from rollhouse.engine.tally import EpisodeTally
-from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, tree_map
+from rollhouse.engine.tensors import Tensors, prefixed, section, tree_map
 from rollhouse.errors import EnvError
 
 
@@ -55,9 +56,9 @@ class Collector:
         self._keys = random.fold(rows + random.derive_seed(seed, "actions"), 0)
         self._clock = torch.zeros((), dtype=torch.int64, device=env.device)
         self._in_place = backend is not None and agent.policy.capturable
-        self._run_step: Callable[[], None] = self._advance
+        self._run_step: Callable[[], None] = self._tick
         if backend is not None and self._in_place:
-            self._run_step = CapturedStep(self._advance, env.device, backend)
+            self._run_step = CapturedStep(self._tick, env.device, backend)
 
         # An agent that doesn't look at the steps' outcomes has no use for their last views.
         env.autoreset, env.keep_final = True, type(agent).observe is not Agent.observe
@@ -69,8 +70,11 @@ class Collector:
     def collect(self) -> Rollout:
         self._memory = self.agent.policy.drop_caches(self._memory)
         first_memory = tree_map(torch.clone, self._memory)
-        for _ in range(self.buffer.horizon):
-            self._run_step()
+        if self._clock.is_cpu and not self._in_place:
+            self._collect_on_host()
+        else:
+            for _ in range(self.buffer.horizon):
+                self._run_step()
         fields = dict(self.buffer.fields)
         if not self._clock.is_meta:
             self._check(fields)
@@ -80,13 +84,21 @@ class Collector:
     def empty(self) -> Rollout:
         return Rollout({}, self._memory, self._memory, self._step)
 
-    def _advance(self) -> None:
+    def _collect_on_host(self) -> None:
+        start, horizon = int(self._clock), self.buffer.horizon
+        for index, key in enumerate(random.fold(self._keys, torch.arange(start, start + horizon).unsqueeze(1))):
+            require_legal_action(self._step.action_mask, self._step.alive)
+            self._advance(index, key)
+        self._clock.fill_(start + horizon)
+
+    def _tick(self) -> None:
+        """One step, by a clock on the device."""
+        self._advance(self._clock % self.buffer.horizon, random.fold(self._keys, self._clock))
+        self._clock.add_(1)
+
+    def _advance(self, index: Tensor | int, key: Tensor) -> None:
         step, agent = self._step, self.agent
-        index: Tensor | int = self._clock % self.buffer.horizon
-        if on_host(self._clock):
-            index = int(index)
-            require_legal_action(step.action_mask, step.alive)
-        decision = agent.act(step, self._memory, random.fold(self._keys, self._clock))
+        decision = agent.act(step, self._memory, key)
         # Written before the env moves on, because the record may alias the env's own tensors.
         self.buffer.write(index, {**decision.record, "action_mask": step.action_mask, "alive": step.alive})
         step = self.env.step(decision.action)
@@ -94,7 +106,6 @@ class Collector:
         flags = {"terminated": step.terminated, "truncated": step.truncated}
         self.buffer.write(index, {**agent.observe(step, decision), **outcome, **flags})
         memory = agent.policy.forget(decision.memory, step.done) if decision.memory else decision.memory
-        self._clock.add_(1)
         if self._in_place:
             tree_map(Tensor.copy_, _tensors_of(self._step), _tensors_of(step))
             tree_map(Tensor.copy_, self._memory, memory)
@@ -104,7 +115,7 @@ class Collector:
     def _check(self, fields: Tensors) -> None:
         require_legal_action(fields.get("action_mask"), fields.get("alive"))
         for name in ("reward", "cost"):
-            if name in fields and not fields[name].isfinite().all():
+            if name in fields and not math.isfinite(fields[name].sum(dtype=torch.float64)):
                 env = int((~fields[name].isfinite()).nonzero()[0, 1])
                 raise EnvError(f"env {env} returned a non-finite {name}")
 

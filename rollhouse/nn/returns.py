@@ -1,19 +1,35 @@
 """Discounted sums over the time axis, which comes first."""
 
+import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rollhouse.engine.tensors import on_host
 from rollhouse.nn.normalizer import CLIP, Normalizer
 
 
 def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
-    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, in log2(T) passes over the whole tensor."""
+    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, without gradients. Off the host it takes log2(T) passes."""
+    if on_host(values):
+        sums = values.clone(memory_format=torch.contiguous_format)
+        flat = len(values), -1
+        _sums_kernel(sums.numpy().reshape(flat), discounts.expand_as(values).contiguous().numpy().reshape(flat))
+        return sums
     sums, discounts, reach = values.clone(), discounts.expand_as(values).clone(), 1
     while reach < len(values):
         sums[:-reach] += discounts[:-reach] * sums[reach:]
         discounts[:-reach] = discounts[:-reach] * discounts[reach:]
         reach *= 2
     return sums
+
+
+@numba.njit(cache=True)
+def _sums_kernel(sums: NDArray[np.floating], discounts: NDArray[np.floating]) -> None:
+    for step in range(len(sums) - 2, -1, -1):
+        for column in range(sums.shape[1]):
+            sums[step, column] += discounts[step, column] * sums[step + 1, column]
 
 
 def generalized_advantages(

@@ -44,7 +44,9 @@ def test_the_plain_searchs_optimistic_value(plain, optimism, decay, value):
 
 
 @pytest.mark.parametrize(("optimism", "decay"), [(0.75, 0.8), (0.25, 0.8), (0, 1), (1, 0)])
-def test_each_tree_of_a_batch_equals_the_plain_search(plain, optimism, decay):
+@pytest.mark.parametrize("host", [True, False])
+def test_each_tree_of_a_batch_equals_the_plain_search(plain, optimism, decay, host, monkeypatch):
+    monkeypatch.setattr("rollhouse.agents.mazero.search.on_host", lambda _: host)
     search, keys = Search(30, 5, 0.9, optimism, decay), torch.arange(8)
     root = made_up_model(keys, torch.zeros(8, 2, dtype=torch.int64))
     probs = root_probs(root.logits, torch.ones(8, 2, 4, dtype=torch.bool), keys)

@@ -73,7 +73,9 @@ def test_a_non_finite_reward_names_the_env():
         learner(PPO, Broken(3))[1].collect()
 
 
-def test_the_tally_equals_counting_step_by_step():
+@pytest.mark.parametrize("host", [True, False])
+def test_the_tally_equals_counting_step_by_step(host, monkeypatch):
+    monkeypatch.setattr("rollhouse.engine.tally.on_host", lambda _: host)
     generator = torch.Generator().manual_seed(0)
     tally, running, finished = EpisodeTally(3, CPU), [(0.0, 0)] * 3, []
     for _ in range(4):

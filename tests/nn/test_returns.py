@@ -16,7 +16,9 @@ def draws(*shape):
 
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 64, 65])
-def test_discounted_sums_equal_the_recursion(steps):
+@pytest.mark.parametrize("host", [True, False])
+def test_discounted_sums_equal_the_recursion(steps, host, monkeypatch):
+    monkeypatch.setattr("rollhouse.nn.returns.on_host", lambda _: host)
     values, discounts = draws(2, steps, 3)
     expected, following = [], 0
     for value, discount in zip(values.flip(0), discounts.flip(0), strict=True):
