@@ -1,56 +1,149 @@
-"""Files that earlier releases wrote. They are never rewritten: a new format adds a folder beside them."""
+"""Files that earlier releases wrote. They are never rewritten: a new version of a format adds a folder beside them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import checkout
 import pytest
+from samples import CODECS, EXPECTED, FOLDER, SAMPLES, unpack
+from scripted_judges import Scripted
 
-import rollhouse
-from rollhouse.agents.transfer import fisher
-from rollhouse.data import read_dataset
+from rollhouse.agents.registry import AGENTS, MODELS
+from rollhouse.agents.tuning.tune import METHODS
+from rollhouse.cli import main
 from rollhouse.envs.rearrange import load_tasks
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges.judges import judge, open_judge
 from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
+from rollhouse.llm_bridges.preferences.networks import NETWORKS
+from rollhouse.llm_bridges.probe_pairs import read_pairs
+
+# Each module that gives a format its version or reads a file by its kind, with a sample of that format.
+KEEPERS = {
+    "agents/handover/stored.py": "hand-over.tar.xz",
+    "agents/perception/self_training.py": "run-self-training.tar.xz",
+    "agents/transfer/fisher.py": "merge.tar.xz",
+    "agents/tuning/trials.py": "search-random.tar.xz",
+    "envs/rearrange/tasks/task.py": "tasks.jsonl",
+    "llm_bridges/backends/cache.py": "replies.tar.xz",
+    "llm_bridges/judges/judge.py": "judge-check.json",
+    "llm_bridges/preferences/files.py": "preferences.jsonl",
+    "llm_bridges/preferences/model.py": "reward-ngrams.tar.xz",
+    "llm_bridges/probe_pairs.py": "probe-pairs.jsonl",
+    "rollhouse/cli/auditing.py": "episodes.jsonl",
+    "rollhouse/cli/eval.py": "episodes.jsonl",
+    "rollhouse/data/codecs/frames.py": "datasets.tar.xz",
+    "rollhouse/data/codecs/fsar.py": "datasets.tar.xz",
+    "rollhouse/data/dataset.py": "datasets.tar.xz",
+    "rollhouse/runs/checkpoints.py": "run-ppo.tar.xz",
+    "rollhouse/runs/config.py": "run-ppo.tar.xz",
+    "rollhouse/runs/metrics.py": "run-ppo.tar.xz",
+    "rollhouse/stored.py": "captions.jsonl",
+    "world_models/diffusion/autoencoder.py": "run-idempotent-codec.tar.xz",
+}
+# The version of a dependency, and that of an export which only Habitat reads.
+NOT_READ = {"envs/external/safety.py", "envs/rearrange/scene/habitat_export.py"}
 
 
 @pytest.fixture(autouse=True)
-def samples(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("samples") / "v1", tmp_path / "v1"))
+def beside_the_plain_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FOLDER, tmp_path / "v1", ignore=shutil.ignore_patterns("*.xz")))
     monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
 
 
-@pytest.mark.parametrize("run", ["ppo", "bc"])
-def test_a_run_loads_and_resumes(run):
-    assert rollhouse.load(run).network.actor.weight.sum().item() == pytest.approx(-0.0182156, abs=1e-6)
-    assert [row["step"] for row in rollhouse.resume(run, 48, progress=False).metrics()][-2:] == [32, 48]
+def test_every_format_has_a_sample_and_a_row_in_the_docs():
+    names = {path.name for path in FOLDER.iterdir()}
+    archives = {name.removesuffix(".tar.xz") for name in names if name.endswith(".tar.xz")}
+    kinds = {"run": AGENTS | MODELS, "search": METHODS, "reward": NETWORKS}
+    assert {f"{kind}-{name}" for kind, own in kinds.items() for name in own} <= archives, "see tests/support/samples.py"
+    assert archives == SAMPLES.keys()
+
+    keeps = re.compile(r"^[A-Z_, ]*VERSION\b[A-Z_, ]* = |\bread_(object|lines)\(", re.MULTILINE)
+    folders = ("agents", "envs", "llm_bridges", "rollhouse", "world_models")
+    sources = [path for folder in folders for path in (checkout.ROOT / folder).rglob("*.py")]
+    found = {path.relative_to(checkout.ROOT).as_posix() for path in sources if keeps.search(path.read_text())}
+    assert found - NOT_READ == KEEPERS.keys() and set(KEEPERS.values()) <= names
+
+    listed = re.findall(r"\| `([^`*]+)\*?` \|$", (checkout.ROOT / "docs/formats.md").read_text(), re.MULTILINE)
+    assert {path.name for pattern in listed for path in FOLDER.glob(f"{pattern}*")} == names
+    assert all(any(FOLDER.glob(f"{pattern}*")) for pattern in listed)
 
 
-@pytest.mark.parametrize("codec", ["gzip", "zstd", "png", "fsar"])
-def test_a_dataset_gives_its_frames(codec):
-    (episode,) = read_dataset(f"{codec}-v0").episodes()
-    assert episode.obs["rgb"].shape == (2, 16, 16, 3) and episode.obs["rgb"].sum() == 198_406
+def approx(expected):
+    if isinstance(expected, dict):
+        return {key: approx(value) for key, value in expected.items()}
+    if isinstance(expected, list):
+        return [*map(approx, expected)]
+    return pytest.approx(expected, rel=1e-3, abs=1e-5) if isinstance(expected, float) else expected
 
 
-def test_a_task_file_plays():
-    assert (
-        len(load_tasks("tasks.jsonl"))
-        == len(rollhouse.make("LangRearrange-v0", tasks="tasks.jsonl", rgb=False).task_splits)
-        == 2
-    )
+@pytest.mark.parametrize("name", SAMPLES)
+def test_an_archive_reads_as_it_did_and_carries_on(name):
+    unpack(FOLDER / f"{name}.tar.xz")
+    expected = json.loads(EXPECTED.read_text())
+    assert json.loads(json.dumps(SAMPLES[name][1]())) == approx(expected)
+    if name == "datasets":
+        assert expected == dict.fromkeys(CODECS, expected["none"])
 
 
-def test_a_search_carries_on():
-    stored = json.loads(Path("search/trials.jsonl").read_text())
-    first, second = rollhouse.tune("search.toml", "search", budget=2, progress=False).trials
-    assert first == stored and first["point"] != second["point"]
+def rows_of(name):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
-def test_a_hand_over_and_a_fisher_need_no_fitting(monkeypatch):
-    monkeypatch.setattr(fisher, "own_env", None)
-    assert fisher.fisher_of("ppo")["actor.weight"].shape == (2, 4)
-    assert rollhouse.load_hand_over("hand-over", lambda obs: 1).act([0.0] * 4) in (0, 1)
+def test_a_task_file_keeps_every_field_and_plays_as_it_did():
+    assert [task.record() for task in load_tasks("tasks.jsonl")] == rows_of("tasks.jsonl")
+    env = ["--env", "LangRearrange-v0", "--env-kwargs", '{"tasks": "tasks.jsonl", "rgb": false}']
+    assert main(["eval", "expert", *env, "--episodes-out", "again.jsonl"]) == 0
+    for stored, again in zip(rows_of("episodes.jsonl"), rows_of("again.jsonl"), strict=True):
+        assert stored.items() <= again.items()
 
 
-def test_captions_and_preferences_load():
+def audit(episodes):
+    options = ["--test", "tasks.jsonl", "--views", "goal", "--episodes-file", episodes, "--json"]
+    return main(["tasks", "audit", "tasks.jsonl", *options])
+
+
+def test_the_audit_reads_episodes(capsys):
+    assert audit("episodes.jsonl") == 0
+    (only,) = json.loads(capsys.readouterr().out)["views"]["goal"]["success"]
+    assert (only["episodes"], only["success_rate"]) == (5, 1)
+
+
+def test_captions_preferences_and_probe_pairs_load():
     assert CaptionCounts.load("captions.jsonl").counts == {"You open a gate.": 3, "": 1}
-    assert len(Preferences.load("preferences.jsonl").pairs) == 3
+    vault, rose = "You open the vault.", "A rose, in the café."
+    pairs = [(vault, "", 1), (rose, vault, 0), (rose, "", 0.5)]
+    assert Preferences.load("preferences.jsonl") == Preferences(pairs, {"goal": "Reach the vault."})
+    assert read_pairs("probe-pairs.jsonl") == [
+        ("style", "Put the cup on the sofa.", "Cup. Sofa. Now!", False),
+        ("facts", "Cows give milk.", "Cows give honey.", True),
+    ]
+
+
+def test_a_judges_check_brings_its_model_and_strategy(monkeypatch):
+    opened = []
+    monkeypatch.setattr(judge, "open_backend", lambda model, **options: opened.append((model, options)) or Scripted())
+    found = open_judge("judge-check.json")
+    assert (found.strategy, found.tie_margin, opened) == ("plain", 0.5, [("google/flan-t5-small", {"cache": False})])
+
+
+def of_a_later_version(name):
+    Path(name).write_text(Path(name).read_text().replace('"version": 1', '"version": 2'))
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("tasks.jsonl", load_tasks),
+        ("captions.jsonl", CaptionCounts.load),
+        ("preferences.jsonl", Preferences.load),
+        ("probe-pairs.jsonl", read_pairs),
+        ("judge-check.json", open_judge),
+    ],
+)
+def test_a_later_version_is_refused(name, read):
+    with pytest.raises(InputError, match=r"version.* 2"):
+        read(of_a_later_version(name))
