@@ -58,7 +58,7 @@ class FitBilevel(PPO):
         count = len(config.features)
         if {len(config.low), len(config.high)} - {1, count}:
             raise InputError(f"low and high each take one number, or one for each of the {count} features")
-        low, high = (torch.tensor(side, device=env.device).expand(count) for side in (config.low, config.high))
+        low, high = (torch.tensor(side).expand(count) for side in (config.low, config.high))
         if (low > high).any() or config.ema or config.compress:
             raise InputError("no low may be above its high, and this model takes neither --ema nor --compress")
         self._read, self._weights = feature_reader(config.features), policy.get_buffer("model.weights")
@@ -73,7 +73,8 @@ class FitBilevel(PPO):
         steps = config.plain_rate or config.learning_rate, config.anchor_rate, config.weight_rate, config.forgetting
         rates = Rates(config.penalty, config.proximity, *steps, adaptive=not config.plain_rate)
         start = parameters_to_vector(self._trained.values())
-        self.method = PenaltyMethod(self._weights.clamp(low, high), start, rates, (low, high))
+        box = low.to(env.device), high.to(env.device)
+        self.method = PenaltyMethod(self._weights.clamp(*box), start, rates, box)
 
     @classmethod
     def build_policy(cls, config: BilevelConfig, spec: EnvSpec) -> ActorCritic:  # type: ignore[override]

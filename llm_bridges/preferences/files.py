@@ -23,9 +23,9 @@ class CaptionCounts:
         counts: Counter[str] = Counter()
         for place, row in rows:
             count = row.get("count", 1)
-            if type(count) is not int or not 1 <= count < 2**63:
+            if type(count) not in (int, float) or not 1 <= count < 2**63 or count % 1:
                 raise InputError(f"{place}: count must be a whole number from 1, not {count!r}")
-            counts[text_field(row, "caption", place)] += count
+            counts[text_field(row, "caption", place)] += int(count)
         return cls(counts, about)
 
 
