@@ -61,6 +61,7 @@ EXCEPTIONS = exceptions("Agent")
 CAPTURABLE = [case for case in CASES if case not in EXCEPTIONS]
 # Inductor takes long, so on CUDA it compiles only these.
 CAPTURED = [case for case in CAPTURABLE if case in AGENTS or case == "bc, apartments"]
+VARIANTS = [case for case in CAPTURABLE if "," in case and case != "ppo, apartments"]
 STEPS = 6
 
 
@@ -102,7 +103,7 @@ def test_a_rollout_stays_on_the_device(case, device):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@every(CAPTURABLE)
+@every(CAPTURABLE, slow=VARIANTS)
 def test_the_whole_step_compiles_as_one_graph_and_gives_the_same_rollouts(case):
     torch.compiler.reset()
     assert_same_rollouts(build(case), build(case, backend="eager"), 1e-4)

@@ -1,6 +1,5 @@
 """Every native env meets the contract, and steps with no read on the host."""
 
-import pytest
 import torch
 from gpu_cases import assert_steps_on_meta, every, exceptions, on
 
@@ -27,8 +26,7 @@ ARGUMENTS = {
     "rollhouse/Roundabout-v0": {"fault_rate": 0.5},
 }
 CASES = [*NATIVE_ENVS, *FORMS]
-QUICK_SAFE = ["rollhouse/SafeCarButton1-v0", "rollhouse/SafePointPush2-v0 camera"]
-OTHER_SAFE = [case for case in CASES if "/Safe" in case and case not in QUICK_SAFE]
+OTHER_SAFE = [case for case in CASES if "/Safe" in case and case != "rollhouse/SafeCarButton1-v0"]
 
 
 def make(case, device):

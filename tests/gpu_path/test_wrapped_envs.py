@@ -13,7 +13,7 @@ from rollhouse.envs.wrappers import WRAPPERS, wrap
 
 TOY, TEAM, DETOUR = "toy_envs:Corridor", "rollhouse/Evacuation-v0", "rollhouse/Detour-v0"
 REARRANGE = "LangRearrange-v0"
-ENV_KWARGS = {REARRANGE: {"split": "validation", "families": "move", "resolution": 16}, TEAM: {"agents": 4}}
+ENV_KWARGS = {REARRANGE: {"families": "move", "resolution": 16}, TEAM: {"agents": 4}}
 BRIEF = {"steps": 1, "num_envs": 2, "rollout_steps": 1, "minibatch_size": 2, "eval_episodes": 0, "progress": False}
 
 # For each wrapper, an env and what to apply to it. {} stands for the folder of the wrapper's model.
@@ -71,7 +71,7 @@ def build(tmp_path_factory):
         "lgpl": lambda: fit("lgpl", LAMP, target=export_boxes(root / "boxes", 2, apartments=[1]) / "whole.json"),
         "motif": corridor_reward,
         "pac-fno": lambda: fit("pac-fno", LAMP, run=player(LAMP), states=20),
-        "recat": lambda: fit("recat", REARRANGE, episodes=4, text_size=8),
+        "recat": lambda: fit("recat", REARRANGE, episodes=20, text_size=8),
     }
     model = cache(lambda case: models.get(case, str)())
 
@@ -94,7 +94,7 @@ def test_it_steps_on_meta(build, case):
 
 
 @on("cpu")
-@every(CASES)
+@every(CASES, slow=["fps"])
 def test_it_meets_the_contract_and_traces_unless_excepted(build, case, device):
     rollhouse.check(env := build(case, device))
     assert env.capturable == (case not in EXCEPTIONS)
