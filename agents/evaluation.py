@@ -13,6 +13,7 @@ from rollhouse.agents.loading import load
 from rollhouse.agents.registry import PRETRAINED
 from rollhouse.agents.scripted import EXPERT, ExpertPolicy, RandomPolicy, UserPolicy
 from rollhouse.engine.agent import Policy
+from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
 from rollhouse.engine.spec import EnvSpec
@@ -20,7 +21,8 @@ from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.registry import make
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.envs.wrappers import wrap as apply_wrappers
-from rollhouse.envs.wrappers.attacks import aim_attacks
+from rollhouse.envs.wrappers.attacks import Attack, aim_attacks
+from rollhouse.envs.wrappers.layers import layers
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.ids import NATIVE_ENVS
 from rollhouse.runs.config import merge_env_kwargs
@@ -137,17 +139,27 @@ def prepare(
         yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {}, tally)
 
 
-def own_env(run: str | os.PathLike[str], count: int, device: str | None = "cpu") -> BatchedEnv:
-    """The env that `run` was trained in, without what serves training alone."""
+@contextmanager
+def own_env(run: str | os.PathLike[str], count: int, policy: Policy, device: str = "cpu") -> Iterator[BatchedEnv]:
+    """The env that `run` was trained in, without what serves training alone. Its attacks aim at `policy`."""
     settings = one_run(run).settings
-    return build_env(settings["env"], settings["env_kwargs"], for_evaluation(settings["wrap"]), count, device)
+    with build_env(settings["env"], settings["env_kwargs"], for_evaluation(settings["wrap"]), count, device) as env:
+        aim_attacks(env, policy)
+        yield env
 
 
 def score_in_env_of(run: str | os.PathLike[str], source: str | os.PathLike[str], episodes: int) -> dict[str, Any]:
     """The summary of `source`'s policy in the env that `run` was trained in."""
-    with own_env(run, evaluation_batch(one_run(run).settings["env"], episodes), None) as env:
-        policy = load(source, device=env.device).network
-        return summarise(run_episodes(env, policy, episodes, tasks=spread_tasks(env, episodes)))
+    loaded = load(source, device=resolve_device(None))
+    count = evaluation_batch(one_run(run).settings["env"], episodes)
+    with own_env(run, count, loaded.network, str(loaded.device)) as env:
+        return summarise(run_episodes(env, loaded.network, episodes, tasks=spread_tasks(env, episodes)))
+
+
+def aim_for_training(env: BatchedEnv, policy: Policy, watched: str) -> None:
+    """Aim the attacks at whoever plays: `policy`, or the run that is `watched` by a fitter."""
+    if any(isinstance(layer, Attack) for layer in layers(env)):
+        aim_attacks(env, load(watched, device=env.device) if watched not in ("", EXPERT) else policy)
 
 
 def _kind(source: str) -> Literal["run", "random", "expert", "prompted", "own"]:

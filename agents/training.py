@@ -15,7 +15,7 @@ import torch
 
 from rollhouse.agents.configuring import configure, one_run, stored_config
 from rollhouse.agents.continual.driver import ContinualDriver
-from rollhouse.agents.evaluation import build_env, evaluation_batch
+from rollhouse.agents.evaluation import aim_for_training, build_env, evaluation_batch
 from rollhouse.agents.loading import load_weights, read_checkpoint
 from rollhouse.agents.networks import NetworkConfig, start_text_encoder
 from rollhouse.agents.registry import PRETRAINED, agent_class
@@ -27,7 +27,6 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.interrupts import raise_for
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.wrappers import for_evaluation
-from rollhouse.envs.wrappers.attacks import aim_attacks
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config, merge_env_kwargs
 from rollhouse.runs.directory import Run, find_runs
@@ -202,7 +201,7 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
                 start_text_encoder(config, policy)
             distributed.share_weights(policy)
             for batch in (env, *eval_envs):
-                aim_attacks(batch, policy)
+                aim_for_training(batch, policy, getattr(config, "run", ""))
             learner = agent(config, policy, env)
         if isinstance(learner, KeepsFiles):
             learner.prepare(run, visible)

@@ -102,7 +102,7 @@ def fisher_of(source: Source) -> Tensors:
         if stored["version"].equal(torch.tensor(VERSION)) and stored["policy"].equal(digest):
             return section("weights", stored)
     policy = actor_critic(source)
-    with own_env(source, ENVS) as env:
+    with own_env(source, ENVS, policy) as env:
         found = estimate_fisher(policy, stretches(policy, env, STRETCHES))
     if not os.fspath(source).startswith(PRETRAINED):
         parts = {f"weights.{name}": part.contiguous() for name, part in found.items()}

@@ -16,8 +16,8 @@ from rollhouse.agents.evaluation import own_env
 from rollhouse.agents.loading import copy_policy, load_weights, read_checkpoint
 from rollhouse.agents.transfer.fisher import ENVS, Source, actor_critic, fisher_of, outputs_of, stretches
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.runs.checkpoints import Checkpoint
 from rollhouse.runs.directory import Run
 
 # For each rule, the curvature of the base and of a fine-tune; None takes the Fisher.
@@ -42,9 +42,10 @@ def matched(
     return base + pull / left.maximum(LEAST_SHARE * kept).clamp(min=1e-30)
 
 
-def merged_weights(
+def merged_checkpoint(
     base: Source, runs: Sequence[Source], rule: str, alphas: Sequence[float], delta: float, base_weight: float = 1.0
-) -> Tensors:
+) -> Checkpoint:
+    """The base's, with the merged weights."""
     start, stored = read_checkpoint(one_run(base)), [read_checkpoint(one_run(run)) for run in runs]
     policy = actor_critic(base)
     names = [name for name, _ in policy.named_parameters(remove_duplicate=False) if name in start.policy]
@@ -78,7 +79,7 @@ def merged_weights(
         )
     for name in moved:
         weights[name] = torch.stack([own.policy[name] for own in stored]).double().mean(0).to(weights[name].dtype)
-    return weights
+    return replace(start, policy=weights, raw={}, best=None)
 
 
 def merge(
@@ -103,8 +104,7 @@ def merge(
     if RULES[rule][0] == 0 and (min(alphas) < 0 or not sum(alphas)):
         raise InputError(f"the rule {rule} takes a weighted mean, so no alpha may be negative, and not all 0")
     (target := Run(out)).require_unused()
-    weights, source = merged_weights(base, runs, rule, alphas, delta, base_weight), one_run(base)
-    copy_policy(source, target, replace(read_checkpoint(source), policy=weights, raw={}, best=None))
+    copy_policy(one_run(base), target, merged_checkpoint(base, runs, rule, alphas, delta, base_weight))
     return target
 
 
@@ -112,7 +112,7 @@ def mismatch(merged: Source, run: Source, count: int = 4) -> float:
     """The length of the merged policy's gradient on what the run's own does, where the run's own is about 0."""
     own, policy = actor_critic(run), actor_critic(merged)
     trained = [weights for weights in policy.parameters() if weights.requires_grad]
-    with own_env(run, ENVS) as env:
+    with own_env(run, ENVS, own) as env:
         for stretch in stretches(own, env, count):
             for network, sign in ((policy, 1), (own, -1)):
                 scores = network.head.score(

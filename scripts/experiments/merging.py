@@ -23,7 +23,7 @@ from experiments.claims import (
 )
 from experiments.cloning import SYMBOLIC, clone, task_file
 from experiments.rearranging import ENV, successes
-from rollhouse.agents.transfer.merging import DELTA, RULES, merged_weights, mismatch
+from rollhouse.agents.transfer.merging import DELTA, RULES, merged_checkpoint, mismatch
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.evaluator import run_episodes
 from rollhouse.engine.tensors import Tensors
@@ -90,13 +90,13 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     env, (base, runs) = held_out(options.runs, seed), specialists(options.runs, seed, ANCHOR)
     row: dict[str, Any] = {
         rule: [
-            scores(env, base, merged_weights(base, runs, rule, [a] * 3, DELTA))
+            scores(env, base, merged_checkpoint(base, runs, rule, [a] * 3, DELTA).policy)
             for a in (ALPHAS if rule in SWEPT else [1.0])
         ]
         for rule in RULES
     }
     row["gradient-matching, base weight 0.1"] = [
-        scores(env, base, merged_weights(base, runs, SWEPT[0], [1] * 3, DELTA, 0.1))
+        scores(env, base, merged_checkpoint(base, runs, SWEPT[0], [1] * 3, DELTA, 0.1).policy)
     ]
     for rule in SWEPT:
         if not (out := options.runs / f"{rule}-{seed}").exists():

@@ -42,7 +42,8 @@ def test_the_scalar_case_under_each_rule():
 def test_the_fisher_is_the_mean_square_of_each_steps_own_gradient(runs, monkeypatch):
     monkeypatch.setattr(fisher, "PROBES", 600)
     policy = fisher.actor_critic(runs[0])
-    (stretch,) = fisher.stretches(policy, fisher.own_env(runs[0], 1), 1)
+    with fisher.own_env(runs[0], 1, policy) as env:
+        (stretch,) = fisher.stretches(policy, env, 1)
     log_probs, exact = (fisher.outputs_of(policy, stretch)[0] / fisher.TEMPERATURE).log_softmax(-1).flatten(), 0
     for log_prob in log_probs:
         exact += (
@@ -78,6 +79,17 @@ def test_an_anchor_holds_the_weights_and_the_normaliser(runs, tmp_path):
     assert weights(held)["encoder.normalizer.mean"].equal(base["encoder.normalizer.mean"])
     with pytest.warns(UserWarning, match="normalisers have moved"):
         rollhouse.merge(runs[0], [held, free], tmp_path / "merged", rule="average")
+
+
+def test_runs_that_were_trained_under_attack_anchor_merge_and_are_watched(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fisher, "STRETCHES", 1)
+    attacked = {"wrap": ["fgsm"], "steps": 1, "rollout_steps": 2}
+    base = clone(tmp_path / "base", **attacked)
+    tuned = clone(tmp_path / "tuned", init=base, anchor=0.1, **attacked)
+    assert main(["merge", str(base), str(tuned), "--out", str(tmp_path / "merged"), "--episodes", "2"]) == 0
+    assert "gradient mismatch" in capsys.readouterr().out
+    brief = {"steps": 1, "num_envs": 2, "rollout_steps": 2, "eval_episodes": 0, "progress": False}
+    assert rollhouse.fit("dpnets", run=tuned, out=tmp_path / "model", **brief).settings["wrap"] == ["fgsm"]
 
 
 def test_frozen_layers_stay_as_they_were(runs, tmp_path):
