@@ -76,7 +76,7 @@ def least_squares_losses(observations: ArrayLike, targets: ArrayLike, draws: int
     whose own tasks are draw 0. The loss is the squared error above the least possible, over |X|₂² |w₁|², so that
     `[:, 1, 0]` is the forgetting that the formula describes.
     """
-    design, (data, wanted) = Design.parse(**terms), _checked(observations, targets)
+    design, (data, wanted) = Design(**terms), _checked(observations, targets)
     if draws < 1:
         raise InputError(f"draws must be at least 1, not {draws}")
     inverse = torch.linalg.pinv(data)

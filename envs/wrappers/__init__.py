@@ -67,7 +67,7 @@ WRAPPERS: dict[str, type[Wrapper]] = {
 
 
 def wrap(env: BatchedEnv, specs: Sequence[str], policy: Any = None) -> BatchedEnv:
-    """Apply each `NAME[:ARG]` or `module:Name[:ARG]`, the first innermost. ARG reaches the wrapper as a string.
+    """Apply each `NAME[:ARG]` or `module:Name[:ARG]`, the first innermost. ARG reaches your own as a string.
 
     Attacks are aimed at `policy`, which is what `rollhouse.load` gives.
     """
@@ -105,7 +105,8 @@ def _apply(env: BatchedEnv, spec: str) -> BatchedEnv:
     else:
         raise unknown_name("wrapper", name, WRAPPERS)
     arguments, terms = [":".join(rest)] if rest else [], {}
-    if arguments and isinstance(wrapper, type) and issubclass(wrapper, Filter):
+    has_terms = name in WRAPPERS and len(inspect.signature(wrapper).parameters) > 2
+    if arguments and (has_terms or (isinstance(wrapper, type) and issubclass(wrapper, Filter))):
         terms = typed_arguments(name, wrapper, arguments.pop())
     try:
         inspect.signature(wrapper).bind(env, *arguments, **terms)

@@ -1,6 +1,5 @@
 """Wrappers that show a vector in place of a text, so that any agent can follow instructions."""
 
-import math
 import os
 from abc import abstractmethod
 from dataclasses import replace
@@ -12,8 +11,8 @@ from gymnasium import spaces
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.envs.wrappers.filters import Keyed
-from rollhouse.envs.wrappers.terms import split_terms
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.envs.wrappers.terms import within
+from rollhouse.errors import InputError
 from rollhouse.llm_bridges.goals import GoalAdapter, corrupted
 from rollhouse.llm_bridges.table import decode_rows
 from rollhouse.nn.recat import TreeEncoder
@@ -70,12 +69,15 @@ class GoalVector(_Embedding):
     It reads the picture where the env shows one, and otherwise the text. The policy sees neither, and `goal` instead.
     """
 
-    def __init__(self, env: BatchedEnv, adapter: GoalAdapter | str | os.PathLike[str], **terms: float | str) -> None:
-        if isinstance(adapter, str):
-            adapter, written = split_terms(adapter)
-            terms = {**written, **terms}
+    def __init__(
+        self,
+        env: BatchedEnv,
+        adapter: GoalAdapter | str | os.PathLike[str],
+        noise: float | None = None,
+        collapse: bool = True,
+    ) -> None:
         self.adapter = own = (adapter if isinstance(adapter, GoalAdapter) else GoalAdapter.load(adapter)).to(env.device)
-        self.noise, self.collapse = _terms(terms, own.noise)
+        self.noise, self.collapse = within("c3's noise", own.noise if noise is None else noise, 0, 1e6), collapse
         if not (given := [key for key in (own.text_key, own.picture_key) if key in _entries(env)]):
             raise InputError(f"the c3 wrapper needs {own.text_key!r} or {own.picture_key!r} in the observation")
         super().__init__(env, given, {GOAL: spaces.Box(-1, 1, (own.size,))})
@@ -97,15 +99,3 @@ def _entries(env: BatchedEnv) -> dict[str, spaces.Space[object]]:
     if env.team or not isinstance(env.observation_space, spaces.Dict):
         raise InputError("this wrapper needs an env of one agent, whose observation is a Dict")
     return dict(env.observation_space.items())
-
-
-def _terms(given: dict[str, float | str], noise: float) -> tuple[float, bool]:
-    for name in given.keys() - {"noise", "collapse"}:
-        raise unknown_name("term of c3", name, ["noise", "collapse"])
-    try:
-        noise, collapse = float(given.get("noise", noise)), float(given.get("collapse", 1))
-    except ValueError:
-        noise = collapse = math.nan
-    if not 0 <= noise < math.inf or collapse not in (0, 1):
-        raise InputError(f"c3 takes a noise from 0, and a collapse of 0 or 1; it got {given}")
-    return noise, bool(collapse)

@@ -1,9 +1,9 @@
 """Motif's reward: what a reward model makes of each step's caption, paid less at each repeat within an episode."""
 
 import copy
-import math
 import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +11,10 @@ from torch import Tensor
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, tree_map
-from rollhouse.envs.wrappers.terms import split_terms
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.envs.wrappers.terms import with_terms_of
 from rollhouse.llm_bridges.captions import CAPTION, CAPTION_BYTES, caption_reader
 from rollhouse.llm_bridges.preferences import RewardModel
-from rollhouse.runs.config import setting
+from rollhouse.runs.config import check_fields, setting
 
 INTRINSIC, TASK = "intrinsic_reward", "task_reward"  # in `Step.extras`
 TASK_CLIP = 10.0
@@ -40,12 +39,11 @@ class MotifReward(Wrapper):
     `intrinsic_reward`, before its weight, and `task_reward`, the env's own.
     """
 
-    def __init__(self, env: BatchedEnv, reward: RewardModel | str | os.PathLike[str], **terms: float | str) -> None:
+    @with_terms_of(RewardTerms)
+    def __init__(self, env: BatchedEnv, reward: RewardModel | str | os.PathLike[str], **terms: Any) -> None:
         super().__init__(env)
-        if isinstance(reward, str):
-            reward, written = split_terms(reward)
-            terms = {**written, **terms}
-        self.terms = _checked(terms)
+        self.terms = RewardTerms(**terms)
+        check_fields(self.terms)
         self.model = copy.deepcopy(reward) if isinstance(reward, RewardModel) else RewardModel.load(reward)
         self.model.network.to(env.device)
         self.threshold = self.model.threshold(self.terms.quantile)
@@ -142,20 +140,3 @@ class _EpisodeCounts:
             return
         for tensor in self.state.values():
             tensor.mul_(0 if rows is None else ~rows[:, None])
-
-
-def _checked(given: dict[str, float | str]) -> RewardTerms:
-    known, terms = {field.name: field for field in fields(RewardTerms)}, RewardTerms()
-    for name, value in given.items():
-        if name not in known:
-            raise unknown_name("term of the motif wrapper:", name, known)
-        if name != "caption_key":
-            high = known[name].metadata["high"] or math.inf
-            try:
-                value = float(value)
-            except (TypeError, ValueError):
-                value = math.nan
-            if not 0 <= value <= high or math.isinf(value):
-                raise InputError(f"{name} must be a number from 0{' to 1' * (high == 1)}, not {given[name]!r}")
-        setattr(terms, name, value)
-    return terms

@@ -1,6 +1,6 @@
 """Wrappers that draw on a diffusion prior: one restores a damaged camera, and one is a narrow link to it."""
 
-from typing import Literal
+from typing import Any
 
 from torch import Tensor
 
@@ -8,44 +8,21 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera
 from rollhouse.envs.wrappers.defences import Folder, camera_of
 from rollhouse.envs.wrappers.filters import ImageFilter, image_space
-from rollhouse.envs.wrappers.terms import within
+from rollhouse.envs.wrappers.terms import with_terms_of, within
 from rollhouse.nn.perception.corruptions import to_frames, to_unit
-from rollhouse.world_models.diffusion import fps
-from rollhouse.world_models.diffusion.link import BUDGET, START, STEPS, STRENGTH, CameraLink, Received
+from rollhouse.world_models.diffusion.fps import Restorer
+from rollhouse.world_models.diffusion.link import CameraLink, Received
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR
 
 
 class Restore(ImageFilter):
     """Restore masked, blurred or shrunken frames by a diffusion prior (fps[:PRIOR][,mask=M,blur=SIGMA,runs=N])."""
 
-    def __init__(
-        self,
-        env: BatchedEnv,
-        prior: Folder = DEFAULT_PRIOR,
-        mask: str = "",
-        blur: float = 0.0,
-        height: int = 0,
-        width: int = 0,
-        noise: float = fps.NOISE,
-        steps: int = fps.STEPS,
-        particles: int = 1,
-        runs: int = 1,
-        key: str = "",
-    ) -> None:
+    @with_terms_of(Restorer)
+    def __init__(self, env: BatchedEnv, prior: Folder = DEFAULT_PRIOR, key: str = "", **terms: Any) -> None:
         super().__init__(env)
         name, shape = camera(env.observation_space, key)
-        self.restorer = fps.Restorer(
-            shape,
-            prior,
-            mask=mask,
-            blur=blur,
-            height=height,
-            width=width,
-            noise=noise,
-            steps=steps,
-            particles=particles,
-            runs=runs,
-        ).to(env.device)
+        self.restorer = Restorer(shape, prior, **terms).to(env.device)
         self.image_keys = [name]
         self.set_spaces({name: image_space(*self.restorer.size, shape[2])})
 
@@ -56,20 +33,10 @@ class Restore(ImageFilter):
 class NarrowLink(ImageFilter):
     """Send frames through the lossy codec in DIR (idempotent-codec:DIR[,budget=BYTES,decoder=perceptual,hops=N])."""
 
-    def __init__(
-        self,
-        env: BatchedEnv,
-        folder: Folder,
-        budget: int = BUDGET,
-        decoder: Literal["mse", "perceptual"] = "mse",
-        hops: int = 1,
-        prior: Folder = DEFAULT_PRIOR,
-        steps: int = STEPS,
-        start: float = START,
-        strength: float = STRENGTH,
-    ) -> None:
+    @with_terms_of(CameraLink)
+    def __init__(self, env: BatchedEnv, folder: Folder, hops: int = 1, **terms: Any) -> None:
         super().__init__(env)
-        self.link = CameraLink(folder, budget, decoder, prior, steps=steps, start=start, strength=strength)
+        self.link = CameraLink(folder, **terms)
         self.image_keys = [camera_of(env, self.link.model.key, self.link.model.channels)]
         self.link.to(env.device).require_shape(*camera(env.observation_space, self.image_keys[0])[1])
         self.hops, self.capturable = within("idempotent-codec's hops", hops, 1), False  # streams are made on the host

@@ -1,8 +1,7 @@
 """One env as a sequence of tasks, with a dial for how much each differs from the one before."""
 
-from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -13,10 +12,9 @@ from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.tensors import Obs, Tensors, prefixed, section
 from rollhouse.envs.wrappers.layers import layers
-from rollhouse.errors import InputError, unknown_name
-
-MODES = ("rotate", "permute")
-MOST_TASKS, MOST_SIZE = 100, 4096
+from rollhouse.envs.wrappers.terms import with_terms_of
+from rollhouse.errors import InputError
+from rollhouse.runs.config import check_fields, setting
 
 
 @runtime_checkable
@@ -29,40 +27,18 @@ class Sequenced(Protocol):
         """Show this task in every row, from the next `reset` or `step`."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Design:
     """How a sequence of tasks is drawn."""
 
-    tasks: int = 2
-    size: int = 0  # p, the length of an observation; 0 keeps the env's own
-    dissimilarity: float = 0.5  # the share of those dimensions that changes from one task to the next
-    mode: str = "rotate"
-    seed: int = 0
+    tasks: int = setting(2, "How many tasks.", 1, 100)
+    size: int = setting(0, "p, the length of an observation; 0 keeps the env's own.", 0, 4096)
+    dissimilarity: float = setting(0.5, "The share of those dimensions that changes from one task to the next.", 0, 1)
+    mode: Literal["rotate", "permute"] = setting("rotate", "How they change.")
+    seed: int = setting(0, "Seeds the changes.", 0, 2**62)
 
     def __post_init__(self) -> None:
-        for name, least, most in (("tasks", 1, MOST_TASKS), ("size", 0, MOST_SIZE), ("seed", 0, 2**62)):
-            value = getattr(self, name)
-            if not isinstance(value, Integral) or not least <= int(value) <= most:
-                raise InputError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
-        if not isinstance(self.dissimilarity, Real) or not 0 <= self.dissimilarity <= 1:
-            raise InputError(f"dissimilarity must be a number from 0 to 1, not {self.dissimilarity!r}")
-        if self.mode not in MODES:
-            raise unknown_name("mode", self.mode, MODES)
-
-    @classmethod
-    def parse(cls, text: str = "", **given: Any) -> "Design":
-        """From `NAME=VALUE,...` and from keywords."""
-        kinds: dict[str, Any] = {field.name: field.type for field in fields(cls)}
-        written: dict[str, Any] = {}
-        for term in filter(str.strip, text.split(",")):
-            name, _, value = (part.strip() for part in term.partition("="))
-            try:
-                written[name] = kinds.get(name, str)(value)
-            except ValueError:
-                written[name] = value  # refused on construction, with its bounds
-        for name in (written | given).keys() - kinds.keys():
-            raise unknown_name("term of a task sequence:", name, kinds)
-        return cls(**written | given)
+        check_fields(self)
 
     def dimensions(self, inputs: int) -> tuple[int, int]:
         """The lifted size p, and the m dimensions of it that change, for observations of `inputs` numbers."""
@@ -106,17 +82,15 @@ def _permuted(maps: Tensor, key: Tensor, changed: int) -> Tensor:
 
 
 class TaskSequence(Wrapper):
-    """Show a vector observation through a new rotation in each task (task-sequence[:tasks=2,size=64,...]).
+    """Show a vector observation through a new rotation in each task (task-sequence[:tasks=2,size=64,...])."""
 
-    The terms are the fields of `Design`, as text or as keywords.
-    """
-
-    def __init__(self, env: BatchedEnv, terms: str = "", **given: Any) -> None:
+    @with_terms_of(Design)
+    def __init__(self, env: BatchedEnv, **terms: Any) -> None:
         super().__init__(env)
         space = env.observation_space
         if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
             raise InputError(f"task-sequence needs observations that are a Box of floats, and the env's are {space}")
-        self.design = Design.parse(terms, **given)
+        self.design = Design(**terms)
         self.inputs, self.task_count = spaces.flatdim(space), self.design.tasks
         self._maps = self.design.maps(self.inputs)[0].float().to(env.device)
         self._task = torch.zeros(1, dtype=torch.int64, device=env.device)  # a tensor, so that a graph sees it move

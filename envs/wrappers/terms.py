@@ -11,20 +11,34 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from rollhouse.errors import InputError, unknown_name
 
 Number = TypeVar("Number", int, float)
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
-def split_terms(argument: str) -> tuple[str, dict[str, str]]:
-    """`DIR[,TERM=VALUE...]` as the folder and its terms. The folder may hold commas, and a later term wins."""
-    folder, *options = re.split(r",(?=\w+=)", argument)
-    return folder, dict(option.split("=", 1) for option in options)
+def with_terms_of(receiver: type) -> Callable[[Init], Init]:
+    """For an `__init__` that hands its `**terms` to `receiver`: its signature gains that class's optional arguments."""
+
+    def declare(init: Init) -> Init:
+        *own, _terms = inspect.signature(init).parameters.values()
+        passed = [
+            term.replace(kind=term.KEYWORD_ONLY)
+            for term in inspect.signature(receiver).parameters.values()
+            if term.default is not term.empty and term.name not in {parameter.name for parameter in own}
+        ]
+        vars(init)["__signature__"] = inspect.Signature(own + passed)
+        return init
+
+    return declare
 
 
 def typed_arguments(name: str, wrapper: Callable[..., Any], argument: str) -> dict[str, Any]:
-    """`[FIRST][,TERM=VALUE...]` as keywords of the types that `wrapper` declares after its env."""
+    """`[FIRST][,TERM=VALUE...]` as keywords of the types that `wrapper` declares after its env.
+
+    FIRST may be a folder that holds commas, and a later term wins.
+    """
     declared = dict(list(inspect.signature(wrapper).parameters.items())[1:])
-    first, terms = split_terms(
-        "," + argument if re.match(r"\w+=", argument) and not os.path.exists(argument.partition(",")[0]) else argument
-    )
+    no_first = re.match(r"\w+=", argument) and not os.path.exists(argument.partition(",")[0])
+    first, *written = re.split(r",\s*(?=\w+=)", "," + argument if no_first else argument)
+    terms = dict(term.split("=", 1) for term in written)
     terms = ({next(iter(declared)): first} if first else {}) | terms
     for term in terms.keys() - declared.keys():
         raise unknown_name(f"term of {name}:", term, declared)

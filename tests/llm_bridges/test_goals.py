@@ -102,6 +102,6 @@ def test_noise_is_fresh_in_training_and_absent_from_evaluation(tasks, adapter, t
     with prepare(run.path, env_kwargs={"goal_picture": True, "max_episode_steps": 3}, episodes=1) as setup:
         run_episodes(setup.env, setup.policy, 1, watchers=[Goals()])
     assert len(seen) == 3 and torch.equal(seen[0], seen[-1])
-    for spec, message in {f"c3:{adapter},noise=x": "noise from 0", f"c3:{run.path}": "is a run of bc"}.items():
+    for spec, message in {f"c3:{adapter},noise=x": "be a number", f"c3:{run.path}": "is a run of bc"}.items():
         with pytest.raises(InputError, match=message):
             wrap(env.unwrapped, [spec])

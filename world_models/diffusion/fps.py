@@ -12,8 +12,7 @@ from rollhouse.world_models.diffusion.operators import Operator, operator_of
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, NOTHING, Condition, Denoiser, Prior, load_prior
 from rollhouse.world_models.diffusion.sampling import as_frames, descent, gaussian, signed, transition
 
-FRESH, LEAST_NOISE = 0.95, 1 / 255
-NOISE, STEPS, PIXELS_AT_ONCE = 0.025, 20, 2**16
+FRESH, LEAST_NOISE, PIXELS_AT_ONCE = 0.95, 1 / 255, 2**16
 
 
 def measurement_path(operator: Operator, seen: Tensor, levels: list[float], fresh: float, keys: Tensor) -> list[Tensor]:
@@ -76,8 +75,8 @@ class Restorer(nn.Module):
         blur: float = 0.0,
         height: int = 0,
         width: int = 0,
-        noise: float = NOISE,
-        steps: int = STEPS,
+        noise: float = 0.025,
+        steps: int = 20,
         particles: int = 1,
         runs: int = 1,
     ) -> None:

@@ -14,7 +14,6 @@ from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, Prior, load_pr
 from rollhouse.world_models.diffusion.sampling import as_frames, descent, sample, signed
 
 AT_ONCE = 16
-BUDGET, STEPS, START, STRENGTH = 192, 10, 0.2, 1.0
 
 
 class Received(NamedTuple):
@@ -29,13 +28,13 @@ class CameraLink(nn.Module):
     def __init__(
         self,
         codec: str | os.PathLike[str],
-        budget: int = BUDGET,
+        budget: int = 192,
         decoder: str = "mse",
         prior: Prior | str | os.PathLike[str] = DEFAULT_PRIOR,
         *,
-        steps: int = STEPS,
-        start: float = START,
-        strength: float = STRENGTH,
+        steps: int = 10,
+        start: float = 0.2,
+        strength: float = 1.0,
         constraint: str = "pixels",
     ) -> None:
         super().__init__()
@@ -67,26 +66,28 @@ class CameraLink(nn.Module):
         self.require_shape(*frames.shape[1:])
         return self.model.encode(signed(frames), self.budget, finest)
 
-    @torch.no_grad()
     def decode(self, streams: Sequence[bytes], size: Sequence[int]) -> Tensor:
         """Frames of `size`, `(H, W)`. The sampler's seed is the stream, so equal streams give equal frames."""
-        symbols, levels = self.model.parse(streams, size)
-        if self.prior is None:
-            return as_frames(self.model.images_of(symbols, levels))
-        keys = torch.tensor([random.derive_seed(0, stream.hex()) for stream in streams], device=levels.device)
-        parts = zip(*(part.split(AT_ONCE) for part in (symbols, levels, keys)), strict=True)
-        return as_frames(torch.cat([self._drawn(self.prior, *part) for part in parts]))
+        return self._decoded(streams, *self.model.parse(streams, size))
 
     @torch.no_grad()
     def forward(self, frames: Tensor, hops: int = 1) -> Received:
         """After `hops` links in a row. A relay never encodes more finely than what it received."""
         first, size = self.encode(frames), frames.shape[1:3]
         symbols, levels = self.model.parse(first, size)
-        frames = self.decode(first, size)
+        frames = self._decoded(first, symbols, levels)
         for _ in range(hops - 1):
             frames = self.decode(self.encode(frames, levels.tolist()), size)
         same = self.model.symbols_of(signed(frames), levels).round() == symbols
         return Received(frames, torch.tensor([*map(len, first)]), same.float().mean((1, 2, 3)))
+
+    @torch.no_grad()
+    def _decoded(self, streams: Sequence[bytes], symbols: Tensor, levels: Tensor) -> Tensor:
+        if self.prior is None:
+            return as_frames(self.model.images_of(symbols, levels))
+        keys = torch.tensor([random.derive_seed(0, stream.hex()) for stream in streams], device=levels.device)
+        parts = zip(*(part.split(AT_ONCE) for part in (symbols, levels, keys)), strict=True)
+        return as_frames(torch.cat([self._drawn(self.prior, *part) for part in parts]))
 
     def _drawn(self, prior: Prior, symbols: Tensor, levels: Tensor, keys: Tensor) -> Tensor:
         model = self.model

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.errors import InputError
-from rollhouse.nn.perception.corruptions import to_frames, to_unit
+from rollhouse.nn.layers import scale_pixels
+from rollhouse.nn.perception.corruptions import to_frames
 from rollhouse.world_models.diffusion.prior import NOTHING, Condition, Denoiser
 
 
 def signed(frames: Tensor) -> Tensor:
     """From `[B, H, W, C]` pixels of 0 to 255."""
-    return 2 * to_unit(frames) - 1
+    return scale_pixels(frames.permute(0, 3, 1, 2))
 
 
 def as_frames(images: Tensor) -> Tensor:

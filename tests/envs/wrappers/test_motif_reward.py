@@ -95,7 +95,7 @@ def test_a_team_shares_the_reward():
     [
         ("{}", "has no captions"),
         ("{},caption_key=words", "unknown caption key"),
-        ("{},quantile=2", "from 0 to 1"),
+        ("{},quantile=2", "at most 1"),
         ("{},task_weight=lots", "must be a number"),
         ("{},task_wieght=1", "did you mean 'task_weight'"),
         ("{}/nothing", "neither a reward model"),
