@@ -7,23 +7,21 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.fitting.examples import Holder
-from rollhouse.agents.perception.watching import TARGET, Watching, WatchingConfig
+from rollhouse.agents.perception.watching import TARGET, CameraConfig, CameraWatching
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.nn.perception.atop import Purifier, patch_critic
 from rollhouse.nn.perception.attacks import attacked
-from rollhouse.nn.perception.corruptions import noisy, to_frames, to_unit
-from rollhouse.nn.perception.responses import View
+from rollhouse.nn.perception.corruptions import noisy
 from rollhouse.runs.config import setting
 
 
 @dataclass(kw_only=True)
-class AToPConfig(WatchingConfig):
+class AToPConfig(CameraConfig):
     policy_fields = ("key", "width")
 
-    key: str = setting("", "The observation to work on; by default, the only image, or rgb.")
     width: int = setting(24, "The channels of the inpainter's first level.", low=1)
     transform: Literal["rt1", "rt2", "rt3", "none"] = setting("rt2", "Hide cells; add noise first; fill in all cells.")
     noise: float = setting(0.1, "The deviation of that noise, as a share of the pixels' range.", low=0)
@@ -31,14 +29,11 @@ class AToPConfig(WatchingConfig):
     pretraining_share: float = setting(0.5, "The share of the steps that only restore clean frames.", 0, 1)
     epsilon: float = setting(8 / 255, "The strength of the FGSM that the other steps train against.", low=0)
     policy_weight: float = setting(0.3, "The weight, in those, of keeping the policy's decision.", low=0)
-    temperature: float = setting(
-        4.0, "Softens the action distributions that are compared; a sure policy needs it.", low=0.01
-    )
     tuning_rate: float = setting(0.4, "Their step size, as a share of the pretraining's.", low=0)
     gan_weight: float = setting(0.0, "The weight of a hinge GAN loss beside the L1 loss; 0 trains no critic.", low=0)
 
 
-class FitAToP(Watching):
+class FitAToP(CameraWatching):
     """A purifier that hardens a trained policy against attacks, for the atop wrapper."""
 
     Config = AToPConfig
@@ -47,7 +42,7 @@ class FitAToP(Watching):
     def __init__(self, config: AToPConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         purifier: Purifier = policy.model  # type: ignore[assignment]
-        self._key, self.optimizer = purifier.key, self.build_optimizer(purifier)
+        self.optimizer = self.build_optimizer(purifier)
         if config.gan_weight:
             self.critic = patch_critic(purifier.channels, config.width).to(env.device)
             self.critic_optimizer = self.build_optimizer(self.critic)
@@ -56,10 +51,6 @@ class FitAToP(Watching):
     def build_policy(cls, config: AToPConfig, spec: EnvSpec) -> Holder:
         config.require_player()
         return Holder(Purifier(config.to_settings(), spec))
-
-    def respond(self, batch: Tensors, images: Tensor) -> Tensor:
-        frames = to_frames(images, whole=False).reshape(batch[f"obs.{self._key}"].shape)
-        return self.responder(View.of(batch).showing({self._key: frames}))
 
     def fgsm(self, batch: Tensors, clean: Tensor, key: Tensor) -> Tensor:
         """Against the bare policy."""
@@ -71,7 +62,7 @@ class FitAToP(Watching):
         config, batch = self.config, self.draw(random.fold(key, 0))
         pretraining, rate = self.stage(steps, config.pretraining_share)
         rate *= 1 if pretraining else config.tuning_rate
-        clean = to_unit(batch[f"obs.{self._key}"].flatten(0, -4))
+        clean = self.images_of(batch)
         shown = clean if pretraining else self.fgsm(batch, clean, random.fold(key, 1))
         restored = self.policy.model(shown, random.bits(random.fold(key, 2), len(clean)))
         losses = {"restoring": (restored - clean).abs().mean()}
@@ -87,7 +78,7 @@ class FitAToP(Watching):
 
     def review(self) -> dict[str, float]:
         held_out, key = self.held_out, torch.tensor(self.config.seed, device=self.env.device)
-        clean = to_unit(held_out[f"obs.{self._key}"].flatten(0, -4))
+        clean = self.images_of(held_out)
         shown, keys = {"clean": clean, "fgsm": self.fgsm(held_out, clean, key)}, random.bits(key, len(clean))
         responses = {name: self.respond(held_out, self.policy.model(own, keys)) for name, own in shown.items()}
         return {f"agreement/{name}": self.responder.agreement(own, held_out[TARGET]) for name, own in responses.items()}

@@ -4,36 +4,31 @@ import copy
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollhouse.agents.fitting.examples import Holder
-from rollhouse.agents.perception.watching import TARGET, Watching, WatchingConfig
+from rollhouse.agents.perception.watching import TARGET, CameraConfig, CameraWatching
 from rollhouse.agents.registry import agent_class
 from rollhouse.engine import random
-from rollhouse.engine.agent import Decision, Policy
-from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import unknown_name
-from rollhouse.nn.perception.corruptions import CORRUPTIONS, resized, to_frames, to_unit
-from rollhouse.nn.perception.pac_fno import FrontEnd
-from rollhouse.nn.perception.responses import Responder, View
+from rollhouse.nn.perception.corruptions import CORRUPTIONS, resized
+from rollhouse.nn.perception.pac_fno import FrontEnd, Tuned
+from rollhouse.nn.perception.responses import Responder
 from rollhouse.runs.config import setting
 
 
 @dataclass(kw_only=True)
-class PacFNOConfig(WatchingConfig):
+class PacFNOConfig(CameraConfig):
     policy_fields = ("key", "branches", "blocks", "modes")
 
-    key: str = setting("", "The observation to work on; by default, the only image, or rgb.")
     branches: int = setting(2, "Parallel branches.", low=1)
     blocks: int = setting(1, "Fourier blocks in a branch.", low=1)
     modes: int = setting(0, "Mix only so many of the lowest frequencies, as an ordinary FNO does; 0 for all.", low=0)
     scales: tuple[float, ...] = setting((0.25, 0.375, 0.5, 1.0), "Stage 2's sizes, as shares of the policy's.", 0.01, 8)
     corruptions: tuple[str, ...] = setting(("noise", "fog"), "What to train against: noise, blur, fog, occlusion.")
-    temperature: float = setting(
-        4.0, "Softens the action distributions that are compared; a sure policy needs it.", low=0.01
-    )
     joint_share: float = setting(0.0, "The share of the steps in stage 1, which also tunes a copy of the policy.", 0, 1)
     joint_rate: float = setting(0.1, "That copy's step size, as a share of the front end's.", low=0)
 
@@ -44,36 +39,16 @@ class PacFNOConfig(WatchingConfig):
             raise unknown_name("corruption", name, CORRUPTIONS)
 
 
-class Tuned(Holder):
-    """Acts as the policy that stage 1 has tuned. The front end is still applied as a wrapper."""
-
-    def __init__(self, model: nn.Module, tuned: Policy) -> None:
-        super().__init__(model)
-        self.tuned = tuned.eval()
-
-    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
-        return self.tuned.act(step, memory, key, greedy)
-
-    def initial_memory(self, rows: int, device: torch.device) -> Tensors:
-        return self.tuned.initial_memory(rows, device)
-
-    def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
-        return self.tuned.forget(memory, rows)
-
-    def drop_caches(self, memory: Tensors) -> Tensors:
-        return self.tuned.drop_caches(memory)
-
-
-class FitPacFNO(Watching):
+class FitPacFNO(CameraWatching):
     """A front end for cameras of any resolution and quality, for the pac-fno wrapper."""
 
     Config = PacFNOConfig
     config: PacFNOConfig
 
-    def __init__(self, config: PacFNOConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: PacFNOConfig, policy: Holder | Tuned, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         front: FrontEnd = policy.model  # type: ignore[assignment]
-        self._key, self._size = front.key, front.size
+        self._size = front.size
         if isinstance(policy, Tuned):
             if not config.init:
                 policy.tuned.load_state_dict(copy.deepcopy(self.responder.policy.state_dict()))
@@ -84,7 +59,7 @@ class FitPacFNO(Watching):
         self.optimizer = self.build_optimizer(front)
 
     @classmethod
-    def build_policy(cls, config: PacFNOConfig, spec: EnvSpec) -> Holder:
+    def build_policy(cls, config: PacFNOConfig, spec: EnvSpec) -> Holder | Tuned:
         config.require_player()
         front, settings = FrontEnd(config.to_settings(), spec), dict(config.player)
         if not config.joint_share:
@@ -94,7 +69,7 @@ class FitPacFNO(Watching):
 
     def degraded(self, batch: Tensors, scale: float, key: Tensor | None = None) -> Tensor:
         """The images at `scale`. With a key, half of them are corrupted, by up to 1.5 times the usual strength."""
-        images = to_unit(batch[f"obs.{self._key}"].flatten(0, -4))
+        images = self.images_of(batch)
         images = resized(images, (max(2, round(scale * self._size[0])), max(2, round(scale * self._size[1]))))
         if key is None or not (names := self.config.corruptions):
             return images.clamp(0, 1)
@@ -105,8 +80,7 @@ class FitPacFNO(Watching):
         return torch.cat(parts).clamp(0, 1)
 
     def respond(self, batch: Tensors, images: Tensor) -> Tensor:
-        frames = to_frames(self.policy.model(images), whole=False).reshape(batch[f"obs.{self._key}"].shape)
-        return self.responder(View.of(batch).showing({self._key: frames}))
+        return super().respond(batch, self.policy.model(images))
 
     def loss(self, batch: Tensors, scale: float, key: Tensor) -> Tensor:
         response = self.respond(batch, self.degraded(batch, scale, key if scale == 1 else None))

@@ -18,6 +18,7 @@ from rollhouse.engine.spaces import as_dict
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
+from rollhouse.nn.perception.corruptions import to_frames, to_unit
 from rollhouse.nn.perception.responses import Responder, View
 from rollhouse.runs.config import setting
 
@@ -42,6 +43,12 @@ class WatchingConfig(ExamplesConfig):
             raise InputError("this model is fitted to a trained policy; name its run with --run")
 
 
+@dataclass(kw_only=True)
+class CameraConfig(WatchingConfig):
+    key: str = setting("", "The observation to work on; by default, the only image, or rgb.")
+    temperature: float = setting(4.0, "Softens the action distributions that are compared.", low=0.01)
+
+
 class Watching(ExamplesFitter):
     """Examples are the fields of a `View`, and the policy's response to it as `TARGET`."""
 
@@ -53,6 +60,18 @@ class Watching(ExamplesFitter):
         self.training, self.held_out = split_off(
             answered(self.responder, env, config.states, config.seed), MOST_HELD_OUT
         )
+
+
+class CameraWatching(Watching):
+    """For a model that stands between the camera and the policy."""
+
+    def images_of(self, batch: Tensors) -> Tensor:
+        return to_unit(batch[f"obs.{self.policy.model.key}"].flatten(0, -4))
+
+    def respond(self, batch: Tensors, images: Tensor) -> Tensor:
+        """The policy's response to the batch's views, with `images` in place of their own."""
+        view, key = View.of(batch), self.policy.model.key
+        return self.responder(view.showing({key: to_frames(images, whole=False).reshape(view.obs[key].shape)}))
 
 
 def answered(responder: Responder, env: BatchedEnv, count: int, seed: int) -> Tensors:

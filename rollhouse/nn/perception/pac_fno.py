@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rollhouse.engine.agent import Decision, Policy
+from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
 from rollhouse.nn.perception.corruptions import resized
 from rollhouse.runs.fitted import load_fitted
 
@@ -88,6 +91,26 @@ class FrontEnd(nn.Module):
                 output = block(spectrum_at(output, self.size), output)
             outputs.append(output)
         return self.norm(_mixed(self.merge, torch.cat(outputs, 1)))
+
+
+class Tuned(Policy):
+    """Acts as the policy that stage 1 has tuned. The front end is still applied as a wrapper."""
+
+    def __init__(self, model: FrontEnd, tuned: Policy) -> None:
+        super().__init__()
+        self.model, self.tuned = model, tuned.eval()
+
+    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
+        return self.tuned.act(step, memory, key, greedy)
+
+    def initial_memory(self, rows: int, device: torch.device) -> Tensors:
+        return self.tuned.initial_memory(rows, device)
+
+    def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
+        return self.tuned.forget(memory, rows)
+
+    def drop_caches(self, memory: Tensors) -> Tensors:
+        return self.tuned.drop_caches(memory)
 
 
 def _mixed(weight: Tensor, images: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from rollhouse.engine.tensors import Tensors, prefixed, section
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import ILLEGAL, Categorical
 from rollhouse.nn.actor_critic import ActorCritic
+from rollhouse.nn.perception.pac_fno import Tuned
 
 
 class View(NamedTuple):
@@ -40,7 +41,7 @@ class Responder:
     """A response is logits `[B, (A), parts, choices]`, or else continuous actions `[B, (A), size]`."""
 
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
-        policy = getattr(policy, "tuned", policy)  # a pac-fno run that has tuned a policy acts as that one
+        policy = policy.tuned if isinstance(policy, Tuned) else policy
         self.policy, self._agents = policy, spec.agent_shape
         self.discrete = not isinstance(spec.action_space, spaces.Box)
         if spec.team and not spec.team.equal_actions:
