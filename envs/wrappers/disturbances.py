@@ -13,8 +13,8 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.filters import Filter, ImageFilter, chosen_keys, image_space
 from rollhouse.envs.wrappers.terms import within
 from rollhouse.nn.graph import LINKS, require_links
+from rollhouse.nn.perception import corruptions
 from rollhouse.nn.perception.attacks import randomly_flipped
-from rollhouse.nn.perception.corruptions import CORRUPTIONS, COVER_SHADE, mask_of, noisy, resized
 
 
 class Resize(ImageFilter):
@@ -24,10 +24,17 @@ class Resize(ImageFilter):
         super().__init__(env)
         self.size = within("resize's height", height, 16, 4096), within("resize's width", width or height, 16, 4096)
         self.image_keys, parts = chosen_keys(env, key, "resize"), leaves(env.observation_space)
-        self.set_spaces({name: image_space(*self.size, layout(parts[name]).shape[2]) for name in self.image_keys})
+        shapes = {name: layout(parts[name]).shape for name in self.image_keys}
+        self.set_spaces({name: image_space(*self.size, shape[2]) for name, shape in shapes.items()})
+        pairs = {pair for shape in shapes.values() for pair in zip(shape[:2], self.size, strict=True)}
+        self._matrices = {pair: corruptions.resize_matrix(*pair).to(env.device) for pair in pairs}
 
     def change(self, images: Tensor, keys: Tensor) -> Tensor:
-        return resized(images, self.size)
+        return corruptions.resized(images, self.size)
+
+    def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
+        down, across = (self._matrices[pair] for pair in zip(frames.shape[1:3], self.size, strict=True))
+        return corruptions.mixed_frames(frames, down, across)
 
 
 class _Corrupting(ImageFilter):
@@ -36,7 +43,7 @@ class _Corrupting(ImageFilter):
 
     def __init__(self, env: BatchedEnv, strength: float | None = None, key: str = "") -> None:
         super().__init__(env)
-        self._corrupt, usual = CORRUPTIONS[self.name]
+        self._corrupt, usual = corruptions.CORRUPTIONS[self.name]
         self.strength = within(f"{self.name}'s strength", usual if strength is None else strength, 0, self.strongest)
         self.image_keys = chosen_keys(env, key, self.name, numbers=self.name == "noise")
 
@@ -54,10 +61,14 @@ class Noise(_Corrupting):
         parts = leaves(env.observation_space)
         self._bounds = {name: bounds_of(env, name) for name in self.image_keys if not is_image(parts[name])}
         self.image_keys = [name for name in self.image_keys if name not in self._bounds]
+        self._noise = corruptions.FrameNoise(self.strength, env.device)
+
+    def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
+        return self._noise(frames, keys)
 
     def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
         return super().changes(obs, keys) | {
-            name: noisy(obs[name], self.strength, random.fold(keys, index)).clamp(*bounds)
+            name: corruptions.noisy(obs[name], self.strength, random.fold(keys, index)).clamp(*bounds)
             for index, (name, bounds) in enumerate(self._bounds.items())
         }
 
@@ -67,17 +78,27 @@ class Blur(_Corrupting):
 
     name, strongest = "blur", 1000.0
 
+    def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
+        down, across = (corruptions.blur_matrix(side, self.strength, frames.device) for side in frames.shape[1:3])
+        return corruptions.mixed_frames(frames, down, across)
+
 
 class Fog(_Corrupting):
     """Veil the images in uneven fog (fog[:DENSITY])."""
 
     name = "fog"
 
+    def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
+        return corruptions.fogged_frames(frames, self.strength, keys)
+
 
 class Occlusion(_Corrupting):
     """Cover a share of each image by a rectangle (occlusion[:SHARE])."""
 
     name = "occlusion"
+
+    def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
+        return corruptions.occluded_frames(frames, self.strength, keys)
 
 
 class Masked(ImageFilter):
@@ -87,10 +108,14 @@ class Masked(ImageFilter):
         super().__init__(env)
         name, shape = camera(env.observation_space, key)
         self.image_keys = [name]
-        self._sees = mask_of(mask, (shape[0], shape[1])).to(env.device)
+        self._sees = corruptions.mask_of(mask, (shape[0], shape[1])).to(env.device)
+        self._cover = 255 * (~self._sees).to(torch.uint8).repeat_interleave(shape[2], 1)
 
     def change(self, images: Tensor, keys: Tensor) -> Tensor:
-        return torch.where(self._sees, images, COVER_SHADE)
+        return torch.where(self._sees, images, corruptions.COVER_SHADE)
+
+    def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
+        return corruptions.covered_frames(frames, self._cover)
 
 
 class BadLinks(Filter):

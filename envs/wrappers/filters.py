@@ -122,13 +122,20 @@ class ImageFilter(Filter):
     @abstractmethod
     def change(self, images: Tensor, keys: Tensor) -> Tensor: ...
 
+    def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
+        """`change` on bytes, for which a subclass may know a quicker way."""
+        return to_frames(self.change(to_unit(frames), keys))
+
     def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
         changed = {}
         for index, name in enumerate(self.image_keys):
-            frames, own = obs[name], random.fold(keys, index)
-            own = random.bits(own, frames.shape[1]).flatten() if self.team else own
-            images = self.change(to_unit(frames.flatten(0, -4)), own)
-            changed[name] = to_frames(images, frames.dtype == torch.uint8).unflatten(0, frames.shape[:-3])
+            frames, own = obs[name].flatten(0, -4), random.fold(keys, index)
+            own = random.bits(own, obs[name].shape[1]).flatten() if self.team else own
+            if frames.dtype == torch.uint8:
+                frames = self.change_frames(frames, own)
+            else:  # an attack is taking its gradient
+                frames = to_frames(self.change(to_unit(frames), own), whole=False)
+            changed[name] = frames.unflatten(0, obs[name].shape[:-3])
         return changed
 
 

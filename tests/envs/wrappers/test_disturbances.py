@@ -8,10 +8,13 @@ from toy_envs import Corridor
 import rollhouse
 from rollhouse.cli import main
 from rollhouse.engine.evaluator import run_episodes
+from rollhouse.engine.spaces import ROOT
 from rollhouse.envs.classic.cartpole import CartPole
 from rollhouse.envs.teams.evacuation import Evacuation
 from rollhouse.envs.wrappers import wrap, wrap_gymnasium
+from rollhouse.envs.wrappers.filters import image_space
 from rollhouse.errors import InputError
+from rollhouse.nn.perception import corruptions
 from rollhouse.nn.perception.attacks import attacked
 
 
@@ -35,6 +38,19 @@ def test_each_disturbance_has_the_strength_that_it_is_given():
     assert not any(change(f"{name}:0").any() for name in ("noise", "blur", "fog", "occlusion"))
     clean, bad = (wrap(Evacuation(32), specs).reset(seed=0).obs["links"] for specs in ([], ["bad-links:0.5"]))
     assert torch.equal((clean != bad).sum((1, 2)) / 2, (clean.sum((1, 2)) / 4).round()) and torch.equal(bad, bad.mT)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("spec", ["resize:17,width=30", "noise", "noise:3", "blur", "fog:0.9", "occlusion", "mask"])
+def test_bytes_suffer_what_floats_do_with_or_without_the_kernels(spec, channels, monkeypatch):
+    bare, keys = Lamp(), torch.arange(5)
+    bare.observation_space = image_space(21, 26, channels)
+    env, generator = wrap(bare, [spec]), torch.Generator().manual_seed(0)
+    frames = torch.randint(256, (5, 21, 52, channels), generator=generator, dtype=torch.uint8)[:, :, ::2]
+    changed, exact = (env.changes({ROOT: own}, keys)[ROOT] for own in (frames, frames.float()))
+    assert changed.dtype == torch.uint8 and (changed - exact).abs().max() < 0.501
+    monkeypatch.setattr(corruptions, "on_host", lambda tensor: False)
+    assert torch.equal(env.changes({ROOT: frames}, keys)[ROOT], changed)
 
 
 def test_two_noises_draw_apart():
