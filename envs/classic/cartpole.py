@@ -49,15 +49,18 @@ class CartPole(NativeEnv):
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         # Float64 as in Gymnasium: the pole is unstable, so float32 would drift from it within an episode.
-        return {"physics": random.signed_uniform(key, 4).mul_(START_RANGE).double()}
+        draws = random.signed_uniform(key, 4)
+        if on_host(key):
+            return {"physics": torch.from_numpy((draws.numpy() * START_RANGE).astype(np.float64))}
+        return {"physics": (draws * START_RANGE).double()}
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         if on_host(actions):
-            physics, fallen = map(torch.from_numpy, _advance_kernel(state["physics"].numpy(), actions.numpy()))
+            physics, fallen, ones = map(torch.from_numpy, _advance_kernel(state["physics"].numpy(), actions.numpy()))
         else:
             physics, fallen = advance(state["physics"], actions)
-        reward = 0.0 - fallen.float() if self.sutton_barto_reward else torch.ones_like(fallen, dtype=torch.float32)
-        return {"physics": physics}, Outcome(reward, fallen)
+            ones = torch.ones_like(fallen, dtype=torch.float32)
+        return {"physics": physics}, Outcome(0.0 - fallen.float() if self.sutton_barto_reward else ones, fallen)
 
     def observe(self, state: Tensors) -> Tensor:
         return state["physics"].float()
@@ -92,14 +95,26 @@ def advance(physics: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     return physics, (physics[:, 0].abs() > MAX_POSITION) | (physics[:, 2].abs() > MAX_ANGLE)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@numba.njit(cache=True, fastmath={"arcp"})
+def _sin_cos(angle: float) -> tuple[float, float]:
+    """A standing pole's angle is so small that Taylor's series reach float64's precision sooner than libm does."""
+    if not abs(angle) < 0.25:
+        return math.sin(angle), math.cos(angle)
+    square = angle * angle
+    sin = cos = 1.0
+    for order in (12, 10, 8, 6, 4, 2):
+        sin, cos = 1 - square / (order * (order + 1)) * sin, 1 - square / (order * (order - 1)) * cos
+    return angle * sin, cos
+
+
+@numba.njit(cache=True, error_model="numpy", fastmath={"arcp"})
 def _advance_kernel(
     physics: NDArray[np.float64], actions: NDArray[np.int64]
-) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.float32]]:
     after, fallen = np.empty(physics.shape), np.empty(len(physics), np.bool_)
     for row in range(len(physics)):
         position, velocity, angle, spin = physics[row, 0], physics[row, 1], physics[row, 2], physics[row, 3]
-        sin, cos = math.sin(angle), math.cos(angle)
+        sin, cos = _sin_cos(angle)
         push = ((2 * actions[row] - 1) * FORCE + POLE_MASS * HALF_LENGTH * spin**2 * sin) / TOTAL_MASS
         spin_rate = (GRAVITY * sin - cos * push) / (HALF_LENGTH * (4 / 3 - POLE_MASS * cos**2 / TOTAL_MASS))
         after[row, 0] = position + TIME_STEP * velocity
@@ -107,4 +122,4 @@ def _advance_kernel(
         after[row, 2] = angle + TIME_STEP * spin
         after[row, 3] = spin + TIME_STEP * spin_rate
         fallen[row] = abs(after[row, 0]) > MAX_POSITION or abs(after[row, 2]) > MAX_ANGLE
-    return after, fallen
+    return after, fallen, np.ones(len(physics), np.float32)

@@ -43,11 +43,14 @@ def tick_on_host(
 def _tick_kernel(
     key: Integers, elapsed: Integers, terminated: Flags, limit: int
 ) -> tuple[Integers, Integers, Flags, Integers, Integers]:
-    key, elapsed = key.copy(), elapsed + 1
-    truncated = (elapsed >= limit) & ~terminated if limit else np.zeros(len(key), np.bool_)
-    rows = np.flatnonzero(terminated | truncated)
-    starts = np.empty(len(rows), np.int64)
-    for index, row in enumerate(rows):
+    key, elapsed, truncated = key.copy(), elapsed + 1, np.empty(len(key), np.bool_)
+    rows, count = np.empty(len(key), np.int64), 0
+    for row in range(len(key)):  # with no branch, which episodes' ends would mispredict
+        truncated[row] = (0 < limit) & (limit <= elapsed[row]) & (not terminated[row])
+        rows[count] = row
+        count += terminated[row] | truncated[row]
+    starts = np.empty(count, np.int64)
+    for index, row in enumerate(rows[:count]):
         key[row], elapsed[row] = fold_scalar(key[row], 0), 0
         starts[index] = fold_scalar(key[row], 1)
-    return key, elapsed, truncated, rows, starts
+    return key, elapsed, truncated, rows[:count], starts

@@ -66,6 +66,9 @@ def test_kernels_equal_their_torch_forms(monkeypatch):
         (state["physics"], outcome.terminated), cartpole.advance(physics, pushes), rtol=0, atol=1e-12
     )
     assert 0 < outcome.terminated.sum() < 500
+    starts = CartPole(500).initial(torch.arange(500), None)
+    monkeypatch.setattr(cartpole, "on_host", lambda _: False)
+    torch.testing.assert_close(starts, CartPole(500).initial(torch.arange(500), None))
 
     physics, torques = physics[:, :2] * 4, torch.randn(500, 1, generator=generator) * 2
     state, outcome = Pendulum(500).transition({"physics": physics}, torques, pushes)
