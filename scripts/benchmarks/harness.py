@@ -19,6 +19,7 @@ import numba
 import torch
 
 from rollhouse.envs.external.placement import usable_cores
+from rollhouse.errors import InputError
 
 FORMAT_VERSION = 1
 _PACKAGES = (
@@ -32,11 +33,17 @@ _PACKAGES = (
     "mujoco",
     "nle",
     "envpool",
+    "tianshou",
+    "torchrl",
 )
 
 # Does a short piece of work, and returns how many units (steps, frames) that was.
 Work = Callable[[], float]
 T = TypeVar("T")
+
+
+class Enough(Exception):
+    """Ends a training that has shown what was to be measured."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,10 @@ class Options:
 
     def pick(self, full: T, quick: T) -> T:
         return quick if self.quick else full
+
+    def require_cpu(self) -> None:
+        if self.device.type != "cpu":
+            raise InputError("this benchmark measures CPU cores, so it takes only --device cpu")
 
 
 @dataclass
@@ -88,7 +99,7 @@ class Results:
             self.record(name, values, unit, **settings)
 
     def median(self, name: str) -> float | None:
-        return self.measurements[name].get("median")
+        return self.measurements.get(name, {}).get("median")
 
     def compare(
         self, name: str, against: str | None = None, *, at_least: float | None = None, at_most: float | None = None

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import rollhouse
+from benchmarks._stepping import sizes
 from benchmarks.harness import Options, Results, Work, threads
 from rollhouse.engine.capture import WARMUP_CALLS, CapturedStep
 from rollhouse.engine.spaces import as_dict
@@ -36,7 +37,7 @@ def run(options: Options) -> Results:
 
 def on_cpu(results: Results) -> None:
     options = results.options
-    count = options.pick(1024, quick=8)
+    count = options.pick(1024, quick=4)
     env, large = (started(size, options.device) for size in (count, 10 * count))
     stepping = episodes(env)
 
@@ -51,17 +52,25 @@ def on_cpu(results: Results) -> None:
             "rearrange_tenfold": episodes(large),
             "copy": copying(env),
         }
+        for size in sizes(options):
+            sized = started(size, options.device)
+            contestants |= {f"rearrange_{size}": episodes(sized), f"copy_{size}": copying(sized)}
         if results.has_peer("babyai", "minigrid"):
             contestants["babyai"] = babyai()
         results.race(contestants, "steps/s", threads=used, num_envs=count, resolution=RESOLUTION)
         results.measurements["rearrange_one_thread"] |= {"threads": 1}
         results.measurements["rearrange_tenfold"] |= {"num_envs": 10 * count}
+        for name, size in itertools.product(("rearrange", "copy"), sizes(options)):
+            results.measurements[f"{name}_{size}"] |= {"num_envs": size}
         results.measurements["babyai"] |= {"env": BABYAI, "threads": 1, "num_envs": 1, "resolution": 56}
         results.record("frames_changed", [share_of_frames_changed(env)], "of all frames")
         time_compiled(results, "torch_renderer", drawing(env, options), count, threads=used)
 
-    results.compare("rearrange", "copy", at_least=1 / 60)
+    results.compare("rearrange", "copy", at_least=1 / 20)
     results.compare("rearrange", "babyai", at_least=40)
+    for size in sizes(options):
+        results.compare(f"rearrange_{size}", f"copy_{size}", at_least=1 / 20)
+        results.compare(f"rearrange_{size}", "babyai", at_least=1)
     results.compare("rearrange_one_thread", "babyai")
     results.compare("rearrange_tenfold", "rearrange", at_least=1)
     results.compare("torch_renderer", at_least=5000)

@@ -6,15 +6,15 @@ from functools import partial
 import torch
 
 import rollhouse
+from benchmarks._stepping import Actions, batch, sizes
 from benchmarks.harness import Options, Results, Work, threads
-from benchmarks.workers import Actions, batch
 from rollhouse.engine.env import BatchedEnv
 
 NATIVE, REAL = "rollhouse/SafePointGoal1-v0", "SafetyPointGoal1-v0"
 
 
 def run(options: Options) -> Results:
-    results, large = Results(options), options.pick(1024, quick=64)
+    results = Results(options)
 
     def stepping(env: BatchedEnv) -> Work:
         actions = Actions(env.action_space, options.pick(10_000, quick=100))
@@ -25,14 +25,15 @@ def run(options: Options) -> Results:
             f"{observation}, {num_envs} envs": stepping(
                 rollhouse.make(NATIVE, num_envs, options.device, observation=observation)
             )
-            for observation, num_envs in (("lidar", large), ("lidar", 32), ("camera", 32))
+            for observation, num_envs in (*(("lidar", size) for size in (*sizes(options), 32)), ("camera", 32))
         }
         if results.has_peer(REAL, "safety_gymnasium"):
             contestants[REAL] = stepping(
                 stack.enter_context(rollhouse.make(REAL, options.pick(8, 1), "cpu", workers=1))
             )
         results.race(contestants, "steps/s", seconds=2.0)
-    results.compare(f"lidar, {large} envs", REAL, at_least=300)
+    for size in sizes(options):
+        results.compare(f"lidar, {size} envs", REAL, at_least=300)
     results.compare("lidar, 32 envs", REAL)
     results.compare("camera, 32 envs", at_least=10_000)
     return results

@@ -1,4 +1,4 @@
-"""Spread and Skirmish against VMAS and JaxMARL, all on one core, under the same random actions.
+"""The team envs against VMAS and JaxMARL, all on one core, under random actions.
 
 Timings cover steps, observations and resets, and leave out compiling and drawing the actions. JaxMARL runs each stretch
 of steps as one program (`jit`, `vmap` and `scan`), while ours and VMAS return to Python after every step.
@@ -12,41 +12,48 @@ from importlib import metadata
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 import rollhouse
+from benchmarks._stepping import sizes
 from benchmarks.harness import Options, Results, Work, threads
-from rollhouse.errors import InputError
+from rollhouse.engine.env import BatchedEnv
 
-STEPS = 25  # an episode of Spread
-AGENTS, SPREAD_ACTIONS, SKIRMISH_ACTIONS = 3, 5, 8
+STEPS = 25  # an episode of the particle tasks
+Peer = Callable[[Tensor], Work]
 
 
 def run(options: Options) -> Results:
-    if options.device.type != "cpu":
-        raise InputError("the teams benchmark compares CPU cores, so it takes only --device cpu")
+    options.require_cpu()
     results = Results(options)
     with options.pick(one_core(), quick=threads(1)):
-        for count in options.pick((256, 4096), quick=(8,)):
-            ours = race(results, "Spread", count, SPREAD_ACTIONS, vmas=vmas_spread, jaxmarl=jaxmarl_spread)
-            results.compare(ours, f"{ours}_vmas", at_least=2)
-            results.compare(ours, f"{ours}_jaxmarl", at_least=1)
-            ours = race(results, "Skirmish", count, SKIRMISH_ACTIONS, jaxmarl=jaxmarl_smax)
-            results.compare(ours, f"{ours}_jaxmarl", at_least=1)
+        for count in sizes(options):
+            for task, scenario, version in (
+                ("Spread", "simple_spread", 3),
+                ("Reference", "simple_reference", 3),
+                ("SpeakerListener", "simple_speaker_listener", 4),
+            ):
+                jaxmarl = partial(jaxmarl_particles, f"MPE_{scenario}_v{version}")
+                race(results, task, count, vmas=partial(vmas_particles, scenario), jaxmarl=jaxmarl)
+            race(results, "Skirmish", count, jaxmarl=jaxmarl_smax)
     return results
 
 
-def race(results: Results, task: str, count: int, choices: int, **peers: Callable[[Tensor], Work]) -> str:
-    """Time our env beside the peers that are installed, and return its measurement's name."""
-    name = f"{task.lower()}_{count}"
-    actions = torch.randint(choices, (STEPS, count, AGENTS), generator=torch.Generator().manual_seed(0))
-    present = {f"{name}_{peer}": peer for peer in peers if results.has_peer(f"{name}_{peer}", peer)}
-    contestants = {name: native(f"rollhouse/{task}-v0", actions)}
-    contestants |= {label: peers[peer](actions) for label, peer in present.items()}
+def race(results: Results, task: str, count: int, **peers: Peer) -> None:
+    """Time our env beside the peers that are installed."""
+    name, env = f"{task}, {count} envs", rollhouse.make(f"rollhouse/{task}-v0", num_envs=count, device="cpu")
+    assert env.team
+    generator = torch.Generator().manual_seed(0)
+    choices = (spaces.flatdim(space) for space in env.team.action_spaces)
+    actions = torch.stack([torch.randint(high, (STEPS, count), generator=generator) for high in choices], -1)
+    present = {f"{name}, {peer}": peer for peer in peers if results.has_peer(f"{name}, {peer}", peer)}
+    contestants = {name: native(env, actions)} | {label: peers[peer](actions) for label, peer in present.items()}
     results.race(contestants, "steps/s", threads=1, num_envs=count)
     for label, peer in present.items():
         results.measurements[label] |= {"version": metadata.version(peer)}
-    return name
+    for peer in peers:
+        results.compare(name, f"{name}, {peer}", at_least=2 if (task, peer) == ("Spread", "vmas") else 1)
 
 
 @contextmanager
@@ -63,8 +70,8 @@ def one_core() -> Iterator[int]:
             os.sched_setaffinity(0, cores)
 
 
-def native(env_id: str, actions: Tensor) -> Work:
-    env, each_step = rollhouse.make(env_id, num_envs=actions.shape[1], device="cpu"), actions.unbind()
+def native(env: BatchedEnv, actions: Tensor) -> Work:
+    each_step = actions.view(*actions.shape, *env.action_space.shape or ()).unbind()
     env.reset(seed=0)
 
     def work() -> float:
@@ -75,11 +82,12 @@ def native(env_id: str, actions: Tensor) -> Work:
     return work
 
 
-def vmas_spread(actions: Tensor) -> Work:
+def vmas_particles(scenario: str, actions: Tensor) -> Work:
     import vmas
 
-    env = vmas.make_env("simple_spread", num_envs=actions.shape[1], continuous_actions=False, seed=0)
-    each_step = [joint_action.unsqueeze(-1).unbind() for joint_action in actions.transpose(1, 2).contiguous()]
+    env = vmas.make_env(scenario, num_envs=actions.shape[1], continuous_actions=False, seed=0)
+    torch.manual_seed(0)
+    each_step = [env.get_random_actions() for _ in range(STEPS)]  # its agents have other choices than ours
 
     @torch.inference_mode()
     def work() -> float:
@@ -91,11 +99,11 @@ def vmas_spread(actions: Tensor) -> Work:
     return work
 
 
-def jaxmarl_spread(actions: Tensor) -> Work:
+def jaxmarl_particles(name: str, actions: Tensor) -> Work:
     from jaxmarl import make
 
     # `step` would draw a new episode at every step, in case it is needed. One reset per stretch is faster.
-    env = make("MPE_simple_spread_v3")
+    env = make(name)
     return scanned(env, env.step_env, actions, restart=True)
 
 

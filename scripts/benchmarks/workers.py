@@ -9,32 +9,19 @@ from importlib import import_module
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import rollhouse
+from benchmarks._stepping import STEPS_PER_CALL, Actions, batch
 from benchmarks.harness import Options, Results, Work
 
 WORKERS, NUM_ENVS = 2, 32  # the envs that `ppo`'s preset takes for MuJoCo
-STEPS_PER_CALL = 50
 # Each simulator's package, id and arguments. nle's default keys take 150 kB a step; most agents read three of them.
 SIMULATORS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "Walker2d": ("mujoco", "Walker2d-v5", {}),
     "NetHack": ("nle", "NetHackScore-v0", {}),
     "NetHack with 3 keys": ("nle", "NetHackScore-v0", {"observation_keys": ("glyphs", "blstats", "message")}),
 }
-
-
-class Actions:
-    """Deals batches of random actions. The pool is large, so that no env is caught in a short cycle of them."""
-
-    def __init__(self, space: gym.Space[Any], count: int) -> None:
-        space.seed(0)
-        self._pool, self._generator = np.array([space.sample() for _ in range(count)]), np.random.default_rng(0)
-
-    def deal(self, steps: int, num_envs: int) -> NDArray[Any]:
-        return self._pool[self._generator.integers(len(self._pool), size=(steps, num_envs))]
 
 
 def twice_one_env(env: gym.Env[Any, Any], actions: Actions) -> Work:
@@ -48,17 +35,6 @@ def twice_one_env(env: gym.Env[Any, Any], actions: Actions) -> Work:
             if terminated or truncated:
                 env.reset()
         return WORKERS * len(dealt)
-
-    return work
-
-
-def batch(env: Any, num_envs: int, actions: Actions, convert: Any = np.asarray) -> Work:
-    env.reset()
-
-    def work() -> float:
-        for row in convert(actions.deal(STEPS_PER_CALL, num_envs)):
-            env.step(row)
-        return STEPS_PER_CALL * num_envs
 
     return work
 

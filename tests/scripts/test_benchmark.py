@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -80,24 +81,33 @@ def test_the_referee_joins_episodes_across_rollouts_and_stops_the_clock_to_judge
         now.seconds += 100
         return False
 
-    referee = module("ppo").Referee(CPU, slow_verdict)
+    referee = module("_referee").Referee(CPU, slow_verdict)
     for ended in ([[0, 0], [1, 0], [0, 0]], [[0, 0], [1, 0], [1, 1]]):
         now.seconds += 1
         referee.updated(np.array(ended, bool), act=None)
-    assert (list(referee.returns), referee.marks) == ([2, 3, 1, 6], [(6, 1), (12, 2)])
+    assert (list(referee.lengths), referee.marks) == ([2, 3, 1, 6], [(6, 1), (12, 2)])
 
 
 @pytest.mark.parametrize(("gain", "solved"), [(1, True), (-1, False)])
 def test_only_a_policy_that_balances_the_pole_counts_as_solved(module, gain, solved):
-    referee = module("ppo").Referee(CPU, lambda *_: False)
+    referee = module("_referee").Referee(CPU, lambda *_: False)
     referee.updated(np.zeros((32, 64), bool), act=None)
     verdict = module("ppo").solved_in_evaluation(referee, lambda obs: (gain * obs @ [0.1, 0.3, 3, 1] > 0).astype(int))
     assert verdict == solved
 
 
-def test_training_that_never_gets_there_has_no_time_to_compare(module, results):
-    module("ppo").record_times(results, "ours", [module("ppo").Referee(CPU, lambda *_: False)], 1)
-    assert (results.median("ours"), results.median("ours_seeds")) == (None, 0)
+@pytest.mark.parametrize(("budgets", "expected"), [((100, 100), ("fast", 2)), ((100, 1), ("slow", 6)), ((1, 1), None)])
+def test_a_side_gets_the_time_of_its_best_settings_that_reach_the_target(module, results, now, budgets, expected):
+    def train(config, referee):
+        for _ in range(config.steps):
+            now.seconds += config.epochs
+            referee.updated(np.zeros((1, 1), bool), act=None)
+
+    zoo = replace(module("ppo").ZOO, threads=1)
+    tunings = {"slow": replace(zoo, epochs=3, steps=budgets[0]), "fast": replace(zoo, epochs=1, steps=budgets[1])}
+    module("_referee").time_to_target(results, "ours", train, tunings, lambda referee, _: referee.steps == 2, 3)
+    found = results.measurements["ours"]
+    assert (None if "absent" in found else (found["settings"], found["median"])) == expected
 
 
 @pytest.mark.parametrize(
