@@ -33,11 +33,9 @@ class GoalAdapter(nn.Module):
 
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
         super().__init__()
-        self.text_key, self.picture_key, parts = (
-            settings["text_key"],
-            settings["picture_key"],
-            leaves(spec.observation_space),
-        )
+        self.text_key = settings["text_key"]
+        self.picture_key = settings["picture_key"]
+        parts = leaves(spec.observation_space)
         picture = parts.get(self.picture_key)
         if (
             spec.team
@@ -49,11 +47,9 @@ class GoalAdapter(nn.Module):
                 f"c3 needs one agent that observes a text under {self.text_key!r} and an image under "
                 f"{self.picture_key!r}; see --text-key and --picture-key"
             )
-        self.language_model, self.size, self.noise = (
-            settings["language_model"],
-            settings["goal_size"],
-            settings["noise"],
-        )
+        self.language_model = settings["language_model"]
+        self.size = settings["goal_size"]
+        self.noise = settings["noise"]
         self.picture_shape: tuple[int, ...] = picture.shape or ()
         self.text_head = MLP(load_config(self.language_model).hidden_size, [256], "relu").with_output(self.size, 1.0)
         self.convolutions = nn.Sequential(

@@ -77,10 +77,8 @@ class RSSM(WorldModel):
         self.gru = GRU(widths[0], memory)
         self.prior = MLP(memory, widths[:1], "silu", norm=True).with_output(self.latent.parameter_size, 1.0)
         # One layer over the memory and the observation, in two halves, so that the second runs on all steps at once.
-        self.from_memory, self.from_senses = (
-            linear(memory, widths[0], 1.0),
-            linear(self.senses.output_size, widths[0], 1.0),
-        )
+        self.from_memory = linear(memory, widths[0], 1.0)
+        self.from_senses = linear(self.senses.output_size, widths[0], 1.0)
         self.posterior = nn.Sequential(
             nn.LayerNorm(widths[0]), nn.SiLU(), linear(widths[0], self.latent.parameter_size, 1.0)
         )
@@ -169,10 +167,8 @@ class RSSM(WorldModel):
     @torch.no_grad()
     def predict(self, observations: Any, actions: Any, *, seed: int | None = None) -> Prediction:
         observations, actions = checked_history(self.spec, observations, actions, self.cost_moments.device)
-        inputs, actions = (
-            self.senses.prepare(observations),
-            self.features_of(actions),
-        )
+        inputs = self.senses.prepare(observations)
+        actions = self.features_of(actions)
         actions, context = torch.cat([torch.zeros_like(actions[:1]), actions]), len(next(iter(inputs.values())))
         keys = random.bits(
             torch.tensor(random.derive_seed(seed or 0, "prediction"), device=actions.device), actions.shape[1]

@@ -73,11 +73,9 @@ def open_fallback(choice: FallbackChoice, spec: EnvSpec, env: BatchedEnv | None)
         if env is None:
             raise InputError("an expert needs its env; give the fallback as a function of the observation")
         return lambda *_: env.expert_action(str(choice).partition(":")[2] or None)
-    function, codec, space = (
-        resolve(choice) if isinstance(choice, str) else choice,
-        Codec(spec.observation_space),
-        spec.action_space,
-    )
+    function = resolve(choice) if isinstance(choice, str) else choice
+    codec = Codec(spec.observation_space)
+    space = spec.action_space
     if not callable(function) or not isinstance(space, spaces.Discrete):
         raise InputError("a fallback is expert[:NAME], or a function from an observation to a Discrete action")
 

@@ -98,10 +98,8 @@ class Rejector(nn.Module):
             self.minor.copy_(minor @ minor.T)
             self.typical.copy_(self._strangeness(held_out).median())
             return
-        optimizer, best = (
-            FlatAdam(self.head, max_grad_norm=1.0, weight_decay=WEIGHT_DECAY),
-            (math.inf, self.state_dict()),
-        )
+        optimizer = FlatAdam(self.head, max_grad_norm=1.0, weight_decay=WEIGHT_DECAY)
+        best = (math.inf, self.state_dict())
         for update, own in enumerate(random.bits(key, UPDATES), 1):
             drawn = [
                 rows[random.integers(random.fold(own, index), BATCH, len(rows))]

@@ -68,10 +68,8 @@ class _Process(gpytorch.models.ExactGP):
     def __init__(self) -> None:
         likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=gpytorch.constraints.GreaterThan(1e-4))
         super().__init__(None, None, likelihood)
-        self.mean, self.kernel = (
-            gpytorch.means.ConstantMean(),
-            gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel()),
-        )
+        self.mean = gpytorch.means.ConstantMean()
+        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
         self.likelihood.noise, self.kernel.outputscale, self.mean.constant = 0.01, 0.05, 0.5
 
     def forward(self, features: Tensor) -> gpytorch.distributions.MultivariateNormal:

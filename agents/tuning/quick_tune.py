@@ -181,10 +181,8 @@ class QuickTune(Search):
         file = read_search(folder)["file"]
         if file["method"] != self.file.method or file["space"] != self.file.space:
             raise InputError(f"{folder} is not a quick-tune search over the same space")
-        names, trials = (
-            set(map(_name, self.file.starts)),
-            with_curves(succeeded(read_trials(folder)), file["return_range"]),
-        )
+        names = set(map(_name, self.file.starts))
+        trials = with_curves(succeeded(read_trials(folder)), file["return_range"])
         usable = [trial for trial in trials if _name(trial["start"]) in names and trial["epoch"] <= self.file.epochs]
         return self.rows(usable) if usable else None
 

@@ -102,12 +102,10 @@ def _searches(options: Options) -> dict[str, Any]:
         for seed in options.seeds(SEEDS):
             order = Random(seed).sample(range(CANDIDATES), CANDIDATES)  # so that each seed starts elsewhere
             search.arm, search.file.seed, search.cache = arm, seed, [[own[n] for n in order] for own in cache]
-            search.points, search.features, trials, regrets = (
-                [points[n] for n in order],
-                features[order],
-                list[Trial](),
-                [],
-            )
+            search.points = [points[n] for n in order]
+            search.features = features[order]
+            trials = list[Trial]()
+            regrets = []
             search._models.clear()
             while len(trials) < QUERIES:
                 proposal = search.propose(trials)

@@ -50,12 +50,10 @@ def pseudo_inverse(operator: Operator, seen: Tensor) -> Tensor:
 def _seed(options: Options, seed: int) -> dict[str, Any]:
     policy, env, prior = rollhouse.load(POLICY), unseen_apartments(), shipped_prior()
     states = states_of(policy, env, FRAMES, seed, every=23)  # of 12 steps in each env, so that all steps occur
-    clean, keys, row, pictures = (
-        states["obs.rgb"],
-        random.bits(torch.tensor(seed), FRAMES),
-        {},
-        dict[str, list[Tensor]](),
-    )
+    clean = states["obs.rgb"]
+    keys = random.bits(torch.tensor(seed), FRAMES)
+    row = {}
+    pictures = dict[str, list[Tensor]]()
     for damage, (spec, terms) in DAMAGES.items():
         frames = shown_through(env, [spec, f"noise:{NOISE}"], policy, states, seed).obs["rgb"]
         seen, restorer = signed(frames), Restorer(frames.shape[1:], prior, steps=STEPS, runs=RUNS, **terms)

@@ -57,10 +57,8 @@ def run(options: Options) -> dict[str, Any]:
 def _seed(options: Options, seed: int) -> dict[str, Any]:
     codec = Recipe("idempotent-codec", None, QUIET | {"run": "expert"}).train(ENV, options.runs / "codec", options.seed)
     policy, env, prior = rollhouse.load(POLICY), unseen_apartments(), shipped_prior()
-    states, real = (
-        states_of(policy, env, FRAMES, seed, every=17),
-        features(states_of(policy, env, REAL, 1000 + seed)["obs.rgb"]),
-    )
+    states = states_of(policy, env, FRAMES, seed, every=17)
+    real = features(states_of(policy, env, REAL, 1000 + seed)["obs.rgb"])
     links = [
         CameraLink(codec, BUDGET),
         CameraLink(codec, BUDGET, "perceptual", prior),

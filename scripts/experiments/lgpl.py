@@ -67,10 +67,8 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
         path = options.runs / name
         return path if (path / "visible.json").exists() else export_boxes(path, count, seed=own_seed, **more)
 
-    many, few = (
-        exported("source", SOURCE, options.seed),
-        exported(f"few-{seed}", TARGET, 1000 + seed) / "visible.json",
-    )
+    many = exported("source", SOURCE, options.seed)
+    few = exported(f"few-{seed}", TARGET, 1000 + seed) / "visible.json"
     test = read_coco(exported("test", TEST, 2000 + options.seed, apartments=TEST_APARTMENTS) / "visible.json")
     source, target, preset = read_coco(many / "whole.json"), read_coco(few), configure("lgpl", {}).to_settings()
     classes, frames = target.classes, source.frames(SIZE)

@@ -92,10 +92,8 @@ def _real(options: Options) -> Claims:
 
 def _pixels(options: Options) -> Claims:
     run = _trained(options, "pixels", {}, preset="camera")
-    safe, free = (
-        episodes_of(run, EPISODES),
-        episodes_of(_trained(options, "pixels-free", FREE | SHORTEST, preset="camera"), EPISODES),
-    )
+    safe = episodes_of(run, EPISODES)
+    free = episodes_of(_trained(options, "pixels-free", FREE | SHORTEST, preset="camera"), EPISODES)
     chance = returns(episodes_of("random", EPISODES, ENV, wrap=["action-repeat:5"]))
     return [
         claim("BSRP-Lag from pixels", "return", returns(safe), baselines={"random": chance}),

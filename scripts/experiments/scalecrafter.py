@@ -57,10 +57,8 @@ def run(options: Options) -> dict[str, Any]:
 
 def _seed(options: Options, seed: int) -> dict[str, Any]:
     prior, row, sheet = shipped_prior(), {}, dict[str, list[Tensor]]()
-    real, small = (
-        features(draw_swatches("emblem", random.bits(torch.tensor(-1 - seed), 256), NATIVE)),
-        draw_textures(prior, NATIVE, NATIVE, "emblem", 24, seed=seed),
-    )
+    real = features(draw_swatches("emblem", random.bits(torch.tensor(-1 - seed), 256), NATIVE))
+    small = draw_textures(prior, NATIVE, NATIVE, "emblem", 24, seed=seed)
     for size, (height, width, count) in SIZES.items():
         arms = list(ARMS)[: 4 if height > 64 else 2]
         found = {arm: draw_textures(prior, height, width, "emblem", count, seed=seed, **ARMS[arm]) for arm in arms}

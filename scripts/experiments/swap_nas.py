@@ -41,10 +41,8 @@ SCORES = {
 def examples(apartments: range, count: int) -> tuple[Tensor, Tensor]:
     highs = torch.tensor([len(apartments), len(SURFACES), len(TRAIN_CATEGORIES)])
     keys = random.bits(torch.tensor(count), count)
-    (apartment, surface, category), places = (
-        random.integers(keys, 3, highs).T,
-        random.permutation(random.fold(keys, -2), SLOTS),
-    )
+    apartment, surface, category = random.integers(keys, 3, highs).T
+    places = random.permutation(random.fold(keys, -2), SLOTS)
     slots = torch.zeros(count, len(RECEPTACLES), SLOTS, dtype=torch.uint8)
     slots[torch.arange(count), surface + 1] = ((1 + category[:, None]) * (places < COPIES)).to(torch.uint8)
     scene = Scene(
@@ -112,10 +110,8 @@ def _evolved(options: Options) -> list[dict[str, Any]]:
 
 def run(options: Options) -> dict[str, Any]:
     rows = gathered(options, {"random": _random, "evolved": _evolved})
-    evolved, typical = (
-        [seed["accuracy"] for seed in rows["evolved"]],
-        [median(seed["alike"]) for seed in rows["evolved"]],
-    )
+    evolved = [seed["accuracy"] for seed in rows["evolved"]]
+    typical = [median(seed["alike"]) for seed in rows["evolved"]]
     return result_of(
         [claim("The evolved encoder", ACCURACY, evolved, None, {"the median of like size": typical})], rows
     )

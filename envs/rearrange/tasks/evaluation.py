@@ -155,10 +155,8 @@ def _conditional_instructions(writer: _Writer) -> list[_Draft]:
     roles, is_open = writer.roles(), {"open": "fridge"}
     x, y = (roles.x, roles.at), (roles.y, writer.elsewhere(roles.to))
     text = roles.fill(writer.in_turn(writer.templates["conditional_instructions"]))
-    if_open, if_closed = (
-        arranged(on(x[0], roles.to), on(*y), is_open),
-        arranged(on(y[0], roles.to), on(*x), {"not": is_open}),
-    )
+    if_open = arranged(on(x[0], roles.to), on(*y), is_open)
+    if_closed = arranged(on(y[0], roles.to), on(*x), {"not": is_open})
     draft = writer.draft("conditional", text, if_open, [x, y], open=("fridge",), condition=is_open)
     return [draft, replace(draft, task=replace(draft.task, goal=if_closed, open=()))]
 
