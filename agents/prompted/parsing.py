@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from rollhouse.envs.rearrange.world import ACTIONS, DOORS
+from rollhouse.llm_bridges.backends.base import without_thoughts
 
 _VERBS = {
     "navigate": "navigate|nav|go|goto|walk|head|move(?= to )",
@@ -14,7 +15,6 @@ _VERBS = {
 }
 _OTHER_NAMES = {"fridge": "refrigerator", "sofa": "couch", "rubiks_cube": "rubik cube", "toy_airplane": "airplane"}
 _ANY_VERB = re.compile(r"\b(?:" + "|".join(f"(?P<{verb}>{words})" for verb, words in _VERBS.items()) + r")\b")
-_THOUGHTS = re.compile(r"^.*</think>|<think>.*", re.DOTALL)
 _PLAN_LABEL = re.compile(r"\bplan\W{0,2}:")
 _STOP = re.compile(r"\W*(?:(?:step|and|\d+)\W+)*stop\W*")
 
@@ -48,7 +48,7 @@ def parse_plan(reply: str) -> Plan:
 
     Thoughts in `<think>` tags are ignored, and so is all before the last `Plan:` that has a step after it.
     """
-    text = _THOUGHTS.sub("", re.sub("['’]s?", lambda found: found[0][1:], reply.lower()))
+    text = without_thoughts(re.sub("['’]s?", lambda found: found[0][1:], reply.lower()))
     plans = [_parse_steps(part) for part in _PLAN_LABEL.split(text)]
     return next((plan for plan in reversed(plans) if plan.actions), plans[-1])
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -147,6 +148,11 @@ class Backend(ABC):
         if not self.takes_images and any(len(message.images) for message in messages):
             raise InputError(f"{self.model} is run locally, on text alone; to show it images, serve it and give a url")
         return messages
+
+
+def without_thoughts(reply: str) -> str:
+    """Without what is in `<think>` tags. A chat template may have opened them, and a cut may leave them open."""
+    return re.sub(r"^.*</think>|<think>.*", "", reply, flags=re.DOTALL)
 
 
 def _key(settings: Any, chat: Chat) -> str:

@@ -2,9 +2,9 @@
 
 import re
 
+from rollhouse.llm_bridges.backends.base import without_thoughts
 from rollhouse.llm_bridges.judges.prompts import LABELS
 
-_THOUGHTS = re.compile(r"<think>.*?(?:</think>|$)", re.DOTALL)
 _NOUN = r"(?:(?i:event|response|option)\W*)?"
 # A capital A that another word follows is the article, unless that word is a verb or a conjunction.
 _AFTER_LABEL = r"(?! +(?!(?:is|was|has|does|and|or|because|as|since|follows|seems|wins)\b)[a-z])"
@@ -19,7 +19,7 @@ _MENTION = re.compile(rf"(?:(?<=[\w,(])|(?<=[\w,] ))\bA\b|\bA\b{_AFTER_LABEL}|\b
 
 def read_choice(reply: str, cut: bool, reasoned: bool) -> float | None:
     """1 for A, -1 for B, 0 for a tie, or None. Reasoning that was `cut` counts only if it states an answer."""
-    text = _THOUGHTS.sub("", reply).strip()
+    text = without_thoughts(reply).strip()
     found = _STATED.findall(text)
     if not found and not (cut and reasoned):
         bare = _ALONE.fullmatch(text.rpartition("\n")[2]) or (None if reasoned else _OPENING.match(text))
@@ -28,7 +28,7 @@ def read_choice(reply: str, cut: bool, reasoned: bool) -> float | None:
 
 
 def read_yes_no(reply: str) -> float | None:
-    found = re.match(r"\W*(?:answer\W*)?(yes|no)\b", _THOUGHTS.sub("", reply), re.IGNORECASE)
+    found = re.match(r"\W*(?:answer\W*)?(yes|no)\b", without_thoughts(reply), re.IGNORECASE)
     return None if found is None else 1.0 if found[1].lower() == "yes" else -1.0
 
 

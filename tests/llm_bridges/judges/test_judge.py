@@ -88,6 +88,7 @@ def test_equal_and_repeated_pairs_cost_nothing_and_small_margins_tie():
         ("Answer A or B.", False, None),
         ("One might say that A is better, but", True, None),
         ("<think>Answer: A", True, None),
+        ("Answer: A? No.</think>\nB", False, -1),
         ("", False, None),
     ],
 )
