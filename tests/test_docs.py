@@ -1,16 +1,27 @@
-"""The docs' Python examples run, and their links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and it covers all that is registered."""
 
+import itertools
 import re
+import shlex
 from urllib.parse import unquote, urlsplit
 
 import checkout
+import manual
 import pytest
 from forked import run_script
 from markdown_it import MarkdownIt
 
+import rollhouse
+from rollhouse.agents.registry import AGENTS, MODELS
+from rollhouse.cli import COMMANDS
+from rollhouse.envs.wrappers import WRAPPERS
+from rollhouse.ids import NATIVE_ENVS
+
 PAGES = [checkout.ROOT / "README.md", *sorted((checkout.ROOT / "docs").rglob("*.md"))]
 NOT_RUN = "<!-- not run -->"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
+# `make test` runs these pages' commands, and only parses the others', which `make test-all` runs.
+QUICK = ("envs", "extending", "forgetting", "good-at", "quick-start", "training", "tuning")
 
 
 def examples(text):
@@ -23,6 +34,31 @@ def examples(text):
             if fence == 0 or lines[fence - 1].strip() != NOT_RUN:
                 script[fence + 1 : fence + 1 + len(code)] = code
     return "\n".join(script).rstrip()
+
+
+def commands(text):
+    """Each shell command of a page, with its line there, counted from 0."""
+    for token in MARKDOWN.parse(text):
+        if token.type == "fence" and token.info.strip() == "sh":
+            yield from ((token.map[0] + 1 + number, line) for number, line in manual.lines_of(token.content))
+
+
+def with_commands(page):
+    """The page as a reader follows it: Python and shell examples in their order, in one folder."""
+    text = page.read_text()
+    script = examples(text).split("\n") + [""] * text.count("\n")
+    script[0] = f"import manual; manual.prepare({page.stem!r}, {examples(text)!r})"
+    for number, line in commands(text):
+        script[number] = f"manual.shell({line!r})"
+    return "\n".join(script)
+
+
+def follow(page, source, folder, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(folder / "minari"))
+    script = folder / "examples_from_page.py"
+    script.write_text(source)
+    status, printed = run_script(script)
+    assert status == 0, f"line numbers are those of {page_name(page)}:\n{printed[-4000:]}"
 
 
 def anchors(page):
@@ -47,13 +83,91 @@ def page_name(page):
     return str(page.relative_to(checkout.ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page.read_text())], ids=page_name)
+WITH_PYTHON = [page for page in PAGES if page.stem not in QUICK and examples(page.read_text())]
+WITH_SHELL = [page for page in PAGES if any(commands(page.read_text()))]
+WITH_OURS = [page for page in PAGES if any(manual.arguments_of(line) for _, line in commands(page.read_text()))]
+
+
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=page_name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-    script = tmp_path / "examples_from_page.py"
-    script.write_text(examples(page.read_text()))
-    status, printed = run_script(script)
-    assert status == 0, f"line numbers are those of {page_name(page)}:\n{printed[-4000:]}"
+    follow(page, examples(page.read_text()), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=() if page.stem in QUICK else pytest.mark.slow) for page in WITH_OURS],
+    ids=page_name,
+)
+def test_a_page_can_be_followed_with_small_budgets(page, tmp_path, monkeypatch):
+    follow(page, with_commands(page), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("page", [page for page in WITH_SHELL if page.stem != "extending"], ids=page_name)
+def test_commands_parse_and_name_what_exists(page):
+    for _, line in commands(page.read_text()):
+        program, first, *_ = shlex.split(line)
+        if "--help" in (words := manual.arguments_of(line) or []):
+            with pytest.raises(SystemExit, match=r"^0$"):
+                manual.parse(words)
+        elif words:
+            values = manual.parse(words)
+            assert not (values.get("env") or "").startswith("rollhouse/") or values["env"] in NATIVE_ENVS, line
+            assert {spec.partition(":")[0] for spec in values.get("wrap", ())} <= {*WRAPPERS}, line
+        elif program == "make":
+            assert f"\n{first}:" in (checkout.ROOT / "Makefile").read_text(), line
+        elif program == "python":
+            assert (checkout.ROOT / first).is_file(), line
+        else:
+            assert program in ("export", "pip"), line
+
+
+@pytest.mark.parametrize("line", ["eval a --episods 1", "train ppo --env a --preset none", "record expert", "evl a"])
+def test_a_wrong_command_does_not_parse(line):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        manual.parse(line.split())
+
+
+def test_a_command_may_span_lines_and_end_in_a_comment():
+    page = "# A\n\n```sh\nmake a   # b\nrollhouse c \\\n    --d '#e f'\nmake g\n```\n"
+    assert list(commands(page)) == [(3, "make a"), (4, "rollhouse c --d '#e f'"), (6, "make g")]
+
+
+def test_the_readme_links_to_every_page():
+    assert [page_name(page) for page in PAGES[1:] if f"({page_name(page)})" not in PAGES[0].read_text()] == []
+
+
+def test_every_command_agent_model_wrapper_and_extra_is_in_the_manual():
+    def missing(names, pattern, *stems):
+        text = "".join(page.read_text() for page in PAGES if not stems or page.stem in stems)
+        return [name for name in names if not re.search(pattern.format(name), text)]
+
+    assert missing(COMMANDS, "`{}`", "commands") == []
+    assert missing(AGENTS, "train {} ") == missing(MODELS, "fit {}[ `]") == []
+    assert missing(WRAPPERS, "`{}[`:[]", "wrappers") == []
+    assert missing(checkout.PYPROJECT["project"]["optional-dependencies"], "`{}`", "quick-start") == []
+
+
+def test_the_table_of_envs_describes_every_id():
+    rows = {}
+    for pattern, cells in re.findall(r"^\| \[`(.*)`\]\(.*?\) (.*)", (checkout.ROOT / "docs/envs.md").read_text(), re.M):
+        choices = [part.split(",") for part in re.split("[{}]", pattern)]
+        rows |= {"".join(parts): cells.replace(" ", "").split("|")[2:-1] for parts in itertools.product(*choices)}
+    assert rows.keys() == NATIVE_ENVS.keys()
+    for name, row in rows.items():
+        with rollhouse.make(name, device="cpu", **({"rgb": False} if name.startswith("Lang") else {})) as env:
+            env.reset()
+            try:
+                expert = env.expert_action() is not None
+            except rollhouse.RollhouseError:
+                expert = False
+            space = env.team.action_spaces[0] if env.team else env.action_space
+            agents = len(env.team.names) if env.team else 1
+            assert row == [str(agents), type(space).__name__, str(env.max_episode_steps), "Yes" * expert], name
+
+
+def test_the_table_of_methods_has_38_with_a_page_each():
+    rows = re.findall(r"^\| \[(.*?)\]\((.*?)\)", (checkout.ROOT / "docs/methods.md").read_text(), re.M)
+    assert len(dict(rows)) == len(rows) == 38
 
 
 def test_an_example_that_raises_fails(tmp_path):
