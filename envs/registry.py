@@ -1,5 +1,6 @@
 """`rollhouse.make`: from an id, a reference or a factory to a batched env."""
 
+import inspect
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -10,6 +11,8 @@ import torch
 
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.native import NativeEnv
+from rollhouse.engine.spaces import as_dict, layout, leaves
 from rollhouse.envs.external.arguments import check_kwargs, parameters
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.external.recipe import Recipe, from_factory, from_spec
@@ -52,10 +55,7 @@ def make(
         source = resolve(batched) if isinstance(batched, str) else batched
     if callable(source) and _makes_batch(source):
         check_kwargs(name, source, env_kwargs, exact=True)
-        batch = source(num_envs=num_envs, device=device, seed=seed, **env_kwargs)
-        if not isinstance(batch, BatchedEnv):
-            raise InputError(f"{name} takes num_envs, so it should make a BatchedEnv, not a {type(batch).__name__}")
-        return batch
+        return _build_batch(name, source, {"num_envs": num_envs, "device": device, "seed": seed} | env_kwargs)
 
     from rollhouse.envs.external.batch import OutsideEnv
 
@@ -63,6 +63,38 @@ def make(
         _whole("max_episode_steps", env_kwargs["max_episode_steps"], 1)
     recipe: Recipe = from_factory(name, source, env_kwargs) if callable(source) else from_spec(source, env_kwargs)
     return OutsideEnv(recipe, num_envs, device, seed, workers, step_timeout or math.inf)
+
+
+def _build_batch(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> BatchedEnv:
+    """It names the usual slips in a user's first env, which would otherwise surface deep inside an agent."""
+    if inspect.isabstract(factory):
+        raise InputError(f"{name} lacks {' and '.join(sorted(factory.__abstractmethods__))}")  # type: ignore[attr-defined]
+    try:
+        inspect.signature(factory).bind(**kwargs)
+    except TypeError as error:
+        raise InputError(f"{name} must take num_envs, device and seed, and its own arguments: it {error}") from None
+    batch = factory(**kwargs)
+    if not isinstance(batch, BatchedEnv):
+        raise InputError(f"{name} takes num_envs, so it should make a BatchedEnv, not a {type(batch).__name__}")
+    for attribute in ("num_envs", "device", "observation_space", "action_space"):
+        if not hasattr(batch, attribute):
+            raise InputError(f"{name} must call super().__init__ and set its two spaces, and has no {attribute}")
+    if (
+        isinstance(batch, NativeEnv)
+        and not type(batch).__module__.startswith("rollhouse.")
+        and batch.device.type != "meta"
+    ):
+        _require_declared_shapes(name, batch)
+    return batch
+
+
+def _require_declared_shapes(name: str, env: NativeEnv) -> None:
+    rows = (env.num_envs, len(env.team)) if env.team else (env.num_envs,)
+    obs = env.observe(env.initial(torch.arange(env.num_envs, device=env.device), None))
+    found = {key: tuple(value.shape) for key, value in as_dict(obs).items()}
+    declared = {key: (*rows, *layout(space)[0]) for key, space in leaves(env.observation_space).items()}
+    if found != declared:
+        raise InputError(f"{name} observes the shapes {found}, and its observation_space means {declared}")
 
 
 def _makes_batch(factory: Callable[..., Any]) -> bool:

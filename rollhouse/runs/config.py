@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin, 
 import tomli_w
 
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.text_files import read_text
 
 FORMAT_VERSION = 1
 # What `train` and config files use for themselves.
@@ -107,13 +108,7 @@ def merge_env_kwargs(base: Mapping[str, Any], override: Mapping[str, Any]) -> di
 def read_toml(path: Path) -> dict[str, Any]:
     """A config file's settings, without the records of what wrote it."""
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # what Windows PowerShell writes
-        settings = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        settings = tomllib.loads(read_text(str(path), "TOML file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     version = settings.pop("version", FORMAT_VERSION)

@@ -97,3 +97,22 @@ class Scheduled(Reinforce):
 class Undecorated(Reinforce):
     class Config(ReinforceConfig):
         momentum: float = 0.9
+
+
+class Unbuilt(rollhouse.NativeEnv):
+    pass
+
+
+class Seedless(Doors):
+    def __init__(self, num_envs=1, device="cpu"):
+        super().__init__(num_envs, device)
+
+
+class Spaceless(Doors):
+    def __init__(self, num_envs=1, device="cpu", seed=0):
+        rollhouse.NativeEnv.__init__(self, num_envs, device, seed)
+
+
+class Misshapen(Doors):
+    def observe(self, state):
+        return state["door"].float()
