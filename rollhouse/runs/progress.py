@@ -44,6 +44,7 @@ class Progress:
         self._console = _console(visible)
         self._figures: dict[str, float] = {}
         self._began, self._printed = time.perf_counter(), -LINE_SECONDS
+        self._warm: tuple[int, float] | None = None  # the count and the time after the first piece of work
         self._live = visible and self._console.is_terminal
         text = progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
         columns = (progress.BarColumn(bar_width=None), text)
@@ -72,6 +73,8 @@ class Progress:
 
     def update(self, done: int) -> None:
         self._done = done
+        if self._warm is None and done > self._first:
+            self._warm = done, self._elapsed()
         if self._live:
             self._bar.update(self._task, completed=done, description=self._status())
         elif self._visible and (done >= self._total or self._elapsed() - self._printed >= LINE_SECONDS):
@@ -83,8 +86,10 @@ class Progress:
 
     def _status(self) -> str:
         parts = [f"{self._done:,}/{self._total:,}"]
-        if self._done > self._first:
-            rate = (self._done - self._first) / self._elapsed()
+        # The first piece may compile kernels, so it would spoil a forecast. The last line counts it.
+        start, since = self._warm if self._warm and self._done < self._total else (self._first, 0.0)
+        if self._done > start:
+            rate = (self._done - start) / (self._elapsed() - since)
             parts.append(f"{rate:,.{0 if rate >= 10 else 1}f} {self._unit}/s")
             parts.append(f"{timedelta(seconds=round(min((self._total - self._done) / rate, 1e12)))} left")
             for name, value in self._figures.items():

@@ -1,0 +1,16 @@
+from types import SimpleNamespace
+
+from rollhouse.runs import progress
+
+
+def test_a_slow_start_counts_in_the_final_rate_and_not_in_the_forecast(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(progress, "time", SimpleNamespace(perf_counter=lambda: now))
+    with progress.Progress("steps", 1000) as bar:
+        for now, done in [(60, 100), (80, 500), (100, 1000)]:  # noqa: B007
+            bar.update(done)
+    assert capsys.readouterr().err.splitlines() == [
+        "100/1,000",
+        "500/1,000  20 steps/s  0:00:25 left",
+        "1,000/1,000  10 steps/s  0:00:00 left",
+    ]
