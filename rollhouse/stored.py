@@ -8,6 +8,7 @@ from typing import Any
 
 from rollhouse.errors import InputError
 from rollhouse.runs.files import replace_atomically
+from rollhouse.text_files import read_text
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
@@ -20,7 +21,7 @@ def read_bytes(path: PathLike) -> bytes:
         raise InputError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
 
 
-def parse(data: bytes, place: str) -> Any:
+def parse(data: bytes | str, place: str) -> Any:
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -33,11 +34,14 @@ def read_object(path: PathLike, kind: str) -> dict[str, Any]:
 
 def read_lines(path: PathLike, kind: str) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]]]:
     """What the first line says of the file, if it is a header; and each other object, with its place for errors."""
-    lines = {f"{os.fspath(path)}, line {n}": line for n, line in enumerate(read_bytes(path).splitlines(), 1)}
-    rows = [(place, parse(line, place)) for place, line in lines.items() if line.strip()]
-    for place, row in rows:
-        if not isinstance(row, dict):
-            raise InputError(f"{place} must be a JSON object")
+    rows = []
+    for number, line in enumerate(read_text(os.fspath(path), f"file of {kind}").split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
+            place = f"{os.fspath(path)}, line {number}"
+            if not line.startswith("{"):
+                raise InputError(f"{place} must be a JSON object; the file holds one to a line, and nothing else")
+            rows.append((place, parse(line, place)))
+            _require_version(rows[-1][1], place)
     about = _without_header(rows.pop(0)[1], kind, os.fspath(path)) if rows and "kind" in rows[0][1] else {}
     if not rows:
         raise InputError(f"{os.fspath(path)} holds no {kind}")
@@ -61,9 +65,13 @@ def write_lines(path: PathLike, kind: str, about: Mapping[str, Any], rows: Itera
 
 def require_new(path: PathLike) -> Path:
     """Call before long work whose result goes to `path`."""
-    target = Path(path).expanduser()
-    if os.path.lexists(target):
+    if os.path.lexists(os.path.expanduser(path)):
         raise InputError(f"{os.fspath(path)} exists already; choose another name")
+    return require_writable(path)
+
+
+def require_writable(path: PathLike) -> Path:
+    target = Path(path).expanduser()
     folder = next(parent for parent in target.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"cannot write {os.fspath(path)}: {folder} is not a folder that can be written to")
@@ -71,7 +79,12 @@ def require_new(path: PathLike) -> Path:
 
 
 def write_new(path: PathLike, data: bytes) -> None:
-    target = require_new(path)
+    require_new(path)
+    overwrite(path, data)
+
+
+def overwrite(path: PathLike, data: bytes) -> None:
+    target = Path(path).expanduser()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         replace_atomically(target, data)
@@ -87,6 +100,10 @@ def _without_header(stored: Any, kind: str, name: str) -> dict[str, Any]:
     if not isinstance(stored, dict) or stored.get("kind") != kind:
         found = f", but of {stored['kind']!r}" if isinstance(stored, dict) and "kind" in stored else ""
         raise InputError(f"{name} is not a file of the kind {kind!r}{found}")
-    if (version := stored.get("version")) != FORMAT_VERSION:
-        raise InputError(f"{name} has format version {version!r}, and this rollhouse reads version {FORMAT_VERSION}")
+    _require_version(stored, name)
     return {key: value for key, value in stored.items() if key not in _header(kind)}
+
+
+def _require_version(stored: Mapping[str, Any], name: str) -> None:
+    if (version := stored.get("version", 1)) != FORMAT_VERSION:
+        raise InputError(f"{name} has format version {version!r}, and this rollhouse reads version {FORMAT_VERSION}")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, json_object
 from rollhouse.errors import InputError
+from rollhouse.stored import write_new
 from rollhouse.terminal import printable
 
 _FIELDS = ("cause", "step", "score", "abnormal", "avoidable", "text")
@@ -44,14 +45,13 @@ def explain(
     out = out or next(path for n in itertools.count(1) if not (path := Path(f"explanations-{n}")).exists())
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in use; choose another --out")
-    from PIL import Image
-
     from rollhouse.agents.configuring import one_run
     from rollhouse.agents.evaluation import prepare
     from rollhouse.agents.explaining import words
     from rollhouse.agents.explaining.explanation import explain_episodes
     from rollhouse.agents.fitting.fit import fit, load_model
     from rollhouse.agents.fitting.llcp import Tracker
+    from rollhouse.data.pictures import png_bytes
     from rollhouse.envs.tracked import default_names, object_names, track_reader
 
     if model is not None and one_run(model).settings["agent"] != "llcp":
@@ -71,11 +71,7 @@ def explain(
     rows: list[dict[str, Any]] = []
     for index, one in found.items():
         picture = out / f"episode-{index}.png"
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(one.picture()).save(picture)
-        except OSError as error:
-            raise InputError(f"cannot write {picture}: {error.strerror}") from None
+        write_new(picture, png_bytes(one.picture()))
         facts = {"episode": index} | {name: getattr(one, name) for name in _FIELDS}
         rows.append(facts | {"answers": [one.ask(question) for question in ask], "picture": str(picture)})
     if json:

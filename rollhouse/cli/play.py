@@ -6,6 +6,7 @@ from typing import Annotated
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, json_object
 from rollhouse.errors import InputError
+from rollhouse.stored import require_new
 
 _ANIMATIONS = (".gif", ".png", ".webp")
 
@@ -39,8 +40,7 @@ def play(
     if out is not None:
         if out.suffix.lower() not in _ANIMATIONS:
             raise InputError(f"--out needs a name that ends in {', '.join(_ANIMATIONS)}, not {out.name!r}")
-        if out.exists() or not out.parent.is_dir():
-            raise InputError(f"cannot save to {out}: {'it exists' if out.exists() else 'there is no such folder'}")
+        require_new(out)
     if policy is not None:
         from rollhouse.cli.watching import watch
 

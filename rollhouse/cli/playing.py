@@ -1,5 +1,6 @@
 """The loop and the screen of `rollhouse play`."""
 
+import io
 import re
 import shutil
 import textwrap
@@ -16,6 +17,7 @@ from torch import Tensor
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import Codec, layout, to_arrays
 from rollhouse.errors import InputError
+from rollhouse.stored import write_new
 from rollhouse.terminal import printable
 
 _COMMANDS = "help lists the actions, hint asks the expert, reset starts another episode, and quit ends the game."
@@ -39,8 +41,6 @@ def typed_lines() -> Iterator[str]:
 
 class Game:
     def __init__(self, env: BatchedEnv, screen: "Screen", task: int | None) -> None:
-        if env.team is not None:
-            raise InputError("play is for envs with one agent, and this one has a team")
         env.autoreset = False
         self._env, self._screen, self._task = env, screen, None if task is None else torch.tensor([task])
         self._steps, self._return, self._over = 0, 0.0, False
@@ -136,6 +136,8 @@ class Screen:
     """Prints each frame and the env's text view, and keeps the frames if they are to be saved."""
 
     def __init__(self, env: BatchedEnv, width: int | None, path: Path | None) -> None:
+        if env.team is not None:
+            raise InputError("play is for envs with one agent, and this one has a team")
         if path is not None and "rgb_array" not in env.render_modes:
             raise InputError("--out needs an env that draws frames, and this one doesn't")
         self._env, self._width, self._path = env, width, path
@@ -161,10 +163,9 @@ class Screen:
         if self._path is None or not self._frames:
             return
         first, *others = self._frames
-        try:
-            first.save(self._path, save_all=True, append_images=others, duration=1000 // self._env.render_fps, loop=0)
-        except OSError as error:
-            raise InputError(f"cannot save to {self._path}: {error.strerror or error}") from None
+        film, kind = io.BytesIO(), self._path.suffix[1:]
+        first.save(film, kind, save_all=True, append_images=others, duration=1000 // self._env.render_fps, loop=0)
+        write_new(self._path, film.getvalue())
         print(f"Saved {len(self._frames)} frames to {printable(self._path)}")
 
 

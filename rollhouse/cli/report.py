@@ -10,6 +10,7 @@ from typing import Annotated
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, json_object
 from rollhouse.errors import InputError
+from rollhouse.stored import overwrite, require_writable
 
 _GENERATOR = b'<meta name="generator" content="rollhouse'
 
@@ -39,14 +40,13 @@ def report(
             raise InputError(f"{flag} must be at least 0, not {count}")
     from rollhouse.agents.registry import PRETRAINED, locate
     from rollhouse.runs.directory import find_runs
-    from rollhouse.runs.files import replace_atomically
 
     sources = {os.path.normpath(source): find_runs(locate(source)) for source in runs}
     out = out or (Path() if runs[0].startswith(PRETRAINED) else locate(runs[0])) / "report.html"
     try:
-        _require_writable(out)
+        _require_replaceable(require_writable(out))
     except OSError as error:
-        raise _unwritable(out, error) from None
+        raise InputError(f"cannot write {out}: {error.strerror}") from None
     from rollhouse.cli.reporting import gather
     from rollhouse.runs.report.page import render
 
@@ -54,16 +54,11 @@ def report(
         groups = gather(sources, overrides, episodes, clips)
     for note in (note for group in groups for note in group.notes):
         warnings.warn("".join(c if c.isprintable() else " " for c in note), stacklevel=1)
-    page = render(groups).encode(errors="replace")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        replace_atomically(out, page)
-    except OSError as error:
-        raise _unwritable(out, error) from None
+    overwrite(out, render(groups).encode(errors="replace"))
     print(out)
 
 
-def _require_writable(out: Path) -> None:
+def _require_replaceable(out: Path) -> None:
     """Checked before the evaluation, which can take minutes. Only an earlier report, or an empty file, is replaced."""
     if out.exists():
         if not out.is_file():
@@ -72,13 +67,6 @@ def _require_writable(out: Path) -> None:
             start = file.read(1024)
         if start and _GENERATOR not in start:
             raise InputError(f"{out} exists and is not a report; choose another --out")
-    folder = next(parent for parent in out.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {out}: {folder} is not a writable directory; choose another --out")
-
-
-def _unwritable(out: Path, error: OSError) -> InputError:
-    return InputError(f"cannot write {out}: {error.strerror}")
 
 
 def main(argv: list[str]) -> None:

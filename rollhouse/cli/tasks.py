@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -156,8 +157,11 @@ def _kind(source: str) -> Literal["tasks", "captions", "text"]:
 
     if not os.path.isfile(source):
         return "tasks"
-    first = read_text(source, "file").lstrip().partition("\n")[0]
-    return "text" if not first.startswith("{") else "tasks" if '"instruction"' in first else "captions"
+    # By a key anywhere, so that JSON in another layout is refused by its reader, and never scored as prose.
+    text = read_text(source, "file")
+    if key := re.search(r'"(instruction|caption)"\s*:', text):
+        return "tasks" if key[1] == "instruction" else "captions"
+    return "tasks" if re.match(r'[\s[]*{\s*"', text) else "text"
 
 
 def _watermark(**terms: Any) -> "Watermark":

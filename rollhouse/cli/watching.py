@@ -56,8 +56,6 @@ class Instructed(Wrapper):
     """One env whose instruction can be replaced, in its observations and in its text view."""
 
     def __init__(self, env: BatchedEnv) -> None:
-        if env.team is not None:
-            raise InputError("play is for envs with one agent, and this one has a team")
         super().__init__(env)
         self.typed: str | None = None
         self._encoded = torch.empty(0)

@@ -53,7 +53,7 @@ def test_an_env_with_continuous_actions(play):
         (["--task", "2"], "there is no task 2"),
         (["--task", "-1"], "--task must be"),
         (["--out", "game.txt"], "ends in .gif"),
-        (["--out", "missing/game.gif"], "no such folder"),
+        (["--out", f"{__file__}/game.gif"], "not a folder"),
     ],
 )
 def test_mistakes(play, arguments, cause):
