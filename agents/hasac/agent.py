@@ -1,6 +1,6 @@
 """Heterogeneous-agent soft actor-critic (Liu et al., 2024), and the mirror-learning template around it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,6 +25,7 @@ from rollhouse.nn.trailing import Trailing
 from rollhouse.runs.config import setting
 
 Distance = Callable[[distributions.Distribution, distributions.Distribution], Tensor]
+READ_TOGETHER = 16  # minibatches
 RETREAT, MOST_RETREATS = 0.8, 30  # how an actor that has left its neighbourhood is drawn back
 
 
@@ -87,6 +88,7 @@ class HASAC(OffPolicyAgent):
         self.target_passes = passes.of_critics(self.targets.network)
         self.actor_passes = list(map(passes.of_actor, policy.members, self.actor_optimizers.members))
         self.drift, self.distance = _distance("drift", config.drift), _distance("neighbourhood", config.neighbourhood)
+        self.turns = {} if self.drift else passes.gaussian_turns(self.actor_passes, self.critic_passes)
         self.old_actors = [Trailing(actor) for actor in policy.members if self.drift or self.distance]
 
         # One temperature for each actor, and a last one for the critics.
@@ -125,9 +127,9 @@ class HASAC(OffPolicyAgent):
         # Every process must take the agents in the same order.
         order_key = torch.tensor(random.derive_seed(config.seed, "order", steps))
         orders = random.permutation(random.bits(order_key, config.updates), len(self.policy.members)).tolist()
-        for key, order in zip(self.keys(steps, config.updates), orders, strict=True):
-            sample_key, critic_key, actor_key = random.bits(key, 3)
-            batch, temperatures = self._sample(sample_key), self.temperatures()
+        sample_keys, *keys = random.bits(self.keys(steps, config.updates), 3).T
+        for batch, critic_key, actor_key, order in zip(self._batches(sample_keys), *keys, orders, strict=True):
+            temperatures = self.temperatures()
             metrics = self.fit_critics(batch, temperatures[-1], critic_key, factor * config.learning_rate)
             if steps >= config.critic_warmup_steps:
                 entropy = self.improve(batch, order, temperatures, actor_key, factor * config.actor_learning_rate)
@@ -177,8 +179,32 @@ class HASAC(OffPolicyAgent):
         self, agent: int, batch: Tensors, features: Tensor, others: dict[int, Tensor], temperature: Tensor, keys: Tensor
     ) -> Tensor:
         """Give the actor's optimiser its gradient, and return its entropy."""
-        head, (outputs, mask) = self.policy.members[agent].head, self._outputs(agent, batch)
-        own, log_prob = head.sample(outputs, mask, random.fold(keys, agent))
+        alive, keys = batch["acting"][:, agent], random.fold(keys, agent)
+        if agent in self.turns:
+            inputs = of_agent(agent, section("input", batch))
+            log_prob = self.turns[agent].differentiate(inputs, features, others, float(temperature), keys, alive)
+        else:
+            outputs, mask = self._outputs(agent, batch)
+            loss, log_prob = self._actor_loss(agent, outputs, mask, features, others, temperature, keys)
+            if self.drift:
+                loss = loss + self.config.drift_weight * self._from_old(self.drift, agent, batch, outputs)
+            self.actor_passes[agent].differentiate(_mean(loss, alive), outputs)
+        # A batch in which the agent never acts says nothing of its entropy.
+        return torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
+
+    def _actor_loss(
+        self,
+        agent: int,
+        outputs: Tensor,
+        mask: Tensor | None,
+        features: Tensor,
+        others: dict[int, Tensor],
+        temperature: Tensor,
+        keys: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Each sample's loss and log-probability."""
+        head = self.policy.members[agent].head
+        own, log_prob = head.sample(outputs, mask, keys)
         actions = [own if index == agent else others[index] for index in self._agents]
         if isinstance(head, GumbelCategorical) and self.config.discrete_gradient == "exact":
             with torch.no_grad():
@@ -189,13 +215,7 @@ class HASAC(OffPolicyAgent):
             log_prob, value = ((log_probs.exp() * term).sum((-2, -1)) for term in (log_probs, values))
         else:
             value = self.critic_passes.lower(features, actions)
-        loss = temperature * log_prob - value
-        if self.drift:
-            loss = loss + self.config.drift_weight * self._from_old(self.drift, agent, batch, outputs)
-        alive = batch["acting"][:, agent]
-        self.actor_passes[agent].differentiate(_mean(loss, alive), outputs)
-        # A batch in which the agent never acts says nothing of its entropy.
-        return torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
+        return temperature * log_prob - value, log_prob
 
     def _stay_near(self, agent: int, batch: Tensors, distance: Distance) -> None:
         """Move the actor's weights back towards the old ones, until its policy lies in the neighbourhood."""
@@ -243,6 +263,13 @@ class HASAC(OffPolicyAgent):
         self.critics.encoder.update_statistics(_central(flat))
         for agent, actor in enumerate(self.policy.members):
             actor.encoder.update_statistics(of_agent(agent, section("input", flat)), flat["acting"][:, agent])
+
+    def _batches(self, keys: Tensor) -> Iterator[Tensors]:
+        """One for each key. Small ones are read several at a time, which costs little more than one."""
+        together = 1 if self.critics.encoder.images or self.policy.members[0].encoder.images else READ_TOGETHER
+        for start in range(0, len(keys), together):
+            parts = {name: values.unbind() for name, values in self._sample(keys[start : start + together]).items()}
+            yield from (dict(zip(parts, batch, strict=True)) for batch in zip(*parts.values(), strict=True))
 
     def _sample(self, key: Tensor) -> Tensors:
         cells, outcomes = self.replay.draw(key, self.minibatch_size, self.window), ("reward", "terminated", "truncated")

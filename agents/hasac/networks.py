@@ -8,17 +8,16 @@ from gymnasium import spaces
 from torch import Tensor, distributions, nn
 from torch.nn import functional
 
+from rollhouse.agents.hasac import squashing
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Policy
 from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import Space, layout
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Obs, Tensors, prefixed, tree_map
+from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, tree_map
 from rollhouse.nn.actions import Categorical, Continuous, pad_agents
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.observations import ObservationEncoder, join
-
-LOG_STD_RANGE = (-20.0, 2.0)
 
 
 def squashed_log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
@@ -36,8 +35,11 @@ class SquashedGaussian(Continuous):
 
     def sample(self, outputs: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
         """A choice and its log-probability, both with gradients."""
-        mean, log_std = self._split(outputs)
         noise = random.normal(key, self.feature_size)
+        if on_host(outputs) and not outputs.requires_grad and outputs.dim() == 2:
+            choice, log_prob = squashing.draw(outputs.numpy(), noise.numpy())
+            return torch.from_numpy(choice), torch.from_numpy(log_prob)
+        mean, log_std = self._split(outputs)
         unsquashed = torch.addcmul(mean, noise, log_std.exp())
         return unsquashed.tanh(), squashed_log_prob(unsquashed, noise, log_std)
 
@@ -61,7 +63,7 @@ class SquashedGaussian(Continuous):
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs.chunk(2, -1)
-        return mean, log_std.clamp(*LOG_STD_RANGE)
+        return mean, log_std.clamp(squashing.LEAST_LOG_STD, squashing.MOST_LOG_STD)
 
 
 class GumbelCategorical(Categorical):

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.hasac.networks import Actor, Critics
+from rollhouse.agents.hasac import squashing
+from rollhouse.agents.hasac.networks import Actor, Critics, SquashedGaussian
+from rollhouse.engine import random
 from rollhouse.engine.tensors import Tensors
 from rollhouse.nn import backprop
-from rollhouse.nn.backprop import Backprop
+from rollhouse.nn.backprop import Backprop, Floats
 from rollhouse.nn.observations import join
 from rollhouse.nn.optim import FlatAdam
 
@@ -52,11 +54,13 @@ class _HostCriticPasses(CriticPasses):
     def lower(self, features: Tensor, actions: Sequence[Tensor]) -> Tensor:
         joined = torch.cat([features, *(action.detach() for action in actions)], -1).flatten(0, -2)
         first, second = (twin.forward(joined)[:, 0] for twin in self.twins)
+        self._first_is_lower = first <= second
         lower, start = torch.from_numpy(np.minimum(first, second).reshape(features.shape[:-1])), features.shape[-1]
         for action in actions:
             if action.requires_grad:
-                slope = self._slope(first <= second, slice(start, start + action.shape[-1]))
-                return lower + ((action - action.detach()) * slope).sum(-1)
+                return lower + ((action - action.detach()) * torch.from_numpy(self.slope(start, action.shape[-1]))).sum(
+                    -1
+                )
             start += action.shape[-1]
         return lower
 
@@ -68,17 +72,18 @@ class _HostCriticPasses(CriticPasses):
             twin.backward(error)
         return torch.tensor(loss)
 
-    def _slope(self, first_is_lower: Any, columns: slice) -> Tensor:
-        """Each row goes back through its lower twin alone, which halves the work."""
-        slope = np.empty((len(first_is_lower), columns.stop - columns.start), np.float32)
-        for twin, chosen in zip(self.twins, (first_is_lower, ~first_is_lower), strict=True):
+    def slope(self, start: int, width: int) -> Floats:
+        """Of the latest `lower`, by some of its inputs. Each row goes back through one twin, which halves the work."""
+        slope, columns = np.empty((len(self._first_is_lower), width), np.float32), slice(start, start + width)
+        for twin, chosen in zip(self.twins, (self._first_is_lower, ~self._first_is_lower), strict=True):
             rows = np.flatnonzero(chosen)
             slope[rows] = twin.input_gradient(np.ones((len(rows), 1), np.float32), rows, columns)
-        return torch.from_numpy(slope)
+        return slope
 
 
 class _HostActorPasses(ActorPasses):
     def __init__(self, actor: Actor, optimizer: FlatAdam) -> None:
+        super().__init__(actor, optimizer)
         self.encoder, self.network = actor.encoder, Backprop(actor.network, optimizer)
 
     def outputs(self, inputs: Tensors) -> Tensor:
@@ -87,6 +92,42 @@ class _HostActorPasses(ActorPasses):
 
     def differentiate(self, loss: Tensor, outputs: Tensor) -> None:
         self.network.backward(torch.autograd.grad(loss, outputs)[0].contiguous().numpy())
+
+
+class GaussianTurn:
+    """A continuous actor's whole gradient without autograd, where both it and the critics have CPU passes."""
+
+    def __init__(self, agent: int, actor: _HostActorPasses, critics: _HostCriticPasses) -> None:
+        self.agent, self.actor, self.critics = agent, actor, critics
+
+    def differentiate(
+        self,
+        inputs: Tensors,
+        features: Tensor,
+        others: dict[int, Tensor],
+        temperature: float,
+        key: Tensor,
+        alive: Tensor,
+    ) -> Tensor:
+        """Give the optimiser the gradient of the mean loss where `alive`, and return the log-probabilities."""
+        outputs = self.actor.network.forward(join(self.actor.encoder.forward(inputs)))
+        noise = random.normal(key, outputs.shape[1] // 2).numpy()
+        choices, log_probs = squashing.draw(outputs, noise)
+        actions = [own for _, own in sorted((others | {self.agent: torch.from_numpy(choices)}).items())]
+        self.critics.lower(features, actions)
+        slope = self.critics.slope(sum(own.shape[1] for own in (features, *actions[: self.agent])), noise.shape[1])
+        weights = alive.numpy() / np.float32(max(1, np.count_nonzero(alive.numpy())))
+        self.actor.network.backward(squashing.gradient(outputs, noise, choices, slope, temperature, weights))
+        return torch.from_numpy(log_probs)
+
+
+def gaussian_turns(actors: Sequence[ActorPasses], critics: CriticPasses) -> dict[int, GaussianTurn]:
+    return {
+        agent: GaussianTurn(agent, own, critics)
+        for agent, own in enumerate(actors)
+        if isinstance(own, _HostActorPasses) and isinstance(critics, _HostCriticPasses)
+        if isinstance(own.actor.head, SquashedGaussian)
+    }
 
 
 def of_critics(critics: Critics, optimizer: FlatAdam | None = None) -> CriticPasses:

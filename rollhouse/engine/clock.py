@@ -46,7 +46,7 @@ def _tick_kernel(
     key, elapsed, truncated = key.copy(), elapsed + 1, np.empty(len(key), np.bool_)
     rows, count = np.empty(len(key), np.int64), 0
     for row in range(len(key)):  # with no branch, which episodes' ends would mispredict
-        truncated[row] = (0 < limit) & (limit <= elapsed[row]) & (not terminated[row])
+        truncated[row] = (limit > 0) & (elapsed[row] >= limit) & (not terminated[row])
         rows[count] = row
         count += terminated[row] | truncated[row]
     starts = np.empty(count, np.int64)

@@ -53,7 +53,7 @@ class ReplayBuffer:
         return self.read(self.draw(key, count, length, starts))
 
     def draw(self, key: Tensor, count: int, length: int = 1, weights: str | None = None) -> Tensor:
-        """The cells `[length, count]` of runs, drawn in proportion to the field `weights` at their first step."""
+        """The cells `[length, *key.shape, count]` of runs, drawn by the field `weights` at their first step."""
         choices = len(self) - length + 1
         if choices < 1:
             raise InputError(f"cannot sample {length} consecutive steps from a replay buffer that holds {len(self)}")
@@ -111,7 +111,7 @@ class ReplayBuffer:
         return next(iter(self.fields.values())).shape[1]
 
     def _cells(self, picks: Tensor, length: int) -> Tensor:
-        steps = picks // self._num_envs + torch.arange(length, device=self.device).unsqueeze(1)
+        steps = picks // self._num_envs + torch.arange(length, device=self.device).view(-1, *[1] * picks.dim())
         return (self._added - len(self) + steps) % self.capacity * self._num_envs + picks % self._num_envs
 
     def _allocate(self, like: Tensors) -> None:

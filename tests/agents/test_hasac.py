@@ -111,6 +111,7 @@ def test_an_actor_stays_in_its_neighbourhood(distance):
     [
         ("Pendulum-v1", {}, {"return_steps": 3}),
         ("SpeakerListener-v0", {"continuous_actions": True}, {"drift": "kl", "actor_steps": 2}),
+        ("SpeakerListener-v0", {"continuous_actions": True}, {}),
         ("Skirmish-v0", {}, {}),
         ("Spread-v0", {}, {"discrete_gradient": "gumbel"}),
     ],
@@ -129,6 +130,7 @@ def test_the_cpu_passes_give_autograds_gradients(env_id, kwargs, settings, monke
 
     kinds, on_the_host = run()
     monkeypatch.setattr(passes.backprop, "supports", lambda _: False)
+    monkeypatch.setattr("rollhouse.agents.hasac.networks.on_host", lambda _: False)
     plain_kinds, by_autograd = run()
     assert kinds.isdisjoint(plain_kinds)
     torch.testing.assert_close(on_the_host, by_autograd, rtol=1e-3, atol=1e-4)
