@@ -19,6 +19,10 @@ _BLOCK = re.compile(r"(<!-- table: (\S+)(?: (\S+))? -->\n).*?(<!-- end -->)", re
 
 
 def benchmark_table(result: Mapping[str, Any]) -> str:
+    hardware = result["hardware"]
+    machine = f"On {hardware['cores']} cores: {hardware['cpu']}, {hardware['instructions']}."
+    if all(": " in name for name in result["measurements"]):
+        return f"{machine}\n\n{grid(result)}"
     measured = [
         [name, f"{figure(row['median'])} {row['unit']}" if "median" in row else f"not measured: {row['absent']}"]
         for name, row in result["measurements"].items()
@@ -30,11 +34,21 @@ def benchmark_table(result: Mapping[str, Any]) -> str:
         ]
         value = "not measured" if row["value"] is None else figure(row["value"])
         compared.append([row["name"], value, ", ".join(bounds), {True: "yes", False: "**no**", None: ""}[row["holds"]]])
-    hardware = result["hardware"]
-    machine = f"On {hardware['cores']} cores: {hardware['cpu']}, {hardware['instructions']}."
     tables = [markdown(["Measurement", "Median"], measured)]
     tables += [markdown(["Comparison", "Value", "Aim", "Holds"], compared)] * bool(compared)
     return "\n\n".join([machine, *tables])
+
+
+def grid(result: Mapping[str, Any]) -> str:
+    """For measurements named `row: column`. One that misses its aim is bold."""
+    missed = {row["name"].partition(" / ")[0] for row in result["comparisons"] if row["holds"] is False}
+    cells: dict[str, dict[str, str]] = {}
+    for name, measured in result["measurements"].items():
+        row, _, column = name.partition(": ")
+        text = figure(measured["median"])
+        cells.setdefault(row, {})[f"{column} ({measured['unit']})"] = f"**{text}**" if name in missed else text
+    columns = [*next(iter(cells.values()))]
+    return markdown(["", *columns], [[row, *map(own.__getitem__, columns)] for row, own in cells.items()])
 
 
 def stored(name: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ The clock starts before the envs and networks are built, and stops while the ref
 first, off the clock. Peers always run on the CPU, which is the faster for networks this small.
 """
 
+import math
 import statistics
 import tempfile
 from collections import deque
@@ -132,24 +133,23 @@ def race(
 
 def time_to_target(
     results: Results, name: str, train: Trainer, tunings: Mapping[str, Any], verdict: Verdict, seeds: int
-) -> None:
-    """Record the time under whichever of the settings gets there soonest.
+) -> str:
+    """Record the time under each of the settings, and return the name of the shortest.
 
-    A seed that never does counts with its whole budget. Unless most do, there is no time to compare.
+    A seed that never gets there counts with its whole budget. Unless most do, there is no time to compare.
     """
-    options, found = results.options, []
-    for label, config in tunings.items():
+    options, names = results.options, [f"{name}, {label}" for label in tunings]
+    for label, config in zip(names, tunings.values(), strict=True):
         seeded = (replace(config, seed=seed) for seed in range(options.pick(seeds, quick=1)))
         referees = [contest(train, own, options, verdict) for own in seeded]
         seconds, steps, solved = zip(*((one.seconds, one.steps, one.stopped) for one in referees), strict=True)
         if 2 * sum(solved) > len(solved):
-            found.append((seconds, {"settings": label, "solved": solved, "steps": steps, "threads": config.threads}))
-    if not found:
-        results.absent(name, "most seeds never got there")
-        return
-    seconds, details = min(found, key=lambda pair: statistics.median(pair[0]))
-    others = {own["settings"]: times for times, own in found if own is not details}
-    results.record(name, seconds, "s", criterion=verdict.__doc__, **details, slower_settings=others)
+            results.record(
+                label, seconds, "s", goal=verdict.__doc__, solved=solved, steps=steps, threads=config.threads
+            )
+        else:
+            results.absent(label, f"{sum(solved)} of {len(solved)} seeds got there in {config.steps:,} steps")
+    return min(names, key=lambda label: results.median(label) or math.inf)
 
 
 def installed(results: Results, peers: Mapping[str, tuple[Trainer, str]]) -> dict[str, Trainer]:

@@ -39,7 +39,7 @@ def solved(referee: Referee, act: Act) -> bool:
 
 
 def run(options: Options) -> Results:
-    results, best = Results(options), {}
+    results, best, soonest = Results(options), {}, {}
     trainers = {"ours": ours("hasac")} | installed(results, PEERS)
     preset = configure("hasac", {"env": ENV, "steps": 40_000})
     assert isinstance(preset, HASACConfig)
@@ -56,7 +56,7 @@ def run(options: Options) -> Results:
             label: replace(own, threads=best[label][side], steps=options.pick(own.steps, quick=128))
             for label, own in tunings.items()
         }
-        time_to_target(results, f"{side}, solved", train, tuned, solved, seeds=3)
+        soonest[side] = time_to_target(results, f"{side}, solved", train, tuned, solved, seeds=3)
     for peer in PEERS:
-        results.compare(f"{peer}, solved", "ours, solved", at_least=1)
+        results.compare(soonest.get(peer, peer), soonest["ours"], at_least=1)
     return results

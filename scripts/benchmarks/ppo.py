@@ -49,7 +49,7 @@ def solved_in_evaluation(referee: Referee, act: Act) -> bool:
 def run(options: Options) -> Results:
     results = Results(options)
     trainers = {"ours": ours("ppo")} | installed(results, PEERS)
-    tunings = {"our settings": configure("ppo", {"env": ENV, "steps": 150_000}), "the Zoo's settings": ZOO}
+    tunings = {"our settings": configure("ppo", {"env": ENV, "steps": 200_000}), "the Zoo's settings": ZOO}
     best = {label: race(results, trainers, label, replace(own, **PLAIN), "steps/s") for label, own in tunings.items()}
     for label in tunings:
         for peer in PEERS:
@@ -59,13 +59,17 @@ def run(options: Options) -> Results:
         ("evaluation", solved_in_evaluation, 5, ("SB3", "Tianshou", "TorchRL")),
         ("training", solved_in_training, 3, ("SB3",)),
     ):
+        soonest = {}
         for side in (side for side in ("ours", *peers) if side in trainers):
             tuned = {
                 label: replace(own, threads=best[label][side], steps=options.pick(own.steps, quick=2 * CHECK_EVERY))
                 for label, own in tunings.items()
             }
-            time_to_target(results, f"{side}, solved in {criterion}", trainers[side], tuned, verdict, seeds)
+            soonest[side] = time_to_target(
+                results, f"{side}, solved in {criterion}", trainers[side], tuned, verdict, seeds
+            )
         for peer in peers:
-            names = (f"{side}, solved in {criterion}" for side in (peer, "ours"))
-            results.compare(*names, at_least=10 if peer == "SB3" else 1)
+            results.compare(soonest.get(peer, peer), soonest["ours"], at_least=10 if peer == "SB3" else 1)
+        if (published := f"SB3, solved in {criterion}, the Zoo's settings") != soonest.get("SB3"):
+            results.compare(published, soonest["ours"], at_least=10)
     return results

@@ -96,7 +96,9 @@ def test_only_a_policy_that_balances_the_pole_counts_as_solved(module, gain, sol
     assert verdict == solved
 
 
-@pytest.mark.parametrize(("budgets", "expected"), [((100, 100), ("fast", 2)), ((100, 1), ("slow", 6)), ((1, 1), None)])
+@pytest.mark.parametrize(
+    ("budgets", "expected"), [((100, 100), ("fast", 2)), ((100, 1), ("slow", 6)), ((1, 1), ("slow", None))]
+)
 def test_a_side_gets_the_time_of_its_best_settings_that_reach_the_target(module, results, now, budgets, expected):
     def train(config, referee):
         for _ in range(config.steps):
@@ -105,9 +107,23 @@ def test_a_side_gets_the_time_of_its_best_settings_that_reach_the_target(module,
 
     zoo = replace(module("ppo").ZOO, threads=1)
     tunings = {"slow": replace(zoo, epochs=3, steps=budgets[0]), "fast": replace(zoo, epochs=1, steps=budgets[1])}
-    module("_referee").time_to_target(results, "ours", train, tunings, lambda referee, _: referee.steps == 2, 3)
-    found = results.measurements["ours"]
-    assert (None if "absent" in found else (found["settings"], found["median"])) == expected
+    best = module("_referee").time_to_target(results, "ours", train, tunings, lambda referee, _: referee.steps == 2, 3)
+    assert (best.removeprefix("ours, "), results.median(best)) == expected
+
+
+@pytest.mark.parametrize(
+    ("frames", "kind", "phase"),
+    [
+        ("rollhouse.engine.random:fold rollhouse.envs.safe.env:initial", "env", "simulation"),
+        ("rollhouse.nn.layers:forward rollhouse.agents.mazero.search:__call__", "networks", "acting"),
+        ("rollhouse.engine.random:fold rollhouse.agents.mazero.search:__call__", "other", "acting"),
+        ("rollhouse.agents.ppo.agent:_batches benchmarks._watched:update", "other", "learning"),
+        ("torch.autograd:grad rollhouse.nn.optim:differentiate benchmarks._watched:update", "networks", "learning"),
+    ],
+)
+def test_a_stack_counts_for_its_innermost_known_frame(module, frames, kind, phase):
+    stack = [*frames.split(), "rollhouse.engine.rollout:collect", "rollhouse.engine.driver:train"]
+    assert (module("_watched").classify(stack)[0], module("_watched").phase(stack)) == (kind, phase)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +140,8 @@ def test_mistakes_get_one_message(arguments, cause):
     ("name", "device"),
     [
         pytest.param("ppo", "cpu", marks=pytest.mark.slow),
+        ("classic", "cpu"),
+        *(pytest.param(name, "cpu", marks=pytest.mark.slow) for name in ("hasac", "shares", "growth")),
         pytest.param("rearrange", "cpu", marks=pytest.mark.slow),
         pytest.param("ppo", "cuda", marks=pytest.mark.gpu),
         pytest.param("rearrange", "cuda", marks=pytest.mark.gpu),
