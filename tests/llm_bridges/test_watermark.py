@@ -116,3 +116,26 @@ def test_the_commands_mark_and_find_captions_with_a_real_model(tmp_path, monkeyp
         capsys.readouterr()
         assert main(["tasks", "detect", name, *model, "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["verdict"] == verdict
+
+
+TEXTS = ["Bring the café's mug to the sofa.", "Shut the fridge."]
+ROWS = [json.dumps({"caption": text, "count": 2.0}, ensure_ascii=False) for text in TEXTS]
+
+
+def detected(tmp_path, monkeypatch, capsys, data):
+    monkeypatch.setenv("ROLLHOUSE_WATERMARK_KEY", "key")
+    (tmp_path / "file").write_bytes(data)
+    code = main(["tasks", "detect", str(tmp_path / "file"), "--model", tiny_model(), "--json"])
+    return capsys.readouterr().err if code else json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("lines", [TEXTS, ROWS], ids=["text", "captions"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_is_scored_by_its_texts(lines, encoding, tmp_path, monkeypatch, capsys):
+    found = detected(tmp_path, monkeypatch, capsys, "\r\n\r\n".join(lines).encode(encoding))
+    assert found["z"] == Watermark("key").detect(TEXTS, tiny_model()).z
+
+
+@pytest.mark.parametrize("layout", ["```json\n{}\n{}\n```", "// mine\n{}\n{}", "[\n{},\n{}\n]"])
+def test_json_in_another_layout_is_not_scored_as_prose(layout, tmp_path, monkeypatch, capsys):
+    assert "line 1 must be a JSON object" in detected(tmp_path, monkeypatch, capsys, layout.format(*ROWS).encode())

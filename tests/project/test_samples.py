@@ -147,3 +147,8 @@ def of_a_later_version(name):
 def test_a_later_version_is_refused(name, read):
     with pytest.raises(InputError, match=r"version.* 2"):
         read(of_a_later_version(name))
+
+
+def test_episodes_of_a_later_version_are_refused(capsys):
+    assert audit(of_a_later_version("episodes.jsonl")) == 2
+    assert "version 2" in capsys.readouterr().err
