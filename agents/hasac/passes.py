@@ -10,9 +10,9 @@ from torch import Tensor
 from rollhouse.agents.hasac import squashing
 from rollhouse.agents.hasac.networks import Actor, Critics, SquashedGaussian
 from rollhouse.engine import random
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Floats, Tensors
 from rollhouse.nn import backprop
-from rollhouse.nn.backprop import Backprop, Floats
+from rollhouse.nn.backprop import Backprop
 from rollhouse.nn.observations import join
 from rollhouse.nn.optim import FlatAdam
 
@@ -116,7 +116,7 @@ class GaussianTurn:
         actions = [own for _, own in sorted((others | {self.agent: torch.from_numpy(choices)}).items())]
         self.critics.lower(features, actions)
         slope = self.critics.slope(sum(own.shape[1] for own in (features, *actions[: self.agent])), noise.shape[1])
-        weights = alive.numpy() / np.float32(max(1, np.count_nonzero(alive.numpy())))
+        weights = alive.numpy() / np.float32(max(1, int(alive.sum())))
         self.actor.network.backward(squashing.gradient(outputs, noise, choices, slope, temperature, weights))
         return torch.from_numpy(log_probs)
 

@@ -7,9 +7,9 @@ import math
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from rollhouse.engine.tensors import Floats
+
 LEAST_LOG_STD, MOST_LOG_STD = -20.0, 2.0
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numba
 import numpy as np
-from numpy.typing import NDArray
 
-Floats, Integers = NDArray[np.float32], NDArray[np.int64]
+from rollhouse.engine.tensors import Floats, Integers
+
 PRIOR_WEIGHT, PRIOR_VISITS = 1.25, 19652
 LEAST_RANGE = 0.01  # of the advantages in a tree, when they are scaled
 

@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollhouse.engine.tensors import Tensors, section
+from rollhouse.engine.tensors import Floats, Tensors, section
 from rollhouse.nn.actions import ILLEGAL, MIN_LOG_STD, Categorical, Gaussian
 from rollhouse.nn.actor_critic import ActorCritic
-from rollhouse.nn.backprop import Backprop, Floats, squared_error_gradient, supports
+from rollhouse.nn.backprop import Backprop, squared_error_gradient, supports
 from rollhouse.nn.compact import CompactPolicy
 from rollhouse.nn.observations import join
 from rollhouse.nn.optim import FlatAdam

@@ -8,10 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from rollhouse.engine.native import Outcome
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Doubles, Floats, Tensors
 from rollhouse.envs.teams.particles import DAMPING, THRUST, TIME_STEP
-
-Doubles, Floats = NDArray[np.float64], NDArray[np.float32]
 
 
 def arrays(state: Tensors) -> tuple[Doubles, Doubles, Doubles]:

@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 
 from rollhouse.engine import random
 from rollhouse.engine.native import Outcome
-from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.engine.tensors import Floats, Tensors, on_host
 from rollhouse.envs.classic.drawing import Canvas
 from rollhouse.envs.teams import particle_kernels as kernels
 from rollhouse.envs.teams import particles
@@ -76,7 +76,7 @@ class SpeakerListener(ParticleWorld):
         listener = torch.cat([state["velocity"].float(), landmarks.float(), state["heard"]], -1)
         return particles.goal_colours(state["goal"], *COLOUR_RANGE), listener
 
-    def _write_views(self, state: Tensors, speaker: kernels.Floats, listener: kernels.Floats) -> None:
+    def _write_views(self, state: Tensors, speaker: Floats, listener: Floats) -> None:
         kernels.paint_goals(speaker, state["goal"].numpy(), *COLOUR_RANGE)
         kernels.look_and_listen(listener, *kernels.arrays(state), state["heard"].numpy())
 

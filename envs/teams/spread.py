@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine.native import Outcome
-from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.engine.tensors import Doubles, Tensors, on_host
 from rollhouse.envs.classic.drawing import INK, PIVOT, Canvas
 from rollhouse.envs.teams import particles
-from rollhouse.envs.teams.particle_kernels import Doubles, arrays, integrate, squared_distance
+from rollhouse.envs.teams.particle_kernels import arrays, integrate, squared_distance
 from rollhouse.envs.teams.particles import MOVES, TIME_STEP, ParticleWorld
 from rollhouse.errors import InputError
 

@@ -6,14 +6,11 @@ Of an episode's key, child 0 is the next episode's, child 1 draws the start, and
 import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.random import fold_scalar
-from rollhouse.engine.tensors import Tensors
-
-Integers, Flags = NDArray[np.int64], NDArray[np.bool_]
+from rollhouse.engine.tensors import Flags, Integers, Tensors
 
 
 def next_episode(key: Tensor) -> tuple[Tensors, Tensor]:

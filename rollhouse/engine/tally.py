@@ -8,9 +8,7 @@ from torch import Tensor
 
 from rollhouse.engine import distributed
 from rollhouse.engine.evaluator import per_env
-from rollhouse.engine.tensors import Tensors, on_host
-
-Doubles = NDArray[np.float64]
+from rollhouse.engine.tensors import Doubles, Tensors, on_host
 
 
 class EpisodeTally:

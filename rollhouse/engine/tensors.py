@@ -3,12 +3,19 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
 Obs = Tensor | Tensors
 Tree = TypeVar("Tree", bound=Obs)
+# What CPU kernels take.
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
 def on_host(tensor: Tensor) -> bool:

@@ -10,12 +10,11 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rollhouse.engine.tensors import Floats, Integers
 from rollhouse.nn.optim import FlatAdam
 
-Floats, Rows = NDArray[np.float32], NDArray[np.int64]
 NARROW = 16
 KEPT_SIZES = 4  # the latest batch sizes, whose buffers are kept
 _NONE, _ZERO, _ONE = np.empty(0, np.float32), np.float32(0), np.float32(1)
@@ -81,7 +80,7 @@ class Backprop:
 
     def forward(self, inputs: Tensor) -> Floats:
         rows = inputs.shape[0]
-        self._kept[rows] = self._kept.pop(rows, None) or [_Buffer.of(layer, rows) for layer in self._layers]
+        self._kept[rows] = self._kept.pop(rows, []) or [_Buffer.of(layer, rows) for layer in self._layers]
         if len(self._kept) > KEPT_SIZES:
             del self._kept[next(iter(self._kept))]
         self._inputs, self._buffers = inputs, self._kept[rows]
@@ -110,7 +109,7 @@ class Backprop:
                 _through_norm(own.slopes, own.standardized, own.scale, rows, below.gain, below.of_gain, below.of_bias)
         _product(slope.T, self._inputs, self._layers[0].of_weight)
 
-    def input_gradient(self, upstream: Floats, rows: Rows, columns: slice) -> Floats:
+    def input_gradient(self, upstream: Floats, rows: Integers, columns: slice) -> Floats:
         """The gradient by some `rows` and `columns` of the last inputs, from that by those rows' outputs."""
         slope, count = torch.from_numpy(upstream), len(rows)
         for index in reversed(range(1, len(self._layers))):
@@ -202,7 +201,7 @@ def _normalize(values: Floats, scaled: Floats, scale: Floats, bias: Floats, gain
 
 
 @kernel
-def _through_activation(slopes: Floats, activated: Floats, rows: Rows, tanh: bool, of_bias: Floats) -> None:
+def _through_activation(slopes: Floats, activated: Floats, rows: Integers, tanh: bool, of_bias: Floats) -> None:
     """`slopes` has a line for each of `rows`. An empty `of_bias` is not worked out."""
     of_bias[:] = 0
     for index, row in enumerate(rows):
@@ -219,7 +218,7 @@ def _through_activation(slopes: Floats, activated: Floats, rows: Rows, tanh: boo
 
 @kernel
 def _through_norm(
-    slopes: Floats, standardized: Floats, scale: Floats, rows: Rows, gain: Floats, of_gain: Floats, of_bias: Floats
+    slopes: Floats, standardized: Floats, scale: Floats, rows: Integers, gain: Floats, of_gain: Floats, of_bias: Floats
 ) -> None:
     of_gain[:] = 0
     of_bias[:] = 0

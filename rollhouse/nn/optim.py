@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from rollhouse.engine import distributed
-from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.engine.tensors import Floats, Tensors, on_host
 
 FINAL_RATE = 0.02
 SMALL_NETWORK = 2**20  # weights; for more, torch's threads gain more than its dispatch costs
-
-Floats = NDArray[np.float32]
 
 
 def annealed(steps: int, anneal_steps: int) -> float:
@@ -92,9 +90,9 @@ class FlatAdam:
     def _descend(self, gradient: Tensor, learning_rate: float) -> None:
         state = self._state
         if _suits_kernels(gradient):
-            tensors = self._weights, gradient, state["mean"], state["square"], state["step"]
+            arrays: Any = map(Tensor.numpy, (self._weights, gradient, state["mean"], state["square"], state["step"]))
             rates = learning_rate, self.weight_decay, self.eps, *self.betas
-            _adamw_kernel(*map(Tensor.numpy, tensors), *map(float, rates))
+            _adamw_kernel(*arrays, *map(float, rates))
             return
         adamw(
             *([self._weights], [gradient], [state["mean"]], [state["square"]], [], [state["step"]]),

@@ -104,7 +104,8 @@ def contest(train: Trainer, config: Any, options: Options, verdict: Verdict) -> 
 
 def steps_per_second(train: Trainer, config: Any, options: Options) -> float:
     """From the end of the second update after any warm-up, so that building and compiling don't count."""
-    seconds, warm = options.pick(1.5, quick=0.0), []
+    seconds = options.pick(1.5, quick=0.0)
+    warm: list[tuple[int, float]] = []
 
     def verdict(referee: Referee, _: Act) -> bool:
         if len(warm) < 2 and referee.steps > getattr(config, "warmup_steps", 0):

@@ -76,7 +76,7 @@ def sac(config: HASACConfig, referee: Referee) -> None:
         preprocess_net=trunk, action_shape=acts, unbounded=True, conditioned_sigma=True
     )
     policy = SACPolicy(actor=actor, action_space=envs.action_space)
-    algorithm = SAC(
+    algorithm: Any = SAC(
         policy=policy,
         policy_optim=adam,
         critic=critic(),
@@ -108,7 +108,7 @@ def _learn(
 
     logging.getLogger("tianshou").setLevel(logging.ERROR)
     stride, buffer = config.num_envs * config.rollout_steps, VectorReplayBuffer(size, config.num_envs)
-    collector = Collector(algorithm, envs, buffer, raise_on_nan_in_buffer=False)
+    collector: Any = Collector(algorithm, envs, buffer, raise_on_nan_in_buffer=False)
     collector.reset()
     with closing(envs), policy_within_training_step(algorithm.policy):
         for steps in range(stride, config.steps + stride, stride):

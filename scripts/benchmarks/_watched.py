@@ -71,7 +71,8 @@ def _train(agent: str, env: str, settings: dict[str, Any], seconds: float, updat
 
     global Watched
     config = configure(agent, settings | {"env": env, "device": "cpu", "eval_episodes": 0, "steps": 10**12})
-    report, process, base, warm = Report(), psutil.Process(), agent_class(agent), []
+    report, process, base = Report(), psutil.Process(), agent_class(agent)
+    warm: list[int] = []
 
     def update(self: Any, rollout: Any, steps: int) -> Any:
         logged = base.update(self, rollout, steps)

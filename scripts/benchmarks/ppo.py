@@ -3,16 +3,17 @@
 import statistics
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from benchmarks import _sb3, _tianshou, _torchrl
-from benchmarks._referee import EPISODES, Act, Referee, installed, mean_return, ours, race, time_to_target
+from benchmarks._referee import EPISODES, Act, Referee, Trainer, installed, mean_return, ours, race, time_to_target
 from benchmarks.harness import Options, Results
 from rollhouse.agents.configuring import configure
 from rollhouse.agents.ppo.agent import PPOConfig
 
 ENV = "rollhouse/CartPole-v1"
 SOLVED, CHECK_EVERY = 475, 2048
-PLAIN = {"normalize_observations": False, "normalize_rewards": False}
+PLAIN: dict[str, Any] = {"normalize_observations": False, "normalize_rewards": False}
 # The RL Baselines3 Zoo's settings for CartPole-v1. There the step size and the clip range fall to 0 over `steps`.
 ZOO = PPOConfig(
     env=ENV,
@@ -28,7 +29,7 @@ ZOO = PPOConfig(
     normalize_observations=False,
     normalize_rewards=False,
 )
-PEERS = {
+PEERS: dict[str, tuple[Trainer, str]] = {
     "SB3": (_sb3.ppo, "stable_baselines3"),
     "SB3 on our env": (partial(_sb3.ppo, our_env=True), "stable_baselines3"),
     "Tianshou": (_tianshou.ppo, "tianshou envpool"),
