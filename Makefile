@@ -36,7 +36,7 @@ test-all: lint
 # The tests that need a GPU, and the benchmarks on it, which write results/benchmark-NAME-cuda.json.
 gpu: install
 	$(BIN)/python -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(BIN)/pytest -m gpu
+	$(PYTEST) --dist load -m gpu --junitxml results/tests-cuda.xml
 	set -e; for name in rearrange safe search wrappers; do $(BIN)/python scripts/benchmark.py $$name --device cuda; done
 
 $(BIN)/python:
