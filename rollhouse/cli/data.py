@@ -186,12 +186,12 @@ def relabel(source: str, /, model: Folder, out: NewFile, device: str | None = No
     from rollhouse.nn.perception.lgpl import BoxModels
     from rollhouse.stored import require_new, write_new
 
-    target, coco, device = require_new(out).absolute(), read_coco(source), resolve_device(device)
-    models = BoxModels.load(model).to(device)
+    target, coco, place = require_new(out).absolute(), read_coco(source), resolve_device(device)
+    models = BoxModels.load(model).to(place)
     if not models.transfers:
         raise InputError(f"{model} was fitted without a --source, so it has learned no transfer")
     before = coco.slots(models.classes)
-    after = models.relabel(coco.frames(models.size).to(device), before.to(device))
+    after = models.relabel(coco.frames(models.size).to(place), before.to(place))
     write_new(target, coco.relabelled(after, target))
     print(printable(f"wrote {out}: {after[..., 0].count_nonzero():,} of {before[..., 0].count_nonzero():,} boxes kept"))
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from typing import Annotated
 
 from rollhouse.agents.registry import AGENTS, MODELS, agent_class
@@ -49,9 +50,11 @@ def run_command(command: str, agent: str, argv: list[str]) -> None:
     about = f"{summary}\n\nThe defaults shown are the preset's. Add --env ID to see those for that env."
     parsed = arguments.parse(f"{command} {agent}", about, _flags(defaults), argv)
     parsed |= {"run": given["run"]} if "run" in given else {}
+    # Only what was typed is passed on, since a config may derive one setting's default from another.
+    typed = {re.sub(r"^--(no-)?|=.*", "", word).replace("-", "_") for word in argv if word.startswith("--")}
     for name, default in defaults.to_settings().items():
         if not isinstance(default, dict):
-            given[name] = parsed[name]
+            given |= {name: parsed[name]} if name in typed or parsed[name] != default else {}
         elif parsed[name] != json.dumps(default):
             flag = "--" + name.replace("_", "-")
             given[name] = merge_env_kwargs(given.get(name, {}), arguments.json_object(parsed[name], flag))

@@ -125,6 +125,12 @@ def test_a_users_agent_learns_in_their_wrapped_env_with_their_flags():
     assert run.metrics()[-1]["eval/return"] == 5 * 2 * 10
 
 
+@pytest.mark.parametrize(("flags", "floor"), [("", 0.2), ("--floor 0.05", 0.05), ("--floor=0.05", 0.05)])
+def test_a_derived_default_follows_the_flags_unless_it_is_given(flags, floor):
+    assert status(f"train user_package:Derived --env user_package:Doors --steps 1 --step-size 0.4 --out a {flags}") == 0
+    assert Run("a").settings["floor"] == floor
+
+
 def test_help_shows_a_users_fields_and_the_presets_defaults(capsys):
     assert status("train user_package:Reinforce --help") == 0
     shown = " ".join(capsys.readouterr().out.replace("│", "").split())

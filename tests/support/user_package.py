@@ -116,3 +116,13 @@ class Spaceless(Doors):
 class Misshapen(Doors):
     def observe(self, state):
         return state["door"].float()
+
+
+class Derived(Reinforce):
+    @dataclass(kw_only=True)
+    class Config(ReinforceConfig):
+        floor: float = 0.0
+
+        def __post_init__(self):
+            super().__post_init__()
+            self.floor = self.floor or self.step_size / 2
