@@ -21,7 +21,7 @@ PAGES = [checkout.ROOT / "README.md", *sorted((checkout.ROOT / "docs").rglob("*.
 NOT_RUN = "<!-- not run -->"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
 # `make test` runs these pages' commands, and only parses the others', which `make test-all` runs.
-QUICK = ("envs", "extending", "forgetting", "good-at", "quick-start", "training", "tuning")
+QUICK = ("bilevel", "dpnets", "envs", "extending", "forgetting", "good-at", "quick-start", "training", "tuning")
 
 
 def examples(text):
@@ -85,7 +85,7 @@ def page_name(page):
 
 WITH_PYTHON = [page for page in PAGES if page.stem not in QUICK and examples(page.read_text())]
 WITH_SHELL = [page for page in PAGES if any(commands(page.read_text()))]
-WITH_OURS = [page for page in PAGES if any(manual.arguments_of(line) for _, line in commands(page.read_text()))]
+WITH_OURS = [page for page in PAGES if any(manual.runs_here(line) for _, line in commands(page.read_text()))]
 
 
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=page_name)

@@ -27,6 +27,7 @@ SMALL_SETTINGS = {
 OWN_SETTINGS = {
     "fedsarsa": {"num_envs": None},  # one for each value of --vary
     "hard-constraint-moe": {"rollout_steps": 32, "steps": 128},
+    "llarp": {"num_envs": 16, "rollout_steps": 4, "minibatch_size": 64, "steps": 128},  # room for microbatches
     "llcp": {"rollout_steps": 40, "num_envs": 16},
 }
 SMALL_FLAGS = {
@@ -88,16 +89,22 @@ def parse(words):
 def shrunk(words):
     """A later flag overrides an earlier one."""
     if words[0] in ("train", "fit") and (words[1] in AGENTS | MODELS or ":" in words[1]):
-        fields = {f.name for f in dataclasses.fields(agent_class(words[1]).Config) if f.metadata.get("high") != 0}
+        fields = {field.name for field in dataclasses.fields(agent_class(words[1]).Config)}
         fields -= set() if "--task-steps" in words else {"task_steps"}
+        fields -= {"eval_episodes"} if words[0] == "fit" else set()
         small = (SMALL_SETTINGS | OWN_SETTINGS.get(words[1], {})).items()
         return words + [f"--{name.replace('_', '-')}={value}" for name, value in small if name in fields and value]
     return words + SMALL_FLAGS.get(" ".join(words[:2]), SMALL_FLAGS.get(words[0], "")).split()
 
 
+def runs_here(line):
+    return arguments_of(line) is not None and not ONLY_PARSED.search(line)
+
+
 def shell(line):
-    if (words := arguments_of(line)) is None or ONLY_PARSED.search(line):
+    if not runs_here(line):
         return
+    words = arguments_of(line)
     print("$", line, flush=True)
     if line.startswith("torchrun"):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", *line.split()[1:3]]
