@@ -129,7 +129,9 @@ class MAZero(OffPolicyAgent):
         reached = cells.gather(0, last + torch.arange(positions, device=cells.device).unsqueeze(1))
         after = self.replay.read(reached, (name for name in self.replay.fields if name.startswith("next.")))
 
-        batch = self.replay.read(cells[:positions])
+        inputs = [name for name in self.replay.fields if name.startswith("input.")]  # only the first step's are used
+        batch = self.replay.read(cells[:1], inputs)
+        batch |= self.replay.read(cells[:positions], (name for name in self.replay.fields if name not in inputs))
         ended = (batch["terminated"] | batch["truncated"]).long()
         real = ended.cumsum(0) == ended
         value = (rewards + discount * self.target.network.value(section("next", after))) * real

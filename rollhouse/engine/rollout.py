@@ -26,6 +26,7 @@ class RolloutBuffer:
         self._rows: dict[str, tuple[Tensor, ...]] = {}
 
     def write(self, index: Tensor | int, values: dict[str, Tensor | None]) -> None:
+        rows, sources = [], []
         for name, value in values.items():
             if value is None:
                 continue
@@ -33,9 +34,12 @@ class RolloutBuffer:
                 self.fields[name] = value.new_zeros(self.horizon, *value.shape)
                 self._rows[name] = self.fields[name].unbind()
             if isinstance(index, int):
-                self._rows[name][index].copy_(value)
+                rows.append(self._rows[name][index])
+                sources.append(value)
             else:
                 self.fields[name].index_copy_(0, index.view(1), value.unsqueeze(0))
+        if rows:
+            torch._foreach_copy_(rows, sources)
 
 
 class Collector:
