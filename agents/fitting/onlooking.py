@@ -85,6 +85,8 @@ class Fitter(OffPolicyAgent):
 
     def __init__(self, config: Any, policy: Any, env: BatchedEnv, window: int) -> None:
         super().__init__(config, policy, env, window)
+        if config.run == EXPERT and config.eval_episodes:
+            raise InputError("an expert plays only in the training env, so --run expert needs --eval-episodes 0")
         policy.follow(config.run, env)
         if config.dataset:
             episodes, self.needs_rollouts = list(_episodes(config.dataset, policy, env)), False
