@@ -11,6 +11,7 @@ from hypothesis.extra.numpy import arrays
 from lamps import LAMP, train_on_lamp
 
 import rollhouse
+from rollhouse.agents.loading import read_checkpoint
 from rollhouse.cli import main
 from rollhouse.data import read_dataset
 from rollhouse.data.codecs import kernels, open_codec
@@ -75,8 +76,14 @@ def test_entmax_deletes_codes_and_the_tables_shrink():
 def test_fitting_shrinks_real_streams_to_what_the_loss_promises(fitted):
     first, *_, last = fitted.metrics()
     assert last["codec/bits_per_value"] < first["codec/bits_per_value"] / 2
-    overhead = 8 * 20 / (16 * 16 * 3)
-    assert last["codec/bits_per_value"] == pytest.approx(last["loss/pixels"] + last["loss/latents"] + overhead, abs=0.1)
+    model = FsarModel(fitted.settings, 3)
+    weights = read_checkpoint(fitted).policy
+    model.load_state_dict({name.removeprefix("model."): own for name, own in weights.items()})
+    model._causal = lambda: model.table_linear / 2**kernels.POINT  # on frames this flat, their rounding shows
+    frames = rollhouse.make(LAMP, num_envs=16, device="cpu").reset(seed=0).obs
+    losses, streams = model.losses(frames, torch.tensor(0)), open_codec(f"fsar:{fitted.path}").encode(frames.numpy())
+    promised, overhead = (losses["pixels"] + losses["latents"]).item() / np.log(2), 8 * 20 / (16 * 16 * 3)
+    assert 8 * sum(map(len, streams)) / frames.numel() == pytest.approx(promised + overhead, abs=0.1)
 
 
 @PROPERTY
