@@ -16,7 +16,7 @@ from scipy import stats
 
 import rollhouse
 from rollhouse.errors import unknown_name
-from rollhouse.runs.statistics import interval
+from rollhouse.runs.statistics import interval, mean_interval
 
 SEEDS, SUCCESS = 3, "success, %"
 _CLAIM_KEYS = ("name", "metric", "higher_is_better", "method", "baselines", "target", "holds", "row")
@@ -52,11 +52,14 @@ def by_arm(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     return {key: [row[key] for row in rows] for key in rows[0]}
 
 
-def estimate(values: Sequence[float]) -> dict[str, Any]:
-    """Over seeds, or over episodes where there is one seed. A lone value is exact."""
+def estimate(values: Sequence[float], is_rate: bool = True) -> dict[str, Any]:
+    """Over seeds, or over episodes where there is one seed. A lone value is exact.
+
+    Only a rate's values count as outcomes where they are all 0 or 1.
+    """
     if len(values) == 1:
         return {"mean": values[0], "ci": [values[0]] * 2, "values": list(values)}
-    return {"mean": fmean(values), "ci": list(interval(values)), "values": list(values)}
+    return {"mean": fmean(values), "ci": list((interval if is_rate else mean_interval)(values)), "values": list(values)}
 
 
 def holds(method: Sequence[float], baselines: Sequence[Sequence[float]], target: float | None, higher: bool) -> bool:
@@ -87,13 +90,13 @@ def claim(
 ) -> dict[str, Any]:
     """With neither a target nor a baseline the figure is only reported, and `holds` is null."""
     baselines = baselines or {}
-    judged = target is not None or baselines
+    judged, is_rate = target is not None or baselines, "%" in metric or "share" in metric
     return {
         "name": name,
         "metric": metric,
         "higher_is_better": higher_is_better,
-        "method": estimate(method),
-        "baselines": {label: estimate(values) for label, values in baselines.items()},
+        "method": estimate(method, is_rate),
+        "baselines": {label: estimate(values, is_rate) for label, values in baselines.items()},
         "target": target,
         "holds": holds(method, list(baselines.values()), target, higher_is_better) if judged else None,
     }
