@@ -182,13 +182,13 @@ class HASAC(OffPolicyAgent):
         alive, keys = batch["acting"][:, agent], random.fold(keys, agent)
         if agent in self.turns:
             inputs = of_agent(agent, section("input", batch))
-            log_prob = self.turns[agent].differentiate(inputs, features, others, float(temperature), keys, alive)
-        else:
-            outputs, mask = self._outputs(agent, batch)
-            loss, log_prob = self._actor_loss(agent, outputs, mask, features, others, temperature, keys)
-            if self.drift:
-                loss = loss + self.config.drift_weight * self._from_old(self.drift, agent, batch, outputs)
-            self.actor_passes[agent].differentiate(_mean(loss, alive), outputs)
+            entropy = self.turns[agent].differentiate(inputs, features, others, float(temperature), keys, alive)
+            return self.target_entropy[agent] if entropy is None else entropy
+        outputs, mask = self._outputs(agent, batch)
+        loss, log_prob = self._actor_loss(agent, outputs, mask, features, others, temperature, keys)
+        if self.drift:
+            loss = loss + self.config.drift_weight * self._from_old(self.drift, agent, batch, outputs)
+        self.actor_passes[agent].differentiate(_mean(loss, alive), outputs)
         # A batch in which the agent never acts says nothing of its entropy.
         return torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
 

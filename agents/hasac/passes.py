@@ -108,17 +108,18 @@ class GaussianTurn:
         temperature: float,
         key: Tensor,
         alive: Tensor,
-    ) -> Tensor:
-        """Give the optimiser the gradient of the mean loss where `alive`, and return the log-probabilities."""
+    ) -> Tensor | None:
+        """Give the optimiser the gradient of the mean loss where `alive`, and return the entropy there, if anywhere."""
         outputs = self.actor.network.forward(join(self.actor.encoder.forward(inputs)))
         noise = random.normal(key, outputs.shape[1] // 2).numpy()
         choices, log_probs = squashing.draw(outputs, noise)
         actions = [own for _, own in sorted((others | {self.agent: torch.from_numpy(choices)}).items())]
         self.critics.lower(features, actions)
         slope = self.critics.slope(sum(own.shape[1] for own in (features, *actions[: self.agent])), noise.shape[1])
-        weights = alive.numpy() / np.float32(max(1, int(alive.sum())))
+        count = int(np.count_nonzero(acting := alive.numpy()))
+        weights = acting / np.float32(max(1, count))
         self.actor.network.backward(squashing.gradient(outputs, noise, choices, slope, temperature, weights))
-        return torch.from_numpy(log_probs)
+        return torch.from_numpy(np.asarray(-(log_probs * weights).sum())) if count else None
 
 
 def gaussian_turns(actors: Sequence[ActorPasses], critics: CriticPasses) -> dict[int, GaussianTurn]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,6 +60,9 @@ class PPO(ActorCriticAgent):
         self.kernel = kernel.Kernel(policy, self.optimizer, *weights) if kernel.fits(policy) else None
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
+        if self.kernel and on_host(key):
+            inputs = self.policy.prepare(step.obs, memory)
+            return self.policy.choose(self.kernel.forward(inputs)[0], inputs, step, memory, key, greedy=False)
         decision = super().act(step, memory, key)
         if step.state is not None and self.policy.central and self.policy.central.encoder:
             decision.record["state"] = step.state
@@ -70,7 +74,7 @@ class PPO(ActorCriticAgent):
         cut, values = step.truncated, step.reward.new_zeros(*step.reward.shape, self.signal_count)
         if not on_host(values):
             values = where_rows(cut, self._rate(step.final_obs, decision.memory, step.final_state), values)
-        elif cut.any():
+        elif np.count_nonzero(cut.numpy()):
             obs, memory = (tree_map(lambda t: t[cut], tree) for tree in (step.final_obs, decision.memory))
             state = None if step.final_state is None else step.final_state[cut]
             values[cut] = self._rate(obs, memory, state)  # type: ignore[arg-type]

@@ -50,6 +50,12 @@ class ActorCritic(Policy):
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
         inputs = self.prepare(step.obs, memory)
         outputs, _, memory = self(inputs, memory)
+        return self.choose(outputs, inputs, step, memory, key, greedy)
+
+    def choose(
+        self, outputs: Tensor, inputs: Tensors, step: Step, memory: Tensors, key: Tensor, greedy: bool
+    ) -> Decision:
+        """The rest of `act`, once the network has run."""
         keys = random.bits(key, *self.agent_shape) if self.agent_shape else key
         choice = self.head.choose(outputs, step.action_mask, keys, greedy)
         return self.decide(choice, memory, prefixed("input", inputs) | {"choice": choice})

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rollhouse.engine.tensors import Floats, Integers
 from rollhouse.nn.optim import FlatAdam
 
-NARROW = 16
+NARROW = 8  # BLAS is slow at products with a side this short
 KEPT_SIZES = 4  # the latest batch sizes, whose buffers are kept
 _NONE, _ZERO, _ONE = np.empty(0, np.float32), np.float32(0), np.float32(1)
 # Sums may be reordered, so that they vectorise. NaNs still spread, so that divergence is noticed.
@@ -31,10 +31,11 @@ def supports(network: nn.Module) -> bool:
 class _Layer:
     def __init__(self, linear: nn.Linear, optimizer: FlatAdam | None) -> None:
         self.weight, self.bias = linear.weight.detach(), linear.bias.detach().numpy()
-        self.transposed, self.tanh, self.eps = self.weight.T, False, 0.0
+        self.transposed, self.weights, self.tanh, self.eps = self.weight.T, self.weight.numpy(), False, 0.0
         self.gain = self.shift = self.of_gain = self.of_shift = self.of_bias = _NONE
         if optimizer:
             self.of_weight, self.of_bias = optimizer.gradient_of(linear.weight), _gradient(optimizer, linear.bias)
+            self.of_weights = self.of_weight.numpy()
 
     def add_norm(self, norm: nn.LayerNorm, optimizer: FlatAdam | None) -> None:
         self.gain, self.shift, self.eps = norm.weight.detach().numpy(), norm.bias.detach().numpy(), norm.eps
@@ -76,6 +77,7 @@ class Backprop:
                 self._layers[-1].add_norm(module, optimizer)
             else:
                 self._layers[-1].tanh = isinstance(module, nn.Tanh)
+        self._narrow_output = len(self._layers) > 1 and len(self._layers[-1].bias) <= NARROW
         self._kept: dict[int, list[_Buffer]] = {}
 
     def forward(self, inputs: Tensor) -> Floats:
@@ -91,41 +93,51 @@ class Backprop:
             _activate(own.activated, layer.shift if layer.eps else layer.bias, layer.tanh)
             inputs = own.output
         last, own = self._layers[-1], self._buffers[-1]
-        torch.mm(inputs, last.transposed, out=own.summed)
-        return _add_bias(own.activated, last.bias)
+        if self._narrow_output:
+            _dots(self._buffers[-2].activated, last.weights, last.bias, own.activated)
+        else:
+            torch.addmm(torch.from_numpy(last.bias), inputs, last.transposed, out=own.summed)
+        return own.activated
 
     def backward(self, upstream: Floats) -> None:
         """From the loss's gradient by the last outputs, write its gradient by the weights into the optimiser's."""
-        slope, rows = torch.from_numpy(upstream), np.arange(len(upstream))
+        slope, rows, first = torch.from_numpy(upstream), np.arange(len(upstream)), self._layers[0]
         _sum_rows(upstream, self._layers[-1].of_bias)
         for index in reversed(range(1, len(self._layers))):
             layer, below, own = self._layers[index], self._layers[index - 1], self._buffers[index - 1]
-            torch.mm(slope.T, own.output, out=layer.of_weight)
-            slope = torch.mm(slope, layer.weight, out=own.slope)
-            _through_activation(
-                own.slopes, own.activated, rows, below.tanh, below.of_shift if below.eps else below.of_bias
-            )
+            if self._narrow_output and layer is self._layers[-1]:
+                _outer_sum(upstream, own.activated, layer.of_weights)
+                _mix(upstream, layer.weights, own.slopes)
+            else:
+                torch.mm(slope.T, own.output, out=layer.of_weight)
+                torch.mm(slope, layer.weight, out=own.slope)
+            slope, of_offset = own.slope, below.of_shift if below.eps else below.of_bias
+            _through_activation(own.slopes, own.activated, rows, below.tanh, of_offset)
             if below.eps:
                 _through_norm(own.slopes, own.standardized, own.scale, rows, below.gain, below.of_gain, below.of_bias)
-        _product(slope.T, self._inputs, self._layers[0].of_weight)
+        if first.weights.shape[1] <= NARROW:
+            transposed = np.empty(first.weights.shape[::-1], np.float32)
+            _outer_sum(self._inputs.numpy(), slope.numpy(), transposed)
+            first.of_weights[:] = transposed.T
+        else:
+            torch.mm(slope.T, self._inputs, out=first.of_weight)
 
     def input_gradient(self, upstream: Floats, rows: Integers, columns: slice) -> Floats:
-        """The gradient by some `rows` and `columns` of the last inputs, from that by those rows' outputs."""
-        slope, count = torch.from_numpy(upstream), len(rows)
+        """The gradient by some `rows` and a few `columns` of the last inputs, from that by those rows' outputs."""
         for index in reversed(range(1, len(self._layers))):
-            below, own = self._layers[index - 1], self._buffers[index - 1]
-            slope = torch.mm(slope, self._layers[index].weight, out=own.slope[:count])
-            _through_activation(own.slopes, own.activated, rows, below.tanh, _NONE)
+            layer, below, own = self._layers[index], self._layers[index - 1], self._buffers[index - 1]
+            if len(layer.bias) <= NARROW:
+                _mix(upstream, layer.weights, own.slopes)
+            else:
+                torch.mm(torch.from_numpy(upstream), layer.weight, out=own.slope[: len(rows)])
+            upstream = own.slopes[: len(rows)]
+            _through_activation(upstream, own.activated, rows, below.tanh, _NONE)
             if below.eps:
-                _through_norm(own.slopes, own.standardized, own.scale, rows, below.gain, _NONE, _NONE)
-        weight = self._layers[0].weight[:, columns]
-        return _product(slope, weight, torch.empty(count, weight.shape[1])).numpy()
-
-
-def _product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    if right.shape[1] < NARROW:  # MKL takes several times as long for a narrow result as for its transpose
-        return out.copy_(torch.mm(right.T, left.T).T)
-    return torch.mm(left, right, out=out)
+                _through_norm(upstream, own.standardized, own.scale, rows, below.gain, _NONE, _NONE)
+        weights = self._layers[0].weights[:, columns].T.copy()
+        found = np.empty((len(rows), len(weights)), np.float32)
+        _dots(upstream, weights, np.zeros(len(weights), np.float32), found)
+        return found
 
 
 def _gradient(optimizer: FlatAdam, parameter: Tensor) -> Floats:
@@ -155,11 +167,40 @@ def squared_error_gradient(values: Floats, targets: Floats, weight: float) -> fl
 
 
 @kernel
-def _add_bias(values: Floats, bias: Floats) -> Floats:
-    for row in range(len(values)):
-        for column in range(len(bias)):
-            values[row, column] += bias[column]
-    return values
+def _dots(wide: Floats, weights: Floats, bias: Floats, out: Floats) -> None:
+    """`wide @ weights.T + bias`"""
+    for row in range(len(wide)):
+        for part in range(len(weights)):
+            total = bias[part]
+            for column in range(wide.shape[1]):
+                total += wide[row, column] * weights[part, column]
+            out[row, part] = total
+
+
+@kernel
+def _mix(narrow: Floats, weights: Floats, out: Floats) -> None:
+    """`narrow @ weights`"""
+    for row in range(len(narrow)):
+        line = out[row]
+        factor = narrow[row, 0]
+        for column in range(len(line)):
+            line[column] = factor * weights[0, column]
+        for part in range(1, len(weights)):
+            factor, own = narrow[row, part], weights[part]
+            for column in range(len(line)):
+                line[column] += factor * own[column]
+
+
+@kernel
+def _outer_sum(narrow: Floats, wide: Floats, out: Floats) -> None:
+    """`narrow.T @ wide`"""
+    out[:] = 0
+    for row in range(len(narrow)):
+        line = wide[row]
+        for part in range(len(out)):
+            factor, own = narrow[row, part], out[part]
+            for column in range(len(line)):
+                own[column] += factor * line[column]
 
 
 @kernel

@@ -78,8 +78,13 @@ def test_the_cpu_kernel_gives_autograds_gradient(env_class, answer, activation):
     torch.testing.assert_close(agent.optimizer.gradient, expected, atol=1e-5, rtol=1e-4)
 
     agent.config.normalize_rewards = False
-    by_kernel, agent.kernel = agent._targets(rollout), None
-    torch.testing.assert_close(by_kernel, agent._targets(rollout), atol=1e-4, rtol=1e-4)
+
+    @torch.no_grad()
+    def passes():
+        return agent._targets(rollout), agent.act(rollout.last_step, {}, torch.arange(16)).record
+
+    by_kernel, agent.kernel = passes(), None
+    torch.testing.assert_close(by_kernel, passes(), atol=1e-4, rtol=1e-4)
 
 
 def test_never_takes_a_masked_action():

@@ -10,14 +10,15 @@ from rollhouse.nn.optim import FlatAdam
 
 @pytest.mark.parametrize("norm", [False, True])
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_its_passes_equal_autograds(activation, norm):
+@pytest.mark.parametrize(("seen", "hidden", "given"), [(5, [19, 33, 8], 3), (12, [10], 11), (4, [], 2)])
+def test_its_passes_equal_autograds(activation, norm, seen, hidden, given):
     torch.manual_seed(0)
-    network = MLP(5, [19, 33, 8], activation, norm).with_output(3, 1.0)
+    network = MLP(seen, hidden, activation, norm).with_output(given, 1.0)
     optimizer = FlatAdam(network, 0)
     passes = backprop.Backprop(network, optimizer)
     for rows in (7, 1, 40, 2, 3, 7):
         network.flat_weights.add_(0.1 * torch.randn_like(network.flat_weights))
-        inputs, upstream = torch.randn(rows, 5, requires_grad=True), torch.randn(rows, 3)
+        inputs, upstream = torch.randn(rows, seen, requires_grad=True), torch.randn(rows, given)
         outputs = network(inputs)
         optimizer.differentiate((outputs * upstream).sum(), keep_graph=True)
         by_weights, (by_inputs,) = optimizer.gradient.clone(), torch.autograd.grad(outputs, inputs, upstream)

@@ -30,7 +30,7 @@ def sharpen(policy):
 
 def record_acting(agent):
     """Make the agent keep the log-probability and the value that it had when it chose each action."""
-    policy, act = agent.policy, agent.act
+    policy, act, agent.kernel = agent.policy, agent.act, None  # the kernel would bypass the hook
 
     def recording(step, memory, key):
         seen = []
