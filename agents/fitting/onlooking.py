@@ -28,6 +28,7 @@ from rollhouse.runs.report.content import Exhibit
 class FitConfig(OffPolicyConfig):
     run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
     dataset: str = setting("", "A Minari dataset to learn from, in place of play.")
+    eval_episodes: int = setting(0, "Episodes in an evaluation of the player; 0 for none.", low=0)
 
 
 def player_of(run: str, env: BatchedEnv) -> Policy:

@@ -58,9 +58,8 @@ class _HostCriticPasses(CriticPasses):
         lower, start = torch.from_numpy(np.minimum(first, second).reshape(features.shape[:-1])), features.shape[-1]
         for action in actions:
             if action.requires_grad:
-                return lower + ((action - action.detach()) * torch.from_numpy(self.slope(start, action.shape[-1]))).sum(
-                    -1
-                )
+                slope = torch.from_numpy(self.slope(start, action.shape[-1]))
+                return lower + ((action - action.detach()) * slope).sum(-1)
             start += action.shape[-1]
         return lower
 
