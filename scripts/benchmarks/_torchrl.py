@@ -15,30 +15,35 @@ import rollhouse
 from benchmarks._referee import Referee
 from rollhouse.agents.hasac.agent import HASACConfig
 from rollhouse.agents.ppo.agent import PPOConfig
+from rollhouse.nn import layers
 
 
 def ppo(config: PPOConfig, referee: Referee) -> None:
     from tensordict.nn import TensorDictModule
-    from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
+    from torchrl.modules import ProbabilisticActor, ValueOperator
     from torchrl.objectives import ClipPPOLoss
     from torchrl.objectives.value import GAE
 
-    def network(outputs: int) -> Any:
-        return MLP(env.observation_spec["observation"].shape[-1], outputs, num_cells=list(config.hidden_sizes))
+    def network(outputs: int, gain: float) -> Any:
+        """With the orthogonal start that PPO usually has, and that TorchRL leaves to its user."""
+        return layers.MLP(env.observation_spec["observation"].shape[-1], config.hidden_sizes, "tanh").with_output(
+            outputs, gain
+        )
 
     def update(rollout: Any, _: int) -> None:
         with torch.no_grad():
-            data = advantages(rollout).reshape(-1).select(*loss.in_keys, strict=False)
+            data = advantages(rollout).reshape(-1)
+        data = data.select("observation", "action", "action_log_prob", "advantage", "value_target")
         for _ in range(config.epochs):
             for rows in torch.randperm(len(data)).split(config.minibatch_size):
                 _descend(loss(data[rows]), adam, config.max_grad_norm)
 
     env = _env(config)
-    logits = TensorDictModule(network(env.action_spec.space.n), ["observation"], ["logits"])
+    logits = TensorDictModule(network(env.action_spec.space.n, 0.01), ["observation"], ["logits"])
     kind = torch.distributions.Categorical
     actor = ProbabilisticActor(logits, ["logits"], distribution_class=kind, return_log_prob=True)
-    critic = ValueOperator(network(1))
-    advantages = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=critic, average_gae=True)
+    critic = ValueOperator(network(1, 1.0))
+    advantages = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=critic)
     loss = ClipPPOLoss(
         actor,
         critic,
@@ -46,6 +51,8 @@ def ppo(config: PPOConfig, referee: Referee) -> None:
         entropy_bonus=bool(config.entropy_weight),
         entropy_coeff=config.entropy_weight,
         critic_coeff=config.value_weight,
+        loss_critic_type="l2",
+        normalize_advantage=True,
         functional=False,
     )
     adam = torch.optim.Adam(loss.parameters(), config.learning_rate, fused=True)

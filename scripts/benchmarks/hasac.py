@@ -55,6 +55,7 @@ def run(options: Options) -> Results:
         tuned = {
             label: replace(own, threads=best[label][side], steps=options.pick(own.steps, quick=128))
             for label, own in tunings.items()
+            if own is preset or side == "SB3"  # the Zoo's take many times the arithmetic, and are SB3's own
         }
         soonest[side] = time_to_target(results, f"{side}, solved", train, tuned, solved, seeds=3)
     for peer in PEERS:
