@@ -88,7 +88,8 @@ class FrameNoise:
 
 def blur_matrix(length: int, sigma: float, device: torch.device) -> Tensor:
     places = torch.arange(length, device=device)
-    return (-0.5 * ((places - places.unsqueeze(1)) / max(sigma, 1e-3)).square()).softmax(1)
+    weights = (-0.5 * ((places - places.unsqueeze(1)) / max(sigma, 1e-3)).square()).softmax(1)
+    return weights * (weights > 1e-12)  # the far tail is subnormal, which some CPUs multiply very slowly
 
 
 def blurred(images: Tensor, sigma: float, keys: Tensor) -> Tensor:

@@ -40,6 +40,13 @@ def test_each_disturbance_has_the_strength_that_it_is_given():
     assert torch.equal((clean != bad).sum((1, 2)) / 2, (clean.sum((1, 2)) / 4).round()) and torch.equal(bad, bad.mT)
 
 
+@pytest.mark.parametrize("sigma", [1, 1.5, 3])
+def test_a_blur_keeps_the_brightness_and_has_no_subnormal_weights(sigma):
+    weights = corruptions.blur_matrix(64, sigma, torch.device("cpu"))
+    torch.testing.assert_close(weights.sum(1), torch.ones(64))
+    assert weights[weights > 0].min() ** 2 >= torch.finfo().tiny
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("spec", ["resize:17,width=30", "noise", "noise:3", "blur", "fog:0.9", "occlusion", "mask"])
 def test_bytes_suffer_what_floats_do_with_or_without_the_kernels(spec, channels, monkeypatch):
