@@ -20,7 +20,8 @@ _BLOCK = re.compile(r"(<!-- table: (\S+)(?: (\S+))? -->\n).*?(<!-- end -->)", re
 
 def benchmark_table(result: Mapping[str, Any]) -> str:
     hardware = result["hardware"]
-    machine = f"On {hardware['cores']} cores: {hardware['cpu']}, {hardware['instructions']}."
+    cores = "1 core" if hardware["cores"] == 1 else f"{hardware['cores']} cores"
+    machine = f"On {cores}: {hardware['cpu']}, {hardware['instructions']}."
     if all(": " in name for name in result["measurements"]):
         return f"{machine}\n\n{grid(result)}"
     measured = [
