@@ -20,11 +20,12 @@ class Census(NamedTuple):
 
 def take_census(table: TaskTable, world: Tensors) -> Census:
     named, slots = table.categories[world["task"]], world["slots"]
-    stored = (slots[:, None] == named[:, :, None, None]).sum(3, dtype=torch.int8)
-    others = (slots > 0).sum(2, dtype=torch.int8) - stored.sum(1, dtype=torch.int8)
+    # Counted wide and then narrowed: compiled for the CPU, an int8 sum of booleans can come out negated.
+    stored = (slots[:, None] == named[:, :, None, None]).sum(3, dtype=torch.int32)
+    others = (slots > 0).sum(2, dtype=torch.int32) - stored.sum(1, dtype=torch.int32)
     held = world["held"][:, None] == named
     holds_other = (world["held"] > 0) & ~held.any(1)
-    return Census(torch.cat([others[:, None], stored], 1), torch.cat([holds_other[:, None], held], 1))
+    return Census(torch.cat([others[:, None], stored], 1).to(torch.int8), torch.cat([holds_other[:, None], held], 1))
 
 
 def clauses_of(table: TaskTable, task: Tensor) -> Tensor:
