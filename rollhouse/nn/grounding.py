@@ -11,10 +11,12 @@ from rollhouse.engine.agent import TextEncoder
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.nn.layers import linear
 from rollhouse.nn.recat.encoder import Parse, TreeEncoder
-from rollhouse.nn.words import MAX_WORDS, ReadOnce, WordEmbedding
+from rollhouse.nn.words import ReadOnce, WordEmbedding, trimmed
 
 TEXT_SLOTS = 8
 PROBES = 4
+POSITIONS = 64  # later words share the last position
+TAPS = 5
 
 
 def read_once(read: Callable[[Tensor], Tensor], texts: Tensor) -> Tensor:
@@ -30,15 +32,23 @@ class WordContext(nn.Module):
 
     def __init__(self, size: int, layers: int = 2) -> None:
         super().__init__()
-        self.positions = nn.Parameter(torch.randn(MAX_WORDS, size) * 0.1)
-        self.layers = nn.ModuleList(nn.Conv1d(size, size, 5, padding=2) for _ in range(layers))
+        self.positions = nn.Parameter(torch.randn(POSITIONS, size) * 0.1)
+        self.layers = nn.ModuleList(nn.Conv1d(size, size, TAPS, padding=TAPS // 2) for _ in range(layers))
 
     def forward(self, words: Tensor, present: Tensor) -> Tensor:
-        places = torch.arange(words.shape[1], device=words.device).clamp(max=MAX_WORDS - 1)
-        words = (words + self.positions[places]) * present.unsqueeze(-1)
+        places = torch.arange(words.shape[1], device=words.device).clamp(max=POSITIONS - 1)
+        words = (words + self.positions.index_select(0, places)) * present.unsqueeze(-1)
         for layer in self.layers:
-            words = words + layer(words.mT).mT.relu() * present.unsqueeze(-1)
+            around = layer(words.mT).mT if on_host(words) else _convolve(words, layer.weight, layer.bias)
+            words = words + around.relu() * present.unsqueeze(-1)
         return words
+
+
+def _convolve(words: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`Conv1d` along `[B, W, size]` as one product over shifted copies. cuDNN's backward pass is slow at this size."""
+    padded = functional.pad(words, (0, 0, TAPS // 2, TAPS // 2))
+    shifted = torch.cat([padded[:, tap : tap + words.shape[1]] for tap in range(TAPS)], -1)
+    return functional.linear(shifted, weight.mT.flatten(1), bias)
 
 
 class TextReader(nn.Module):
@@ -88,6 +98,8 @@ class Grounding(nn.Module):
         self.probes, self.pointer = linear(features, PROBES * size, 1.0), linear(state, slots, 0.1)
         self.texts, self.size, self.output_size = texts, size, slots * (size + PROBES)
         self._known, self._known_for = ReadOnce(), b""
+        self._fixed_shapes = encoder is None  # the other encoders work on the host anyway
+        self._hashed = encoder is None or isinstance(encoder, TreeEncoder)
 
     def clear_cache(self) -> None:
         self._known.clear()
@@ -97,7 +109,12 @@ class Grounding(nn.Module):
         slots = []
         for index in range(self.texts):
             text = inputs[f"text{index}"]
-            read = read_once(self.reader, text.flatten(1, -2)) if sequence else self._read_now(text.flatten(0, -2))
+            if self._fixed_shapes and not on_host(text):
+                read = self.reader(text.flatten(0, -2))
+            elif sequence:
+                read = read_once(self.reader, (trimmed(text) if self._hashed else text).flatten(1, -2))
+            else:
+                read = self._read_now(text.flatten(0, -2))
             slots.append(read.view(*text.shape[:-1], TEXT_SLOTS, self.size))
         return slots[0] if self.texts == 1 else torch.cat(slots, -2)
 

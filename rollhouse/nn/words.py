@@ -10,7 +10,7 @@ from torch.nn import functional
 from rollhouse.engine import random
 from rollhouse.engine.tensors import on_host
 
-MAX_WORDS = 64  # later words are not read
+MIN_WIDTH = 64  # words that a row of ids has room for, however short the text
 BUCKETS = 4096
 STEM_BYTES = 4
 HASHED_BYTES = 16  # later bytes of a word share one row of the hash table
@@ -19,7 +19,7 @@ MOST_REMEMBERED = 20_000
 
 def split_words(text: str) -> list[str]:
     """The words that `WordHasher` finds."""
-    return re.findall(r"[A-Za-z0-9\x80-\U0010ffff]+|[!-\x7f]", text)[:MAX_WORDS]
+    return re.findall(r"[A-Za-z0-9\x80-\U0010ffff]+|[!-\x7f]", text)
 
 
 class ReadOnce:
@@ -34,15 +34,17 @@ class ReadOnce:
     def __call__(self, read: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         if len(self._known) > MOST_REMEMBERED:
             self.clear()
-        keys = [row.tobytes() for row in ids.cpu().numpy()]
+        rows = ids[:, : used_length(ids)].contiguous().cpu().numpy()
+        keys = rows.view(f"S{rows.shape[1] * rows.itemsize}")[:, 0].tolist()  # bytes, without the padding
         if missing := {key: row for row, key in enumerate(keys) if key not in self._known}:
             self._known.update(zip(missing, read(ids[[*missing.values()]]), strict=True))
         return torch.stack([self._known[key] for key in keys])
 
 
 class WordHasher(nn.Module):
-    """Bytes `[..., C]` to ids `[..., 2 * MAX_WORDS]`: one for each word and one for its stem, and 0 for padding.
+    """Bytes `[..., C]` to ids `[..., 2 * W]`: one for each word and one for its stem, and 0 for padding.
 
+    Every byte may be a word, so W is C, or `MIN_WIDTH` if that is more.
     Case is ignored, and each punctuation mark is a word. The stem lets "apples" share what was learned of "apple".
     """
 
@@ -55,20 +57,24 @@ class WordHasher(nn.Module):
         self.register_buffer("codes", codes.flatten(), persistent=False)
 
     def forward(self, text: Tensor) -> Tensor:
+        width = most = max(MIN_WIDTH, text.shape[-1])
         if on_host(text):
-            text = text[..., : _used_length(text != 0)]
+            text = text[..., : used_length(text)]
         lower = text | 32
         letter = ((lower >= ord("a")) & (lower <= ord("z"))) | ((text >= ord("0")) & (text <= ord("9"))) | (text > 127)
         visible = text > ord(" ")
         begins = visible & ~(letter & functional.pad(letter, (1, -1)))
         position = torch.arange(text.shape[-1], device=text.device)
         offset = position - (position * begins).cummax(-1).values
-        word = torch.where(visible, begins.cumsum(-1) - 1, MAX_WORDS).clamp(max=MAX_WORDS)
+        counts = begins.cumsum(-1)
+        if on_host(text):
+            most = int(counts[..., -1].numpy().max(initial=0))
+        word = torch.where(visible, counts - 1, most)
         codes = self.codes[offset.clamp(max=HASHED_BYTES - 1) * 256 + text] + 1
-        empty = codes.new_zeros(*text.shape[:-1], MAX_WORDS + 1)
+        empty = codes.new_zeros(*text.shape[:-1], most + 1)
         whole, stem = empty.scatter_add(-1, word, codes), empty.scatter_add(-1, word, codes * (offset < STEM_BYTES))
-        sums = torch.stack([whole, stem * 7], -1)[..., :MAX_WORDS, :].flatten(-2)
-        return torch.where(sums > 0, sums % (BUCKETS - 1) + 1, 0).short()
+        sums = torch.stack([whole, stem * 7], -1)[..., :most, :].flatten(-2)
+        return functional.pad(torch.where(sums > 0, sums % (BUCKETS - 1) + 1, 0).short(), (0, 2 * (width - most)))
 
 
 class WordEmbedding(nn.Module):
@@ -79,13 +85,16 @@ class WordEmbedding(nn.Module):
         self.output_size, self.table = size, nn.Parameter(torch.randn(BUCKETS, size) * 0.7)
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        ids = ids.unflatten(-1, (MAX_WORDS, 2))
-        if on_host(ids):
-            ids = ids[:, : _used_length(ids[..., 0] != 0)]
-        return functional.embedding(ids.int(), self.table).sum(-2), ids[..., 0] != 0
+        ids = (trimmed(ids) if on_host(ids) else ids).unflatten(-1, (-1, 2))
+        return functional.embedding(ids.int(), self.table, padding_idx=0).sum(-2), ids[..., 0] != 0
 
 
-def _used_length(filled: Tensor) -> int:
-    """How much of the last axis holds anything; at least 1."""
-    used = filled.reshape(-1, filled.shape[-1]).any(0).nonzero()
+def trimmed(ids: Tensor) -> Tensor:
+    """`WordHasher`'s ids without the padding that all rows share; at least one word. It reads them on the host."""
+    return ids[..., : max(2, used_length(ids))]
+
+
+def used_length(padded: Tensor) -> int:
+    """How much of the last axis holds anything but zeros; at least 1."""
+    used = padded.reshape(-1, padded.shape[-1]).cpu().numpy().max(0, initial=0).nonzero()[0]
     return int(used[-1]) + 1 if len(used) else 1

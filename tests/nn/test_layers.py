@@ -10,7 +10,7 @@ from rollhouse.nn.grounding import TextReader, read_once
 from rollhouse.nn.layers import GRU, MLP, ImageEncoder
 from rollhouse.nn.observations import ObservationEncoder
 from rollhouse.nn.optim import FlatAdam, annealed
-from rollhouse.nn.words import MAX_WORDS, WordHasher
+from rollhouse.nn.words import WordHasher
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def hashed(*texts, capacity=400):
 
 
 def words(text):
-    return [tuple(pair) for pair in hashed(text).view(MAX_WORDS, 2).tolist() if pair[0]]
+    return [tuple(pair) for pair in hashed(text).view(-1, 2).tolist() if pair[0]]
 
 
 def test_the_gru_is_torchs_with_resets():
@@ -66,7 +66,7 @@ def test_words_ignore_case_and_spacing_and_share_stems():
     (apple, apple_stem), (apples, apples_stem) = words("apple apples")
     assert apple != apples and apple_stem == apples_stem
     assert len(set(words("on no pear reap größe 左へ"))) == 6
-    assert words("") == [] and len(words("a " * 150)) == MAX_WORDS
+    assert words("") == [] and len(words("a " * 150)) == 150 and len(words("!" * 400)) == 400
 
 
 def test_word_ids_never_change():

@@ -30,16 +30,20 @@ def build_chart(gaps: Sequence[Sequence[float]], most_splits: int) -> Chart:
         known = {(word, word + 1): len(cells) + word for word in range(len(scores) + 1)}
         cells.extend((0, *span) for span in known)
 
-        def cell(start: int, end: int) -> int:
-            if (start, end) not in known:
-                highest = sorted(range(start, end - 1), key=scores.__getitem__)[-most_splits:]
-                parts = [(cell(start, gap + 1), cell(gap + 1, end)) for gap in highest]
-                known[start, end] = len(cells)
-                ways.extend((len(cells), *pair) for pair in parts)
-                cells.append((1 + max(cells[part][0] for pair in parts for part in pair), start, end))
-            return known[start, end]
-
-        return cell(0, len(scores) + 1)
+        pending = [(0, len(scores) + 1)]  # a stack: a long sentence's tree is deeper than Python can recurse
+        while pending:
+            start, end = span = pending.pop()
+            if span in known:
+                continue
+            highest = sorted(range(start, end - 1), key=scores.__getitem__)[-most_splits:]
+            parts = [part for gap in highest for part in ((start, gap + 1), (gap + 1, end))]
+            if missing := [part for part in parts if part not in known]:
+                pending += [span, *reversed(missing)]
+                continue
+            known[span], numbers = len(cells), [known[part] for part in parts]
+            ways.extend((len(cells), *pair) for pair in zip(numbers[::2], numbers[1::2], strict=True))
+            cells.append((1 + max(cells[number][0] for number in numbers), start, end))
+        return known[0, len(scores) + 1]
 
     roots = [add_sentence(scores) for scores in gaps]
     table = np.array(cells)

@@ -16,7 +16,7 @@ from rollhouse.errors import InputError
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.recat.chart import best_trees, build_chart
 from rollhouse.nn.recat.layers import HEADS, Compose, Fit, inside, outside
-from rollhouse.nn.words import BUCKETS, WordEmbedding, WordHasher, split_words
+from rollhouse.nn.words import BUCKETS, WordEmbedding, WordHasher, split_words, trimmed
 from rollhouse.runs.config import setting
 from rollhouse.runs.fitted import load_fitted
 
@@ -90,7 +90,7 @@ class TreeEncoder(nn.Module):
 
     def forward(self, ids: Tensor, masked: Tensor | None = None, noise: Tensor | None = None) -> Parse:
         """`ids` are `WordHasher`'s. Pre-training hides the `masked` words, and adds `noise` to the parser's scores."""
-        words, real = self.embedding(ids)
+        words, real = self.embedding(trimmed(ids))
         width, lengths = words.shape[1], real.sum(1).clamp(min=1).cpu()
         real = (torch.arange(width) < lengths.unsqueeze(1)).to(words.device)
         read = self.parser(pack_padded_sequence(words.detach(), lengths, True, enforce_sorted=False))[0]
@@ -117,11 +117,12 @@ class TreeEncoder(nn.Module):
 
     def losses(self, ids: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Parse]:
         """That of guessing masked words, and the parser's of foretelling the tree."""
+        ids = trimmed(ids)
         names, keys = ids[:, ::2].long(), random.bits(key, 2 * len(ids)).view(2, -1)
         masked = (random.uniform(keys[0], names.shape[1]) < MASKED) & (names > 0)
         parse: Parse = self(ids, masked, -(-random.uniform(keys[1], names.shape[1]).log()).log())
-        width = parse.words.shape[1]
-        guesses = self.vocabulary(parse.nodes[:, :width][masked[:, :width]])
+        width = names.shape[1]
+        guesses = self.vocabulary(parse.nodes[:, :width][masked])
         word_loss = functional.cross_entropy(guesses, names[masked], reduction="sum") / max(1, len(guesses))
 
         text, node = (parse.spans[..., 2] > 0).nonzero().unbind(1)
