@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.backends import Backend
+from rollhouse.records import squash
 from rollhouse.stored import PathLike, read_lines, text_field, write_lines
 
 FACTORS, JOINT = ("topic", "style", "facts"), "topic+style"
@@ -15,6 +16,7 @@ _CHANGES = {
     "facts": "Make its details false, and keep its subject and its tone.",
     JOINT: "Make it about a quite different subject, and give it a quite different tone.",
 }
+_SPELLINGS = {squash(factor): factor for factor in _CHANGES}
 
 
 class ProbePair(NamedTuple):
@@ -30,7 +32,7 @@ def read_pairs(path: PathLike) -> list[ProbePair]:
         factor, text, altered = (text_field(row, name, place) for name in ("factor", "text", "altered"))
         for name in row.keys() - ProbePair._fields:
             raise InputError(f"{place}: {unknown_name('field', name, ProbePair._fields)}")
-        if (factor := factor.strip().lower()) not in _CHANGES:
+        if (factor := _SPELLINGS.get(squash(factor), factor)) not in _CHANGES:
             raise InputError(f"{place}: {unknown_name('factor', factor, _CHANGES)}")
         if not text.strip() or not altered.strip() or not isinstance(general := row.get("general") or False, bool):
             raise InputError(f"{place}: neither text may be blank, and general is true or false")

@@ -1,15 +1,20 @@
 """Reading a user's text file."""
 
-import codecs
+import math
 import os
+import re
+
+import charset_normalizer
 
 from rollhouse.errors import InputError
 
 MAX_FILE_BYTES = 256 * 2**20
+UNICODE = ["utf_8", "utf_16", "utf_32"]  # the last two by their byte-order mark
+_FENCED = re.compile(r"(\s*+)```[\w+-]*+ *+(\n.*\n) *+```\s*+", re.DOTALL)
 
 
-def read_text(name: str, kind: str, otherwise: str | None = None) -> str:
-    """UTF-8, UTF-16 with a byte-order mark, or else the encoding `otherwise`. Lines end in a line feed alone."""
+def read_text(name: str, kind: str, encodings: list[str] = UNICODE) -> str:
+    """The file's text, with line feeds, and without the code fence in which a chat or a README shows a file."""
     try:
         with open(os.path.expanduser(name), "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
@@ -18,15 +23,9 @@ def read_text(name: str, kind: str, otherwise: str | None = None) -> str:
         raise InputError(f"cannot read the {kind} {name!r}: {getattr(error, 'strerror', None) or error}") from None
     if too_large or len(data) > MAX_FILE_BYTES:
         raise InputError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    try:
-        return _with_line_feeds(data.decode(encoding).removeprefix("\ufeff"))
-    except UnicodeDecodeError as error:
-        if otherwise and encoding == "utf-8":
-            return _with_line_feeds(data.decode(otherwise, errors="replace"))
-        number = _with_line_feeds(data[: error.start].decode(encoding, errors="ignore")).count("\n") + 1
-        raise InputError(f"{name}, line {number}: the text is not {encoding.upper()}; save the file as UTF-8") from None
-
-
-def _with_line_feeds(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Code and numbers look like noise to a judge of prose, so the order of `encodings` decides, and not its score.
+    fits = charset_normalizer.from_bytes(data, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False)
+    if (decoded := min(fits, key=lambda fit: encodings.index(fit.encoding), default=None)) is None:
+        raise InputError(f"{name} is not UTF-8, and does not say what its encoding is; save it as UTF-8")
+    text = str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+    return fenced.expand(r"\1\2") if (fenced := _FENCED.fullmatch(text)) else text

@@ -4,11 +4,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 from rollhouse.errors import InputError
-from rollhouse.stored import PathLike, parse, read_bytes, text_field
+from rollhouse.records import as_number, json_records
+from rollhouse.stored import PathLike, parse, text_field
 
 NATURAL, ADVERSARIAL = "natural", ("neighbor", "gptinst", "gptout", "manual")
+_TEXTS = ("input", "output_1", "output_2")
 # Where LLMBar's own repository keeps each subset, below Dataset/LLMBar.
 _UPSTREAM = {NATURAL: "Natural"} | {
     name: f"Adversarial/{folder}"
@@ -51,15 +54,15 @@ def read_llmbar(folder: PathLike) -> dict[str, list[GoldPair]]:
 
 
 def read_pairs(path: PathLike, subject: str) -> list[GoldPair]:
-    """A JSON list of objects with `input`, `output_1`, `output_2` and a `label` of 1 or 2, as LLMBar's files are."""
-    items, pairs = parse(read_bytes(path), os.fspath(path)), []
-    if not isinstance(items, list) or not items:
-        raise InputError(f"{os.fspath(path)} must hold a list of one or more pairs")
-    for number, item in enumerate(items, 1):
-        place = f"{os.fspath(path)}, pair {number}"
-        goal, first, second = (text_field(item, name, place) for name in ("input", "output_1", "output_2"))
-        if item.get("label") not in (1, 2):
-            raise InputError(f"{place} needs a label of 1 or 2, not {item.get('label')!r}")
-        good, bad = (first, second) if item["label"] == 1 else (second, first)
+    """JSON objects with `input`, `output_1`, `output_2` and a `label` of 1 or 2, as LLMBar's files hold."""
+    pairs = []
+    for number, (_, text) in enumerate(json_records(os.fspath(path), "file of pairs"), 1):
+        item = parse(text, place := f"{os.fspath(path)}, pair {number}")
+        goal, first, second = (normalize("NFC", text_field(item, name, place)) for name in _TEXTS)
+        if (label := as_number(item.get("label"))) not in (1, 2):
+            raise InputError(f"{place} needs a label of 1 or 2, not {label!r}")
+        good, bad = (first, second) if label == 1 else (second, first)
         pairs.append(GoldPair(goal, good, bad, subject))
+    if not pairs:
+        raise InputError(f"{os.fspath(path)} must hold a list of one or more pairs")
     return pairs

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from rollhouse.errors import InputError
+from rollhouse.records import as_number
 from rollhouse.stored import PathLike, read_lines, text_field, write_lines
 
 
@@ -22,7 +23,7 @@ class CaptionCounts:
         about, rows = read_lines(path, "captions")
         counts: Counter[str] = Counter()
         for place, row in rows:
-            count = row.get("count", 1)
+            count = as_number(row.get("count", 1))
             if type(count) not in (int, float) or not 1 <= count < 2**63 or count % 1:
                 raise InputError(f"{place}: count must be a whole number from 1, not {count!r}")
             counts[text_field(row, "caption", place)] += int(count)
@@ -48,7 +49,8 @@ class Preferences:
         about, rows = read_lines(path, "preferences")
         pairs = []
         for place, row in rows:
-            first, second, label = text_field(row, "first", place), text_field(row, "second", place), row.get("label")
+            first, second = text_field(row, "first", place), text_field(row, "second", place)
+            label = as_number(row.get("label"))
             if not isinstance(label, int | float) or not 0 <= label <= 1:
                 raise InputError(f"{place}: label must be 1 (first), 0 (second) or 0.5 (a tie), not {label!r}")
             pairs.append(Preference(first, second, float(label)))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollhouse.data.pictures import stretched
 from rollhouse.errors import InputError
-from rollhouse.text_files import read_text
+from rollhouse.records import read_json
 
 Record = dict[str, Any]
 
@@ -69,10 +69,7 @@ class Coco:
 
 def read_coco(path: str | os.PathLike[str]) -> Coco:
     name = os.fspath(path)
-    try:
-        document = json.loads(read_text(name, "COCO file"))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON: {error}") from None
+    document = read_json(name, "COCO file")
 
     def records(part: str, **kinds: Any) -> list[Record]:
         if not isinstance(document, dict) or not isinstance(found := document.get(part), list):

@@ -1,4 +1,4 @@
-"""Reading and writing a task file: JSON Lines, one task to a line."""
+"""Reading and writing a task file: JSON Lines, or one JSON array."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NoReturn
 
 from rollhouse.envs.rearrange.tasks.clauses import Clause
@@ -17,11 +18,12 @@ from rollhouse.envs.rearrange.tasks.table import TaskSet, tabulate
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.world import MAX_STEPS
 from rollhouse.errors import InputError
+from rollhouse.records import json_records
 from rollhouse.stored import write_new
-from rollhouse.text_files import MAX_FILE_BYTES, read_text
+from rollhouse.text_files import MAX_FILE_BYTES
 
 MAX_TASKS = 150_000
-MAX_LINE_LENGTH = 65_536
+MAX_TASK_LENGTH = 65_536
 MAX_JSON_DEPTH = 64
 MAX_FILE_CLAUSES = 500_000
 _LONGEST_PLAN = 400  # enough to move every object of a full scene
@@ -53,17 +55,18 @@ def read_tasks(path: str | os.PathLike[str], step_limit: int) -> TaskSet:
     """The tasks of a file, each of which the planner solves within `step_limit` steps."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"tasks must be the path of a task file, not {path!r}")
-    name, lines = os.fspath(path), _lines(os.fspath(path))
+    name, records = os.fspath(path), _records(os.fspath(path))
     tasks: list[Task] = []
     goals: list[tuple[Clause, ...]] = []
     distinct_goals: set[tuple[Clause, ...]] = set()
     line_of: dict[str, int] = {}
     clauses = 0
-    for number, line in lines:
+    for number, text in records:
         with _at_line(name, number):
-            task = parse_task(_decode(line))
-            if line_of.setdefault(task.id, number) != number:
+            task = parse_task(_decode(text))
+            if task.id in line_of:
                 raise InputError(f"the id {task.id!r} is already used on line {line_of[task.id]}")
+            line_of[task.id] = number
             goal = feasible_clauses(task)
             clauses += 0 if goal in distinct_goals else len(goal)
             if clauses > MAX_FILE_CLAUSES:
@@ -74,7 +77,7 @@ def read_tasks(path: str | os.PathLike[str], step_limit: int) -> TaskSet:
     try:
         return with_plans(tabulate(tasks, goals), goals, min(step_limit, _LONGEST_PLAN))
     except TaskError as error:
-        raise InputError(f"{name}, line {lines[error.task][0]}: {error}") from None
+        raise InputError(f"{name}, line {records[error.task][0]}: {error}") from None
 
 
 @contextmanager
@@ -85,29 +88,23 @@ def _at_line(name: str, number: int) -> Iterator[None]:
         raise InputError(f"{name}, line {number}: {error}") from None
 
 
-def _lines(name: str) -> list[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    text = read_text(name, "task file")
-    lines: list[tuple[int, str]] = []
-    number, position = 1, 0
-    # JSON strings may hold Unicode's other line separators, and files joined by `cat` keep their byte-order marks.
-    for match in re.finditer(r"[^\s\ufeff][^\n]*", text):
-        number, position = number + text.count("\n", position, match.start()), match.start()
-        if len(lines) == MAX_TASKS:
-            raise InputError(f"{name}, line {number}: the limit is {MAX_TASKS:,} tasks in a file")
-        lines.append((number, match[0].rstrip()))
-    if not lines:
+def _records(name: str) -> list[tuple[int, str]]:
+    """Each task's JSON, with the line that it starts on."""
+    records = list(islice(json_records(name, "task file"), MAX_TASKS + 1))
+    if not records:
         raise InputError(f"{name} has no tasks")
-    return lines
+    if len(records) > MAX_TASKS:
+        raise InputError(f"{name}, line {records[-1][0]}: the limit is {MAX_TASKS:,} tasks in a file")
+    return records
 
 
-def _decode(line: str) -> Any:
-    if len(line) > MAX_LINE_LENGTH:
-        raise InputError(f"the line has {len(line):,} characters, and the limit is {MAX_LINE_LENGTH:,}")
+def _decode(text: str) -> Any:
+    if len(text) > MAX_TASK_LENGTH:
+        raise InputError(f"the task has {len(text):,} characters, and the limit is {MAX_TASK_LENGTH:,}")
     try:
-        record = json.loads(line, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        record = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
         _check_depth(record)
-        if "\\u" in line:
+        if "\\u" in text:
             json.dumps(record, ensure_ascii=False).encode()
     except InputError:
         raise
@@ -115,11 +112,6 @@ def _decode(line: str) -> Any:
         raise _too_deep() from None
     except UnicodeEncodeError:
         raise InputError("a \\u escape gives half of a surrogate pair, which is not text") from None
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}; "
-            "each line must be one whole task, as a JSON object"
-        ) from None
     except ValueError:
         raise InputError("a number has too many digits") from None
     return record

@@ -1,4 +1,4 @@
-"""From one decoded line of a task file to a `Task`. Every error is an `InputError` that names the field."""
+"""From one decoded record of a task file to a `Task`. Every error is an `InputError` that names the field."""
 
 import json
 import unicodedata
@@ -12,6 +12,7 @@ from rollhouse.envs.rearrange.tasks.table import INSTRUCTION_BYTES
 from rollhouse.envs.rearrange.tasks.task import FORMAT_VERSION, Goal, Placement, Task
 from rollhouse.envs.rearrange.world import CATEGORIES, DOORS, MAX_OBJECTS, PLACES, RECEPTACLES, SLOTS, SPOTS
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.records import as_number, squash
 
 MAX_GOAL_DEPTH = 16
 MAX_GOAL_FACTS = 128
@@ -26,7 +27,7 @@ _ALIASES = {"refrigerator": "fridge", "lego brick": "lego"} | {spot: spot.remove
 
 
 def parse_task(record: Any) -> Task:
-    version = record.get("version") if isinstance(record, dict) else None
+    version = as_number(record.get("version")) if isinstance(record, dict) else None
     if version is not None and (isinstance(version, bool) or version != FORMAT_VERSION):
         raise InputError(f"this rollhouse reads tasks of version {FORMAT_VERSION}, not {_shown(version)}")
     given = _fields(record, "a task", _REQUIRED, _OPTIONAL)
@@ -44,11 +45,6 @@ def parse_task(record: Any) -> Task:
         apartment=_whole(given["apartment"], "apartment", 0) if "apartment" in given else None,
         meta=given.get("meta"),
     )
-
-
-def squash(name: str) -> str:
-    """A name without its case, spaces and punctuation: "TV Stand" and "tv_stand" give the same."""
-    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def _objects(value: Any) -> tuple[Placement, ...]:
@@ -128,6 +124,7 @@ def _instruction(value: Any) -> str:
         raise InputError(f'"instruction" must be some text, not {_shown(value)}')
     if "\0" in value:
         raise InputError("the instruction has a NUL character")
+    value = unicodedata.normalize("NFC", value)
     if (size := len(value.encode())) > INSTRUCTION_BYTES:
         raise InputError(f"the instruction takes {size} bytes of UTF-8, and the limit is {INSTRUCTION_BYTES}")
     return value
@@ -140,6 +137,7 @@ def _label(value: Any, field: str) -> str:
 
 
 def _whole(value: Any, field: str, least: int, or_else: str = "") -> int:
+    value = as_number(value)
     if type(value) not in (int, float) or not least <= value < 2**63 or value != int(value):
         raise InputError(f'"{field}" must be a whole number from {least}{or_else}, not {_shown(value)}')
     return int(value)
@@ -174,7 +172,8 @@ def _fields(value: Any, what: str, required: Sequence[str], optional: Iterable[s
     known = (*required, *optional)
     for key in value:
         if key not in known:
-            raise InputError(f"in {what}: {unknown_name('field', key[:MAX_NAME_LENGTH], known)}")
+            own = '. Fields of your own go under "meta"' if "meta" in known else ""
+            raise InputError(f"in {what}: {unknown_name('field', key[:MAX_NAME_LENGTH], known)}{own}")
     given = {key: entry for key, entry in value.items() if entry is not None}
     for key in required:
         if key not in given:

@@ -21,6 +21,9 @@ def read(tmp_path, content, **options):
         'größe,y\n"1234,5",-2\n"0,25",1',
         "größe\ty\n1 234,5\t-2\ngröße\ty\n,25\t+1".encode("utf-16"),
         "größe;y\n1234,5;-2\n0,25;1".encode("cp1252"),
+        "GRÖSSE,Y\nm,(kg)\n１２３４.５,(2)\n0.25,1\nSource: a census,",
+        "gro\u0308ße;y;名\n1234,5;2-;国\n0,25;1;甫",
+        "name,größe,y\na,1234.5,-2\nb,0.25,1\nTotal,1234.75,\nAverage:,617.4,-0.5",
     ],
 )
 def test_files_as_spreadsheets_save_them(tmp_path, content):
@@ -31,7 +34,7 @@ def test_files_as_spreadsheets_save_them(tmp_path, content):
     ("content", "cause"),
     [
         ("\n\n", "the file is empty"),
-        ("Größe,y\n1,2", "did you mean 'Größe'"),
+        ("große,y\n1,2", "did you mean 'große'"),
         ("größe,y,y\n1,2,3", "2 columns are named 'y'"),
         ("größe,y\n1,2\n\n3,", "line 4: y is empty"),
         ("größe,y\n#N/A,2", "line 2: größe is '#N/A'"),
@@ -47,6 +50,43 @@ def test_files_as_spreadsheets_save_them(tmp_path, content):
 def test_a_file_that_could_be_misread_is_refused_by_its_cause(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, content)
+
+
+SITES = np.random.default_rng(0).normal(50, 20, (12, 2)).round(2)
+
+
+def table(*rows):
+    return "\n".join(["name,größe,y", *(f"{name},{a:.2f},{b:.2f}" for name, (a, b) in rows)])
+
+
+def named(sites):
+    return [(f"site {a}", (a, b)) for a, b in sites]
+
+
+def with_summaries(sites):
+    return [*named(sites), ("Subtotal", sites.sum(0)), ("Average", sites.mean(0))]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [*named(SITES), ("Total", [SITES[:, 0].sum(), SITES[:, 1].mean()])],
+        [*named(SITES), ("Mittelwert", SITES.mean(0)), ("MAX", SITES.max(0)), ("Std. dev.", SITES.std(0, ddof=1))],
+        [("Total", SITES.sum(0)), *named(SITES)],
+        [*with_summaries(SITES[:5]), *with_summaries(SITES[5:]), ("Grand total (12 sites)", SITES.sum(0))],
+        [*zip(["Average", "Good", "Mean Creek", "Average"] * 3, SITES, strict=True), ("Total", SITES.sum(0))],
+    ],
+)
+def test_summaries_are_left_out_and_sites_are_not(tmp_path, rows):
+    assert read(tmp_path, table(*rows)) == SITES.tolist()
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"), [(("Average", [1, 2]), "is labelled 'Average'"), (("Keskiarvo", SITES.mean(0)), "holds the")]
+)
+def test_a_row_that_may_be_a_site_or_a_summary_is_refused(tmp_path, last, cause):
+    with pytest.raises(InputError, match=f"line 14 {cause}"):
+        read(tmp_path, table(*named(SITES), last))
 
 
 def test_the_decimal_mark_can_be_given(tmp_path):

@@ -35,6 +35,9 @@ def nested(depth):
         ("\n{}\r{}\r", "utf-8"),
         ("\ufeff{}\n\ufeff{}\n", "utf-8"),
         ("{}\r\n{}\r\n", "utf-16"),
+        ("[{}, {}]", "utf-8"),
+        ("// mine\n[\n {}, // the first\n {},\n]\n", "utf-8-sig"),
+        ("```jsonl\r\n{},\r\n{}\r\n```\r\n", "utf-8"),
     ],
 )
 def test_files_as_editors_save_them(tmp_path, layout, encoding):
@@ -42,6 +45,21 @@ def test_files_as_editors_save_them(tmp_path, layout, encoding):
     path.write_bytes(layout.format(line(id="t0"), line(id="t1")).encode(encoding))
     assert load(path) == load(write(tmp_path, GOOD, GOOD))
     assert load(path)[1]["instruction"] == GOOD["instruction"]
+
+
+@pytest.mark.parametrize("as_array", [True, False])
+def test_indented_tasks_keep_their_text_and_their_line_numbers(tmp_path, as_array):
+    def save(*tasks):
+        parts = [list(tasks)] if as_array else tasks
+        (path := tmp_path / "tasks.json").write_text("\n".join(json.dumps(part, indent=2) for part in parts))
+        return path
+
+    first = GOOD | {"instruction": 'See http://a.b, ] or "c,}" at the cafe\u0301 \\', "apartment": "7", "version": "1"}
+    (record,) = load(save(first))
+    assert (record["instruction"], record["apartment"]) == ('See http://a.b, ] or "c,}" at the café \\', 7)
+    second_starts = save(first).read_text().count("\n") + (1 if as_array else 2)
+    with pytest.raises(InputError, match=f"line {second_starts}: the id 't' is already used"):
+        load(save(first, first))
 
 
 def test_names_as_people_write_them(tmp_path):
@@ -67,13 +85,13 @@ def test_a_shipped_split_can_be_written_and_read_back(tmp_path):
 EITHER_WAY = {"all": [{"any": [on(name, "sofa"), on(name, "chair")]} for name in CATEGORIES[:30]]}
 NINE = task(moved(*(on(name, "sofa") for name in CATEGORIES[:9])), *(f"{name} sink" for name in CATEGORIES[:9]))
 BAD_LINES = {
-    "not valid JSON at column 9": '{"id": 1',
+    "not valid JSON at column": '{"id": 1',
     "must be a JSON object": "[1]",
     "appears twice": '{"id": 1, "id": 2}',
     "NaN is not a number": line(meta=float("nan")),
     "too many digits": "9" * 5000,
     "half of a surrogate pair": json.dumps(GOOD | {"instruction": "\ud83c"}),
-    "nested deeper than the limit of 64": "[" * 30_000,
+    "nested too deeply": "[" * 30_000,
     "deeper than the limit of 64 levels": "[" * 65 + "]" * 65,
     "limit is 65,536": line(meta="x" * 70_000),
     "already used on line 1": line(id="t"),
@@ -131,8 +149,10 @@ def test_files_that_cannot_be_read(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_TASKS", 2)
     for content, cause in [
         (b"\n \n", "has no tasks"),
-        (b"\n" + line().encode("latin-1", "replace"), "line 2: the text is not UTF-8"),
-        (b"{\n" * 3, "line 3: the limit is 2 tasks"),
+        (b"\n" + line().encode("latin-1", "replace"), "is not UTF-8"),
+        (f"[{line()},".encode(), "is it cut short"),
+        (f"[{line()}, {line()}]".encode(), "already used on line 1"),
+        (b"{}\n" * 3, "line 3: the limit is 2 tasks"),
     ]:
         path.write_bytes(content)
         with pytest.raises(InputError, match=cause):

@@ -1,0 +1,78 @@
+"""JSON and TOML as people type and paste them. Only slips that have one meaning are let through."""
+
+import json
+import re
+import tomllib
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from rollhouse.errors import InputError
+from rollhouse.text_files import read_text
+
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
+# All up to the next comment or trailing comma, and then that.
+_LOOSE_JSON = re.compile(rf'((?:[^",/]++|{_STRING}|/(?!/)|,(?!(?:\s|//.*)*+[]}}]))*+)(?://.*|,)?')
+# Files joined by `cat` keep their byte-order marks.
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
+_TOML_TEXT = rf"""\"{{3}}(?:[^\\]|\\.)*?\"{{3,5}}|'{{3}}.*?'{{3,5}}|{_STRING}|'[^'\n]*+'|#[^\n]*+"""
+_ODD_SPACE_IN_TOML = re.compile(rf"({_TOML_TEXT})|[^\S\n]", re.DOTALL)
+
+
+def read_json(name: str, kind: str) -> Any:
+    """The one value of a JSON file, which may have `//` comments and trailing commas."""
+    try:
+        return json.loads(_strict_json(name, kind))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from None
+
+
+def json_records(name: str, kind: str) -> Iterator[tuple[int, str]]:
+    """The first line and the JSON text of each value in a file of JSON Lines, or of each item if it is one array."""
+    text = _strict_json(name, kind).rstrip()
+    position, stop, line, counted = _skip(text, 0), len(text), 1, 0
+    if text.startswith("[", position):
+        if not text.endswith("]"):
+            raise InputError(f"{name} begins as a JSON array, and does not end with ]; is it cut short?")
+        position, stop = position + 1, stop - 1
+    decoder = json.JSONDecoder(parse_int=len, object_pairs_hook=len)  # only the ends are wanted, so nothing is kept
+    while (start := _skip(text, position)) < stop:
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            position = decoder.raw_decode(text, start)[1]
+        except json.JSONDecodeError as error:
+            place = f"column {error.colno}" + f" of line {error.lineno}" * (error.lineno != line)
+            cause = error.msg.removesuffix(" at")
+            raise InputError(f"{name}, line {line}: not valid JSON at {place}: {cause}") from None
+        except RecursionError:
+            raise InputError(f"{name}, line {line}: the JSON is nested too deeply") from None
+        yield line, text[start:position]
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """As `tomllib.loads`, but any kind of space may stand between keys and values, as after copying a web page."""
+    return tomllib.loads(_ODD_SPACE_IN_TOML.sub(lambda found: found[1] or " ", text))
+
+
+def as_number(value: Any) -> Any:
+    """The number that a text such as "3" or "1e-3" spells. Any other value comes back as it is."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(value)
+    return value
+
+
+def squash(name: str) -> str:
+    """A name without its case, spaces and punctuation: "TV Stand" and "tv_stand" give the same."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
+
+
+def _strict_json(name: str, kind: str) -> str:
+    return _LOOSE_JSON.sub(r"\1 ", read_text(name, kind))
+
+
+def _skip(text: str, position: int) -> int:
+    found = _BETWEEN_RECORDS.match(text, position)
+    return found.end() if found else position
