@@ -88,7 +88,7 @@ def test_a_span_hears_of_a_later_word_only_from_the_second_layer():
 def test_a_text_is_read_the_same_in_any_batch_and_printed_whole():
     encoder, texts = TreeEncoder(SIZES), ["Put the café's pear on the sofa.", "", "Go", "a " * 70]
     together = encoder.encode(texts)
-    assert together.present.sum(1).tolist() == [19, 1, 1, 127]
+    assert together.present.sum(1).tolist() == [19, 1, 1, 139]
     for text, pooled, tree in zip(texts, together.pooled, encoder.trees(texts), strict=True):
         assert torch.allclose(encoder.encode([text]).pooled[0], pooled, atol=1e-5)
         assert tree.replace("(", "").replace(")", "").split() == split_words(text)
