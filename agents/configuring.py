@@ -11,17 +11,19 @@ from rollhouse.engine import distributed
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.config import Config, merge_env_kwargs, parse_table
 from rollhouse.runs.directory import Run, only_run
+from rollhouse.runs.trust import require_trust
 
 
 def one_run(source: str | os.PathLike[str]) -> Run:
     return only_run(locate(source), source)
 
 
-def stored_config(run: Run) -> tuple[str, Config]:
+def stored_config(run: Run, policy_only: bool = False) -> tuple[str, Config]:
     """The name of a run's agent, and its config."""
-    settings = run.settings
+    settings = run.policy_settings if policy_only else run.settings
     agent = settings.pop("agent")
-    return agent, agent_class(agent).Config.from_settings(settings)
+    kind = agent_class(agent).Config
+    return agent, kind.from_settings({**kind.former_values, **settings})
 
 
 def configure(
@@ -32,10 +34,11 @@ def configure(
     Under `torchrun` the first process alone reads the files.
     """
     config_class = _config_class(agent)
-    settings = distributed.from_leader(lambda: _base_settings(agent, given.get("env"), preset, file))
+    settings = distributed.from_leader(lambda: _base_settings(agent, given, preset, file))
     given = dict(given)
     if init := given.get("init", settings.get("init")):
         given["init"], source = distributed.from_leader(lambda: _init_run(init))
+        source = {**config_class.former_values, **source}
         network = {name: source[name] for name in config_class.policy_fields if name in source}
         # A file that names this run itself, as a run's own config does, means what it says of the network.
         settings = network | settings if init == settings.get("init") else settings | network
@@ -66,16 +69,20 @@ def _init_run(init: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(init, str | os.PathLike):
         raise InputError(f"init must be a run or pretrained:NAME, not {init!r}")
     run, name = one_run(init), os.fspath(init)
-    return name if name.startswith(PRETRAINED) else os.path.abspath(run), run.settings
+    return name if name.startswith(PRETRAINED) else os.path.abspath(run), run.policy_settings
 
 
-def _base_settings(agent: str, env: Any, preset: str | None, file: str | os.PathLike[str] | None) -> dict[str, Any]:
+def _base_settings(
+    agent: str, given: Mapping[str, Any], preset: str | None, file: str | os.PathLike[str] | None
+) -> dict[str, Any]:
+    env = given.get("env")
     if file is not None:
         if preset is not None:
             raise InputError("give a preset or a config file, not both")
-        settings = read_settings(Path(os.path.expanduser(file)), env)
+        settings = read_settings(path := Path(os.path.expanduser(file)), env)
         if (named := settings.pop("agent", agent)) != agent:
             raise InputError(f"{file} is a config for {named}, not for {agent}")
+        require_trust(settings, path, unused=[name for name, value in given.items() if not isinstance(value, dict)])
         return settings
     available = presets(agent)
     if preset is None and not available:
@@ -84,7 +91,7 @@ def _base_settings(agent: str, env: Any, preset: str | None, file: str | os.Path
         raise unknown_name(f"preset of {agent}:", preset, available)
     settings = read_settings(available[preset], env)
     base = settings.pop("extends", None)  # another preset of the same agent
-    return settings if base is None else _base_settings(agent, env, base, None) | settings
+    return settings if base is None else _base_settings(agent, given, base, None) | settings
 
 
 def _anchored(env_kwargs: dict[str, Any]) -> dict[str, Any]:

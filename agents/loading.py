@@ -26,6 +26,7 @@ from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.checkpoints import Checkpoint
 from rollhouse.runs.directory import CONFIG, Run
+from rollhouse.runs.trust import obeys_trust
 
 __all__ = ["LoadedPolicy", "load", "locate"]
 
@@ -41,7 +42,7 @@ def read_checkpoint(run: Run, which: str = "latest") -> Checkpoint:
         raise InputError(f"{run.path} has no {which} checkpoint yet")
     if which == "raw" and checkpoint.raw:
         return replace(checkpoint, policy=checkpoint.raw)
-    if which == "raw" and run.settings.get("ema"):
+    if which == "raw" and run.policy_settings.get("ema"):
         raise InputError(f"{run.path} has kept only the average of its weights, and not the raw ones")
     return checkpoint
 
@@ -66,21 +67,24 @@ def load_weights(policy: Policy, checkpoint: Checkpoint, source: str | os.PathLi
     policy.load_state_dict(checkpoint.policy)
 
 
+@obeys_trust
 def load(
     run: str | os.PathLike[str],
     *,
     checkpoint: str = "latest",
     device: str | torch.device = "cpu",
     seed: int = 0,
+    trust: bool = False,
     **acting: Any,
 ) -> "LoadedPolicy":
     """The policy of a run or of `pretrained:NAME`, from its "latest" or "best" checkpoint. `seed` is for sampling.
 
     Where the run averages its weights, those two hold the average, and "raw" gives the latest weights without it.
-    Other keywords override the settings by which an agent that plans or searches acts.
+    Other keywords override the settings by which an agent that plans or searches acts. `trust` lets someone else's
+    run import the code, and fetch the models, that it names.
     """
     found = one_run(run)
-    agent, config = stored_config(found)
+    agent, config = stored_config(found, policy_only=True)
     for name in acting.keys() - config.acting_fields:
         if not config.acting_fields:
             raise InputError(f"a policy of {agent} has no settings to override, and got {name!r}")
@@ -90,13 +94,17 @@ def load(
     spec, device = EnvSpec.from_json(stored.spec), resolve_device(device)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(random.derive_seed(config.seed, "weights"))
-        network = agent_class(agent).build_policy(config, spec)
+        network = agent_class(agent).build_policy(replace(config, device=str(device)), spec)
     load_weights(network, stored, run)
-    return LoadedPolicy(network.to(device).eval(), spec, device, seed)
+    loaded = LoadedPolicy(network.to(device).eval(), spec, device, seed)
+    loaded.step = stored.step
+    return loaded
 
 
 class LoadedPolicy:
     """Keeps the memory of the episodes that it is playing. Its normalisers are frozen."""
+
+    step: int | None = None  # the env steps that its checkpoint was trained for
 
     def __init__(self, network: Policy, spec: EnvSpec, device: torch.device, seed: int = 0) -> None:
         self.network, self.spec, self.device = network, spec, device

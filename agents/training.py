@@ -29,8 +29,10 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config, merge_env_kwargs
+from rollhouse.runs.credentials import revealed
 from rollhouse.runs.directory import Run, find_runs
 from rollhouse.runs.progress import say, waiting
+from rollhouse.runs.trust import obeys_trust, remember
 
 
 @runtime_checkable
@@ -43,6 +45,7 @@ class KeepsFiles(Protocol):
     def save_files(self, run: Path) -> None: ...
 
 
+@obeys_trust
 def train(
     agent: str,
     env: str | None = None,
@@ -51,11 +54,13 @@ def train(
     preset: str | None = None,
     config: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    trust: bool = False,
     **settings: Any,
 ) -> Run:
     """Train `agent` on `env` in the new directory `out`.
 
-    `settings` are fields of the agent's config. `seed` may be a list, which gives a run each under `out`.
+    `settings` are fields of the agent's config. `seed` may be a list, which gives a run each under `out`. `trust`
+    lets the `config` file, and the runs and datasets that are named, import code and contact servers.
     """
     distributed.join()
     seeds = settings.pop("seed") if isinstance(settings.get("seed"), list | tuple | range) else None
@@ -78,8 +83,14 @@ def train(
     return parent
 
 
+@obeys_trust
 def resume(
-    run: str | os.PathLike[str], steps: int | None = None, *, device: str | None = None, progress: bool = True
+    run: str | os.PathLike[str],
+    steps: int | None = None,
+    *,
+    device: str | None = None,
+    progress: bool = True,
+    trust: bool = False,
 ) -> Run:
     """Continue a run, or each of its seeds, from the latest whole checkpoint. `steps` is the new total."""
     if os.fspath(run).startswith(PRETRAINED):
@@ -127,6 +138,7 @@ def _create(
         locks.enter_context(run.locked())
         run.require_unused()
         run.save_settings(agent, config)
+    remember({"agent": agent, **configs[0].to_settings()})
     return parent, runs
 
 
@@ -164,6 +176,7 @@ def _save_settings(opened: Sequence[tuple[Run, str, Config]]) -> None:
 @contextmanager
 def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path | None = None) -> Iterator[Driver]:
     """The driver with its agent and envs. Torch's thread count and generator are restored after."""
+    config = replace(config, **revealed(config.to_settings()))
     agent, processes, device = agent_class(name), distributed.world_size(), resolve_device(config.device)
     if processes > 1 and not agent.supports_data_parallel:
         raise InputError(f"{name} doesn't train data-parallel, so it can't run in {processes} processes")

@@ -16,6 +16,10 @@ class MissingExtraError(InputError, ImportError):
     """An optional dependency is not installed."""
 
 
+class UntrustedError(InputError):
+    """A file that the user did not make names code or a server, and `trust` was not given."""
+
+
 class EnvError(RollhouseError, RuntimeError):
     """An env raised, hung, died or broke the step contract. The CLI exits with 1."""
 

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -35,7 +36,9 @@ def import_user_module(name: str) -> ModuleType:
     """Import a module that the user named, looking last in the working directory."""
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{name!r} is not a module name")
-    if "" not in sys.path and os.getcwd() not in sys.path:
+    # Only when needed: libraries try optional imports, which a file in someone else's run could answer.
+    package = name.partition(".")[0]
+    if package not in sys.modules and find_spec(package) is None and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return import_module(name)
@@ -46,6 +49,8 @@ def import_user_module(name: str) -> ModuleType:
 def resolve(reference: str) -> Any:
     """The object that `module:Name` refers to."""
     module_name, _, name = reference.partition(":")
+    if not name.isidentifier():  # before the import, which runs code
+        raise InputError(f"{reference!r} is not of the form module:Name")
     module = import_user_module(module_name)
     if not hasattr(module, name):
         raise InputError(f"module {module_name!r} has no {name!r}")

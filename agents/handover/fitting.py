@@ -30,12 +30,14 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.runs.progress import Progress
+from rollhouse.runs.trust import obeys_trust
 from rollhouse.stored import PathLike, require_new
 
 SHARES = (0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
 QUANTILES = 201
 
 
+@obeys_trust
 def fit_hand_over(
     run: PathLike,
     out: PathLike,
@@ -52,6 +54,7 @@ def fit_hand_over(
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
+    trust: bool = False,
 ) -> Calibration:
     """The run's own env is what is familiar, and `env_kwargs` and `wrap` turn it into the deployment.
 

@@ -19,6 +19,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.errors import InputError
 from rollhouse.runs.directory import Run
 from rollhouse.runs.plots import Panel, picture
+from rollhouse.runs.trust import obeys_trust
 from rollhouse.stored import PathLike, read_bytes, read_object, require_new, write_object
 
 ABOUT, WEIGHTS, POLICY, CURVE = "handover.json", "weights.safetensors", "policy", "curve.png"
@@ -98,6 +99,7 @@ def is_hand_over(path: PathLike) -> bool:
     return os.path.isfile(os.path.join(os.path.expanduser(path), ABOUT))
 
 
+@obeys_trust
 def load_hand_over(
     path: PathLike,
     fallback: FallbackChoice | None = None,
@@ -106,6 +108,7 @@ def load_hand_over(
     env: BatchedEnv | None = None,
     device: str | torch.device = "cpu",
     seed: int = 0,
+    trust: bool = False,
 ) -> loading.LoadedPolicy:
     """A policy as `rollhouse.load` gives, which calls `fallback(observation)` for the steps that it hands over.
 

@@ -8,8 +8,10 @@ from importlib import import_module
 
 import rollhouse
 from rollhouse.errors import InputError, RollhouseError, unknown_name
+from rollhouse.runs.trust import trusting
 from rollhouse.terminal import printable
 
+TRUST = "--trust"  # every command has it
 COMMANDS = {
     "list": "Show the envs, agents, presets, wrappers and pretrained policies.",
     "train": "Train an agent on an env.",
@@ -44,9 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown_name("command", command, COMMANDS)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), trusting(TRUST in arguments):
             warnings.showwarning = lambda message, *_: _report("warning", message)
-            import_module(f"rollhouse.cli.{command}").main(arguments)
+            import_module(f"rollhouse.cli.{command}").main([word for word in arguments if word != TRUST])
     except RollhouseError as error:
         _report("error", error)
         return 2 if isinstance(error, InputError) else 1

@@ -48,11 +48,19 @@ class Flag(NamedTuple):
     is_setting: bool = False  # a preset may switch it on, so it always has a --no- form
 
 
+# Only for the help: `rollhouse.cli.main` takes it, since files are read before the flags are parsed.
+_TRUST = Flag(
+    "trust", bool, False, "Let runs, configs and datasets that you didn't make import code and contact servers."
+)
+
+
 def parse(command: str, about: str, flags: Sequence[Flag], argv: Sequence[str]) -> dict[str, Any]:
     """The value of each flag. It exits after --help, and with 2 after a mistake."""
+    flags = [*flags, _TRUST]
     fields = [(flag.name, _for_tyro(flag), *([] if flag.default is NEEDED else [flag.default])) for flag in flags]
     schema = dataclasses.make_dataclass("Flags", fields, kw_only=True)  # type: ignore[arg-type]
-    return dict(vars(tyro.cli(schema, args=list(argv), prog=f"rollhouse {command}", description=about)))
+    values = vars(tyro.cli(schema, args=list(argv), prog=f"rollhouse {command}", description=about))
+    return {name: value for name, value in values.items() if name != _TRUST.name}
 
 
 def run(command: str, function: Callable[..., None], argv: Sequence[str]) -> None:

@@ -17,6 +17,7 @@ from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, check_action_spa
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError
 from rollhouse.imports import require
+from rollhouse.runs.trust import require_trust
 
 if TYPE_CHECKING:
     from rollhouse.engine.env import BatchedEnv
@@ -65,8 +66,14 @@ class Dataset:
             self.action_space: Space = self._storage.action_space
             check_action_space(self.action_space)
             self._observations, self._actions = Codec(self.observation_space), Codec(self.action_space)
-            self.env_id, self.env_kwargs = _described_env(metadata)
+            self.env_id, self._env_kwargs = _described_env(metadata)
             self._length = len(range(metadata["total_episodes"]))
+
+    @property
+    def env_kwargs(self) -> dict[str, Any]:
+        """The arguments of its env. Those that name code or a server need trust."""
+        require_trust({"env_kwargs": self._env_kwargs}, dataset_path(self.dataset_id) / "data" / "metadata.json")
+        return self._env_kwargs
 
     def __len__(self) -> int:
         return self._length

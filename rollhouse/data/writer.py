@@ -23,6 +23,8 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, is_image, layout, leaves
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError, RollhouseError
+from rollhouse.runs.credentials import redacted
+from rollhouse.runs.trust import remember
 
 # Minari rewrites its metadata at every write, so episodes are gathered first.
 _FLUSH_BYTES = 128 * 2**20
@@ -85,6 +87,7 @@ def new_dataset(
     from minari.dataset.minari_storage import MinariStorage
 
     utf8_keys = [key for key, leaf in leaves(env.observation_space).items() if isinstance(leaf, Utf8Text)]
+    env_kwargs, algorithm = redacted({"env_kwargs": dict(env_kwargs), "policy": algorithm}).values()
     ours = {"version": METADATA_VERSION, "env_id": env_id, "env_kwargs": dict(env_kwargs), "utf8_keys": utf8_keys}
     metadata = {"dataset_id": dataset_id, "minari_version": minari.__version__, "algorithm_name": algorithm}
     with _staging(dataset_id, path.parents[dataset_id.count("/")]) as staging:
@@ -103,6 +106,7 @@ def new_dataset(
                 _copy(plain, staging / "data", range(writer.episodes), {}, paths, Storage(), frame_storage)
                 shutil.rmtree(plain)
             _publish(staging, dataset_id)
+    remember({"env_kwargs": env_kwargs})
 
 
 class Rework(NamedTuple):
@@ -180,7 +184,15 @@ def _copy(
         }
     size = round((new / _EPISODES).stat().st_size / 1e6, 1)
     totals = {"total_episodes": len(indices), "total_steps": steps, "dataset_size": size}
-    (new / "metadata.json").write_text(json.dumps(metadata | changes | totals))
+    (new / "metadata.json").write_text(json.dumps(_without_credentials(metadata | changes | totals)))
+
+
+def _without_credentials(metadata: dict[str, Any]) -> dict[str, Any]:
+    """A dataset from elsewhere may hold some, and its copy must not."""
+    if spec := json.loads(metadata.get("env_spec") or "{}"):
+        spec["kwargs"] = redacted({"env_kwargs": spec.get("kwargs")})["env_kwargs"]
+        metadata = metadata | {"env_spec": json.dumps(spec)}
+    return metadata | ({METADATA_KEY: redacted(metadata[METADATA_KEY])} if METADATA_KEY in metadata else {})
 
 
 @contextmanager

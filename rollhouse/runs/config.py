@@ -12,11 +12,12 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin, 
 import tomli_w
 
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.runs.credentials import redacted
 from rollhouse.text_files import read_text
 
 FORMAT_VERSION = 1
 # What `train` and config files use for themselves.
-RESERVED_NAMES = frozenset({"agent", "config", "help", "out", "preset", "progress", "version", "versions"})
+RESERVED_NAMES = frozenset({"agent", "config", "help", "out", "preset", "progress", "trust", "version", "versions"})
 Value = TypeVar("Value")
 
 
@@ -36,6 +37,8 @@ class Config:
     policy_fields: ClassVar[tuple[str, ...]] = ()
     # The fields that say how the same weights act, such as a search's size. `load` may override them.
     acting_fields: ClassVar[tuple[str, ...]] = ()
+    # What a field was, in a run that was stored before it existed, where that is not its default.
+    former_values: ClassVar[Mapping[str, Any]] = {}
 
     env: str = setting("", "The env: a Gymnasium id, module:Name, or pettingzoo:MODULE.")
     env_kwargs: dict[str, Any] = setting({}, "The env's arguments.")
@@ -119,8 +122,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def dump_toml(settings: Mapping[str, Any], versions: Mapping[str, str]) -> bytes:
-    # TOML has no null, so a table that holds one is stored as JSON text.
-    stored = {name: json.dumps(value) if _holds_null(value) else value for name, value in settings.items()}
+    """Without credentials. TOML has no null, so a table that holds one is stored as JSON text."""
+    stored = {name: json.dumps(value) if _holds_null(value) else value for name, value in redacted(settings).items()}
     return tomli_w.dumps({"version": FORMAT_VERSION, **stored, "versions": versions}).encode()
 
 

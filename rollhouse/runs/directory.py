@@ -3,7 +3,7 @@
 import os
 import platform
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -17,8 +17,13 @@ from rollhouse.runs.checkpoints import Checkpoints
 from rollhouse.runs.config import Config, dump_toml, parse_table, read_toml
 from rollhouse.runs.files import PARTIAL, replace_atomically, writing
 from rollhouse.runs.metrics import read_metrics
+from rollhouse.runs.trust import require_trust
 
 CONFIG, LOCK = "config.toml", ".lock"
+_FOR_EPISODES = (
+    *("env", "env_kwargs", "eval_env_kwargs", "wrap", "vary", "player"),
+    *("judge", "judge_kwargs", "collect_policy", "collect_env_kwargs"),
+)
 
 
 class Run:
@@ -36,10 +41,19 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The agent's name under `agent`, and every field of its config."""
+        """The agent's name under `agent`, and every field of its config. They pass the gate of `trust`."""
+        return self._settings(unused=())
+
+    @property
+    def policy_settings(self) -> dict[str, Any]:
+        """`settings`, for a caller that builds only the policy: what names the env or a judge needs no trust."""
+        return self._settings(_FOR_EPISODES)
+
+    def _settings(self, unused: Collection[str]) -> dict[str, Any]:
         settings = read_toml(self.path / CONFIG)
         if not isinstance(settings.get("agent"), str) or not isinstance(settings.get("env"), str):
             raise InputError(f"{self.path / CONFIG} names no agent and env, so it is not a run's config")
+        require_trust(settings, self.path / CONFIG, unused)
         return settings | {key: parse_table(key, settings.get(key, {})) for key in ("env_kwargs", "eval_env_kwargs")}
 
     def metrics(self) -> list[dict[str, Any]]:

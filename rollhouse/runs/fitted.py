@@ -19,12 +19,13 @@ Model = TypeVar("Model", bound=nn.Module)
 def load_fitted(path: str | os.PathLike[str], name: str, build: Callable[[dict[str, Any], EnvSpec], Model]) -> Model:
     """The frozen model of a run of `rollhouse fit name`. `build` makes it from the run's settings and spaces."""
     run = only_run(Path(path).expanduser(), path)
-    if (found := run.settings["agent"]) != name:
+    settings = run.policy_settings
+    if (found := settings["agent"]) != name:
         raise InputError(f"{os.fspath(path)} is a run of {found}, and should be one of `rollhouse fit {name}`")
     if (checkpoint := run.checkpoints.read("step") or run.checkpoints.read("best")) is None:
         raise InputError(f"{os.fspath(path)} has no checkpoint yet")
     with torch.random.fork_rng(devices=[]):
-        model = build(run.settings, EnvSpec.from_json(checkpoint.spec))
+        model = build(settings, EnvSpec.from_json(checkpoint.spec))
     try:
         model.load_state_dict(section("model", checkpoint.policy))
     except RuntimeError:
