@@ -1,7 +1,6 @@
 """Run one experiment, judge its claims, and write them to results/NAME.json."""
 
 import json
-import re
 import sys
 import time
 from importlib import import_module
@@ -40,7 +39,7 @@ def reproduce(
     """
     import torch
     from benchmarks.harness import hardware, versions
-    from experiments.claims import Options
+    from experiments.claims import Options, result_text
 
     if name not in NAMES:
         raise unknown_name("experiment", name, NAMES)
@@ -59,9 +58,7 @@ def reproduce(
     result = {"format_version": FORMAT_VERSION, **result, "name": name, "claim": result["name"], "seed": seed}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     result |= {"seconds": time.perf_counter() - start, "hardware": hardware(device), "versions": versions()}
-    # Each list of numbers goes on one line, or a thousand episodes would take a thousand.
-    text = re.sub(r"\[[-+.,e\d\s]+\]", lambda numbers: "".join(numbers[0].split()), json.dumps(result, indent=1))
-    out.write_text(text + "\n")
+    out.write_text(result_text(result))
     print("\n\n".join(experiment.tables(result).values()))
 
 

@@ -1,4 +1,4 @@
-"""Rewrite the tables of figures in the docs from the files in results/.
+"""Judge the claims in results/ afresh from their stored values, and rewrite the docs' tables of figures from them.
 
 A table stands between `<!-- table: FILE [PART] -->` and `<!-- end -->`, where FILE is results/FILE.json.
 """
@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import figure
-from experiments.claims import claim_cells, markdown
+from experiments.claims import claim_cells, markdown, rejudged, result_text
 from experiments.methods import METHODS, NEAREST
+from reproduce import NAMES
 
 ROOT = Path(__file__).resolve().parent.parent
 _BLOCK = re.compile(r"(<!-- table: (\S+)(?: (\S+))? -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -86,5 +87,7 @@ def with_current_tables(page: str) -> str:
 
 
 if __name__ == "__main__":
+    for name in NAMES:
+        (ROOT / "results" / f"{name}.json").write_text(result_text(rejudged(stored(name))))
     for path in sorted((ROOT / "docs").glob("*.md")):
         path.write_text(with_current_tables(path.read_text()))

@@ -11,11 +11,12 @@ from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes, s
 from rollhouse.errors import InputError, RollhouseError
 from rollhouse.runs.config import merge_env_kwargs
 from rollhouse.runs.directory import Run
+from rollhouse.runs.metrics import stream_metrics
 from rollhouse.runs.progress import Progress
 from rollhouse.runs.report.clips import choose, record
 from rollhouse.runs.report.content import Exhibit, Group, Record
-from rollhouse.runs.report.curves import is_number
 from rollhouse.runs.report.grouping import by_config
+from rollhouse.runs.report.logs import is_number
 
 MOST_TASKS = 1000  # unless more are asked for: a training split can hold 150,000
 CLIP_BYTES = 5_000_000  # on the whole page
@@ -32,7 +33,7 @@ def gather(
     for title, runs in configs.items():
         group = Group(title, [])
         for name, run in runs.items():
-            entry = Record(name, run.settings, run.metrics())
+            entry = Record(name, run.settings, stream_metrics(run.path))
             group.records.append(entry)
             group.notes += _unfinished(entry)
             if episodes == 0:
@@ -93,7 +94,7 @@ def _film(run: Run, kwargs: Mapping[str, Any], episodes: Sequence[Episode], budg
 
 
 def _unfinished(entry: Record) -> list[str]:
-    done, planned = entry.metrics[-1]["step"] if entry.metrics else 0, entry.settings.get("steps", 0)
+    done, planned = int(entry.logs["step"][-1, 0]) if entry.logs else 0, entry.settings.get("steps", 0)
     if is_number(done) and is_number(planned) and done < planned:
         return [f"{entry.name} has logged {done:,} of its {planned:,} steps."]
     return []

@@ -3,32 +3,40 @@
 import json
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from rollhouse.errors import InputError
-from rollhouse.runs.files import replace_atomically, writing
+from rollhouse.runs.files import PARTIAL, sync_directory, writing
 
 FORMAT_VERSION = 1
-METRICS = "metrics.jsonl"
+METRICS, SUPERSEDED = "metrics.jsonl", "metrics.superseded.jsonl"
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """The rows in order, without one that a kill cut short."""
-    path, rows = run / METRICS, []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    rows = [row for row in rows if isinstance(row, dict) and "step" in row]
-    for row in rows:
-        if (version := row.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}; upgrade rollhouse to read it")
-    return rows
+    return list(stream_metrics(run))
+
+
+def stream_metrics(run: Path) -> Iterator[dict[str, Any]]:
+    """The rows in order, one at a time, without any that a kill cut short."""
+    if not (path := run / METRICS).exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and isinstance(row.get("step"), int | float):
+                if (version := row.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+                    raise InputError(f"{path} has format version {version}; upgrade rollhouse to read it")
+                yield row
 
 
 class MetricsLog:
-    """Appends to the metrics of a run that stands at `step`. Later rows are dropped: that training will be redone."""
+    """Appends to the metrics of a run that stands at `step`. That training is redone, so later rows are set aside."""
 
     def __init__(self, run: Path, step: int) -> None:
         from tensorboard.compat.proto import event_pb2
@@ -36,7 +44,7 @@ class MetricsLog:
 
         self._run, self._event = run, event_pb2.Event
         with writing(run / METRICS):
-            replace_atomically(run / METRICS, b"".join(_line(row) for row in read_metrics(run) if row["step"] <= step))
+            _supersede(run, step)
             self._rows = (run / METRICS).open("ab")
             self._events = RecordWriter((run / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}").open("ab"))
             self._emit(file_version="brain.Event:2")
@@ -56,6 +64,22 @@ class MetricsLog:
     def _emit(self, **fields: Any) -> None:
         self._events.write(self._event(wall_time=time.time(), **fields).SerializeToString())
         self._events.flush()
+
+
+def _supersede(run: Path, step: int) -> None:
+    """Move the rows after `step` to a file of their own, where they are on disk before they leave the log."""
+    kept, later = run / (METRICS + PARTIAL), run / SUPERSEDED
+    with ExitStack() as files:
+        opened = {kept: files.enter_context(kept.open("wb"))}
+        for row in stream_metrics(run):
+            if (path := kept if row["step"] <= step else later) not in opened:
+                opened[path] = files.enter_context(path.open("ab"))
+            opened[path].write(_line(row))
+        for file in opened.values():
+            file.flush()
+            os.fsync(file.fileno())
+    kept.replace(run / METRICS)
+    sync_directory(run)
 
 
 def _line(row: dict[str, Any]) -> bytes:

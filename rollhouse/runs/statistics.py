@@ -1,7 +1,8 @@
-"""Estimates with their 95% intervals: over episodes (mean, success rate) and over runs (interquartile mean)."""
+"""95% intervals. docs/intervals.md states the rule, and its coverage."""
 
 import math
-from statistics import NormalDist
+import warnings
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,66 +10,130 @@ from numpy.typing import ArrayLike, NDArray
 from rollhouse.errors import InputError
 
 Interval = tuple[float, float]
-_LOW, _HIGH = 0.025, 0.975
+CONFIDENCE = 0.95
+# On fewer than FEW skewed values, Student's 95% interval covers the mean only 88% of the time, and his 98% one 93%.
+FEW, CONFIDENCE_OF_FEW = 30, 0.98
 
 
-def mean_interval(values: ArrayLike) -> Interval:
-    """Student's t interval for the mean. One value shows no spread, so its interval is that value at both ends."""
-    from scipy.special import stdtrit
+def mean_interval(values: ArrayLike, confidence: float = CONFIDENCE) -> Interval:
+    """Student's t interval for the mean. Values without spread give their mean at both ends, which is no interval."""
+    from scipy.special import stdtrit  # scipy.stats would add half a second to every evaluation
 
-    sample = _sample(values).ravel()
+    sample = _sample(values)
     mean = float(sample.mean())
-    if sample.size == 1:
+    if not _has_spread(sample):
         return mean, mean
-    margin = float(stdtrit(sample.size - 1, _HIGH) * sample.std(ddof=1)) / math.sqrt(sample.size)
+    margin = float(stdtrit(sample.size - 1, (1 + confidence) / 2) * sample.std(ddof=1)) / math.sqrt(sample.size)
     return mean - margin, mean + margin
 
 
 def success_interval(successes: int, trials: int) -> Interval:
     """Wilson's score interval, which keeps a width at rates of 0 and 1."""
+    from scipy.special import ndtri
+
     if trials < 1 or not 0 <= successes <= trials:
         raise InputError(f"{successes} successes in {trials} trials is not a success rate")
-    z = NormalDist().inv_cdf(_HIGH)
+    z = ndtri((1 + CONFIDENCE) / 2)
     centre = (successes + z**2 / 2) / (trials + z**2)
     margin = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
     # Rounding must not leave a rate of exactly 0 or 1 outside its own interval.
     return (0.0 if successes == 0 else float(centre - margin), 1.0 if successes == trials else float(centre + margin))
 
 
-def interval(values: ArrayLike) -> Interval:
-    """Wilson's where every value is 0 or 1, and otherwise Student's."""
+def interval(values: ArrayLike, is_rate: bool = True) -> Interval:
+    """For the mean of `values`, such as a score for each seed. Values outside [0, 1] are never taken for a rate.
+
+    A rate's interval stays in [0, 1] and has a width. It is binomial where the values are outcomes, or all alike.
+    """
     sample = _sample(values)
-    return success_interval(int(sample.sum()), sample.size) if np.isin(sample, (0, 1)).all() else mean_interval(sample)
+    is_rate = is_rate and _are_shares(sample)
+    if is_rate and (_are_outcomes(sample) or not _has_spread(sample)):
+        return _binomial_interval(sample)
+    low, high = mean_interval(sample, _confidence(sample.size))
+    return (max(low, 0.0), min(high, 1.0)) if is_rate else (low, high)
+
+
+def difference_interval(first: ArrayLike, second: ArrayLike, paired: bool, is_rate: bool = True) -> Interval:
+    """For the mean of `first` less that of `second`. It has a width unless the two are equal throughout.
+
+    `paired` values share a seed or an episode, position by position. A lone `second` is a constant, such as chance.
+    """
+    a, b = _sample(first), _sample(second)
+    is_rate = is_rate and _are_shares(a) and _are_shares(b)
+    low, high = _difference_interval(a, b, paired, is_rate)
+    return (max(low, -1.0), min(high, 1.0)) if is_rate else (low, high)
+
+
+def _difference_interval(a: NDArray[np.float64], b: NDArray[np.float64], paired: bool, is_rate: bool) -> Interval:
+    count = a.size if b.size == 1 else min(a.size, b.size)
+    few_outcomes = is_rate and count < FEW and _are_outcomes(a) and _are_outcomes(b)
+    if a.size > b.size == 1 and (own := interval(a, is_rate))[0] < own[1]:
+        return _apart(own, (b.item(), b.item()))
+    if not paired and few_outcomes:
+        return _apart(_binomial_interval(a), _binomial_interval(b))
+    if not paired and count > 1 and (_has_spread(a) or _has_spread(b)):
+        return _welch_interval(a, b)
+    differences = a - b if paired else np.full(count, a.mean() - b.mean())
+    if _has_spread(differences) and not few_outcomes:
+        return interval(differences, is_rate=False)
+    # With no spread to go by, the evidence is how many pairs are won and lost, as in a sign test.
+    low, high = _apart(_binomial_interval(differences > 0), _binomial_interval(differences < 0))
+    size = 1.0 if few_outcomes else float(np.abs(differences).max())
+    return size * low, size * high
 
 
 def interquartile_mean(scores: ArrayLike) -> float:
     """The mean of all scores but the lowest and the highest quarter, rounded down. Under four, it is the mean."""
-    return float(_middle_mean(_sample(scores).ravel()))
+    sample = np.sort(_sample(scores))
+    return float(sample[sample.size // 4 : sample.size - sample.size // 4].mean())
 
 
-def interquartile_mean_interval(scores: ArrayLike, draws: int = 50_000, seed: int = 0) -> Interval:
-    """The percentile bootstrap interval for scores of shape `[runs]` or `[runs, tasks]`.
+def _binomial_interval(sample: NDArray[np.float64] | NDArray[np.bool_]) -> Interval:
+    """Clopper and Pearson's exact one for a few values, where Wilson's is too narrow."""
+    bounds = success_interval if sample.size >= FEW else _exact_interval
+    total = round(float(sample.sum()), 9)  # equal rates need not add up to a whole number
+    return bounds(math.floor(total), sample.size)[0], bounds(math.ceil(total), sample.size)[1]
 
-    Runs are resampled within each task (Agarwal et al., 2021).
-    """
-    sample = _sample(scores)
-    if sample.ndim not in (1, 2):
-        raise InputError(f"scores must have the shape [runs] or [runs, tasks], not {list(sample.shape)}")
-    table = sample.reshape(len(sample), -1)
-    runs, tasks = table.shape
-    picks = np.random.default_rng(seed).integers(runs, size=(draws, runs, tasks), dtype=np.int32)
-    resampled = table[picks, np.arange(tasks)].reshape(draws, -1)
-    low, high = np.quantile(_middle_mean(resampled), [_LOW, _HIGH])
+
+@cache
+def _exact_interval(successes: int, trials: int) -> Interval:
+    from scipy import stats
+
+    low, high = stats.binomtest(successes, trials).proportion_ci(CONFIDENCE)
     return float(low), float(high)
 
 
-def _middle_mean(scores: NDArray[np.float64]) -> NDArray[np.float64]:
-    count = scores.shape[-1]
-    return np.sort(scores, axis=-1)[..., count // 4 : count - count // 4].mean(axis=-1)
+def _welch_interval(a: NDArray[np.float64], b: NDArray[np.float64]) -> Interval:
+    from scipy import stats
+
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # that one of the two has no spread
+        low, high = stats.ttest_ind(a, b, equal_var=False).confidence_interval(_confidence(min(a.size, b.size)))
+    return float(low), float(high)
+
+
+def _apart(first: Interval, second: Interval) -> Interval:
+    return first[0] - second[1], first[1] - second[0]
+
+
+def _confidence(count: int) -> float:
+    return CONFIDENCE_OF_FEW if count < FEW else CONFIDENCE
+
+
+def _are_shares(sample: NDArray[np.float64]) -> bool:
+    return bool(((sample >= 0) & (sample <= 1)).all())
+
+
+def _are_outcomes(sample: NDArray[np.float64]) -> bool:
+    return bool(((sample == 0) | (sample == 1)).all())
+
+
+def _has_spread(sample: NDArray[np.float64]) -> bool:
+    """More than rounding would give."""
+    return not np.ptp(sample) <= 1e-12 * np.abs(sample).max()
 
 
 def _sample(values: ArrayLike) -> NDArray[np.float64]:
-    sample = np.asarray(values, dtype=np.float64)
+    sample = np.asarray(values, dtype=np.float64).ravel()
     if sample.size == 0:
         raise InputError("a statistic needs at least one value")
     return sample

@@ -17,7 +17,6 @@ from experiments.claims import (
     by_arm,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -122,7 +121,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         [
             ARMS[arm],
             *(f"{fmean(s['weights'][n] for s in seeds):.2f}" for n in range(3)),
-            shown(estimate([s["return"] for s in seeds]), ""),
+            shown([s["return"] for s in seeds], ""),
         ]
         for arm, seeds in result["rows"]["rollouts"].items()
     ]

@@ -17,7 +17,6 @@ from experiments.claims import (
     by_arm,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -127,7 +126,7 @@ def _reward(adapter: GoalAdapter, tests: dict[str, Any], seed: int) -> float:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     found, labels = result["rows"]["policies"], {name: own[0] for name, own in VARIANTS.items()} | OTHERS
     lines = [
-        [label, *("" if own[0] is None else shown(estimate(own), SUCCESS) for own in zip(*found[name], strict=True))]
+        [label, *("" if own[0] is None else shown(own, SUCCESS) for own in zip(*found[name], strict=True))]
         for name, label in labels.items()
     ]
     return {"claims": claims_table(result), "variants": markdown(["Success, %", "Told", "Shown a picture"], lines)}

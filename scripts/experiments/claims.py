@@ -4,7 +4,8 @@ An experiment is a module beside this one with `run(options: Options) -> dict`, 
 others under `parts`, and `tables(result) -> dict[str, str]`, the Markdown for the docs.
 """
 
-import math
+import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,14 +13,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from scipy import stats
-
 import rollhouse
 from rollhouse.errors import unknown_name
-from rollhouse.runs.statistics import interval, mean_interval
+from rollhouse.runs.statistics import difference_interval, interval
 
 SEEDS, SUCCESS = 3, "success, %"
 _CLAIM_KEYS = ("name", "metric", "higher_is_better", "method", "baselines", "target", "holds", "row")
+_RATES = re.compile("success|share|AUC|AUROC|IoU|area")  # in the name of a metric that runs from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -52,32 +52,10 @@ def by_arm(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     return {key: [row[key] for row in rows] for key in rows[0]}
 
 
-def estimate(values: Sequence[float], is_rate: bool = True) -> dict[str, Any]:
-    """Over seeds, or over episodes where there is one seed. A lone value is exact.
-
-    Only a rate's values count as outcomes where they are all 0 or 1.
-    """
-    if len(values) == 1:
-        return {"mean": values[0], "ci": [values[0]] * 2, "values": list(values)}
-    return {"mean": fmean(values), "ci": list((interval if is_rate else mean_interval)(values)), "values": list(values)}
-
-
-def holds(method: Sequence[float], baselines: Sequence[Sequence[float]], target: float | None, higher: bool) -> bool:
-    """The target is met, and Welch's 95% interval of the difference from each baseline lies on the better side of 0."""
-    sign = 1 if higher else -1
-    if target is not None and sign * (fmean(method) - target) < -1e-9:
-        return False
-    for baseline in baselines:
-        baseline = [*baseline] * (2 if len(baseline) == 1 else 1)
-        constant = len(set(method)) == len(set(baseline)) == 1
-        low, high = (
-            [fmean(method) - fmean(baseline)] * 2
-            if constant
-            else stats.ttest_ind(method, baseline, equal_var=False).confidence_interval()
-        )
-        if math.isnan(low) or min(sign * low, sign * high) <= 0:
-            return False
-    return True
+def estimate(values: Sequence[float], metric: str = "") -> dict[str, Any]:
+    """Over seeds, or over episodes where there is one seed. A lone value has no interval, and is both its ends."""
+    ci = interval(values, bool(_RATES.search(metric))) if len(values) > 1 else [values[0]] * 2
+    return {"mean": fmean(values), "ci": list(ci), "values": list(values)}
 
 
 def claim(
@@ -87,19 +65,52 @@ def claim(
     target: float | None = None,
     baselines: Mapping[str, Sequence[float]] | None = None,
     higher_is_better: bool = True,
+    paired: bool = True,
 ) -> dict[str, Any]:
-    """With neither a target nor a baseline the figure is only reported, and `holds` is null."""
-    baselines = baselines or {}
-    judged, is_rate = target is not None or baselines, "%" in metric or "share" in metric
+    """It holds if the mean meets the target, and the interval of its difference from each baseline is better than 0.
+
+    A baseline with as many values as the method is `paired` with it: they must be of the same seeds or episodes, in
+    the same order. With neither a target nor a baseline the figure is only reported, and `holds` is null.
+    """
+    sign, rivals = 1 if higher_is_better else -1, {}
+    verdicts = [] if target is None else [sign * (fmean(method) - target) >= -1e-9]
+    for label, values in (baselines or {}).items():
+        in_pairs = paired and len(values) == len(method)
+        ends = difference_interval(method, values, in_pairs, bool(_RATES.search(metric)))
+        rivals[label] = estimate(values, metric) | {"paired": in_pairs, "difference_ci": list(ends)}
+        verdicts.append(all(sign * end > 0 for end in ends))
     return {
         "name": name,
         "metric": metric,
         "higher_is_better": higher_is_better,
-        "method": estimate(method, is_rate),
-        "baselines": {label: estimate(values, is_rate) for label, values in baselines.items()},
+        "method": estimate(method, metric),
+        "baselines": rivals,
         "target": target,
-        "holds": holds(method, list(baselines.values()), target, higher_is_better) if judged else None,
+        "holds": all(verdicts) if verdicts else None,
     }
+
+
+def rejudged(stored: Any) -> Any:
+    """A result, or any part of one, with each interval and verdict computed afresh from its values."""
+    if isinstance(stored, list):
+        return [*map(rejudged, stored)]
+    if not isinstance(stored, dict):
+        return stored
+    if {"mean", "ci", "values"} <= stored.keys():
+        return estimate(stored["values"])
+    fresh = {key: rejudged(value) for key, value in stored.items()}
+    if {"method", "baselines", "holds"} <= stored.keys():
+        rivals = stored["baselines"]
+        values = {label: rival["values"] for label, rival in rivals.items()}
+        paired = any(rival["paired"] for rival in rivals.values())
+        terms = (stored[key] for key in ("name", "metric"))
+        fresh |= claim(*terms, stored["method"]["values"], stored["target"], values, stored["higher_is_better"], paired)
+    return fresh
+
+
+def result_text(result: Mapping[str, Any]) -> str:
+    """JSON with each list of numbers on one line, or a thousand episodes would take a thousand."""
+    return re.sub(r"\[[-+.,e\d\s]+\]", lambda numbers: "".join(numbers[0].split()), json.dumps(result, indent=1)) + "\n"
 
 
 def gathered(
@@ -133,24 +144,34 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def shown(figure: Mapping[str, Any], metric: str) -> str:
-    """A mean with its interval: success in percent, and anything else as it is."""
-    numbers = (figure["mean"], *figure["ci"])
+def shown(values: Sequence[float], metric: str) -> str:
+    """The mean of `values`, with its interval."""
+    figure = estimate(values, metric)
+    return _written(figure["mean"], figure["ci"], metric)
+
+
+def _written(mean: float, ci: Sequence[float], metric: str) -> str:
+    """Success in percent, and anything else as it is."""
+    numbers = (mean, *ci)
     if "success" in metric:
-        (mean, low, high), between = (f"{100 * number:.0f}" for number in numbers), "–"
+        digits = int(any(0 < abs(end) < 0.005 for end in ci))  # the side of 0 that an end lies on must show
+        (middle, low, high), between = (f"{100 * n:.{digits}f}" for n in numbers), "–" if ci[0] >= 0 else " to "
     else:
-        form = ".1f" if abs(numbers[0]) >= 3 or not any(numbers) else ".3g"
-        (mean, low, high), between = (f"{number:{form}}" for number in numbers), " to "
-    return mean if len(set(numbers)) == 1 else f"{mean} ({low}{between}{high})"
+        form = ".1f" if abs(mean) >= 3 or not any(numbers) else ".3g"
+        (middle, low, high), between = (f"{number:{form}}" for number in numbers), " to "
+    return middle if ci[0] == ci[1] else f"{middle} ({low}{between}{high})"
 
 
 def claim_cells(part: Mapping[str, Any]) -> list[str]:
-    metric, target = part["metric"], part["target"]
+    metric, target, own = part["metric"], part["target"], part["method"]
     aims = [] if target is None else [f"{100 * target:.0f}" if "success" in metric else f"{target:g}"]
     side = "above" if part["higher_is_better"] else "below"
-    aims += [f"{side} {label}: {shown(figure, metric)}" for label, figure in part["baselines"].items()]
+    for label, rival in part["baselines"].items():
+        difference = _written(own["mean"] - rival["mean"], rival["difference_ci"], metric)
+        delta = "" if rival["values"] == [0] else f", Δ {difference}"
+        aims.append(f"{side} {label}: {shown(rival['values'], metric)}{delta}")
     verdict = {True: "yes", False: "**no**", None: ""}[part["holds"]]
-    return [part["name"], metric, shown(part["method"], metric), "; ".join(aims), verdict]
+    return [part["name"], metric, shown(own["values"], metric), "; ".join(aims), verdict]
 
 
 def claims_table(result: Mapping[str, Any]) -> str:

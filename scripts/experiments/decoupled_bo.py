@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
+from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of, shown
 from rollhouse.agents.tuning import ucb
 from rollhouse.agents.tuning.decoupled import DecoupledFile, DecoupledSearch
 from rollhouse.agents.tuning.search import Trial
@@ -123,7 +123,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         [
             ARMS[arm],
             *(f"{fmean(s['queries'][name] for s in seeds):.0f}" for name in names),
-            shown(estimate([s["regrets"][-1] for s in seeds]), ""),
+            shown([s["regrets"][-1] for s in seeds], ""),
         ]
         for arm, seeds in found["arms"].items()
     ]

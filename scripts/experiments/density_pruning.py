@@ -17,7 +17,6 @@ from experiments.claims import (
     Options,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -115,7 +114,7 @@ def _choices(vectors: torch.Tensor, seed: int) -> dict[str, list[Any]]:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = result["rows"]
     lines = [
-        [label, *(shown(estimate(row[arm]), SUCCESS) if arm in row else "" for row in rows.values())]
+        [label, *(shown(row[arm], SUCCESS) if arm in row else "" for row in rows.values())]
         for arm, label in ARMS.items()
     ]
     return {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import rollhouse
-from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown, result_of, shown
+from experiments.claims import Options, Recipe, claim, claims_table, markdown, result_of, shown
 from experiments.stochastic import WELL_STEP, ShakenPendulum, well_rates
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.tensors import section
@@ -130,8 +130,7 @@ def _well(options: Options, name: str) -> list[list[float]]:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = result["rows"]
     pendulum = [
-        [name, *(shown(estimate(rows[key][name]), "error") for key in ("forecasts", "values"))]
-        for name in rows["curves"]
+        [name, *(shown(rows[key][name], "error") for key in ("forecasts", "values"))] for name in rows["curves"]
     ]
     spectra = {"Finite differences": [rows["exact"]]} | {f"DPNets, {name}": own for name, own in rows["rates"].items()}
     well = [[name, *(f"{rate:.3f}" for rate in np.mean(own, 0))] for name, own in spectra.items()]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from experiments import fedsarsa
-from experiments.claims import Options, claim, claims_table, estimate, gathered, markdown, result_of, shown
+from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of, shown
 from experiments.launching import in_two_processes
 from rollhouse.engine.compression import ErrorFeedback, step_size
 from rollhouse.runs.directory import Run, find_runs
@@ -138,7 +138,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         for name, row in rows.get("quadratics", {}).items()
     ]
     learners = [
-        [label, kind, metric, shown(estimate(row["scores"]), metric), f"{fmean(row['bytes']):,.0f}"]
+        [label, kind, metric, shown(row["scores"], metric), f"{fmean(row['bytes']):,.0f}"]
         for name, (label, metric, _) in LEARNERS.items()
         for kind, row in rows.get(name, {}).items()
     ]

@@ -15,7 +15,6 @@ from experiments.claims import (
     by_arm,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -57,7 +56,8 @@ def run(options: Options) -> dict[str, Any]:
     for name in filter(rows.__contains__, SHIPPED):
         for stage, scores in rows[name].items():
             new, old = (_outcomes(scores[kind]) for kind in ("evolved", "standard"))
-            parts.append(claim(f"`rearrange-{name}-evolved`, {stage} total", SUCCESS, new, None, {"standard": old}))
+            title = f"`rearrange-{name}-evolved`, {stage} total"
+            parts.append(claim(title, SUCCESS, new, None, {"standard": old}, paired=False))  # only counts are kept
     return result_of(parts, rows)
 
 
@@ -139,7 +139,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows, made = result["rows"], {"claims": claims_table(result)}
     if clones := rows.get("clones"):
         lines = [
-            [f"`{split}`", *(shown(estimate([seed[split] for seed in clones[arm]]), SUCCESS) for arm in ARMS)]
+            [f"`{split}`", *(shown([seed[split] for seed in clones[arm]], SUCCESS) for arm in ARMS)]
             for split in clones["evolved"][0]
         ]
         made["clones"] = markdown(["Success, % (95% interval)", *ARMS.values()], lines)

@@ -19,7 +19,6 @@ from experiments.claims import (
     Recipe,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -160,7 +159,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         lines = [[str(n), *(f"{fmean(errors[rule][str(n)]):.3g}" for rule in RULES)] for n in COUNTS]
         found["clients"] = markdown(["Clients", *(f"Error, {rule} step" for rule in RULES)], lines)
     if spreads := rows.get("spread"):
-        lines = [[key, shown(estimate(row["errors"]), ERROR), f"{row['floor']:.3f}"] for key, row in spreads.items()]
+        lines = [[key, shown(row["errors"], ERROR), f"{row['floor']:.3f}"] for key, row in spreads.items()]
         found["spread"] = markdown(["Both spreads", "Error (95% interval)", "Exact floor"], lines)
     if control := rows.get("control"):
         columns = zip(*PHYSICS.values(), *(control[arm]["returns"] for arm in CAR_ARMS), strict=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from experiments.claims import Options, by_arm, claim, claims_table, estimate, gathered, markdown, result_of, shown
+from experiments.claims import Options, by_arm, claim, claims_table, gathered, markdown, result_of, shown
 from rollhouse.llm_bridges.dissection import ProbePair, dissect
 from rollhouse.llm_bridges.lora import LoRA
 from rollhouse.llm_bridges.pretrained import load_pretrained, load_tokenizer
@@ -128,7 +128,7 @@ def _halfway(curve: list[float]) -> float:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = result["rows"]
     lines = [
-        [name.capitalize(), *(shown(estimate([curve[-1] for curve in rows[arm][name]]), "nats") for arm in ARMS)]
+        [name.capitalize(), *(shown([curve[-1] for curve in rows[arm][name]], "nats") for arm in ARMS)]
         for name in rows["full"]
     ]
     header = [f"Nats, after {STEPS[-1]} steps", *(label for label, _ in ARMS.values())]

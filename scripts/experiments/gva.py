@@ -22,6 +22,7 @@ from rollhouse.data.writer import new_dataset
 from rollhouse.engine.evaluator import run_episodes, spread_tasks
 from rollhouse.runs.directory import Run
 from rollhouse.runs.report.averaging import steadiness
+from rollhouse.runs.report.logs import by_metric
 
 WRITTEN = 128  # letters in an evaluation's episode
 AVERAGED, RAW, MORE_DATA = "averaged", "raw", "raw, 10 times the data"
@@ -95,7 +96,9 @@ def _figures(runs: list[Run], prefix: str, task: Task) -> dict[str, list[float]]
     """For each seed, over the later evaluations."""
     figures: dict[str, list[float]] = {}
     for run in runs:
-        returns, losses = (steadiness(run.metrics(), f"eval/{prefix}{name}") for name in ("return", task.loss))
+        returns, losses = (
+            steadiness(by_metric(run.metrics()), f"eval/{prefix}{name}") for name in ("return", task.loss)
+        )
         assert returns and losses
         for name, value in (asdict(returns) | {"loss": losses.mean, "loss_deviation": losses.deviation}).items():
             figures.setdefault(name, []).append(value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rollhouse
-from experiments.claims import Options, Recipe, by_arm, claim, claims_table, estimate, markdown, result_of, shown
+from experiments.claims import Options, Recipe, by_arm, claim, claims_table, markdown, result_of, shown
 from experiments.playing import episodes_of, mean_return
 from rollhouse.agents.scripted import RandomPolicy
 from rollhouse.envs.burgers import BurgersControl
@@ -78,7 +78,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = [
         [
             name,
-            shown(estimate(row["error"]), "error"),
+            shown(row["error"], "error"),
             *(f"{fmean(row[key]):.4f}" for key in ("jump", "drift", "return")),
         ]
         for name, row in result["rows"].items()

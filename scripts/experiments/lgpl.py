@@ -21,7 +21,6 @@ from experiments.claims import (
     by_arm,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -149,7 +148,7 @@ def _boxed(frame: Tensor, slots: Tensor) -> Any:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     def cell(arm: str, key: str) -> str:
         values = [seed[arm][key] for seed in result["rows"]["labels"] if key in seed.get(arm, ())]
-        return shown(estimate(values), METRIC) if values else ""
+        return shown(values, METRIC) if values else ""
 
     lines = [[label, *(cell(arm, key) for key in ("IoU", "mAP", "AP75"))] for arm, label in ARMS.items()]
     return {"claims": claims_table(result), "labels": markdown(["Labels", "Their IoU, %", "mAP", "AP75"], lines)}

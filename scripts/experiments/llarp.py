@@ -13,7 +13,6 @@ from experiments.claims import (
     Recipe,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -124,10 +123,8 @@ def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = {ROWS[name].label: row for name, row in result["rows"].items() if not name.startswith("ppo-")}
     splits = next(iter(rows.values()))["splits"]
-    lines = [
-        [f"`{split}`", *(shown(estimate(row["splits"][split]), SUCCESS) for row in rows.values())] for split in splits
-    ]
-    lines.append(["**Total**, without `new_scenes`", *(shown(estimate(_total(row)), SUCCESS) for row in rows.values())])
+    lines = [[f"`{split}`", *(shown(row["splits"][split], SUCCESS) for row in rows.values())] for split in splits]
+    lines.append(["**Total**, without `new_scenes`", *(shown(_total(row), SUCCESS) for row in rows.values())])
     costs = [
         [ROWS[name].label, f"{cost['steps']:,}", f"{cost['minutes'] * cost['threads'] / 60:.2f}"]
         for name, row in result["rows"].items()

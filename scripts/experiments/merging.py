@@ -15,7 +15,6 @@ from experiments.claims import (
     by_arm,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -115,7 +114,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         [
             arm,
             *(f"{100 * fmean(seed[-1][n] for seed in seeds):.0f}" for n in range(4)),
-            shown(estimate([fmean(seed[-1]) for seed in seeds]), SUCCESS),
+            shown([fmean(seed[-1]) for seed in seeds], SUCCESS),
         ]
         for arm, seeds in found.items()
         if not arm.startswith("mismatch")

@@ -17,7 +17,6 @@ from experiments.claims import (
     Recipe,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -203,7 +202,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         every = [score for row in seeds for score in row["scores"]]
         by_seed = ", ".join(f"{fmean(row['scores']):.0f}" for row in seeds)
         steps_taken = f"{seeds[0].get('steps', 0):,}"
-        scores.append([label, shown(estimate(every), "score"), f"{median(every):.0f}", by_seed, steps_taken])
+        scores.append([label, shown(every, "score"), f"{median(every):.0f}", by_seed, steps_taken])
     ends = [f"Last {end} gate, % (range over seeds)" for end in GOALS]
     return {
         "corridor": markdown(["Reward", "Seeds", *ends, "Uses of the lure"], corridor),

@@ -78,10 +78,10 @@ def run(options: Options) -> dict[str, Any]:
             {ARMS[a].lower(): own[a] for a in ("random", "halving")},
             False,
         )
-        for metric, own in (("regret at the budget", last), ("regret, mean over the time", whole))
+        for metric, own in (("regret at the budget, share", last), ("regret, mean share over the time", whole))
     ]
     return result_of(
-        parts + [claim(ARMS[arm], "regret at the budget", last[arm]) for arm in ("no-meta", "no-cost")], rows
+        parts + [claim(ARMS[arm], "regret at the budget, share", last[arm]) for arm in ("no-meta", "no-cost")], rows
     )
 
 

@@ -18,7 +18,7 @@ from rollhouse.engine import random
 from rollhouse.engine.text import encode_text
 from rollhouse.nn.optim import FlatAdam, annealed
 from rollhouse.nn.recat.encoder import MASKED, TreeEncoder
-from rollhouse.nn.words import BUCKETS, MAX_WORDS, WordEmbedding, WordHasher
+from rollhouse.nn.words import BUCKETS, MIN_WIDTH, WordEmbedding, WordHasher
 
 SIZE, BATCH, PRETRAINING, TUNING, RATE, TESTS = 32, 32, 200, 100, 4e-3, 300
 SETTINGS = {"text_size": SIZE, "tree_layers": 2, "node_layers": 1, "tree_splits": 2}
@@ -55,7 +55,7 @@ class _Flat(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embedding, self.masked_word = WordEmbedding(SIZE), nn.Parameter(torch.randn(SIZE) * 0.7)
-        angles = torch.arange(MAX_WORDS).unsqueeze(1) * 100 ** -(torch.arange(SIZE // 2) / (SIZE // 2))
+        angles = torch.arange(MIN_WIDTH).unsqueeze(1) * 100 ** -(torch.arange(SIZE // 2) / (SIZE // 2))
         self.positions = torch.cat([angles.sin(), angles.cos()], 1)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(SIZE, 4, 2 * SIZE, 0.0, batch_first=True, norm_first=True)
@@ -73,7 +73,7 @@ class _Flat(nn.Module):
 
     def losses(self, ids: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         names = ids[:, ::2].long()
-        masked = (random.uniform(random.bits(key, len(ids)), MAX_WORDS) < MASKED) & (names > 0)
+        masked = (random.uniform(random.bits(key, len(ids)), names.shape[1]) < MASKED) & (names > 0)
         states = self(ids, masked)
         return functional.cross_entropy(
             self.vocabulary(states[masked[:, : states.shape[1]]]), names[masked]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import rollhouse
-from experiments.claims import SUCCESS, Options, by_arm, claim, claims_table, estimate, markdown, result_of, shown
+from experiments.claims import SUCCESS, Options, by_arm, claim, claims_table, markdown, result_of, shown
 from experiments.cloning import clone, task_file
 from rollhouse.agents.evaluation import prepare
 from rollhouse.agents.handover.policy import Diary, HandOver, Rule, Tally, above, at_random, open_fallback
@@ -117,7 +117,7 @@ def _scores(fitted: Rejector, inliers: torch.Tensor, confidence: torch.Tensor, f
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
-    lines = [[label, shown(estimate(result["rows"][name]), "area")] for name, label in SCORES.items()]
+    lines = [[label, shown(result["rows"][name], "area")] for name, label in SCORES.items()]
     return {"claims": claims_table(result), "areas": markdown(["Score", "Area (95% interval)"], lines)}
 
 

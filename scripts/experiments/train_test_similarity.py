@@ -15,7 +15,6 @@ from experiments.claims import (
     by_arm,
     claim,
     claims_table,
-    estimate,
     gathered,
     markdown,
     result_of,
@@ -130,7 +129,7 @@ def _object(task: Task) -> str:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = result["rows"]
     lines = [
-        [label, *(shown(estimate([seed[half] for seed in rows["planted"][arm]]), SUCCESS) for half in (0, 1))]
+        [label, *(shown([seed[half] for seed in rows["planted"][arm]], SUCCESS) for half in (0, 1))]
         for arm, label in ARMS.items()
     ]
     made = {

@@ -27,6 +27,13 @@ def test_redone_steps_replace_the_lost_ones_in_both_formats(tmp_path):
     assert [(event.step, float(make_ndarray(event.tensor_proto))) for event in events] == expected
 
 
+def test_rows_that_are_redone_are_kept_aside(tmp_path):
+    log(tmp_path, 0, {10: 1.0, 20: 2.0})
+    before = (tmp_path / "metrics.jsonl").read_text()
+    log(tmp_path, 0, {10: 3.0})
+    assert (tmp_path / "metrics.superseded.jsonl").read_text() == before
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "version": 2}\n')
     with pytest.raises(InputError, match="format version 2"):

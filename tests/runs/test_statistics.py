@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from rollhouse.errors import InputError
-from rollhouse.runs.statistics import interquartile_mean, interquartile_mean_interval, mean_interval, success_interval
+from rollhouse.runs.statistics import difference_interval, interquartile_mean, interval, mean_interval, success_interval
 
 
 def test_mean_interval_matches_worked_numbers():
@@ -35,24 +35,60 @@ def test_interquartile_mean_matches_scipy(shape):
     assert interquartile_mean(scores) == pytest.approx(stats.trim_mean(scores, 0.25, axis=None))
 
 
-def test_bootstrap_matches_scipy():
-    scores = np.random.default_rng(1).normal(size=12)
-    expected = stats.bootstrap(
-        (scores,), lambda x, axis: stats.trim_mean(x, 0.25, axis=axis), n_resamples=50_000, method="percentile", rng=2
-    )
-    assert interquartile_mean_interval(scores) == pytest.approx(tuple(expected.confidence_interval), abs=0.02)
+RATES = {
+    "uniform": stats.uniform(),
+    "near the top": stats.beta(20, 1),
+    "at either end": stats.beta(0.5, 0.5),
+    "of 100 episodes": stats.rv_discrete(values=(np.arange(101) / 100, stats.binom.pmf(range(101), 100, 0.98))),
+    "all or nothing": stats.bernoulli(0.8),
+}
+SCORES = {"normal": stats.norm(), "exponential": stats.expon(), "log-normal": stats.lognorm(0.5)}
 
 
-def test_bootstrap_resamples_runs_within_each_task():
-    # Runs agree on every task, so only mixing the tasks could give the interval a width.
-    assert interquartile_mean_interval(np.tile([0.0, 1.0, 5.0, 100.0], (6, 1)), draws=500) == (3.0, 3.0)
+def covered(intervals, truth):
+    return np.mean([low <= truth <= high for low, high in intervals])
 
 
-def test_bootstrap_repeats_and_leaves_global_random_state_alone():
-    before = np.random.get_state()[1].copy()
-    scores = np.arange(9.0) ** 2
-    assert interquartile_mean_interval(scores, draws=200) == interquartile_mean_interval(scores, draws=200)
-    assert (np.random.get_state()[1] == before).all()
+@pytest.mark.parametrize("seeds", [3, 5, 30])
+@pytest.mark.parametrize("name", RATES | SCORES)
+def test_the_interval_covers_the_mean(name, seeds):
+    distribution = (RATES | SCORES)[name]
+    samples = distribution.rvs(size=(3000, seeds), random_state=seeds)
+    intervals = [interval(sample, name in RATES) for sample in samples]
+    assert covered(intervals, distribution.mean()) >= 0.92
+    assert name in SCORES or all(0 <= low < high <= 1 for low, high in intervals)
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize("name", ["exponential", "of 100 episodes", "all or nothing"])
+def test_equal_methods_are_seldom_told_apart(name, paired):
+    samples = (RATES | SCORES)[name].rvs(size=(400, 2, 3), random_state=0)
+    assert covered([difference_interval(*sample, paired, name in RATES) for sample in samples], 0) >= 0.94
+
+
+def test_the_rule_is_scipys():
+    a, b = np.random.default_rng(0).normal(size=(2, 5))
+    assert interval(a) == pytest.approx(tuple(stats.ttest_1samp(a, 0).confidence_interval(0.98)))
+    assert difference_interval(a, b, True) == pytest.approx(tuple(stats.ttest_rel(a, b).confidence_interval(0.98)))
+    assert interval([1, 1, 0]) == pytest.approx(tuple(stats.binomtest(2, 3).proportion_ci()))
+    assert interval([1, 0] * 50) == success_interval(50, 100)
+
+
+def test_pairing_finds_a_small_lead_among_seeds_that_differ_widely():
+    baseline = np.array([10.0, 200.0, 90.0])
+    method = baseline + np.array([5.0, 5.5, 4.5])
+    assert difference_interval(method, baseline, paired=True)[0] > 0 > difference_interval(method, baseline, False)[0]
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize(("ours", "theirs"), [(1, 0), (500, 9), (0.7, 0.2)])
+def test_without_spread_a_lead_needs_six_seeds(ours, theirs, paired):
+    lows = [difference_interval([ours] * seeds, [theirs] * seeds, paired)[0] for seeds in (1, 3, 5, 6)]
+    assert [low > 0 for low in lows] == [False, False, False, True]
+
+
+def test_rounding_is_not_spread():
+    assert difference_interval([0.3, 0.6, 0.9], [0.1, 0.4, 0.7], paired=True)[0] < 0
 
 
 @pytest.mark.parametrize(
@@ -60,7 +96,7 @@ def test_bootstrap_repeats_and_leaves_global_random_state_alone():
     [
         lambda: mean_interval([]),
         lambda: interquartile_mean([]),
-        lambda: interquartile_mean_interval(np.zeros((2, 2, 2))),
+        lambda: interval([]),
         lambda: success_interval(0, 0),
         lambda: success_interval(3, 2),
     ],

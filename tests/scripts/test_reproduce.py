@@ -28,11 +28,13 @@ def outcomes(successes):
         (outcomes(80), 0.8, {}, True, True),
         (outcomes(79), 0.8, {}, True, False),
         (outcomes(80), 0.8, {"far": outcomes(50)}, True, True),
-        (outcomes(80), 0.8, {"far": outcomes(50), "near": outcomes(72)}, True, False),
+        (outcomes(80), 0.8, {"far": outcomes(50), "near": outcomes(72)[::-1]}, True, False),
         (outcomes(50), None, {"better": outcomes(80)}, True, False),
         (outcomes(100), None, {"hopeless": outcomes(0)}, True, True),
         (outcomes(100), None, {"equal": outcomes(100)}, True, False),
-        ([3.0, 4.0, 3.5], 4.0, {"slow": [9.0, 9.5, 8.0]}, False, True),
+        ([3.0, 4.0, 3.5], 4.0, {"slow": [9.0, 9.5, 8.8]}, False, True),
+        ([1, 1, 1], None, {"too few": [0, 0, 0]}, True, False),
+        ([5.0], None, {"lone": [1.0]}, True, False),
         ([3.0, 4.0, 3.5], None, {}, False, None),
     ],
 )
@@ -40,6 +42,14 @@ def test_a_claim_holds_when_it_meets_its_target_and_clears_each_baseline(
     script, method, target, baselines, higher, holds
 ):
     assert script("experiments.claims").claim("name", "metric", method, target, baselines, higher)["holds"] is holds
+
+
+def test_the_committed_intervals_and_verdicts_follow_from_the_committed_values(script):
+    for name in script("reproduce").NAMES:
+        stored = script("tables").stored(name)
+        fresh = script("experiments.claims").rejudged(stored)
+        numbers = [json.loads(json.dumps(r), parse_float=lambda text: f"{float(text):.6g}") for r in (fresh, stored)]
+        assert numbers[0] == numbers[1], f"{name}: run scripts/tables.py"
 
 
 @pytest.mark.parametrize("page", sorted((checkout.ROOT / "docs").glob("*.md")), ids=lambda page: page.name)

@@ -1,13 +1,13 @@
 """A run's raw weights beside their average: the same starts and the same held-out data, checkpoint by checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Any
 
 from rollhouse.runs.report.charts import Chart, chart
 from rollhouse.runs.report.content import Record
-from rollhouse.runs.report.curves import Point, curve, is_number
+from rollhouse.runs.report.curves import Point, curve
+from rollhouse.runs.report.logs import Log
 
 PREFIXES = {"Averaged": "eval/", "Raw": "eval/raw_"}
 _SCORES = {"success": "Success", "return": "Return"}
@@ -29,9 +29,9 @@ class Comparison:
     returns: dict[str, Steadiness]
 
 
-def steadiness(metrics: Sequence[Mapping[str, Any]], name: str) -> Steadiness | None:
+def steadiness(logs: Mapping[str, Log], name: str) -> Steadiness | None:
     """Of the last two thirds of a metric's values, if those are at least three."""
-    values = [row[name] for row in metrics if is_number(row.get(name))]
+    values = logs[name][:, 1].tolist() if name in logs else []
     later = values[len(values) // 3 :]
     return Steadiness(fmean(later), stdev(later), min(later), len(later)) if len(later) >= 3 else None
 
@@ -48,5 +48,5 @@ def comparison(record: Record) -> Comparison | None:
     losses = [chart(f"averaging/{name}", title, both(name), 6) for name, title in _LOSSES.items() if all(both(name))]
     if not losses and (trained := curve([record], "loss/imitation")):
         losses = [chart("averaging/imitation", "Loss in training", [[], trained], 6)]
-    found = {label: steadiness(record.metrics, f"{prefix}return") for label, prefix in PREFIXES.items()}
+    found = {label: steadiness(record.logs, f"{prefix}return") for label, prefix in PREFIXES.items()}
     return Comparison(record.name, scores + losses[:1], {label: value for label, value in found.items() if value})

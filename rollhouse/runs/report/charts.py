@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rollhouse.runs.report.content import Group
-from rollhouse.runs.report.curves import Point, curve, metric_names
+from rollhouse.runs.report.curves import Point, curve, is_rate, metric_names
 from rollhouse.runs.report.formats import number, percent, round_ticks, score
 
 # These are drawn large, in this order. Any other metric is drawn small, under its logged name.
 LEARNING_CURVES = {
     "eval/success": "Success in evaluation",
     "train/success": "Success in training",
+    "eval/score": "The game's score in evaluation",
+    "train/score": "The game's score in training",
     "eval/return": "Return in evaluation",
     "train/return": "Return in training",
     "eval/cost": "Cost in evaluation",
@@ -50,17 +52,18 @@ def charts(groups: Sequence[Group]) -> tuple[list[Chart], list[Chart]]:
 
 def chart(metric: str, title: str, curves: Sequence[list[Point]], ticks: int) -> Chart:
     points = [point for points in curves for point in points]
-    low, high = min(point.low for point in points), max(point.high for point in points)
-    is_rate = metric.endswith("/success") and 0 <= low <= high <= 1
-    bottom, top = (0.0, 1.0) if is_rate else _with_margin(low, high)
+    # The seeds set the scale. The band of two or three is many times as wide, and is cut off at the edge.
+    low, high = min(point.extremes[0] for point in points), max(point.extremes[1] for point in points)
+    in_percent = is_rate(metric) and 0 <= low <= high <= 1
+    bottom, top = (0.0, 1.0) if in_percent else _with_margin(low, high)
     last_step = max(1.0, *(point.step for point in points))
-    x_ticks, y_ticks = round_ticks(0, last_step, ticks - 1), round_ticks(bottom, top, 5 if is_rate else ticks)
+    x_ticks, y_ticks = round_ticks(0, last_step, ticks - 1), round_ticks(bottom, top, 5 if in_percent else ticks)
 
     def x(step: float) -> float:
         return round(100 * step / last_step, 2)
 
     def y(value: float) -> float:
-        return round(100 * (top - value) / (top - bottom), 2)
+        return round(100 * (top - min(max(value, bottom), top)) / (top - bottom), 2)
 
     def line(group: int, points: list[Point]) -> Line:
         centre = [(x(point.step), y(point.value)) for point in points]
@@ -71,14 +74,14 @@ def chart(metric: str, title: str, curves: Sequence[list[Point]], ticks: int) ->
             path=_path(centre),
             band=_path(outline) if any(point.seeds > 1 for point in points) else None,
             dots=centre if len(points) <= 12 else [],
-            readings=[(x(point.step), _reading(point, percent if is_rate else score)) for point in points],
+            readings=[(x(point.step), _reading(point, percent if in_percent else score)) for point in points],
         )
 
     return Chart(
         metric,
         title,
         x_ticks=[(x(tick), number(tick)) for tick in x_ticks],
-        y_ticks=[(y(tick), percent(tick) if is_rate else number(tick, digits=6)) for tick in y_ticks],
+        y_ticks=[(y(tick), percent(tick) if in_percent else number(tick, digits=6)) for tick in y_ticks],
         lines=[line(group, points) for group, points in enumerate(curves) if points],
     )
 
@@ -95,4 +98,5 @@ def _path(corners: Sequence[tuple[float, float]]) -> str:
 
 def _reading(point: Point, written: Callable[[float], str]) -> str:
     text = f"{written(point.value)} at {number(point.step)}"
-    return text if point.seeds == 1 else f"{text} ({written(point.low)} to {written(point.high)}, {point.seeds} seeds)"
+    spread = f"{written(point.low)} to {written(point.high)}, " if point.low < point.high else ""
+    return text if point.seeds == 1 else f"{text} ({spread}{point.seeds} seeds)"

@@ -1,11 +1,13 @@
 """What a report shows, as plain data. Every string here may be a user's text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rollhouse.runs.report.logs import by_metric
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,11 @@ class Record:
 
     name: str
     settings: dict[str, Any]
-    metrics: list[dict[str, Any]]
-    summary: dict[str, Any] | None = None  # as `rollhouse eval --json` prints it; None if the run was not evaluated
+    rows: InitVar[Iterable[Mapping[str, Any]]]  # of its metrics
+    summary: dict[str, Any] | None = None  # as `rollhouse eval --json` prints it; None if it is in no score
+
+    def __post_init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        self.logs = by_metric(rows)
 
 
 @dataclass
@@ -58,6 +63,7 @@ class Group:
     records: list[Record]
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # what the evaluation's env was built with
     tasks: int | None = None  # how many tasks that env has, if they are a finite set
+    split: str | None = None  # the name of that set
     clips: list[Clip] = field(default_factory=list)
     clips_from: str | None = None  # the name of the record that the clips show
     exhibits: list[Exhibit] = field(default_factory=list)  # of the first record that could be evaluated

@@ -1,18 +1,15 @@
-"""Logged metrics as curves over env steps: the interquartile mean of the seeds, with its interval."""
+"""Logged metrics as curves over env steps: the interquartile mean of the seeds, and the interval of their mean."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollhouse.runs.report.content import Record
-from rollhouse.runs.statistics import interquartile_mean, interquartile_mean_interval
+from rollhouse.runs.statistics import interquartile_mean, interval
 
 MAX_POINTS = 120
-_DRAWS = 1000  # enough for a band that is read by eye
 
 
 @dataclass(frozen=True)
@@ -22,20 +19,20 @@ class Point:
     low: float
     high: float
     seeds: int  # how many runs got this far
+    extremes: tuple[float, float]  # among them
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+def is_rate(metric: str) -> bool:
+    return metric.endswith(("/success", "/raw_success"))
 
 
 def metric_names(records: Sequence[Record]) -> list[str]:
-    names = {name for record in records for row in record.metrics for name, value in row.items() if is_number(value)}
-    return sorted(names - {"step", "seconds"})
+    return sorted({name for record in records for name in record.logs} - {"step", "seconds"})
 
 
 def curve(records: Sequence[Record], metric: str) -> list[Point]:
     """At most `MAX_POINTS` points. A longer log is averaged over neighbouring steps, the same ones for every seed."""
-    logs = [log for record in records if (log := _log(record, metric)).size]
+    logs = [record.logs[metric] for record in records if metric in record.logs]
     if not logs:
         return []
     steps = np.unique(np.concatenate([log[:, 0] for log in logs]))
@@ -50,14 +47,9 @@ def curve(records: Sequence[Record], metric: str) -> list[Point]:
     for step, column in zip(centres, np.transpose(table), strict=True):
         scores = column[~np.isnan(column)]
         value = interquartile_mean(scores)
-        low, high = interquartile_mean_interval(scores, _DRAWS) if len(scores) > 1 else (value, value)
-        points.append(Point(float(step), value, low, high, len(scores)))
+        low, high = interval(scores, is_rate(metric)) if len(scores) > 1 else (value, value)
+        points.append(Point(float(step), value, low, high, len(scores), (scores.min(), scores.max())))
     return points
-
-
-def _log(record: Record, metric: str) -> NDArray[np.float64]:
-    pairs = ((row.get("step"), row.get(metric)) for row in record.metrics)
-    return np.array([pair for pair in pairs if all(map(is_number, pair))], dtype=np.float64)
 
 
 def _bin_means(bins: NDArray[np.int64], values: NDArray[np.float64]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

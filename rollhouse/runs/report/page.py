@@ -13,6 +13,7 @@ from rollhouse.runs.report import averaging, formats, tables
 from rollhouse.runs.report.charts import charts
 from rollhouse.runs.report.content import Clip, Group
 from rollhouse.runs.report.film import data_uri
+from rollhouse.runs.report.logs import WITH_EXPERT
 
 
 def render(groups: Sequence[Group]) -> str:
@@ -41,6 +42,7 @@ def render(groups: Sequence[Group]) -> str:
         config=tables.config(groups),
         learning_curves=learning_curves,
         other_charts=other_charts,
+        with_expert=any(chart.metric.startswith(WITH_EXPERT) for chart in other_charts),
         comparisons=[found for group in groups if (found := averaging.comparison(group.records[0]))],
         weight_kinds=list(averaging.PREFIXES),
         style=_asset("page.css"),

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from rollhouse.runs.report.content import Group
-from rollhouse.runs.report.curves import is_number
 from rollhouse.runs.report.formats import setting
-from rollhouse.runs.statistics import interquartile_mean, interquartile_mean_interval, success_interval
+from rollhouse.runs.report.logs import is_number
+from rollhouse.runs.statistics import interval
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Scores:
     success: Estimate | None
     episode_return: Estimate | None
     cost: Estimate | None
+    game_score: Estimate | None
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,7 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def _latest(group: Group, key: str) -> list[float]:
-    logs = [[row[key] for row in record.metrics if is_number(row.get(key))] for record in group.records]
-    return [log[-1] for log in logs if log]
+    return [float(record.logs[key][-1, 1]) for record in group.records if key in record.logs]
 
 
 def _summaries(group: Group) -> list[dict[str, Any]]:
@@ -91,6 +92,7 @@ def _scores(summaries: Sequence[dict[str, Any]]) -> Scores | None:
         success=_estimate(summaries, "success_rate", "success_ci"),
         episode_return=_estimate(summaries, "return_mean", "return_ci"),
         cost=_estimate(summaries, "cost_mean", "cost_ci"),
+        game_score=_estimate(summaries, "score_mean", "score_ci"),
     )
 
 
@@ -98,13 +100,8 @@ def _estimate(summaries: Sequence[dict[str, Any]], key: str, interval_key: str) 
     """One seed has its interval over episodes. Several have theirs over seeds, whose episodes are never pooled."""
     summaries = [summary for summary in summaries if is_number(summary.get(key))]
     values = [summary[key] for summary in summaries]
-    if key == "success_rate" and len(values) > 1 and set(values) in ({0}, {1}):
-        # A bootstrap of equal seeds has no width. They all met the same episodes, so those count once.
-        episodes = min(summary["episodes"] for summary in summaries)
-        return Estimate(values[0], success_interval(round(values[0] * episodes), episodes), values)
-    if len(values) > 1:
-        return Estimate(interquartile_mean(values), interquartile_mean_interval(values), values)
     if not values:
         return None
-    interval = summaries[0].get(interval_key) if summaries[0]["episodes"] > 1 or key == "success_rate" else None
-    return Estimate(values[0], None if interval is None else (interval[0], interval[1]), [])
+    several = len(values) > 1
+    ends = interval(values, is_rate=key == "success_rate") if several else summaries[0].get(interval_key)
+    return Estimate(fmean(values), (ends[0], ends[1]) if ends and ends[0] < ends[1] else None, values * several)

@@ -8,6 +8,7 @@ from rollhouse.runs.report import formats, tables
 from rollhouse.runs.report.charts import charts
 from rollhouse.runs.report.content import Group, Record
 from rollhouse.runs.report.curves import MAX_POINTS, curve
+from rollhouse.runs.report.logs import MAX_ROWS
 
 
 def logged(values, metric="m"):
@@ -17,7 +18,7 @@ def logged(values, metric="m"):
 def test_a_stray_seed_does_not_move_the_curve():
     (point,) = curve([logged({10: value}) for value in (1, 2, 4, 1000)], "m")
     assert (point.step, point.value, point.seeds) == (10, 3, 4)
-    assert 1 <= point.low < point.value < point.high <= 1000
+    assert point.low < 1 and point.high > 1000
 
 
 def test_gaps_are_bridged_but_an_unfinished_seed_is_not_extended():
@@ -28,6 +29,20 @@ def test_gaps_are_bridged_but_an_unfinished_seed_is_not_extended():
 def test_a_long_log_is_averaged_not_sampled():
     points = curve([logged({step: step % 2 for step in range(MAX_POINTS * 10)})], "m")
     assert [point.value for point in points] == [0.5] * MAX_POINTS
+
+
+def test_a_very_long_log_is_held_in_few_rows_and_keeps_its_end():
+    rows = ({"step": step, "m": step % 2 + step} for step in range(50_000))
+    log = Record("run", {}, rows).logs["m"]
+    assert len(log) == MAX_ROWS and log[-1].tolist() == [49_999, 50_000]
+    assert log[:-1, 1] == pytest.approx(log[:-1, 0] + 0.5, abs=0.05)
+
+
+def test_an_experts_returns_are_no_learning_curve():
+    rows = [{"step": step, "train/return": 15 - step, "policy/expert_share": 2 - step} for step in (1, 2)]
+    (learned,), others = charts([Group("run", [Record("run", {}, rows)])])
+    assert [text for _, text in learned.lines[0].readings] == ["13 at 2"]
+    assert "mixed/return" in [chart.metric for chart in others]
 
 
 def test_values_that_are_not_finite_numbers_are_left_out():
@@ -57,8 +72,8 @@ def test_one_seed_has_an_interval_over_episodes_and_several_have_one_over_seeds(
 
     assert success([0.5]).interval == (0.01, 0.99)
     several = success([0.1, 0.5, 0.6, 0.7])
-    assert several.value == pytest.approx(0.55)
-    assert 0.1 <= several.interval[0] < 0.55 < several.interval[1] <= 0.7
+    assert several.value == pytest.approx(0.475)
+    assert several.interval == (0, 1)
 
 
 @pytest.mark.parametrize(("value", "text"), [(999_999, "1M"), (-1500, "−1.5k"), (-0.0, "0"), (0.12345, "0.123")])

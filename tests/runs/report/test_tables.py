@@ -12,12 +12,12 @@ def success(*successes):
 
 
 @pytest.mark.parametrize("count", [0, 20])
-def test_seeds_whose_episodes_all_agree_get_one_seeds_wilson_interval(count):
+def test_seeds_whose_episodes_all_agree_count_as_outcomes(count):
     found = success(count, count, count)
     assert found.value == count / 20
-    assert found.interval == pytest.approx(tuple(stats.binomtest(count, 20).proportion_ci(method="wilson")))
+    assert found.interval == pytest.approx(tuple(stats.binomtest(3 * count // 20, 3).proportion_ci()))
 
 
-def test_seeds_that_differ_keep_the_bootstrap():
-    assert success(0, 20).interval == (0, 1)
-    assert success(18, 20).interval == (0.9, 1)
+def test_a_rates_interval_is_wider_than_its_seeds_and_stays_a_rate():
+    low, high = success(18, 19, 20).interval
+    assert 0 < low < 0.9 and high == 1
