@@ -30,9 +30,12 @@ def derive_seed(seed: int, *stream: str | int) -> int:
 
 def fold(key: Tensor, counter: Tensor | int) -> Tensor:
     """The `counter`-th child of `key`. The two broadcast."""
-    if not on_host(key):
-        return _mix(key + (torch.as_tensor(counter, device=key.device) + 1) * _GAMMA)
-    return _folded(key.numpy(), counter.numpy() if isinstance(counter, Tensor) else counter)
+    if on_host(key):
+        return _folded(key.numpy(), counter.numpy() if isinstance(counter, Tensor) else counter)
+    if isinstance(counter, Tensor):
+        # Without the xor, Inductor takes a product with an `arange` for index arithmetic, and does it in 32 bits.
+        return _mix(key + ((counter + 1) ^ 0) * _GAMMA)
+    return _mix(key + (((counter + 1) * _GAMMA + 2**63) % 2**64 - 2**63))  # a constant, so that nothing is uploaded
 
 
 def bits(key: Tensor, count: int) -> Tensor:

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -90,3 +91,17 @@ def test_derived_seeds_differ_by_seed_and_stream():
     seeds = [random.derive_seed(seed, *stream) for seed in range(50) for stream in streams]
     assert len(set(seeds)) == len(seeds) and all(0 <= seed < 2**62 for seed in seeds)
     assert random.derive_seed(np.int64(3), "eval") == random.derive_seed(3, "eval")
+
+
+def test_every_draw_compiles_for_an_h100_and_uploads_nothing():
+    from h100 import lowered
+
+    def draws(key):
+        return [draw(key) for draw in DRAWS.values()]
+
+    assert lowered(draws, KEYS[:6]).kernels
+    with (
+        mock.patch("torch.as_tensor", side_effect=AssertionError),
+        mock.patch("torch.tensor", side_effect=AssertionError),
+    ):
+        draws(KEYS[:6].to("meta"))
