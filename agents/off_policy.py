@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
@@ -41,6 +40,7 @@ class OffPolicyAgent(Agent):
 
     config: OffPolicyConfig
     supports_data_parallel = True
+    checkpointed = ("replay",)
 
     def __init__(self, config: OffPolicyConfig, policy: Any, env: BatchedEnv, window: int) -> None:
         super().__init__(config, policy, env)
@@ -69,10 +69,12 @@ class OffPolicyAgent(Agent):
     def rate_factor(self, steps: int) -> float:
         return annealed(steps, self.config.anneal_steps)
 
+    def seed_at(self, steps: int) -> int:
+        """The seed of the update after `steps`, which differs between processes."""
+        return random.derive_seed(self.config.seed, "replay", steps, distributed.rank())
+
     def keys(self, steps: int, count: int) -> Tensor:
-        """Keys for the update after `steps`, which differ between processes."""
-        seed = random.derive_seed(self.config.seed, "replay", steps, distributed.rank())
-        return random.bits(torch.tensor(seed, device=self.env.device), count)
+        return random.bits(random.key(self.seed_at(steps), self.env.device), count)
 
     def _require_room(self) -> None:
         if self.replay.capacity < self.window:

@@ -21,9 +21,10 @@ from rollhouse.agents.networks import NetworkConfig, start_text_encoder
 from rollhouse.agents.registry import PRETRAINED, agent_class
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Policy
-from rollhouse.engine.device import resolve_device
 from rollhouse.engine.driver import Driver
 from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.execution import executing
+from rollhouse.engine.hardware import belongs_on_cpu, execution_for, generator_of, reproducible, training_device
 from rollhouse.engine.interrupts import raise_for
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.wrappers import for_evaluation
@@ -177,7 +178,7 @@ def _save_settings(opened: Sequence[tuple[Run, str, Config]]) -> None:
 def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path | None = None) -> Iterator[Driver]:
     """The driver with its agent and envs. Torch's thread count and generator are restored after."""
     config = replace(config, **revealed(config.to_settings()))
-    agent, processes, device = agent_class(name), distributed.world_size(), resolve_device(config.device)
+    agent, processes, device = agent_class(name), distributed.world_size(), training_device(config)
     if processes > 1 and not agent.supports_data_parallel:
         raise InputError(f"{name} doesn't train data-parallel, so it can't run in {processes} processes")
     if config.num_envs % processes:
@@ -187,7 +188,8 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.threads or torch.get_num_threads())
-        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(reproducible(config, device))
+        stack.enter_context(executing(execution_for(config)))
         eval_envs: list[BatchedEnv] = []
 
         def build(kwargs: dict[str, Any], wrap: Sequence[str], count: int) -> BatchedEnv:
@@ -204,10 +206,17 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
             env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
             spec = EnvSpec.of(env)
             agent.check_spec(spec)
-            if config.eval_episodes:
-                distributed.from_leader(build_eval_env)
             torch.default_generator.manual_seed(random.derive_seed(config.seed, "weights"))
-            policy = agent.build_policy(config, spec).to(env.device)
+            policy = agent.build_policy(config, spec)
+            with torch.random.fork_rng(devices=[]):  # the agent's own networks follow the policy's in the stream
+                if config.device == "auto" and device.type == "cuda" and belongs_on_cpu(env, policy):
+                    env.close()
+                    device = torch.device("cpu")
+                    env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
+                if config.eval_episodes:
+                    distributed.from_leader(build_eval_env)
+            stack.enter_context(executing(execution_for(config, env)))
+            policy = policy.to(env.device)
             if config.init and use_init:
                 _start_from(config, policy, spec)
             if isinstance(config, NetworkConfig) and config.text_init and use_init:
@@ -219,7 +228,8 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
         if isinstance(learner, KeepsFiles):
             learner.prepare(run, visible)
         with waiting(f"starting {config.env}", visible):
-            torch.default_generator.manual_seed(random.derive_seed(config.seed, "training", distributed.rank()))
+            for generator in (torch.default_generator, generator_of(device)):
+                generator.manual_seed(random.derive_seed(config.seed, "training", distributed.rank()))
             driver = (ContinualDriver if config.task_steps else Driver)(learner, eval_envs[0] if eval_envs else None)
         yield driver
 

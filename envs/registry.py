@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.execution import DEFAULT_EXECUTION, Execution, current_execution, executing
 from rollhouse.engine.native import NativeEnv
 from rollhouse.engine.spaces import as_dict, layout, leaves
 from rollhouse.envs.external.arguments import check_kwargs, parameters
@@ -21,6 +23,8 @@ from rollhouse.imports import resolve
 
 __all__ = ["make", "resolve_device"]
 
+LARGE_BATCH = 1024  # envs; nobody builds so many for a few steps, so compiling is repaid
+
 
 def make(
     env: str | Callable[..., Any],
@@ -30,6 +34,7 @@ def make(
     workers: int | None = None,
     *,
     step_timeout: float | None = 60.0,
+    compile: bool | None = None,
     **env_kwargs: Any,
 ) -> BatchedEnv:
     """Build `num_envs` copies of `env` as one batch of tensors on `device` (default: CUDA where there is one).
@@ -39,6 +44,9 @@ def make(
 
     Two arguments concern outside envs only. `workers` is the number of processes that run them: 0 keeps them in this
     one, and None decides by their cost. `step_timeout` is the seconds that one env may take to step or reset.
+
+    On CUDA a native env's step is a CUDA graph, which is also compiled for a large batch. `compile=True` compiles it
+    for any batch, and `compile=False` runs it eagerly.
     """
     num_envs, seed = _whole("num_envs", num_envs, 1), _whole("seed", seed, 0)
     workers = None if workers is None else _whole("workers", workers, 0)
@@ -55,7 +63,8 @@ def make(
         source = resolve(batched) if isinstance(batched, str) else batched
     if callable(source) and _makes_batch(source):
         check_kwargs(name, source, env_kwargs, exact=True)
-        return _build_batch(name, source, {"num_envs": num_envs, "device": device, "seed": seed} | env_kwargs)
+        with executing(_execution(device, num_envs, compile)):
+            return _build_batch(name, source, {"num_envs": num_envs, "device": device, "seed": seed} | env_kwargs)
 
     from rollhouse.envs.external.batch import OutsideEnv
 
@@ -63,6 +72,14 @@ def make(
         _whole("max_episode_steps", env_kwargs["max_episode_steps"], 1)
     recipe: Recipe = from_factory(name, source, env_kwargs) if callable(source) else from_spec(source, env_kwargs)
     return OutsideEnv(recipe, num_envs, device, seed, workers, step_timeout or math.inf)
+
+
+def _execution(device: torch.device, num_envs: int, compile: bool | None) -> Execution:
+    """A run's settings hold for the envs that it builds."""
+    if compile is None and (current_execution() is not DEFAULT_EXECUTION or num_envs < LARGE_BATCH):
+        return current_execution()
+    compiler = "inductor" if device.type == "cuda" else current_execution().compiler
+    return replace(current_execution(), graphs=compile is not False, compiler=None if compile is False else compiler)
 
 
 def _build_batch(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> BatchedEnv:

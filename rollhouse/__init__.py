@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rollhouse.agents.transfer.merging import merge
     from rollhouse.agents.tuning.tune import tune
     from rollhouse.engine.agent import Agent, Decision, Policy, Rollout
+    from rollhouse.engine.capture import captured, fused
     from rollhouse.engine.check import check
     from rollhouse.engine.env import BatchedEnv, Step, Wrapper
     from rollhouse.engine.native import NativeEnv, Outcome
@@ -37,9 +38,11 @@ __all__ = [
     "Rollout",
     "Step",
     "Wrapper",
+    "captured",
     "check",
     "fit",
     "fit_hand_over",
+    "fused",
     "load",
     "load_hand_over",
     "load_model",
@@ -63,9 +66,11 @@ _HOMES = {
     "Rollout": "engine.agent",
     "Step": "engine.env",
     "Wrapper": "engine.env",
+    "captured": "engine.capture",
     "check": "engine.check",
     "fit": "agents.fitting.fit",
     "fit_hand_over": "agents.handover.fitting",
+    "fused": "engine.capture",
     "load": "agents.loading",
     "load_hand_over": "agents.handover.stored",
     "load_model": "agents.fitting.fit",

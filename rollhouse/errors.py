@@ -28,6 +28,10 @@ class TrainingError(RollhouseError, RuntimeError):
     """Training cannot go on, as after a non-finite loss or on a full disk. The CLI exits with 1."""
 
 
+class CaptureError(RollhouseError, RuntimeError):
+    """A rehearsal found code that a CUDA graph would refuse or freeze. The CLI exits with 1."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name outside `known`, with the nearest match or else the choices."""
     choices = list(known)

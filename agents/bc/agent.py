@@ -9,12 +9,14 @@ from rollhouse.agents.bc.demonstrations import load_demonstrations
 from rollhouse.agents.networks import ActorCriticAgent, NetworkConfig
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
+from rollhouse.engine.capture import fused
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.hardware import mixed_precision
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.tensors import Tensors, section, where_rows
 from rollhouse.nn.actions import Gaussian
 from rollhouse.nn.actor_critic import ActorCritic
-from rollhouse.nn.optim import annealed
+from rollhouse.nn.optim import Rate, annealed
 from rollhouse.runs.config import setting
 
 VALIDATION_STEPS = 8192
@@ -39,6 +41,8 @@ class BC(ActorCriticAgent):
 
     Config = BCConfig
     config: BCConfig
+    checkpointed = ("optimizer", "expert_share", "replay")
+    transient = ("_sources",)  # a dataset is read again on resuming
 
     def __init__(self, config: BCConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
@@ -48,10 +52,10 @@ class BC(ActorCriticAgent):
         self.needs_rollouts = not config.dataset
         capacity = max(config.replay_size // config.num_envs, config.rollout_steps, 2 * self.length)
         self.replay = ReplayBuffer(capacity, env.device, codec=config.replay_codec)
-        # In a tuple, to stay out of checkpoints: a dataset is read again on resuming.
         self._sources: tuple[ReplayBuffer, ReplayBuffer | None] = self.replay, None
         if config.dataset:
             self._sources = load_demonstrations(config.dataset, policy, env, self.length, config.held_out)
+        self._remember, self._learn = self.captured(self.remember), self.captured(self.learn)
         if self.needs_rollouts:  # an env without this expert is refused before a run is made
             env.reset()
             env.expert_action(config.expert or None)
@@ -68,19 +72,24 @@ class BC(ActorCriticAgent):
         if self.needs_rollouts:
             self._remember(rollout.fields)
         learning_rate = config.learning_rate * annealed(steps, config.anneal_steps)
-        key = torch.tensor(random.derive_seed(config.seed, "bc", steps, distributed.rank()), device=self.env.device)
-        losses = []
-        for batch_key in random.bits(key, config.updates):
-            loss = self.loss(self._sample(source, batch_key, config.minibatch_size // distributed.world_size()))
-            norm = self.optimizer.minimize(loss, learning_rate)
-            losses.append(loss.detach())
-
-        logged: dict[str, Tensor | float] = {"loss/imitation": torch.stack(losses).mean(), "loss/gradient": norm}
+        seed = random.derive_seed(config.seed, "bc", steps, distributed.rank())
+        logged: dict[str, Tensor | float] = {**self._learn(seed, learning_rate, length=min(self.length, len(source)))}
         if self.needs_rollouts:
             logged["policy/expert_share"] = self._share_at(steps)
             self.expert_share.fill_(self._share_at(steps + config.num_envs * config.rollout_steps))
         return logged
 
+    def learn(self, seed: int | Tensor, learning_rate: Rate, *, length: int) -> Tensors:
+        """An update's gradient steps, on sequences of `length`. On CUDA they are one graph."""
+        config, losses = self.config, []
+        keys = random.bits(random.key(seed, self.env.device), config.updates)
+        for indices in self._draw(self._sources[0], keys, config.minibatch_size // distributed.world_size(), length):
+            loss = self.loss(self._sources[0].read(indices))
+            norm = self.optimizer.minimize(loss, learning_rate)
+            losses.append(loss.detach())
+        return {"loss/imitation": torch.stack(losses).mean(), "loss/gradient": norm}
+
+    @fused
     def loss(self, batch: Tensors) -> Tensor:
         """The negative log-likelihood of the labels, over `[T, B]` steps that begin with an empty memory."""
         log_prob, _ = self.policy.head.score(self._outputs(batch), batch.get("action_mask"), batch["choice"])
@@ -95,10 +104,11 @@ class BC(ActorCriticAgent):
         if held_out is None:
             return {}
         size = max(self.config.minibatch_size, 256)
-        key = torch.tensor(random.derive_seed(self.config.seed, "validation"), device=self.env.device)
+        key = random.key(random.derive_seed(self.config.seed, "validation"), self.env.device)
+        keys = random.bits(key, max(1, VALIDATION_STEPS // size))
         losses, errors = [], []
-        for batch_key in random.bits(key, max(1, VALIDATION_STEPS // size)):
-            batch = self._sample(held_out, batch_key, size)
+        for indices in self._draw(held_out, keys, size, min(self.length, len(held_out))):
+            batch = held_out.read(indices)
             outputs = self._outputs(batch)
             losses.append(-head.score(outputs, batch.get("action_mask"), batch["choice"])[0].mean())
             if isinstance(head, Gaussian):
@@ -106,15 +116,18 @@ class BC(ActorCriticAgent):
         scores = {"loss": losses, "squared_error": errors}
         return {name: torch.stack(values).mean().item() for name, values in scores.items() if values}
 
-    def _sample(self, source: ReplayBuffer, key: Tensor, steps: int) -> Tensors:
-        length = min(self.length, len(source))
-        return source.sample(key, max(1, steps // length), length, "sequence_start" if self.policy.recurrent else None)
+    def _draw(self, source: ReplayBuffer, keys: Tensor, steps: int, length: int) -> tuple[Tensor, ...]:
+        """For each key, the indices `[length, B]` of a minibatch of about `steps`."""
+        starts = "sequence_start" if self.policy.recurrent else None
+        return source.draw(keys, max(1, steps // length), length, starts).transpose(0, 1).contiguous().unbind()
 
     def _outputs(self, batch: Tensors) -> Tensor:
         memory = self.policy.initial_memory(batch["first"].shape[1], self.env.device)
-        return self.policy(section("input", batch), memory, batch["first"])[0]
+        with mixed_precision(self.config, batch["first"]):
+            return self.policy(section("input", batch), memory, batch["first"])[0].float()
 
-    def _remember(self, fields: Tensors) -> None:
+    def remember(self, fields: Tensors) -> None:
+        """Put a rollout's steps, with the expert's labels, in the replay."""
         kept = {name: t for name, t in fields.items() if name.startswith(("input.", "choice", "action_mask", "alive"))}
         self.replay.add(
             kept | {"first": fields["elapsed"] == 0, "sequence_start": fields["elapsed"] % self.length == 0}

@@ -46,6 +46,7 @@ class LLaRP(ActorCriticAgent):
     Config = LLaRPConfig
     config: LLaRPConfig
     supports_teams = False
+    checkpointed = ("ppo", "bc", "steps")
 
     def __init__(self, config: LLaRPConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

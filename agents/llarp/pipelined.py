@@ -29,6 +29,7 @@ class PipelinedPPO(PPO):
 
     policy: LanguageModelPolicy
     config: Any
+    checkpointed = ()
 
     def __init__(self, config: Any, policy: LanguageModelPolicy, env: BatchedEnv) -> None:
         self._rank, self._stages = distributed.rank(), distributed.world_size()
@@ -48,6 +49,7 @@ class PipelinedPPO(PPO):
         owned[-1] += [parameter for parameter in policy.parameters() if parameter not in taken]
         self._owned = [[parameter for parameter in own if parameter.requires_grad] for own in owned]
         super().__init__(config, policy, env)
+        self.shuffle_stream = 0  # all the stages work on the same minibatches
         self._pipeline = Pipeline(self.optimizer, env.device, config.max_grad_norm, config.post_validation)  # type: ignore[arg-type]
         self._limit = config.pipeline_memory or 2 * self._stages
         self._planned, self._sent_shape = config.pipeline != "auto", (1, 1)
@@ -61,12 +63,12 @@ class PipelinedPPO(PPO):
     def build_optimizer(self, eps: float) -> Any:
         return UndoableAdam(self._owned[self._rank], self.config.weight_decay, eps)
 
-    def optimise(self, data: Tensors, steps: int, learning_rate: float, critic_only: bool) -> Tensors:
+    def optimise(self, data: Tensors, key: Tensor, learning_rate: Any, critic_only: bool) -> Tensors:
         config, pipeline, fused = self.config, self._pipeline, self.config.pipeline == "1f1b"
         counts = [self.env.num_envs] * self._stages
         data = {name: distributed.concatenate(data[name].contiguous(), counts) for name in sorted(data)}
         self._terms = [torch.zeros(len(_LOGGED), device=self.env.device)]  # of the latest minibatch, in the last stage
-        batches = self.minibatches(data, steps, stream=0)
+        batches = self.minibatches(data, key)
         pipeline.train((list(self._cut(batch, critic_only)) for batch in batches), self._order, fused, learning_rate)
         for stage, parameters in enumerate(self._owned):
             distributed.share_from(stage, parameters)

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.networks import ActorCriticAgent, NetworkConfig
-from rollhouse.agents.ppo import kernel
+from rollhouse.agents.ppo import cpu
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
+from rollhouse.engine.capture import fused
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.hardware import mixed_precision
 from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, section, tree_map, where_rows
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.normalizer import moments
-from rollhouse.nn.optim import annealed
+from rollhouse.nn.optim import Rate, annealed
 from rollhouse.nn.returns import RewardScaler, generalized_advantages
 from rollhouse.runs.config import setting
 
@@ -50,19 +52,20 @@ class PPO(ActorCriticAgent):
     Config = PPOConfig
     config: PPOConfig
     signal_count = 1
+    checkpointed = ("optimizer", "reward_scaler")
+    transient = ("_discount",)
 
     def __init__(self, config: PPOConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         self.optimizer = self.build_optimizer(eps=1e-5)
         self.reward_scaler = RewardScaler((env.num_envs, *policy.agent_shape), config.gamma).to(env.device)
         self._discount: float | Tensor = config.gamma  # or one for each signal
-        weights = config.clip, config.entropy_weight, config.value_weight
-        self.kernel = kernel.Kernel(policy, self.optimizer, *weights) if kernel.fits(policy) else None
+        self.shuffle_stream = distributed.rank()
+        self.kernels = cpu.Kernels(self, PPO)
+        self._captured_learn = self.captured(self.learn)
 
+    @cpu.replaceable
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
-        if self.kernel and on_host(key):
-            inputs = self.policy.prepare(step.obs, memory)
-            return self.policy.choose(self.kernel.forward(inputs)[0], inputs, step, memory, key, greedy=False)
         decision = super().act(step, memory, key)
         if step.state is not None and self.policy.central and self.policy.central.encoder:
             decision.record["state"] = step.state
@@ -73,42 +76,49 @@ class PPO(ActorCriticAgent):
         assert step.final_obs is not None
         cut, values = step.truncated, step.reward.new_zeros(*step.reward.shape, self.signal_count)
         if not on_host(values):
-            values = where_rows(cut, self._rate(step.final_obs, decision.memory, step.final_state), values)
+            values = where_rows(cut, self._bootstrap_values(step.final_obs, decision.memory, step.final_state), values)
         elif np.count_nonzero(cut.numpy()):
             obs, memory = (tree_map(lambda t: t[cut], tree) for tree in (step.final_obs, decision.memory))
             state = None if step.final_state is None else step.final_state[cut]
-            values[cut] = self._rate(obs, memory, state)  # type: ignore[arg-type]
+            values[cut] = self._bootstrap_values(obs, memory, state)  # type: ignore[arg-type]
         return {"cut_value": values if step.final_alive is None else values * step.final_alive.unsqueeze(-1)}
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        config, data = self.config, self._targets(rollout)
+        config = self.config
+        self.kernels.review()
+        seed = random.derive_seed(config.seed, "ppo", steps, self.shuffle_stream)
         learning_rate = config.learning_rate * annealed(steps, config.anneal_steps)
-        metrics = self.optimise(data, steps, learning_rate, critic_only=steps < config.critic_warmup_steps)
-        # Only now, so that the policy that learns is the one that acted.
-        self.policy.encoder.update_statistics(section("input", rollout.fields), rollout.fields.get("alive"))
-        if self.policy.central and "state" in rollout.fields:
-            self.policy.central.update_statistics(rollout["state"])
-        return {**metrics}
+        return {**self._captured_learn(rollout, seed, learning_rate, critic_only=steps < config.critic_warmup_steps)}
 
-    def optimise(self, data: Tensors, steps: int, learning_rate: float, critic_only: bool) -> Tensors:
-        for batch, following in pairwise(chain(self.minibatches(data, steps, distributed.rank()), [None])):
-            assert batch is not None
-            metrics = self._learn(batch, learning_rate, critic_only, log=following is None)
+    def learn(self, rollout: Rollout, seed: int | Tensor, learning_rate: Rate, *, critic_only: bool) -> Tensors:
+        """All of an update's work on tensors. On CUDA it is one graph."""
+        key = random.key(seed, self.env.device)
+        metrics = self.optimise(self._targets(rollout), key, learning_rate, critic_only)
+        self._update_statistics(rollout.fields)  # only now, so that the policy that learns is the one that acted
         return metrics
 
-    def minibatches(self, data: Tensors, steps: int, stream: int = 0) -> Iterator[Tensors]:
-        key = torch.tensor(random.derive_seed(self.config.seed, "ppo", steps, stream), device=self.env.device)
+    def optimise(self, data: Tensors, key: Tensor, learning_rate: Rate, critic_only: bool) -> Tensors:
+        """A gradient step on each minibatch. Returns what to log of the last."""
+        for batch, following in pairwise(chain(self.minibatches(data, key), [None])):
+            assert batch is not None
+            metrics = self._gradient_step(batch, learning_rate, critic_only, log=following is None)
+        return metrics
+
+    def minibatches(self, data: Tensors, key: Tensor) -> Iterator[Tensors]:
         for order in random.permutation(random.bits(key, self.config.epochs), len(data["advantage"])):
             yield from self._batches(data, self.config.minibatch_size, order)
 
-    def _learn(self, batch: Tensors, learning_rate: float, critic_only: bool, log: bool) -> Tensors:
-        if self.kernel and not critic_only:
-            metrics = self.kernel.differentiate(batch, log)
-        else:
-            loss, metrics = self.loss(batch, critic_only)
-            self.optimizer.differentiate(loss)
-        return metrics | {"loss/gradient": self.optimizer.step(learning_rate)}
+    def _gradient_step(self, batch: Tensors, learning_rate: Rate, critic_only: bool, log: bool) -> Tensors:
+        return self.differentiate(batch, critic_only, log) | {"loss/gradient": self.optimizer.step(learning_rate)}
 
+    @cpu.replaceable
+    def differentiate(self, batch: Tensors, critic_only: bool, log: bool) -> Tensors:
+        """Give the optimiser the gradient of `loss`. Returns what that logs, which only `log` makes necessary."""
+        loss, metrics = self.loss(batch, critic_only)
+        self.optimizer.differentiate(loss)
+        return metrics
+
+    @fused
     def loss(self, batch: Tensors, critic_only: bool = False) -> tuple[Tensor, Tensors]:
         """The loss of a minibatch, and what to log of it."""
         config, weight = self.config, batch.get("weight")
@@ -130,8 +140,7 @@ class PPO(ActorCriticAgent):
     @torch.no_grad()
     def _targets(self, rollout: Rollout) -> Tensors:
         """What the loss needs, with the unit of shuffling first: steps, or whole envs if the policy is recurrent."""
-        config, fields = self.config, rollout.fields
-        recurrent = self.policy.recurrent
+        fields, recurrent = rollout.fields, self.policy.recurrent
 
         def to_units(tensor: Tensor) -> Tensor:
             return tensor.transpose(0, 1) if recurrent else tensor.flatten(0, 1)
@@ -140,17 +149,25 @@ class PPO(ActorCriticAgent):
         data = {name: to_units(tensor) for name, tensor in fields.items() if name.startswith(kept)}
         if recurrent:
             data |= {"first": to_units(fields["elapsed"] == 0)} | prefixed("memory", rollout.first_memory)
-        scores = []
-        for batch in self._batches(data, max(SCORING_STEPS, config.minibatch_size)):
-            outputs, seen = self._forward(batch)
-            log_prob, _ = self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])
-            scores.append((log_prob, self._values(seen)))
+        size = max(SCORING_STEPS, self.config.minibatch_size)
+        scores = [self._score_as_acted(batch) for batch in self._batches(data, size)]
         log_prob, values = (torch.cat(parts, int(recurrent)) for parts in zip(*scores, strict=True))
+        return data | tree_map(to_units, self._advantages(rollout, log_prob, values))
+
+    @fused
+    def _score_as_acted(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        outputs, seen = self._infer(batch)
+        return self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])[0], self._values(seen)
+
+    @fused
+    def _advantages(self, rollout: Rollout, log_prob: Tensor, values: Tensor) -> Tensors:
+        """GAE, and the other `[T, N, ...]` targets."""
+        config, fields = self.config, rollout.fields
         log_prob, values = log_prob.view_as(fields["reward"]), values.view_as(fields["cut_value"])
 
         ended, alive, last = fields["terminated"] | fields["truncated"], fields.get("alive"), rollout.last_step
         ended = ended.unsqueeze(-1) if self.policy.agent_shape else ended
-        last_values = self._rate(last.obs, rollout.last_memory, last.state)
+        last_values = self._bootstrap_values(last.obs, rollout.last_memory, last.state)
         decay: float | Tensor = config.gae_lambda
         if alive is not None and last.alive is not None:
             # The critic learns nothing of an agent that has left, so what its team still earns it is simply summed.
@@ -164,43 +181,57 @@ class PPO(ActorCriticAgent):
         targets = {"log_prob": log_prob} | self._objective(advantages, advantages + values)
         advantage = targets["advantage"]
         if config.normalize_advantages:
-            _, mean, variance = moments(advantage.flatten() if alive is None else advantage[alive])
+            _, mean, variance = moments(advantage.flatten(), None if alive is None else alive.flatten())
             targets["advantage"] = (advantage - mean) / (variance.sqrt() + 1e-8)
         if alive is not None:
             targets["weight"] = alive / distributed.average(alive.float().mean())
-        return data | tree_map(to_units, targets)
+        return targets
+
+    @fused
+    def _update_statistics(self, fields: Tensors) -> None:
+        self.policy.encoder.update_statistics(section("input", fields), fields.get("alive"))
+        if self.policy.central and "state" in fields:
+            self.policy.central.update_statistics(fields["state"])
 
     def _batches(self, data: Tensors, steps: int, order: Tensor | None = None) -> Iterator[Tensors]:
         """Nearly equal parts of at most about `steps` env steps over all processes; time first if recurrent."""
         config = self.config
         count = min(math.ceil(config.num_envs * config.rollout_steps / steps), len(data["choice"]))
-        order = torch.arange(len(data["choice"]), device=self.env.device) if order is None else order
-        for rows in order.tensor_split(count):
-            batch = data if count == 1 else {name: tensor.index_select(0, rows) for name, tensor in data.items()}
+        shuffled = data if order is None or count == 1 else _take(data, order)
+        for parts in zip(*(tensor.tensor_split(count) for tensor in shuffled.values()), strict=True):
+            batch = dict(zip(data, parts, strict=True))
             if self.policy.recurrent:
                 batch = {name: t if name.startswith("memory.") else t.transpose(0, 1) for name, t in batch.items()}
             yield batch
 
     def _forward(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         """The head's outputs, and what the critics read."""
-        if self.kernel and on_host(batch["choice"]) and not torch.is_grad_enabled():
-            return self.kernel.forward(section("input", batch))
-        outputs, critic_input, _ = self.policy(section("input", batch), section("memory", batch), batch.get("first"))
-        return outputs, self.policy.centralize(critic_input, batch.get("state"))
+        with mixed_precision(self.config, batch["choice"]):
+            outputs, critic_input, _ = self.policy(
+                section("input", batch), section("memory", batch), batch.get("first")
+            )
+        return outputs.float(), self.policy.centralize(critic_input.float(), batch.get("state"))
+
+    @cpu.replaceable
+    def _infer(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """`_forward`, without gradients."""
+        with torch.no_grad():
+            return self._forward(batch)
 
     def _score(self, batch: Tensors, critic_only: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         outputs, seen = self._forward(batch)
         log_prob, entropy = self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])
         return log_prob, entropy, self.policy.value(seen.detach() if critic_only else seen)
 
-    def _rate(self, obs: Obs, memory: Tensors, state: Tensor | None = None) -> Tensor:
+    def _bootstrap_values(self, obs: Obs, memory: Tensors, state: Tensor | None = None) -> Tensor:
         critic_input = self.policy(self.policy.prepare(obs, memory), memory)[1]
         return self._values(self.policy.centralize(critic_input, state))
 
     # A subclass with further critics extends these three. Each signal, such as a cost, has a place on the last axis.
 
+    @cpu.replaceable
     def _values(self, seen: Tensor) -> Tensor:
-        return self.kernel.values(seen) if self.kernel and on_host(seen) else self.policy.value(seen).unsqueeze(-1)
+        return self.policy.value(seen).unsqueeze(-1)
 
     def _signals(self, fields: Tensors, ended: Tensor) -> Tensor:
         reward = self.reward_scaler(fields["reward"], ended) if self.config.normalize_rewards else fields["reward"]
@@ -208,3 +239,8 @@ class PPO(ActorCriticAgent):
 
     def _objective(self, advantages: Tensor, returns: Tensor) -> Tensors:
         return {"advantage": advantages[..., 0], "return": returns[..., 0]}
+
+
+@fused
+def _take(data: Tensors, rows: Tensor) -> Tensors:
+    return {name: tensor.index_select(0, rows) for name, tensor in data.items()}

@@ -14,6 +14,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.constraints import EpisodeCost, Gains, PIDMultiplier, rank_within, relative_excess
+from rollhouse.nn.optim import Rate
 from rollhouse.nn.returns import RewardScaler
 from rollhouse.nn.soap import OPTIMIZERS
 from rollhouse.runs.config import setting
@@ -72,10 +73,9 @@ class PPOLagrangian(PPO):
         advantage = (advantages[..., 0] - weight * advantages[..., 1]) / (1 + weight)
         return {"advantage": advantage, "return": returns[..., 0], "cost_return": returns[..., 1]}
 
-    def _learn(self, batch: Tensors, learning_rate: float, critic_only: bool, log: bool) -> Tensors:
-        with torch.no_grad():
-            seen = self._forward(batch)[1]
+    def _gradient_step(self, batch: Tensors, learning_rate: Rate, critic_only: bool, log: bool) -> Tensors:
+        seen = self._infer(batch)[1]
         error = (self.cost_critic(seen).squeeze(-1) - batch["cost_return"]).square()
         loss = (error * batch.get("weight", 1)).mean()
         self.cost_optimizer.minimize(loss, learning_rate)
-        return super()._learn(batch, learning_rate, critic_only, log) | {"loss/cost_value": loss.detach()}
+        return super()._gradient_step(batch, learning_rate, critic_only, log) | {"loss/cost_value": loss.detach()}

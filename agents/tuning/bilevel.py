@@ -20,7 +20,7 @@ from rollhouse.envs.wrappers.shaping import RewardWeights, feature_reader
 from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.layers import MLP
-from rollhouse.nn.optim import FlatAdam
+from rollhouse.nn.optim import FlatAdam, Rate
 from rollhouse.runs.config import setting
 
 LARGEST_LOG_RATIO = 3.0
@@ -52,10 +52,11 @@ class FitBilevel(PPO):
     Config = BilevelConfig
     config: BilevelConfig
     supports_teams = supports_data_parallel = False
+    checkpointed = ("_weights", "_discount", "critic", "critic_optimizer", "method")
 
     def __init__(self, config: BilevelConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        count = len(config.features)
+        self._captured_learn, count = self.learn, len(config.features)  # the method's iterates are not kept in place
         if {len(config.low), len(config.high)} - {1, count}:
             raise InputError(f"low and high each take one number, or one for each of the {count} features")
         low, high = (torch.tensor(side).expand(count) for side in (config.low, config.high))
@@ -96,13 +97,11 @@ class FitBilevel(PPO):
         logged = super().update(rollout, steps)
         return logged | {f"weight/{name}": own for name, own in zip(self.config.features, self._weights, strict=True)}
 
-    def optimise(self, data: Tensors, steps: int, learning_rate: float, critic_only: bool) -> Tensors:
+    def optimise(self, data: Tensors, key: Tensor, learning_rate: Rate, critic_only: bool) -> Tensors:
         """Only v plays. The other iterates are scored on its steps by importance weights, so all share their noise."""
-        small, (whole,) = list(self.minibatches(data, steps)), islice(self._batches(data, 2**62), 1)
+        small, (whole,) = list(self.minibatches(data, key)), islice(self._batches(data, 2**62), 1)
         for batch in small:
-            with torch.no_grad():
-                seen = self._forward(batch)[1]
-            error = (self.critic(seen) - batch["returns"]).square().mean()
+            error = (self.critic(self._infer(batch)[1]) - batch["returns"]).square().mean()
             self.critic_optimizer.minimize(error, learning_rate)
         if self.config.loop == "single":
             self.method.single_loop(partial(self.losses, whole))

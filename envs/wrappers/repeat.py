@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from rollhouse.engine.capture import loop
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.tensors import on_host, tree_map, where_rows
 from rollhouse.errors import InputError
@@ -27,6 +28,7 @@ class ActionRepeat(Wrapper):
         if env.max_episode_steps is not None:
             self.max_episode_steps = math.ceil(env.max_episode_steps / self._times)
 
+    @loop
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
         total = self.env.step(actions, active)
         for _ in range(self._times - 1):

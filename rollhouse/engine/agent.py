@@ -1,5 +1,6 @@
 """The contracts for what acts (`Policy`), what learns (`Agent`) and what sees for them (`Encoder`)."""
 
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
+from rollhouse.engine import state
+from rollhouse.engine.capture import Function, captured
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import ACTION_SPACES, Space
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors, prefixed, section, where_rows
+from rollhouse.engine.tensors import Tensors, where_rows
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config as BaseConfig
 from rollhouse.runs.report.content import Exhibit
@@ -86,7 +89,8 @@ class Policy(nn.Module, ABC):
 class Agent(ABC):
     """A learner. The driver alternates `rollout_steps` calls of `act` with one `update`.
 
-    Checkpoints hold the policy, and each attribute that is a tensor or has a `state_dict`, as optimisers do.
+    Checkpoints hold the policy, and the attributes that the class and its bases name in `checkpointed`. If the class
+    names none itself, they also hold every attribute with tensors or arrays in it, but for those in `transient`.
     """
 
     Config: ClassVar[type[BaseConfig]] = BaseConfig
@@ -96,6 +100,8 @@ class Agent(ABC):
     supports_data_parallel: ClassVar[bool] = False
     # An agent that learns from stored data sets this to False. It then gets empty rollouts, and the env only evaluates.
     needs_rollouts: bool = True
+    checkpointed: ClassVar[tuple[str, ...]] = ()
+    transient: ClassVar[tuple[str, ...]] = ("config", "policy", "env")
 
     def __init__(self, config: Any, policy: Any, env: BatchedEnv) -> None:
         self.config, self.policy, self.env = config, policy, env
@@ -120,6 +126,11 @@ class Agent(ABC):
         """What the report shows of a run beyond its scores and curves. `env` is a small batch, not yet reset."""
         return []
 
+    def captured(self, function: Function) -> Function:
+        """`function` as a CUDA graph, where this agent can have one: see `rollhouse.captured`."""
+        on_device = self.policy.capturable and not getattr(self.config, "replay_codec", "")
+        return captured(function, self.env.device) if on_device else function
+
     def begin(self, step: Step) -> None:  # noqa: B027
         """See the env's first step, before a run is created. It shows which optional fields the env has."""
 
@@ -135,39 +146,41 @@ class Agent(ABC):
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         """Learn from `rollout`, which began after `steps` env steps, and return scalars to log."""
 
+    def check(self, scalars: dict[str, float]) -> None:  # noqa: B027
+        """See what `update` returned, once it has been read from the device. Raise here what the values show."""
+
     def rank(self, summary: dict[str, Any]) -> list[float]:
         """How good an evaluation is. The checkpoint whose list compares highest is kept as the best."""
         return [summary.get("success_rate", 0.0), summary["return_mean"]]
 
     def state_dict(self) -> Tensors:
         """All that training needs to continue, apart from the policy."""
-        state = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        for name, part in self._stateful_parts().items():
-            is_optimizer = isinstance(part, torch.optim.Optimizer)
-            state |= prefixed(name, _optimizer_state(part) if is_optimizer else part.state_dict())
-        return state
+        entries: Tensors = {}
+        for name in self._stored_names():
+            entries |= state.save(name, getattr(self, name))
+        return entries
 
-    def load_state_dict(self, state: Tensors) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, Tensor):
-                value.detach().copy_(state[name])
-        for name, part in self._stateful_parts().items():
-            if isinstance(part, torch.optim.Optimizer):
-                _load_optimizer_state(part, section(name, state))
+    def load_state_dict(self, entries: Tensors) -> None:
+        stored = {key.partition(".")[0] for key in entries}
+        made_later = [name for name in sorted(stored) if name in entries or f"{name}.{state.LAYOUT}" in entries]
+        for name in dict.fromkeys(self._stored_names() + ([] if self._declares else made_later)):
+            present = getattr(self, name, None)
+            if name in stored or state.is_part(present):
+                setattr(self, name, state.load(name, present, entries, self.env.device))
             else:
-                part.load_state_dict(section(name, state))
+                warnings.warn(f"the checkpoint does not hold the agent's {name}, which starts afresh", stacklevel=2)
 
-    def _stateful_parts(self) -> dict[str, Any]:
-        parts = vars(self).items()
-        return {name: part for name, part in parts if name not in ("policy", "env") and hasattr(part, "state_dict")}
+    @property
+    def _declares(self) -> bool:
+        return "checkpointed" in vars(type(self))
 
-
-def _optimizer_state(optimizer: torch.optim.Optimizer) -> Tensors:
-    slots = optimizer.state_dict()["state"].items()
-    return {f"{index}.{name}": torch.as_tensor(v) for index, slot in slots for name, v in slot.items() if v is not None}
-
-
-def _load_optimizer_state(optimizer: torch.optim.Optimizer, state: Tensors) -> None:
-    indices = {key.partition(".")[0] for key in state}
-    slots = {int(index): section(index, state) for index in indices}
-    optimizer.load_state_dict({"state": slots, "param_groups": optimizer.state_dict()["param_groups"]})
+    def _stored_names(self) -> list[str]:
+        declared, transient = (
+            [name for base in type(self).__mro__[::-1] for name in vars(base).get(kind, ())]
+            for kind in ("checkpointed", "transient")
+        )
+        names = [name for name in declared if getattr(self, name, None) is not None]
+        if not self._declares:
+            others = {name: value for name, value in vars(self).items() if name not in declared + transient}
+            names += [name for name, value in others.items() if state.holds_state(value)]
+        return names

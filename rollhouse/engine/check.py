@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollhouse.engine.capture import captured
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.execution import Execution, executing
 from rollhouse.engine.spaces import as_dict, check_action_space, from_dict, layout, leaves, sampling_mask
 from rollhouse.engine.tensors import tree_map
 from rollhouse.engine.validation import StepValidator
-from rollhouse.errors import EnvError, InputError
+from rollhouse.errors import CaptureError, EnvError, InputError
 
 _SEED = 7
 _MIN_STEPS = 8
@@ -54,8 +56,8 @@ def check(env: BatchedEnv, max_steps: int = 1000) -> None:
                 if _global_generators() != generators:
                     raise EnvError("it uses the global generator of torch or NumPy")
         if env.capturable:
-            with _checking(env, "capturable=True, under torch.compile(fullgraph=True)"):
-                trial.check_tracing()
+            with _checking(env, "capturable=True, in a rehearsal of its CUDA graph"):
+                trial.check_capture()
     finally:
         env.autoreset, env.keep_final = settings
     if not any(step.done.any() for step in trial.steps):
@@ -174,19 +176,16 @@ class _Trial:
             self.validate(restarted)
             self.step(self.sample(restarted))
 
-    def check_tracing(self) -> None:
-        def step(actions: Tensor) -> Step:
-            return self.env.step(actions)
-
-        # Every env traced here counts against this one function's limit on recompiling.
-        torch._dynamo.reset_code(step.__code__)
-        compiled = torch.compile(step, fullgraph=True, backend=_refuse_host_reads)
-        self.reset(seed=_SEED)
-        for actions, expected in zip(self.actions, self.steps, strict=True):
-            self.validate(result := compiled(actions))
-            _compare("the traced step", result, expected, _VIEW + _OUTCOME)
-            if expected.done.any():
-                _compare("the traced step", result, expected, _FINAL, expected.done)
+    def check_capture(self) -> None:
+        with executing(Execution(rehearse=True)):
+            step = captured(self.env.step, self.env.device)
+            for _ in range(2):  # so that the first steps, too, are replayed
+                self.env.reset(seed=_SEED)
+                for actions, expected in zip(self.actions, self.steps, strict=True):
+                    self.validate(result := step(actions))
+                    _compare("the replayed step", result, expected, _VIEW + _OUTCOME)
+                    if expected.done.any():
+                        _compare("the replayed step", result, expected, _FINAL, expected.done)
 
     def reset(self, **arguments: Any) -> Step:
         step = self.env.reset(**arguments)
@@ -223,9 +222,8 @@ def _checking(env: BatchedEnv, topic: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        inner = getattr(error, "inner_exception", error)  # torch.compile wraps what its back end raises
-        first_line = str(inner).strip().partition("\n")[0]
-        cause = str(inner) if isinstance(inner, EnvError) else f"{type(inner).__name__}: {first_line}"
+        first_line = str(error).strip().partition("\n")[0]
+        cause = str(error) if isinstance(error, EnvError | CaptureError) else f"{type(error).__name__}: {first_line}"
         raise EnvError(f"{type(env).__name__} fails the check of {topic}: {cause}") from error
 
 
@@ -244,7 +242,7 @@ def _check_attributes(env: BatchedEnv) -> None:
 def _compare(what: str, step: Step, expected: Step, fields: Sequence[str], rows: Tensor | None = None) -> None:
     for name in fields:
         values, others = getattr(step, name), getattr(expected, name)
-        if values is None:
+        if values is None or (others is None and name in ("cost", "success")):  # an outside env's may begin late
             continue
         for key, value in values.items() if isinstance(values, dict) else [(None, values)]:
             other = others if key is None else others[key]
@@ -272,14 +270,3 @@ def _copy(step: Step) -> Step:
 def _global_generators() -> tuple[bytes, bytes, int]:
     numpy_state: Any = np.random.get_state()
     return torch.get_rng_state().numpy().tobytes(), numpy_state[1].tobytes(), numpy_state[2]
-
-
-def _refuse_host_reads(graph: torch.fx.GraphModule, _inputs: object) -> Callable[..., Any]:
-    """A compiler back end that runs the graph as traced. Tracing alone lets `.item()` and `.nonzero()` pass."""
-    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-
-    for node in graph.graph.nodes:
-        value = node.meta.get("example_value")
-        if isinstance(value, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) and free_unbacked_symbols(value):
-            raise EnvError(f"step reads tensor values on the host, in {node.name}, which a CUDA graph can't capture")
-    return graph.forward

@@ -2,17 +2,23 @@
 
 import atexit
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rollhouse.engine.capture import uncaptured
 from rollhouse.errors import InputError, RollhouseError, TrainingError
 
 Value = TypeVar("Value")
+# The first process works alone for as long as labelling or an evaluation takes. A process that dies closes its
+# connections, which stops the others at once, so no limit is needed for that.
+TIMEOUT = timedelta(days=365)
 
 
 def _joined() -> bool:
@@ -33,10 +39,25 @@ def join() -> None:
         return
     if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise InputError(f"WORLD_SIZE is set without {', '.join(missing)}; start with torchrun, or unset it")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    if (local_rank := int(os.environ.get("LOCAL_RANK", 0))) < torch.cuda.device_count():
+        torch.cuda.set_device(local_rank)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=TIMEOUT)
     atexit.register(_leave)
+
+
+def require_own_gpu(device: torch.device) -> None:
+    """Refuse to put several of a machine's processes on one GPU, which NCCL can't serve."""
+    if device.type != "cuda" or world_size() == 1:
+        return
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES"), device.index
+    places: list[Any] = [None] * world_size()
+    with talking():
+        dist.all_gather_object(places, (socket.gethostname(), *gpu))
+    if len(set(places)) < len(places):
+        raise InputError(
+            f"several processes would share a GPU, of the {torch.cuda.device_count()} here; start at most one process "
+            "for each, with --device cuda and no index, or use --device cpu"
+        )
 
 
 def _leave() -> None:
@@ -59,9 +80,13 @@ def total(tensor: Tensor) -> Tensor:
     if world_size() == 1:
         return tensor
     summed = tensor.clone()
-    with talking():
-        dist.all_reduce(summed)
+    uncaptured(_sum_in_place, summed)
     return summed
+
+
+def _sum_in_place(tensor: Tensor) -> None:
+    with talking():
+        dist.all_reduce(tensor)
 
 
 def average(tensor: Tensor) -> Tensor:
@@ -124,6 +149,8 @@ def gather(value: Value) -> list[Value]:
 
 def share_from(source: int, tensors: Sequence[Tensor]) -> None:
     """Give every process the values that these tensors have in the process `source`."""
+    if world_size() == 1:
+        return
     with talking():
         for request in [dist.broadcast(tensor.data, source, async_op=True) for tensor in tensors]:
             request.wait()

@@ -12,6 +12,8 @@ from rollhouse.engine import distributed
 from rollhouse.engine.agent import Agent
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
+from rollhouse.engine.execution import current_execution
+from rollhouse.engine.hardware import generator_of, learning_precision
 from rollhouse.engine.interrupts import deferred_signals
 from rollhouse.engine.options import TrainingOptions
 from rollhouse.engine.rollout import Collector
@@ -45,12 +47,9 @@ class Driver:
         self.agent, self.eval_env = agent, eval_env
         self.config: Config = agent.config
         env, config = agent.env, self.config
-        compiled = config.compile and env.capturable and env.device.type == "cuda"
         self.options = TrainingOptions(agent)
         first_row = distributed.rank() * env.num_envs
-        self.collector = Collector(
-            env, agent, config.rollout_steps, config.seed, first_row, "inductor" if compiled else None
-        )
+        self.collector = Collector(env, agent, config.rollout_steps, config.seed, first_row)
         self.schedule = Schedule(config, config.num_envs * config.rollout_steps * env.action_repeat)
         self.best: list[float] | None = None
         self._restored = False
@@ -76,6 +75,8 @@ class Driver:
             raise InputError(f"the config or agent of {run.path} has changed since its checkpoint: {cause}") from None
         self.collector.load_state_dict(section("collector", state))
         torch.set_rng_state(state["torch_generator"])
+        if "cuda_generator" in state and self.agent.env.device.type == "cuda":
+            generator_of(self.agent.env.device).set_state(state["cuda_generator"])
         self.schedule.steps, self.schedule.seconds, self.best = checkpoint.step, checkpoint.seconds, checkpoint.best
         self._restored = True
 
@@ -87,6 +88,7 @@ class Driver:
             Progress("steps", schedule.total, schedule.steps, show_progress and leader) as progress,
             closing(MetricsLog(run.path, schedule.steps)) if leader else nullcontext() as log,
         ):
+            progress.mode = current_execution().describe(self.agent.env.device)
             if schedule.total != self.config.steps:
                 rounding = f"{self.config.steps:,} steps are rounded up to {schedule.total:,}"
                 progress.say(f"{rounding}: whole rollouts of {schedule.stride:,}")
@@ -113,11 +115,14 @@ class Driver:
 
     def _update(self) -> dict[str, float]:
         rollout = self.collector.collect() if self.agent.needs_rollouts else self.collector.empty()
-        logged = self.agent.update(rollout, self.schedule.steps)
-        scalars = {name: value.item() if isinstance(value, Tensor) else float(value) for name, value in logged.items()}
+        with learning_precision(self.config, self.agent.env.device):
+            scalars = self.collector.read(self.agent.update(rollout, self.schedule.steps))
         if distributed.world_size() > 1:
             means = distributed.average(torch.tensor([*scalars.values()], dtype=torch.float64))
             scalars = dict(zip(scalars, means.tolist(), strict=True))
+        self.agent.check(scalars)
+        if not self.schedule.steps:
+            self._state()  # what the first update has stored may be more than a checkpoint can hold
         return scalars | self.options.after_update()
 
     def _training_metrics(self) -> dict[str, float]:
@@ -149,7 +154,7 @@ class Driver:
         """The summary of the policy's episodes, from the same starts each time, and what to log."""
         assert self.eval_env is not None
         policy, env, count = self.agent.policy, self.eval_env, self.config.eval_episodes
-        with torch.random.fork_rng(devices=[]), _evaluating(policy):
+        with torch.random.fork_rng(devices=[env.device] if env.device.type == "cuda" else []), _evaluating(policy):
             summary = summarise(run_episodes(env, policy, count, self.config.seed, tasks=spread_tasks(env, count)))
             held_out = self.agent.validate() if isinstance(self.agent, Validating) else {}
         return summary, {name: summary[key] for key, name in _EVAL_METRICS.items() if key in summary} | held_out
@@ -179,7 +184,10 @@ class Driver:
         for name, value in state.items():
             if not isinstance(value, Tensor):
                 raise InputError(f"checkpoints hold tensors alone, and {name} is of type {type(value).__name__}")
-        return state | {"torch_generator": torch.get_rng_state()}  # for users' agents that draw from it
+        # For users' agents that draw from torch's generators.
+        if (device := self.agent.env.device).type == "cuda":
+            state["cuda_generator"] = generator_of(device).get_state()
+        return state | {"torch_generator": torch.get_rng_state()}
 
     def _snapshot(self, states: list[Tensors]) -> Checkpoint:
         spec, policy = EnvSpec.of(self.agent.env).to_json(), self.agent.policy.state_dict()

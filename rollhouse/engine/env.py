@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollhouse.engine.spaces import Space
+from rollhouse.engine.spaces import Space, as_dict, from_dict
 from rollhouse.engine.team import Team
-from rollhouse.engine.tensors import Obs, Tensors, where_rows
+from rollhouse.engine.tensors import Obs, Tensors, prefixed, section, where_rows
 from rollhouse.errors import InputError
 
 
@@ -22,7 +22,8 @@ class Step:
 
     `obs`, `action_mask`, `state` and `alive` describe what the next action faces: after an autoreset, the new episode.
     The other fields describe the step just taken. A team adds an agent axis A where marked. An optional field is
-    present in every step of an env, `reset` included, or in none.
+    present in every step of an env, `reset` included, or in none. Only an outside env's `cost`, `success` and `score`
+    may begin later.
     """
 
     obs: Obs  # [N, (A), ...]
@@ -39,6 +40,7 @@ class Step:
     final_state: Tensor | None = None
     final_alive: Tensor | None = None  # [N, A]: the agents whose episode was cut short, not ended
     extras: Tensors = field(default_factory=dict)  # [N, ...] each; they describe the step just taken
+    score: Tensor | None = None  # [N] float32: under reward wrappers, the env's own total of a game just ended, or NaN
 
     @property
     def done(self) -> Tensor:
@@ -48,6 +50,21 @@ class Step:
     def next_obs(self) -> Obs:
         """The observation that the action led to: `final_obs` where an autoreset has replaced it, else `obs`."""
         return self.obs if self.final_obs is None else where_rows(self.done, self.final_obs, self.obs)
+
+
+_CARRIED = ("reward", "terminated", "truncated", "cost", "success", "action_mask", "state", "alive")
+
+
+def tensors_of(step: Step) -> Tensors:
+    """What the next action may depend on: all of a step but its last views."""
+    present = {name: getattr(step, name) for name in _CARRIED if getattr(step, name) is not None}
+    return present | prefixed("obs", as_dict(step.obs)) | prefixed("extras", step.extras)
+
+
+def step_of(tensors: Tensors) -> Step:
+    """The inverse of `tensors_of`."""
+    carried = {name: tensors[name] for name in _CARRIED if name in tensors}
+    return Step(from_dict(section("obs", tensors)), extras=section("extras", tensors), **carried)
 
 
 class BatchedEnv(ABC):

@@ -5,14 +5,18 @@ from torch import Tensor
 from rollhouse.errors import EnvError
 
 
-def require_legal_action(action_mask: Tensor | None, alive: Tensor | None, active: Tensor | None = None) -> None:
-    """Raise `EnvError` for the first env whose mask allows nothing to an agent that is still playing."""
-    if action_mask is None:
-        return
+def lacks_action(action_mask: Tensor, alive: Tensor | None) -> Tensor:
+    """For each env, whether its mask allows nothing to an agent that is still playing."""
     stuck = ~action_mask.any(-1)
-    if alive is not None:
-        stuck = (stuck & alive).any(-1)
-    if active is not None:
-        stuck = stuck & active
+    return stuck if alive is None else (stuck & alive).any(-1)
+
+
+def require_legal_action(action_mask: Tensor | None, alive: Tensor | None) -> None:
+    """Raise `EnvError` for the first env that `lacks_action`."""
+    if action_mask is not None:
+        refuse_stuck(lacks_action(action_mask, alive))
+
+
+def refuse_stuck(stuck: Tensor) -> None:
     if stuck.any():
         raise EnvError(f"env {int(stuck.nonzero()[0, -1])} allows no action: its action mask is all false")

@@ -1,7 +1,9 @@
 """The base of envs written as pure tensor functions. It supplies seeding, time limits, masks and autoreset."""
 
+import copy
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numba
 import numpy as np
@@ -11,11 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.capture import captured, capturing, fused
 from rollhouse.engine.clock import next_episode, step_key, tick_on_host
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.spaces import layout
-from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, section, tree_map, where_rows
-from rollhouse.errors import InputError
+from rollhouse.engine.execution import current_execution, executing
+from rollhouse.engine.spaces import Space, layout
+from rollhouse.engine.tensors import Obs, Tensors, copy_into, on_host, prefixed, section, tree_map, where_rows
+from rollhouse.errors import EnvError, InputError
 
 SMALL_BATCH = 4096  # so few numbers are observed faster than their ended rows are picked out
 
@@ -39,9 +43,6 @@ class NativeEnv(BatchedEnv):
     """
 
     capturable = True
-    # Which optional fields of `Outcome` the env fills, so that `reset` can give them too.
-    has_cost = False
-    has_success = False
     # Set to False to spare deriving a key at each step; `transition` then must not use the one it gets.
     stochastic = True
 
@@ -58,9 +59,14 @@ class NativeEnv(BatchedEnv):
             if not isinstance(max_episode_steps, int) or max_episode_steps < 1:
                 raise InputError(f"max_episode_steps must be a whole number from 1, not {max_episode_steps!r}")
             self.max_episode_steps = max_episode_steps
-        self.num_envs, self.device = num_envs, torch.device(device)
+        self.num_envs, self.device = num_envs, torch.empty(0, device=device).device  # with its index
         self.state: Tensors = {}
         self._final_buffer: Obs | None = None
+        self._fixed: Tensors | None = None  # `state`, while it is written in place
+        self._execution = current_execution()
+        # Off the host, one more than the last row that got an illegal action, and a copy that the host may read.
+        self.illegal_row = torch.zeros((), dtype=torch.int64, device=self.device)
+        self._illegal_seen = torch.zeros((), dtype=torch.int64, pin_memory=self.device.type == "cuda")
         zeros = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
         self._clock = {"key": self._seed_keys(seed), "elapsed": zeros}
 
@@ -89,7 +95,7 @@ class NativeEnv(BatchedEnv):
         return None
 
     def idle_extras(self, state: Tensors) -> Tensors:
-        """`Step.extras` for rows that took no step, with the same keys as `transition` gives."""
+        """`Step.extras` for rows that took no step. Those that are left out are zeros."""
         return {}
 
     def reset(
@@ -98,6 +104,7 @@ class NativeEnv(BatchedEnv):
         if mask is not None and not self.state:
             raise InputError("the first reset must cover every env, so it takes no mask")
         self._check_rows(seed=seed, mask=mask, task=task)
+        self.require_legal_actions()
         if task is not None and self.task_splits is None:
             raise InputError(f"{type(self).__name__} has no task set to pick from")
         if task is not None and self.task_splits is not None and on_host(task) and task.max() >= len(self.task_splits):
@@ -115,11 +122,43 @@ class NativeEnv(BatchedEnv):
         return self._view(state, self._idle(state), torch.zeros_like(key, dtype=torch.bool))
 
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
+        if not self.state:
+            raise InputError("call reset() before step()")
+        if not isinstance(actions, Tensor) or actions.device != self.device:
+            actions = torch.as_tensor(actions, device=self.device)
+        if on_host(actions):
+            return self._advance(actions, active)
+        if capturing() or not self._execution.off_host(self.device):
+            return self._fused_advance(actions, active)
+        step = self._captured_advance(actions, active, autoreset=self.autoreset, keep_final=self.keep_final)
+        # Waiting for the device would cost more than the step, so a later call may be the one that raises.
+        if self._illegal_seen.copy_(self.illegal_row, non_blocking=True).item():
+            self.require_legal_actions()
+        return replace(
+            step, obs=copy.copy(step.obs) if isinstance(step.obs, dict) else step.obs, extras={**step.extras}
+        )
+
+    def require_legal_actions(self) -> None:
+        """Raise the error that a step off the host could only note."""
+        if not (capturing() or self.illegal_row.is_meta) and (row := int(self.illegal_row)):
+            self.illegal_row.zero_(), self._illegal_seen.zero_()
+            raise InputError(
+                f"env {row - 1} was given an action outside {self.action_space}, at this or an earlier step"
+            )
+
+    @fused
+    def _fused_advance(self, actions: Tensor, active: Tensor | None, **settings: bool) -> Step:
+        """The `settings` only tell one graph from another."""
+        return self._advance(actions, active)
+
+    def _advance(self, actions: Tensor, active: Tensor | None) -> Step:
         actions = self._checked(actions, active)
         host, key = on_host(actions), self._clock["key"]
         # Off the host `_commit` overwrites the state in place, so nothing returned may alias it.
         before = self.state if host else tree_map(torch.clone, self.state)
         state, outcome = self.transition(before, actions, step_key(self._clock) if self.stochastic else key)
+        if (outcome.cost is None, outcome.success is None) != self._lacks:
+            outcome = self._completed(outcome, before)
         if host and self.autoreset and active is None:
             return self._autoreset(
                 state, outcome, *tick_on_host(self._clock, outcome.terminated, self.max_episode_steps)
@@ -153,6 +192,7 @@ class NativeEnv(BatchedEnv):
         return step
 
     def state_dict(self) -> Tensors:
+        self.require_legal_actions()
         return tree_map(torch.clone, prefixed("state", self.state) | prefixed("clock", self._clock))
 
     def load_state_dict(self, state: Tensors) -> None:
@@ -184,14 +224,20 @@ class NativeEnv(BatchedEnv):
         return step
 
     def _commit(self, state: Tensors, clock: Tensors) -> None:
-        if not self.state:
-            self._read_action_space()
-            self.state, self._clock = tree_map(torch.clone, state), tree_map(torch.clone, clock)
-        elif on_host(clock["key"]):
+        first = not self.state
+        if on_host(clock["key"]) and not first:
             self.state, self._clock = state, clock
-        else:  # a captured graph needs fixed addresses
-            tree_map(Tensor.copy_, self.state, state)
-            tree_map(Tensor.copy_, self._clock, clock)
+        elif self._fixed is self.state:  # a graph needs fixed addresses
+            copy_into(self.state | prefixed("clock", self._clock), state | prefixed("clock", clock))
+        else:
+            self.state, self._clock = (tree_map(_owned, tensors) for tensors in (state, clock))
+            self._fixed = self.state
+        if first:
+            self._read_action_space()
+            self._read_outcome()
+            with executing(self._execution):
+                advance = self._fused_advance
+                self._captured_advance = captured(advance, self.device) if self.capturable else advance
 
     def _final_obs(self, last: Tensors, rows: Tensor, obs: Obs) -> Obs:
         if isinstance(obs, Tensor) and obs.numel() <= SMALL_BATCH:
@@ -205,8 +251,35 @@ class NativeEnv(BatchedEnv):
     def _idle(self, state: Tensors) -> Outcome:
         reward = torch.zeros(self.num_envs, *([len(self.team)] if self.team else []), device=self.device)
         never = torch.zeros(self.num_envs, dtype=torch.bool, device=self.device)
-        cost, success = reward if self.has_cost else None, never if self.has_success else None
-        return Outcome(reward, never, cost, success, self.idle_extras(state))
+        cost, success = (None if lacks else zeros for lacks, zeros in zip(self._lacks, (reward, never), strict=True))
+        extras = self.idle_extras(state)
+        missing = {name: like for name, like in self._extras_like.items() if name not in extras}
+        return Outcome(reward, never, cost, success, extras | tree_map(torch.zeros_like, missing))
+
+    def _read_outcome(self) -> None:
+        """Find which optional fields a step has, so that `reset` can give them too. `transition` changes nothing."""
+        space, legal = self.action_space, self.legal_actions(self.state)
+        if self.team:
+            members = zip(self.team.names, self.team.action_spaces, strict=True)
+            action = self.team.encode_actions({name: _any_action(own) for name, own in members})
+        else:
+            action = _any_action(space)
+        actions = torch.tensor(np.asarray(action), dtype=layout(space).torch_dtype, device=self.device)
+        actions = actions.expand(self._action_shape).contiguous()
+        if legal is not None and isinstance(space, spaces.Discrete):
+            actions = legal.byte().argmax(-1) + int(space.start)
+        state = tree_map(torch.clone, self.state)
+        outcome = self.transition(state, self._checked(actions, None), self._clock["key"])[1]
+        self._lacks, self._extras_like = (outcome.cost is None, outcome.success is None), outcome.extras
+
+    def _completed(self, outcome: Outcome, state: Tensors) -> Outcome:
+        idle = self._idle(state)
+        for name in ("cost", "success"):
+            if getattr(outcome, name) is None:
+                setattr(outcome, name, getattr(idle, name))
+            elif getattr(idle, name) is None:
+                raise EnvError(f"{type(self).__name__} gives a {name} only in some steps; give zeros in the others")
+        return outcome
 
     def _view(self, state: Tensors, outcome: Outcome, truncated: Tensor) -> Step:
         return Step(
@@ -236,11 +309,8 @@ class NativeEnv(BatchedEnv):
             self._action_range = range(int(space.start), int(space.start + space.n))
 
     def _checked(self, actions: Tensor, active: Tensor | None) -> Tensor:
-        if not self.state:
-            raise InputError("call reset() before step()")
         if active is not None:
             self._check_rows(active=active)
-        actions = torch.as_tensor(actions, device=self.device)
         if actions.shape != self._action_shape:
             raise InputError(f"actions have shape {tuple(actions.shape)}, and should have {self._action_shape}")
         if self._action_range is None:
@@ -250,11 +320,28 @@ class NativeEnv(BatchedEnv):
         if active is not None:
             actions = torch.where(active, actions, self._action_range.start)
         actions = actions.long()
-        if on_host(actions):
-            for value in _extremes(actions.numpy()):
-                if value not in self._action_range:
-                    raise InputError(f"action {value} is outside {self.action_space}")
+        if not on_host(actions):
+            return self._replace_illegal(actions, actions.clamp(self._action_range.start, self._action_range.stop - 1))
+        for value in _extremes(actions.numpy()):
+            if value not in self._action_range:
+                raise InputError(f"action {value} is outside {self.action_space}")
         return actions
+
+    def _replace_illegal(self, actions: Tensor, legal: Tensor) -> Tensor:
+        """Off the host, note where the two differ and go on with `legal`: a bad index would end the CUDA context."""
+        rows = torch.arange(1, self.num_envs + 1, device=self.device)
+        self.illegal_row.clamp_(min=(rows * (actions != legal).view(self.num_envs, -1).any(1)).max())
+        return legal
+
+
+def _any_action(space: Space) -> Any:
+    space = copy.deepcopy(space)
+    space.seed(0)
+    return space.sample()
+
+
+def _owned(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 @numba.njit(cache=True)

@@ -1,7 +1,8 @@
 """The training options that work for any agent without its help: they find its optimisers, and attach themselves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class TrainingOptions:
         config: Config = agent.config
         self.average: WeightAverage | None = None
         self._compressors: dict[str, ErrorFeedback] = {}
-        self._unstepped: list[str] = []  # the weights that no optimiser moves
+        self._follow_the_rest: Callable[[], None] = lambda: None  # the weights that no optimiser moves
         if config.ema:
             self._attach_average(agent)
         if config.compress or config.participation < 1:
@@ -49,8 +50,7 @@ class TrainingOptions:
 
     def after_update(self) -> dict[str, float]:
         """Returns what to log."""
-        if self.average:
-            self.average.update(self._unstepped)
+        self._follow_the_rest()
         return {"sent/bytes": sum(c.bytes_sent for c in self._compressors.values())} if self._compressors else {}
 
     def _attach_average(self, agent: Agent) -> None:
@@ -58,18 +58,20 @@ class TrainingOptions:
         self.average = average = WeightAverage(agent.policy, config.ema_burn_in, config.ema_power, config.ema_floor)
         if not average.raw:
             raise InputError(f"the policy of {type(agent).__name__} has no trainable weights to average")
-        name_of, stepped = {weights: name for name, weights in average.raw.items()}, set()
-        for _, part in _parts(agent):
+        name_of = {weights: name for name, weights in average.raw.items()}
+        moved = {part: names for _, part in _parts(agent) if (names := _moved_by(part, name_of))}
+        # Weights that the same optimisers move are followed together.
+        groups: dict[tuple[Any, ...], list[str]] = {}
+        for name in dict.fromkeys(chain(*moved.values(), average.raw)):
+            groups.setdefault(tuple(part for part, names in moved.items() if name in names), []).append(name)
+        self._follow_the_rest = average.follower(groups.pop((), []))
+        followers = {parts: average.follower(names, _flat(parts[0], names)) for parts, names in groups.items()}
+        for part in moved:
+            follow = partial(_call_all, [follower for parts, follower in followers.items() if part in parts])
             if isinstance(part, FlatAdam):
-                names = [name_of[weights] for weights in part.parameters if weights in name_of]
-                part.after_step = partial(average.update, names)
-            elif isinstance(part, torch.optim.Optimizer):
-                names = [name_of[p] for group in part.param_groups for p in group["params"] if p in name_of]
-                part.register_step_post_hook(lambda *_, names=names: average.update(names))
+                part.after_step = follow
             else:
-                continue
-            stepped.update(names)
-        self._unstepped = [name for name in average.raw if name not in stepped]
+                part.register_step_post_hook(follow)
 
     def _attach_compressors(self, agent: Agent) -> None:
         has_own = False
@@ -103,6 +105,22 @@ class TrainingOptions:
     def load_state_dict(self, state: Tensors) -> None:
         for name, part in self._stateful().items():
             part.load_state_dict(section(name, state))
+
+
+def _moved_by(part: Any, name_of: dict[Any, str]) -> list[str]:
+    """The names of the policy's weights that `part` steps, if it is an optimiser."""
+    if isinstance(part, torch.optim.Optimizer):
+        return [name_of[weights] for group in part.param_groups for weights in group["params"] if weights in name_of]
+    return [name_of[weights] for weights in part.parameters if weights in name_of] if isinstance(part, FlatAdam) else []
+
+
+def _flat(optimizer: Any, names: list[str]) -> Tensor | None:
+    return optimizer.weights if isinstance(optimizer, FlatAdam) and len(optimizer.parameters) == len(names) else None
+
+
+def _call_all(functions: list[Callable[[], None]], *_: Any) -> None:
+    for function in functions:
+        function()
 
 
 def _compressed_mean(feedback: ErrorFeedback, step: Tensor) -> Tensor:

@@ -28,6 +28,11 @@ def derive_seed(seed: int, *stream: str | int) -> int:
     return int.from_bytes(digest, "little") >> 2
 
 
+def key(seed: int | Tensor, device: torch.device) -> Tensor:
+    """A seed as a key of no axes. In a captured function, a seed that was passed in is one already."""
+    return seed if isinstance(seed, Tensor) else torch.full((), seed, dtype=torch.int64, device=device)
+
+
 def fold(key: Tensor, counter: Tensor | int) -> Tensor:
     """The `counter`-th child of `key`. The two broadcast."""
     if on_host(key):

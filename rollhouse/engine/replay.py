@@ -3,14 +3,17 @@
 import math
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rollhouse.data.codecs.frames import open_codec
 from rollhouse.data.codecs.packed import PackedField
 from rollhouse.engine import random
-from rollhouse.engine.tensors import Tensors, prefixed, section
+from rollhouse.engine.capture import capturing, fused, uncaptured
+from rollhouse.engine.tensors import Tensors, on_host, prefixed, section
 from rollhouse.errors import InputError
 
 
@@ -27,26 +30,35 @@ class ReplayBuffer:
     def __init__(self, capacity: int, device: torch.device, most_bytes: float = math.inf, codec: str = "") -> None:
         self.capacity, self.device, self.most_bytes = capacity, device, most_bytes
         self.fields: Tensors = {}
-        self._added, self._codec = 0, open_codec(codec) if codec else None
+        self._codec = open_codec(codec) if codec else None
+        # The steps added so far, for a graph to read, and the same number for Python.
+        self._added, self._host_added = torch.zeros((), dtype=torch.int64, device=device), 0
         self._packed: dict[str, PackedField] = {}
 
     def __len__(self) -> int:
         """The steps held for each env."""
-        return min(self._added, self.capacity)
+        return min(self._host_added, self.capacity)
 
     def add(self, fields: Tensors) -> None:
         """Append `[T, N, ...]` fields."""
         self._allocate(fields)
         steps = len(next(iter(fields.values())))
         kept = min(steps, self.capacity)
-        slots = torch.arange(self._added + steps - kept, self._added + steps, device=self.device) % self.capacity
+        slots = (torch.arange(steps - kept, steps, device=self.device) + self._added) % self.capacity
         for name, values in fields.items():
             if name in self._packed:
                 cells = slots.unsqueeze(1) * self._num_envs + torch.arange(self._num_envs, device=self.device)
                 self._packed[name].write(cells.flatten(), values[steps - kept :])
-            else:
-                self.fields[name].index_copy_(0, slots, values[steps - kept :].to(self.device))
-        self._added += steps
+                continue
+            if name not in self.fields:  # an env may begin to report a cost or a mask late
+                self.fields[name] = values.new_full(
+                    (self.capacity, *values.shape[1:]), name.endswith(("mask", "legal"))
+                )
+            if (missing := values.shape[-1] - self.fields[name].shape[-1]) > 0 and name.startswith("input.text"):
+                self.fields[name] = functional.pad(self.fields[name], (0, missing))  # version 1 kept only 64 words
+            self.fields[name].index_copy_(0, slots, values[steps - kept :].to(self.device))
+        self._added.add_(steps)
+        uncaptured(self._count, steps)
 
     def sample(self, key: Tensor, count: int, length: int = 1, starts: str | None = None) -> Tensors:
         """`count` runs of consecutive steps as `[length, count, ...]`, each begun where field `starts` is true."""
@@ -54,21 +66,24 @@ class ReplayBuffer:
 
     def draw(self, key: Tensor, count: int, length: int = 1, weights: str | None = None) -> Tensor:
         """The cells `[length, *key.shape, count]` of runs, drawn by the field `weights` at their first step."""
-        choices = len(self) - length + 1
-        if choices < 1:
+        if not capturing() and len(self) < length:
             raise InputError(f"cannot sample {length} consecutive steps from a replay buffer that holds {len(self)}")
-        oldest = self._added - len(self)
+        oldest, held = self._extent()
+        choices = (held - length + 1) * self._num_envs
         if weights is None:
-            picks = random.integers(key, count, choices * self._num_envs)
-        else:
-            slots = torch.arange(oldest, oldest + choices, device=self.device) % self.capacity
-            picks = _weighted_picks(key, count, self.fields[weights][slots].flatten())
-        return self._cells(picks, length)
+            return self._cells(random.integers(key, count, choices), length)
+        # Off the host the shape must not grow, so the slots that can't be drawn get no weight.
+        slots = torch.arange(self.capacity if isinstance(held, Tensor) else held - length + 1, device=self.device)
+        odds = self.fields[weights].index_select(0, (slots + oldest) % self.capacity).flatten()
+        if isinstance(held, Tensor):
+            odds = odds.masked_fill(torch.arange(len(odds), device=self.device) >= choices, 0)
+        return self._cells(_weighted_picks(key, count, odds).clamp(max=choices - 1), length)
 
     def every(self, length: int) -> Tensor:
         """The cells `[length, count]` of all the runs that are held."""
         return self._cells(torch.arange(max(0, len(self) - length + 1) * self._num_envs, device=self.device), length)
 
+    @fused
     def read(self, cells: Tensor, names: Iterable[str] | None = None) -> Tensors:
         """The named fields, or all, with the axes of `cells` first."""
         flat = cells.flatten()
@@ -82,19 +97,19 @@ class ReplayBuffer:
     def write(self, cells: Tensor, fields: Tensors) -> None:
         """Replace the values at `cells`, which have one axis. Where a cell is named twice, its first value counts."""
         ordered, order = cells.sort(stable=True)
-        first = order[
-            torch.searchsorted(ordered, cells.contiguous())
-        ]  # or threads would race, and a run would not repeat
+        # Or threads would race, and a run would not repeat.
+        first = order[torch.searchsorted(ordered, cells.contiguous())]
         for name, values in fields.items():
             self.fields[name].flatten(0, 1).index_copy_(0, cells, values[first])
 
     def state_dict(self) -> Tensors:
         filled = {name: values[: len(self)] for name, values in self.fields.items()}
         packed = {f"{name}:{part}": t for name, own in self._packed.items() for part, t in own.state_dict().items()}
-        return prefixed("fields", filled) | prefixed("packed", packed) | {"added": torch.tensor(self._added)}
+        return prefixed("fields", filled) | prefixed("packed", packed) | {"added": self._added}
 
     def load_state_dict(self, state: Tensors) -> None:
-        self.fields, self._added, filled = {}, int(state["added"]), section("fields", state)
+        self.fields, self._host_added, filled = {}, int(state["added"]), section("fields", state)
+        self._added.fill_(self._host_added)
         packed, self._packed = section("packed", state), {}
         for name in {key.rpartition(":")[0] for key in packed}:
             if self._codec is None:
@@ -110,9 +125,18 @@ class ReplayBuffer:
     def _num_envs(self) -> int:
         return next(iter(self.fields.values())).shape[1]
 
+    def _count(self, steps: int) -> None:
+        self._host_added += steps
+
+    def _extent(self) -> tuple[Any, Any]:
+        """How many steps have been overwritten, and how many are held: numbers on the host, and tensors off it."""
+        added = int(self._added) if on_host(self._added) else self._added
+        held = min(added, self.capacity) if isinstance(added, int) else added.clamp(max=self.capacity)
+        return added - held, held
+
     def _cells(self, picks: Tensor, length: int) -> Tensor:
         steps = picks // self._num_envs + torch.arange(length, device=self.device).view(-1, *[1] * picks.dim())
-        return (self._added - len(self) + steps) % self.capacity * self._num_envs + picks % self._num_envs
+        return (self._extent()[0] + steps) % self.capacity * self._num_envs + picks % self._num_envs
 
     def _allocate(self, like: Tensors) -> None:
         if self.fields or not like:
@@ -137,5 +161,4 @@ def _weighted_picks(key: Tensor, count: int, weights: Tensor) -> Tensor:
     if weights.is_floating_point():
         weights = weights / weights.max() * 2**24  # whole numbers sum exactly, in any order
     totals = weights.long().cumsum(0)
-    picks = torch.searchsorted(totals, random.integers(key, count, totals[-1].clamp(min=1)) + 1)
-    return picks.clamp(max=len(totals) - 1)
+    return torch.searchsorted(totals, random.integers(key, count, totals[-1].clamp(min=1)) + 1)

@@ -1,19 +1,20 @@
 """Collecting rollouts: the loop of `agent.act` and `env.step`, and the buffer that it fills."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.agent import Agent, Rollout
-from rollhouse.engine.capture import CapturedStep
-from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.masks import require_legal_action
-from rollhouse.engine.spaces import as_dict, from_dict
+from rollhouse.engine.agent import Agent, Decision, Rollout
+from rollhouse.engine.capture import captured, fused
+from rollhouse.engine.env import BatchedEnv, Step, step_of, tensors_of
+from rollhouse.engine.execution import current_execution
+from rollhouse.engine.masks import lacks_action, require_legal_action
+from rollhouse.engine.native import NativeEnv
 from rollhouse.engine.tally import EpisodeTally
-from rollhouse.engine.tensors import Tensors, prefixed, section, tree_map
+from rollhouse.engine.tensors import Tensors, copy_into, on_host, prefixed, section, tree_map
 from rollhouse.errors import EnvError
 
 
@@ -30,9 +31,9 @@ class RolloutBuffer:
         for name, value in values.items():
             if value is None:
                 continue
-            if name not in self.fields:
-                self.fields[name] = value.new_zeros(self.horizon, *value.shape)
-                self._rows[name] = self.fields[name].unbind()
+            if name not in self.fields:  # an outside env may begin to report a field in mid-rollout
+                self.fields[name] = value.new_full((self.horizon, *value.shape), math.nan if name == "score" else 0)
+                self._rows[name] = self.fields[name].unbind() if isinstance(index, int) else ()
             if isinstance(index, int):
                 rows.append(self._rows[name][index])
                 sources.append(value)
@@ -46,90 +47,129 @@ class Collector:
     """Steps `env` with `agent`, `horizon` steps at a time. Episodes run on across rollouts.
 
     `first_row` is the number of envs that other processes hold before ours, so that each env has its own streams.
-    With a `backend`, the step is compiled by it and, on CUDA, captured.
     """
 
     _step: Step
 
-    def __init__(
-        self, env: BatchedEnv, agent: Agent, horizon: int, seed: int, first_row: int = 0, backend: str | None = None
-    ) -> None:
+    def __init__(self, env: BatchedEnv, agent: Agent, horizon: int, seed: int, first_row: int = 0) -> None:
         self.env, self.agent, self.buffer = env, agent, RolloutBuffer(horizon)
-        self.tally = EpisodeTally(env.num_envs, env.device)
-        rows = torch.arange(env.num_envs, device=env.device) + first_row
+        self.tally, device = EpisodeTally(env.num_envs, env.device), env.device
+        rows = torch.arange(env.num_envs, device=device) + first_row
         self._keys = random.fold(rows + random.derive_seed(seed, "actions"), 0)
-        self._clock = torch.zeros((), dtype=torch.int64, device=env.device)
-        self._in_place = backend is not None and agent.policy.capturable
-        self._run_step: Callable[[], None] = self._tick
-        if backend is not None and self._in_place:
-            self._run_step = CapturedStep(self._tick, env.device, backend)
+        self._clock = torch.zeros((), dtype=torch.int64, device=device)
+        self._alarm = torch.zeros((), dtype=torch.bool, device=device)  # what a rollout off the host can't raise
+
+        self._in_place = current_execution().off_host(device) and agent.policy.capturable
+        self._act, self._store, self._tick = self._act_on_device, self._store_on_device, self._whole_step
+        self._summarise = captured(self._count_episodes, device)
+        if self._in_place and env.capturable:
+            self._tick = captured(fused(self._whole_step), device)
+        elif self._in_place:  # the env steps between two graphs
+            self._act, self._store = captured(fused(self._act), device), captured(fused(self._store), device)
 
         # An agent that doesn't look at the steps' outcomes has no use for their last views.
         env.autoreset, env.keep_final = True, type(agent).observe is not Agent.observe
         self._adopt(env.reset(seed=random.derive_seed(seed, "envs") % 2**30 + first_row))
         agent.begin(self._step)
-        self._memory = agent.policy.initial_memory(env.num_envs, env.device)
+        self._memory = tree_map(torch.clone, agent.policy.initial_memory(env.num_envs, device))
 
     @torch.no_grad()
     def collect(self) -> Rollout:
-        self._memory = self.agent.policy.drop_caches(self._memory)
+        self._remember(self.agent.policy.drop_caches(self._memory))
         first_memory = tree_map(torch.clone, self._memory)
-        if self._clock.is_cpu and not self._in_place:
-            self._collect_on_host()
+        if on_host(self._clock):
+            start, horizon = int(self._clock), self.buffer.horizon
+            for index, key in enumerate(random.fold(self._keys, torch.arange(start, start + horizon).unsqueeze(1))):
+                require_legal_action(self._step.action_mask, self._step.alive)
+                decision = self._decide(index, key)
+                self._record(index, self.env.step(decision.action), decision)
+            self._clock.fill_(start + horizon)
+            self._check()
         else:
             for _ in range(self.buffer.horizon):
-                self._run_step()
+                self._tick()
         fields = dict(self.buffer.fields)
-        if not self._clock.is_meta:
-            self._check(fields)
-        fields["elapsed"] = self.tally.add(fields)
-        return Rollout(fields, first_memory, self._memory, self._step)
+        return Rollout(fields | {"elapsed": self._summarise(fields)}, first_memory, self._memory, self._step)
 
     def empty(self) -> Rollout:
         return Rollout({}, self._memory, self._memory, self._step)
 
-    def _collect_on_host(self) -> None:
-        start, horizon = int(self._clock), self.buffer.horizon
-        for index, key in enumerate(random.fold(self._keys, torch.arange(start, start + horizon).unsqueeze(1))):
-            require_legal_action(self._step.action_mask, self._step.alive)
-            self._advance(index, key)
-        self._clock.fill_(start + horizon)
+    def read(self, logged: Mapping[str, Tensor | float]) -> dict[str, float]:
+        """An update's scalars as numbers. This is the one wait for the device: the tally and any error come along."""
+        waiting = {name: value for name, value in logged.items() if isinstance(value, Tensor) and not value.is_cpu}
+        scalars = torch.cat(
+            [self._alarm.view(1), self.tally.sums, *(value.detach().view(1) for value in waiting.values())]
+        )
+        alarm, *values = scalars.tolist()
+        if alarm:
+            self._check()
+        self.tally.take(values[: len(self.tally.sums)], self.buffer.fields)
+        found = {**logged, **dict(zip(waiting, values[len(self.tally.sums) :], strict=True))}
+        return {name: value.item() if isinstance(value, Tensor) else float(value) for name, value in found.items()}
 
-    def _tick(self) -> None:
-        """One step, by a clock on the device."""
-        self._advance(self._clock % self.buffer.horizon, random.fold(self._keys, self._clock))
+    def _whole_step(self) -> None:
+        decision = self._act()
+        self._store(self.env.step(decision.action), decision)
+
+    def _act_on_device(self) -> Decision:
+        return self._decide(self._clock % self.buffer.horizon, random.fold(self._keys, self._clock))
+
+    def _store_on_device(self, step: Step, decision: Decision) -> None:
+        self._record(self._clock % self.buffer.horizon, step, decision)
         self._clock.add_(1)
 
-    def _advance(self, index: Tensor | int, key: Tensor) -> None:
-        step, agent = self._step, self.agent
-        decision = agent.act(step, self._memory, key)
+    def _decide(self, index: Tensor | int, key: Tensor) -> Decision:
+        step = self._step
+        decision = self.agent.act(step, self._memory, key)
         # Written before the env moves on, because the record may alias the env's own tensors.
         self.buffer.write(index, {**decision.record, "action_mask": step.action_mask, "alive": step.alive})
-        step = self.env.step(decision.action)
-        outcome = {"reward": step.reward, "cost": step.cost, "success": step.success}
+        return decision
+
+    def _record(self, index: Tensor | int, step: Step, decision: Decision) -> None:
+        agent = self.agent
+        outcome = {"reward": step.reward, "cost": step.cost, "success": step.success, "score": step.score}
         flags = {"terminated": step.terminated, "truncated": step.truncated}
         self.buffer.write(index, {**agent.observe(step, decision), **outcome, **flags})
-        memory = agent.policy.forget(decision.memory, step.done) if decision.memory else decision.memory
+        self._remember(agent.policy.forget(decision.memory, step.done) if decision.memory else decision.memory)
         if self._in_place:
-            tree_map(Tensor.copy_, _tensors_of(self._step), _tensors_of(step))
-            tree_map(Tensor.copy_, self._memory, memory)
+            copy_into(tensors_of(self._step), tensors_of(step))
         else:
-            self._step, self._memory = step, memory
+            self._step = step
 
-    def _check(self, fields: Tensors) -> None:
+    def _remember(self, memory: Tensors) -> None:
+        if self._in_place:
+            copy_into(self._memory, memory)
+        else:
+            self._memory = memory
+
+    @fused
+    def _count_episodes(self, fields: Tensors) -> Tensor:
+        if not on_host(self._alarm):
+            faults = [~fields[name].isfinite().all() for name in ("reward", "cost") if name in fields]
+            if "action_mask" in fields:
+                faults.append(lacks_action(fields["action_mask"], fields.get("alive")).any())
+            if isinstance(env := self.env.unwrapped, NativeEnv):
+                faults.append(env.illegal_row > 0)
+            self._alarm.copy_(torch.stack(faults).any())
+        return self.tally.add(fields)
+
+    def _check(self) -> None:
+        fields = self.buffer.fields
         require_legal_action(fields.get("action_mask"), fields.get("alive"))
+        if isinstance(self.env.unwrapped, NativeEnv):
+            self.env.unwrapped.require_legal_actions()
         for name in ("reward", "cost"):
             if name in fields and not math.isfinite(fields[name].sum(dtype=torch.float64)):
                 env = int((~fields[name].isfinite()).nonzero()[0, 1])
                 raise EnvError(f"env {env} returned a non-finite {name}")
 
     def _adopt(self, step: Step) -> None:
-        self._step = _step_of(tree_map(torch.clone, _tensors_of(step)))
+        self._step = step_of(tree_map(torch.clone, tensors_of(step)))
 
     def state_dict(self) -> Tensors:
         return (
             prefixed("env", self.env.state_dict())
-            | prefixed("step", _tensors_of(self._step))
+            | prefixed("step", tensors_of(self._step))
             | prefixed("memory", self.agent.policy.drop_caches(self._memory))
             | prefixed("tally", self.tally.running)
             | {"clock": self._clock}
@@ -143,19 +183,5 @@ class Collector:
         if restarted is not None:
             self._adopt(restarted)
             return
-        self._adopt(_step_of(section("step", state)))
+        self._adopt(step_of(section("step", state)))
         self._memory, self.tally.running = section("memory", state), section("tally", state)
-
-
-_CARRIED = ("reward", "terminated", "truncated", "cost", "success", "action_mask", "state", "alive")
-
-
-def _tensors_of(step: Step) -> Tensors:
-    """What the next action may depend on: all of a step but its last views."""
-    present = {name: getattr(step, name) for name in _CARRIED if getattr(step, name) is not None}
-    return present | prefixed("obs", as_dict(step.obs)) | prefixed("extras", step.extras)
-
-
-def _step_of(tensors: Tensors) -> Step:
-    carried = {name: tensors[name] for name in _CARRIED if name in tensors}
-    return Step(from_dict(section("obs", tensors)), extras=section("extras", tensors), **carried)

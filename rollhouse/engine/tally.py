@@ -1,5 +1,8 @@
 """Returns, lengths and success of training episodes, worked out once per rollout instead of at each step."""
 
+from collections.abc import Collection, Sequence
+from itertools import compress
+
 import numba
 import numpy as np
 import torch
@@ -10,12 +13,17 @@ from rollhouse.engine import distributed
 from rollhouse.engine.evaluator import per_env
 from rollhouse.engine.tensors import Doubles, Tensors, on_host
 
+# Sums over the episodes that ended. A score counts games, which may span several. Every process has all the names.
+_OPTIONAL = ("cost", "success")
+_SUMS = ("episodes", "return", "length", "cost", "success", "score", "games")
+
 
 class EpisodeTally:
     def __init__(self, num_envs: int, device: torch.device) -> None:
         zeros = torch.zeros(num_envs, dtype=torch.float64, device=device)
         self.running = {name: zeros.clone() for name in ("return", "length", "cost")}
-        self._finished: Tensors = {}  # sums over the episodes that ended since `drain`
+        self.sums = zeros.new_zeros(len(_SUMS))  # since `take`
+        self._taken = np.zeros(len(_SUMS) + len(_OPTIONAL))  # since `drain`, and then whether each field is reported
 
     def add(self, fields: Tensors) -> Tensor:
         """Count a rollout's steps. Returns how many steps its episode had taken before each, as `[T, N]`."""
@@ -23,25 +31,33 @@ class EpisodeTally:
         gains = {"return": per_env(fields["reward"], 2), "length": torch.ones_like(done)}
         if "cost" in fields:
             gains["cost"] = per_env(fields["cost"], 2)
-        ended, totals = {"episodes": done.sum()}, {}
+        ended, totals = {"episodes": done.sum(dtype=torch.float64)}, {}
         for name, gain in gains.items():
-            totals[name], self.running[name], ended[name] = _accumulate(gain.double(), done, self.running[name])
+            totals[name], running, ended[name] = _accumulate(gain.double(), done, self.running[name])
+            self.running[name].copy_(running)
         if "success" in fields:
-            ended["success"] = (fields["success"] * done).sum()
-        for name, total in ended.items():
-            self._finished[name] = self._finished[name] + total if name in self._finished else total.double()
+            ended["success"] = (fields["success"] & done).sum(dtype=torch.float64)
+        if "score" in fields:
+            ended["score"] = fields["score"].nansum(dtype=torch.float64)
+            ended["games"] = fields["score"].isfinite().sum(dtype=torch.float64)
+        zero = self.sums.new_zeros(())
+        self.sums.add_(torch.stack([ended.get(name, zero) for name in _SUMS]))
         return totals["length"].long() - 1
 
+    def take(self, sums: Sequence[float], fields: Collection[str]) -> None:
+        """Accept the values of `sums`, which the caller has read from the device along with others."""
+        self._taken += [*sums, *(name in fields for name in _OPTIONAL)]
+        self.sums.zero_()
+
     def drain(self) -> dict[str, float]:
-        """Means over the episodes that ended, in all processes, since the last call."""
-        if not self._finished:
+        """Means over the episodes that ended, in all processes, and were taken since the last call."""
+        totals = distributed.total(torch.from_numpy(self._taken)).tolist()
+        sums, reported = dict(zip(_SUMS, totals, strict=False)), compress(_OPTIONAL, totals[len(_SUMS) :])
+        self._taken[:] = 0
+        if not (episodes := sums["episodes"]):
             return {}
-        sums = dict(
-            zip(self._finished, distributed.total(torch.stack([*self._finished.values()])).tolist(), strict=True)
-        )
-        self._finished = {}
-        episodes = sums.pop("episodes")
-        return {name: total / episodes for name, total in sums.items()} | {"episodes": episodes} if episodes else {}
+        means = {name: sums[name] / episodes for name in ("return", "length", *reported)} | {"episodes": episodes}
+        return means | {"score": sums["score"] / sums["games"]} if sums["games"] else means
 
 
 def _accumulate(gain: Tensor, done: Tensor, running: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.execution import current_execution
+
 Tensors = dict[str, Tensor]
 Obs = Tensor | Tensors
 Tree = TypeVar("Tree", bound=Obs)
@@ -21,9 +23,9 @@ Flags = NDArray[np.bool_]
 def on_host(tensor: Tensor) -> bool:
     """Whether code may read this tensor's values: to skip work, or to call a CPU kernel.
 
-    False on accelerators, on `meta` and under `torch.compile`, where only the fixed-shape torch form may run.
+    False on accelerators, on `meta`, under `torch.compile` and in a rehearsal, where only fixed-shape torch code runs.
     """
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not current_execution().rehearse
 
 
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
@@ -40,6 +42,15 @@ def where_rows(rows: Tensor, chosen: Tree, otherwise: Tree) -> Tree:
         return torch.where(rows.view(*rows.shape, *[1] * (a.dim() - rows.dim())), a, b)
 
     return tree_map(select, chosen, otherwise)
+
+
+def copy_into(targets: Tensors, sources: Tensors) -> None:
+    """Overwrite each target with the source of its name, as state in a graph must be."""
+    pairs = [(target, sources[name]) for name, target in targets.items() if sources[name] is not target]
+    # One launch copies all the tensors of one type.
+    for dtype in dict.fromkeys(target.dtype for target, _ in pairs):
+        alike = [pair for pair in pairs if pair[0].dtype == dtype]
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:

@@ -1,12 +1,15 @@
 """An exponential moving average of weights, with the burn-in and annealing of Block et al. (2024)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from rollhouse.engine.tensors import Tensors, prefixed
+from rollhouse.engine.capture import fused
+from rollhouse.engine.tensors import Tensors, on_host, prefixed
 
 
 class WeightAverage:
@@ -22,19 +25,35 @@ class WeightAverage:
             name: weights.detach().to(torch.promote_types(weights.dtype, torch.float32), copy=True)
             for name, weights in self.raw.items()
         }
-        self._counts = dict.fromkeys(self.raw, 0)
+        self._counts = {name: mean.new_zeros((), dtype=torch.int64) for name, mean in self.mean.items()}
 
-    def rate(self, count: int) -> float:
-        """The weight of the new iterate in update number `count`, from 1."""
-        return 1.0 if count <= self.burn_in else max((count - self.burn_in) ** -self.power, self.floor)
+    def follower(self, names: Sequence[str], flat: Tensor | None = None) -> Callable[[], None]:
+        """What to call after each step of the named weights. It can be captured.
 
-    @torch.no_grad()
-    def update(self, names: Sequence[str] | None = None) -> None:
-        """Take in the present values of the named weights, or of all."""
-        for name in self.raw if names is None else names:
-            self._counts[name] += 1
-            mean = self.mean[name]
-            mean.lerp_(self.raw[name].to(mean.dtype), self.rate(self._counts[name]))
+        Where they are views of `flat`, in order, it takes one operation. Get all followers before the first step.
+        """
+        if not names:
+            return lambda: None
+        count = self._counts[names[0]]
+        self._counts |= dict.fromkeys(names, count)
+        if flat is None:
+            return partial(self._follow, [self.mean[name] for name in names], [self.raw[n].data for n in names], count)
+        means = torch.cat([self.mean[name].flatten() for name in names])
+        for name, view in zip(names, means.split([self.raw[name].numel() for name in names]), strict=True):
+            self.mean[name] = view.view_as(self.raw[name])
+        return partial(self._follow, [means], [flat], count)
+
+    def rate(self, count: Any) -> Any:
+        """The weight of the new iterate in update number `count`, from 1: a number, or a tensor of one."""
+        at_least = torch.clamp_min if isinstance(count, Tensor) else max
+        return at_least(at_least(count - self.burn_in, 1) ** -self.power, self.floor)
+
+    @fused
+    def _follow(self, means: list[Tensor], weights: list[Tensor], count: Tensor) -> None:
+        count.add_(1)
+        rate = self.rate(int(count) if on_host(count) else count.float())
+        for mean, latest in zip(means, weights, strict=True):
+            mean.lerp_(latest.to(mean.dtype), rate)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -51,9 +70,10 @@ class WeightAverage:
             weights.detach().copy_(values[name])
 
     def state_dict(self) -> Tensors:
-        return prefixed("mean", self.mean) | {"counts": torch.tensor([*self._counts.values()])}
+        return prefixed("mean", self.mean) | {"counts": torch.stack([*self._counts.values()])}
 
     def load_state_dict(self, state: Tensors) -> None:
         for name, mean in self.mean.items():
             mean.copy_(state[f"mean.{name}"])
-        self._counts = dict(zip(self.raw, state["counts"].tolist(), strict=True))
+        for count, stored in zip(self._counts.values(), state["counts"], strict=True):
+            count.copy_(stored)

@@ -3,6 +3,7 @@
 Each layer is one matrix product and one fused kernel, into kept buffers. Tests hold the results equal to autograd's.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -12,20 +13,33 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollhouse.engine.tensors import Floats, Integers
+from rollhouse.engine.overrides import unchanged
+from rollhouse.engine.tensors import Floats, Integers, on_host
+from rollhouse.nn.layers import MLP
 from rollhouse.nn.optim import FlatAdam
 
 NARROW = 8  # BLAS is slow at products with a side this short
 KEPT_SIZES = 4  # the latest batch sizes, whose buffers are kept
+_LETTERS = {nn.Linear: "L", nn.LayerNorm: "N", nn.Tanh: "A", nn.ReLU: "A"}
 _NONE, _ZERO, _ONE = np.empty(0, np.float32), np.float32(0), np.float32(1)
 # Sums may be reordered, so that they vectorise. NaNs still spread, so that divergence is noticed.
 kernel = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
-def supports(network: nn.Module) -> bool:
-    """Whether the layers are all of a kind that `Backprop` knows, in float32 on the CPU."""
-    plain = all(type(layer) in (nn.Linear, nn.LayerNorm, nn.Tanh, nn.ReLU) for layer in network.children())
-    return plain and all(weights.is_cpu and weights.dtype == torch.float32 for weights in network.parameters())
+def supports(*parts: nn.Module) -> bool:
+    """Whether these `MLP`s and layers, in a row, are exactly what `Backprop` computes, in float32 on the CPU."""
+    layers = [layer for part in parts for layer in (part if unchanged(part, MLP, "forward") else [part])]  # type: ignore[attr-defined]
+    kinds = "".join(_LETTERS.get(type(layer), "?") for layer in layers)
+    if not re.fullmatch("(LN?A)*L", kinds) or not all(unchanged(layer, type(layer), "forward") for layer in layers):
+        return False
+    weights = [
+        tensor for layer in layers if not isinstance(layer, nn.Tanh | nn.ReLU) for tensor in (layer.weight, layer.bias)
+    ]
+    if len({*map(id, weights)}) < len(weights):  # tied
+        return False
+    return all(
+        isinstance(tensor, nn.Parameter) and on_host(tensor) and tensor.dtype == torch.float32 for tensor in weights
+    )
 
 
 class _Layer:
@@ -69,6 +83,9 @@ class Backprop:
     """
 
     def __init__(self, network: Iterable[nn.Module], optimizer: FlatAdam | None = None) -> None:
+        network = list(network)
+        if not supports(*network):
+            raise ValueError(f"Backprop can't compute these layers: {network}")
         self._layers: list[_Layer] = []
         for module in network:
             if isinstance(module, nn.Linear):

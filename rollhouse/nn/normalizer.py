@@ -1,32 +1,44 @@
 """Running means and variances, kept as buffers so that they are saved with the weights."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from rollhouse.engine import distributed
+from rollhouse.engine.tensors import on_host, where_rows
 
 CLIP = 10.0
+LARGEST = 1e18  # its square still fits in float32
+TAIL, SORTED_ROWS = 0.05, 1024  # the share of the first rows that may be wild at each end, and how many are looked at
 
 
-def moments(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The count, mean and variance of the rows of `values`, over all processes, in float64."""
+def moments(values: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The count, mean and variance of the rows of `values` where `mask` is true, over all processes, in float64."""
+
+    def total(rows: Tensor) -> Tensor:
+        return distributed.total((rows if mask is None else where_rows(mask, rows, rows.new_zeros(()))).sum(0))
+
     values = values.double()
-    count = distributed.total(values.new_tensor(len(values)))
-    mean = distributed.total(values.sum(0)) / count.clamp(min=1)
-    return count, mean, distributed.total((values - mean).square().sum(0)) / count.clamp(min=1)
+    count = distributed.total(values.new_full((), len(values)) if mask is None else mask.sum(dtype=torch.float64))
+    mean = total(values) / count.clamp(min=1)
+    return count, mean, total((values - mean).square()) / count.clamp(min=1)
 
 
 class Normalizer(nn.Module):
-    """Standardises by the statistics of all that `update` has seen. Calling it never changes them."""
+    """Standardises by the statistics of all that `update` has seen. Calling it never changes them.
+
+    If `robust`, a wild reading counts only as far as the output would show it, so that it can't flatten the rest.
+    """
 
     count: Tensor
     mean: Tensor
     variance: Tensor
     scale: Tensor
 
-    def __init__(self, *shape: int, least_variance: float = 1e-8) -> None:
+    def __init__(self, *shape: int, least_variance: float = 1e-8, robust: bool = True) -> None:
         super().__init__()
-        self.least_variance, self.frozen = least_variance, False
+        self.least_variance, self.robust, self.frozen = least_variance, robust, False
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
@@ -36,12 +48,35 @@ class Normalizer(nn.Module):
         return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP)
 
     @torch.no_grad()
-    def update(self, values: Tensor) -> None:
-        if self.frozen:
+    def update(self, values: Tensor, mask: Tensor | None = None) -> None:
+        """Take in `[..., *shape]` values, where `mask`, of shape `[...]`, is true."""
+        if self.frozen or not values.numel():
             return
-        count, mean, variance = moments(values.reshape(-1, *self.mean.shape))
+        values, mask = values.reshape(-1, *self.mean.shape), None if mask is None else mask.flatten()
+        count, mean, variance = moments(self._winsorized(values.float(), mask) if self.robust else values, mask)
         self.count += count.long()
         share, shift = count / self.count.clamp(min=1), mean - self.mean
         self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
         self.mean.add_(share * shift)
         self.scale.copy_((self.variance + self.least_variance).rsqrt())
+
+    def _winsorized(self, values: Tensor, mask: Tensor | None) -> Tensor:
+        centre, reach = self.mean, CLIP * self.variance.sqrt()
+        if not (on_host(values) and self.count):
+            low, high = _bulk(values, mask)
+            centre = torch.where(self.count > 0, centre, low / 2 + high / 2)
+            reach = torch.where(self.count > 0, reach, CLIP * (high - low))
+        # Of a feature that has not varied yet, the rare values are all that there is to know.
+        reach = torch.where(reach > CLIP * self.least_variance**0.5, reach, math.inf)
+        return values.clamp(centre - reach, centre + reach).clamp_(-LARGEST, LARGEST)
+
+
+def _bulk(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The range of the rows without their tails."""
+    stride = math.ceil(len(values) / SORTED_ROWS)
+    values = values[::stride].clamp(-LARGEST, LARGEST)
+    mask = torch.ones(len(values), dtype=torch.bool, device=values.device) if mask is None else mask[::stride]
+    ordered, last = where_rows(mask, values, values.new_full((), LARGEST)).sort(0).values, (mask.sum() - 1).clamp(min=0)
+    tail = (last * TAIL).ceil().long().minimum(last // 3)
+    low, high = ordered.index_select(0, torch.stack([tail, last - tail]))
+    return low, high

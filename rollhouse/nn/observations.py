@@ -98,7 +98,7 @@ class ObservationEncoder(nn.Module):
 
     def update_statistics(self, inputs: Tensors, alive: Tensor | None = None) -> None:
         if self.normalizer is not None:
-            self.normalizer.update(inputs["numbers"] if alive is None else inputs["numbers"][alive])
+            self.normalizer.update(inputs["numbers"], alive)
 
     def _flat(self, key: str, values: Tensor) -> Tensor:
         axes = self._axes[key]

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from rollhouse.engine import distributed
+from rollhouse.engine.capture import fused, uncaptured
 from rollhouse.engine.tensors import Floats, Tensors, on_host
 
+Rate = float | Tensor  # a step size; in a captured function, a tensor
 FINAL_RATE = 0.02
 SMALL_NETWORK = 2**20  # weights; for more, torch's threads gain more than its dispatch costs
 
@@ -49,37 +51,52 @@ class FlatAdam:
     def parameters(self) -> list[nn.Parameter]:
         return self._parameters
 
+    @property
+    def weights(self) -> Tensor:
+        """The one tensor that the parameters are views of."""
+        return self._weights
+
     def gradient_of(self, parameter: Tensor) -> Tensor:
         """The parameter's part of `gradient`, for code that works out gradients itself."""
-        return self._part(self.gradient, parameter)
+        start = int(parameter.storage_offset())
+        return self.gradient[start : start + parameter.numel()].view_as(parameter)
 
     def differentiate(self, loss: Tensor, keep_graph: bool = False) -> None:
         gradients = torch.autograd.grad(loss, self._parameters, retain_graph=keep_graph, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
 
-    def minimize(self, loss: Tensor, learning_rate: float) -> Tensor:
+    def minimize(self, loss: Tensor, learning_rate: Rate) -> Tensor:
         self.differentiate(loss)
         return self.step(learning_rate)
 
-    def step(self, learning_rate: float) -> Tensor:
+    def step(self, learning_rate: Rate) -> Tensor:
         """Take one step against `gradient`. Returns its norm before clipping."""
         gradient = self.gradient if self.merge_steps else distributed.average(self.gradient)
-        if self.penalty:
-            gradient += self.penalty(self._weights)
-        norm = self._clip(gradient)
-        if self.merge_steps and learning_rate:
-            # Each process's own step is merged, and not its gradient: Adam would magnify the stale coordinates.
-            before = self._weights.clone()
-            self._descend(gradient, learning_rate)
-            merged = self.merge_steps((before - self._weights) / learning_rate)
-            torch.sub(before, merged, alpha=learning_rate, out=self._weights)
+        if self.merge_steps:
+            norm = self._clip(gradient)
+            uncaptured(self._descend_together, gradient, learning_rate)  # messages differ in size
         else:
-            self._descend(gradient, learning_rate)
+            norm = self._clip_and_descend(gradient, learning_rate)
         if self.after_step:
             self.after_step()
         return norm
 
+    @fused
+    def _clip_and_descend(self, gradient: Tensor, learning_rate: Rate) -> Tensor:
+        norm = self._clip(gradient)
+        self._descend(gradient, learning_rate)
+        return norm
+
+    def _descend_together(self, gradient: Tensor, learning_rate: Rate) -> None:
+        """Each process's own step is merged, and not its gradient: Adam would magnify the stale coordinates."""
+        before = self._weights.clone()
+        self._descend(gradient, learning_rate)
+        if self.merge_steps and (rate := float(learning_rate)):
+            torch.sub(before, self.merge_steps((before - self._weights) / rate), alpha=rate, out=self._weights)
+
     def _clip(self, gradient: Tensor) -> Tensor:
+        if self.penalty:
+            gradient += self.penalty(self._weights)
         if _suits_kernels(gradient):
             return torch.from_numpy(_clip_kernel(gradient.numpy(), float(self.max_grad_norm)))
         norm = torch.linalg.vector_norm(gradient)
@@ -87,7 +104,7 @@ class FlatAdam:
             gradient /= (norm / self.max_grad_norm).clamp_(min=1)
         return norm
 
-    def _descend(self, gradient: Tensor, learning_rate: float) -> None:
+    def _descend(self, gradient: Tensor, learning_rate: Rate) -> None:
         state = self._state
         if _suits_kernels(gradient):
             arrays: Any = map(Tensor.numpy, (self._weights, gradient, state["mean"], state["square"], state["step"]))
@@ -96,7 +113,10 @@ class FlatAdam:
             return
         adamw(
             *([self._weights], [gradient], [state["mean"]], [state["square"]], [], [state["step"]]),
-            fused=True,
+            # Inductor fuses the plain form with the clipping.
+            fused=not torch.compiler.is_compiling(),
+            capturable=torch.compiler.is_compiling(),
+            foreach=False,
             amsgrad=False,
             maximize=False,
             beta1=self.betas[0],
@@ -105,11 +125,6 @@ class FlatAdam:
             weight_decay=self.weight_decay,
             eps=self.eps,
         )
-
-    @staticmethod
-    def _part(flat: Tensor, parameter: Tensor) -> Tensor:
-        start = int(parameter.storage_offset())
-        return flat[start : start + parameter.numel()].view_as(parameter)
 
     def state_dict(self) -> Tensors:
         return dict(self._state)

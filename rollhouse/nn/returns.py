@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rollhouse.engine.tensors import on_host
-from rollhouse.nn.normalizer import CLIP, Normalizer
+from rollhouse.nn.normalizer import Normalizer
 
 
 def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
@@ -69,13 +69,16 @@ def multi_step_returns(
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the running deviation of their discounted sum, so that values stay near 1 in any env."""
+    """Divides rewards by the running deviation of their discounted sum, so that values stay near 1 in any env.
+
+    Nothing is clipped, and no constant has the reward's units, so rewards keep their ratios at any scale.
+    """
 
     trace: Tensor
 
     def __init__(self, shape: tuple[int, ...], gamma: float) -> None:
         super().__init__()
-        self.gamma, self.statistics = gamma, Normalizer()
+        self.gamma, self.statistics = gamma, Normalizer(robust=False)
         self.register_buffer("trace", torch.zeros(shape))
 
     def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
@@ -84,4 +87,6 @@ class RewardScaler(nn.Module):
         traces = discounted_sums(gains.flip(0), carried.roll(1, 0).flip(0))  # the sum runs forward in time
         self.trace.copy_(traces[0] * carried[-1])
         self.statistics.update(traces)
-        return (rewards * self.statistics.scale).clamp(-CLIP, CLIP)
+        # Sums that hardly vary are measured by their size.
+        spread = self.statistics.variance.sqrt().maximum(0.1 * self.statistics.mean.abs())
+        return rewards / torch.where(spread > 0, spread, 1)

@@ -3,12 +3,16 @@
 Layers that read a frozen model's activations get badly scaled, correlated inputs, on which Adam crawls.
 """
 
+from itertools import groupby
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from rollhouse.engine import distributed
-from rollhouse.engine.tensors import Tensors, prefixed
-from rollhouse.nn.optim import FlatAdam
+from rollhouse.engine.capture import fused, uncaptured
+from rollhouse.engine.tensors import Tensors, on_host, prefixed
+from rollhouse.nn.optim import FlatAdam, Rate
 
 LARGEST_SIDE = 1024  # a longer side of a matrix is left in its own basis
 WARMUP_STEPS = 20
@@ -27,19 +31,13 @@ class _Bases:
         kinds = {"vectors": self.vectors, "statistics": self.statistics}
         return {f"{kind}{axis}": tensors[axis] for kind, tensors in kinds.items() for axis in self.axes}
 
-    def observe(self, gradient: Tensor) -> None:
+    def observe(self, gradient: Tensor, due: Tensor | None = None) -> None:
         for axis, statistics in self.statistics.items():
             lines = gradient.movedim(axis, 0).flatten(1)
-            statistics.addmm_(lines, lines.T, beta=_STATISTICS_DECAY)
-
-    def refresh(self) -> None:
-        for axis, statistics in self.statistics.items():
-            # A non-finite gradient is left to reach the weights, where the driver reports it.
-            scaled = (statistics / statistics.trace()).nan_to_num(0, 0, 0)
-            scaled.diagonal().add_(1e-9)
-            # Eigenvectors are not unique, so processes on different hardware could choose differently.
-            vectors = distributed.from_leader(lambda scaled=scaled: _eigenvectors(scaled))  # type: ignore[misc]
-            self.vectors[axis].copy_(vectors)
+            if due is None:
+                statistics.addmm_(lines, lines.T, beta=_STATISTICS_DECAY)
+            else:
+                statistics.copy_(torch.where(due, _STATISTICS_DECAY * statistics + lines @ lines.T, statistics))
 
     def rotate(self, matrix: Tensor, back: bool = False) -> Tensor:
         for axis, vectors in self.vectors.items():
@@ -51,11 +49,25 @@ class _Bases:
         return matrix
 
 
-def _eigenvectors(matrix: Tensor) -> Tensor:
+def _refresh(all_bases: list[_Bases]) -> None:
+    """Find the eigenvectors of all the statistics, those of one size in one call."""
+    pairs = [(bases.statistics[axis], bases.vectors[axis]) for bases in all_bases for axis in bases.axes]
+    for _, group in groupby(sorted(pairs, key=lambda pair: len(pair[0])), lambda pair: len(pair[0])):
+        statistics, kept = zip(*group, strict=True)
+        # A non-finite gradient is left to reach the weights, where the driver reports it.
+        scaled = torch.stack([matrix / matrix.trace() for matrix in statistics]).nan_to_num(0, 0, 0)
+        scaled.diagonal(0, 1, 2).add_(1e-9)
+        found = _eigenvectors(scaled).contiguous()
+        # Eigenvectors are not unique, so processes on different hardware could choose differently.
+        distributed.share_from(0, [found])
+        torch._foreach_copy_(kept, found.unbind())
+
+
+def _eigenvectors(matrices: Tensor) -> Tensor:
     try:
-        return torch.linalg.eigh(matrix).eigenvectors.cpu()
+        return torch.linalg.eigh(matrices).eigenvectors
     except torch.linalg.LinAlgError:  # float32 can fail to converge where many eigenvalues are equal
-        return torch.linalg.eigh(matrix.double()).eigenvectors.float().cpu()
+        return torch.linalg.eigh(matrices.double()).eigenvectors.float()
 
 
 class FlatSoap(FlatAdam):
@@ -67,29 +79,64 @@ class FlatSoap(FlatAdam):
     def __init__(self, module: nn.Module, max_grad_norm: float, weight_decay: float = 0.0, eps: float = 1e-5) -> None:
         super().__init__(module, max_grad_norm, weight_decay, eps)
         linears = (layer.weight for layer in module.modules() if isinstance(layer, self.rotated))
-        self._matrices = [(weight, _Bases(weight)) for weight in linears if weight.requires_grad]
-        for index, (_, bases) in enumerate(self._matrices):
+        matrices = [weight for weight in linears if weight.requires_grad]
+        self._bases = [_Bases(weight) for weight in matrices]
+        self._spans = [(int(weight.storage_offset()), weight.shape) for weight in matrices]
+        self._steps = 0  # as in the state, and known without asking the device
+        for index, bases in enumerate(self._bases):
             self._state |= prefixed(f"matrix{index}", bases.state())
 
-    @torch.no_grad()
-    def _descend(self, gradient: Tensor, learning_rate: float) -> None:
-        step = int(self._state["step"]) + 1
-        learning_rate *= min(1.0, step / WARMUP_STEPS)
-        decayed = []
-        for weight, bases in self._matrices:
-            own, mean = self._part(gradient, weight), self._part(self._state["mean"], weight)
-            if step <= WARMUP_STEPS or step % 2 == 0:  # the statistics move slowly, and cost as much as a rotation
-                bases.observe(own)
-            if step in _EARLY_BASES or step % _STEPS_PER_BASIS == 0:
-                unrotated = bases.rotate(mean, back=True)
-                bases.refresh()
-                mean.copy_(bases.rotate(unrotated))
+    def load_state_dict(self, state: Tensors) -> None:
+        super().load_state_dict(state)
+        self._steps = int(state["step"])
+
+    def _clip_and_descend(self, gradient: Tensor, learning_rate: Rate) -> Tensor:
+        norm = self._fused_clip(gradient)
+        self._descend(gradient, learning_rate)
+        return norm
+
+    _fused_clip = fused(FlatAdam._clip)
+
+    def _descend(self, gradient: Tensor, learning_rate: Rate) -> None:
+        self._observe(gradient)
+        uncaptured(self._refresh_if_due)
+        self._descend_in_bases(gradient, learning_rate)
+
+    @fused
+    def _observe(self, gradient: Tensor) -> None:
+        host, step = on_host(gradient), self._next_step()
+        due = (step <= WARMUP_STEPS) | (step % 2 == 0)  # the statistics move slowly, and cost as much as a rotation
+        for bases, own in zip(self._bases, self._matrices(gradient), strict=True) if not host or due else ():
+            bases.observe(own, None if host else due)
+
+    def _refresh_if_due(self) -> None:
+        self._steps += 1
+        if self._steps in _EARLY_BASES or self._steps % _STEPS_PER_BASIS == 0:
+            means = [*zip(self._bases, self._matrices(self._state["mean"]), strict=True)]
+            unrotated = [bases.rotate(mean, back=True) for bases, mean in means]
+            _refresh(self._bases)
+            for (bases, mean), plain in zip(means, unrotated, strict=True):
+                mean.copy_(bases.rotate(plain))
+
+    @fused
+    def _descend_in_bases(self, gradient: Tensor, learning_rate: Rate) -> None:
+        warmth = self._next_step() / WARMUP_STEPS
+        learning_rate = learning_rate * (warmth.clamp(max=1) if isinstance(warmth, Tensor) else min(1.0, warmth))
+        weights, decayed = self._matrices(self._weights), []
+        for bases, own, weight in zip(self._bases, self._matrices(gradient), weights, strict=True):
             own.copy_(bases.rotate(own))
             decayed.append(weight * (1 - learning_rate * self.weight_decay))
             weight.zero_()  # so that Adam leaves its rotated update here
-        super()._descend(gradient, learning_rate)
-        for (weight, bases), before in zip(self._matrices, decayed, strict=True):
+        FlatAdam._descend(self, gradient, learning_rate)
+        for bases, weight, before in zip(self._bases, weights, decayed, strict=True):
             weight.copy_(before + bases.rotate(weight, back=True))
+
+    def _next_step(self) -> Any:
+        step = self._state["step"]
+        return int(step) + 1 if on_host(step) else step + 1
+
+    def _matrices(self, flat: Tensor) -> list[Tensor]:
+        return [flat[start : start + shape.numel()].view(shape) for start, shape in self._spans]
 
 
 class ConvolutionSoap(FlatSoap):

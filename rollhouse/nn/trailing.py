@@ -15,14 +15,14 @@ class Trailing(Generic[Network]):
     def __init__(self, source: Network) -> None:
         self.network = copy.deepcopy(source).requires_grad_(False).eval()
         self._weights = [*self.network.parameters()], [*source.parameters()]
-        self._buffers = [*zip(self.network.buffers(), source.buffers(), strict=True)]
+        self._buffers = [*self.network.buffers()], [*source.buffers()]
 
     @torch.no_grad()
     def follow(self, rate: float = 1.0) -> None:
         """Move this share of the way to the source's weights. Buffers, such as statistics, are copied whole."""
         torch._foreach_lerp_(*self._weights, rate)  # type: ignore[arg-type]
-        for own, latest in self._buffers:
-            own.copy_(latest)
+        if self._buffers[0]:
+            torch._foreach_copy_(*self._buffers)
 
     def state_dict(self) -> Tensors:
         return self.network.state_dict()

@@ -48,9 +48,13 @@ class Config:
     rollout_steps: int = setting(128, "Steps of each env between updates.", low=1)
     seed: int = setting(0, "Seeds the envs, the weights and all sampling.", low=0)
     init: str = setting("", "A run, or pretrained:NAME, whose policy to start from.")
-    device: str = setting("auto", "A torch device; auto takes CUDA where there is one.")
+    device: str = setting("auto", "A torch device; auto takes CUDA, but not for a small MLP on an outside simulator.")
     threads: int = setting(0, "CPU threads for torch; 0 keeps its default.", low=0)
-    compile: bool = setting(True, "On CUDA, compile the rollout step and capture it as a graph.")
+    compile: bool = setting(True, "On CUDA, capture acting, stepping and learning as CUDA graphs.")
+    inductor: Literal["auto", "on", "off"] = setting("auto", "Also torch.compile those graphs; auto does in long runs.")
+    precision: Literal["float32", "tf32", "bfloat16"] = setting("tf32", "Of the matrix products in learning, on CUDA.")
+    deterministic: bool = setting(False, "On CUDA, make runs and resumes repeat bit for bit, at some cost in speed.")
+    rehearse: bool = setting(False, "Run on the CPU the code that CUDA would run, replaying recordings of it.")
     max_minutes: float = setting(0.0, "Stop, resumably, after this much training; 0 for no limit.", low=0)
     checkpoint_every: int = setting(0, "Steps between checkpoints; 0 leaves it to checkpoint-minutes.", low=0)
     checkpoint_minutes: float = setting(2.0, "The longest time between checkpoints; 0 for no limit.", low=0)
@@ -68,6 +72,8 @@ class Config:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.deterministic and self.inductor == "on":
+            raise InputError("compiled kernels don't repeat bit for bit, so deterministic can't have inductor on")
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:

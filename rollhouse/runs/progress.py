@@ -42,6 +42,7 @@ class Progress:
     def __init__(self, unit: str, total: int, done: int = 0, visible: bool = True) -> None:
         self._unit, self._total, self._first, self._done, self._visible = unit, total, done, done, visible
         self._console = _console(visible)
+        self.mode = ""  # how the work runs, such as on CUDA graphs
         self._figures: dict[str, float] = {}
         self._began, self._printed = time.perf_counter(), -LINE_SECONDS
         self._warm: tuple[int, float] | None = None  # the count and the time after the first piece of work
@@ -94,4 +95,4 @@ class Progress:
             parts.append(f"{timedelta(seconds=round(min((self._total - self._done) / rate, 1e12)))} left")
             for name, value in self._figures.items():
                 parts.append(f"{_SHOWN[name]} " + (f"{value:.0%}" if name.endswith("success") else f"{value:,.1f}"))
-        return "  ".join(parts)
+        return "  ".join([*parts, self.mode]).rstrip()

@@ -208,7 +208,7 @@ def test_asking_for_a_value_changes_no_later_logits():
         rollout = collector.collect()
         if asking:
             with torch.no_grad():
-                agent._rate(Corridor(4, seed=9).reset().obs, rollout.last_memory)
+                agent._bootstrap_values(Corridor(4, seed=9).reset().obs, rollout.last_memory)
         with torch.no_grad():
             runs.append(agent.policy(agent.policy.prepare(rollout.last_step.obs, {}), rollout.last_memory)[0])
     assert runs[0].equal(runs[1])

@@ -26,7 +26,7 @@ def test_a_time_limit_is_not_learned_as_an_end(terminates, low, high):
     settings = {"gamma": 0.98, "normalize_rewards": False, "normalize_observations": False, "max_grad_norm": 0}
     agent, collector = learner(PPO, Constant(2, terminates=terminates), **QUICK | settings | {"learning_rate": 0.05})
     learn(agent, collector, 120)
-    assert low < agent._rate(torch.ones(1, 1), {}).item() < high  # 1 / (1 - 0.98) is 50
+    assert low < agent._bootstrap_values(torch.ones(1, 1), {}).item() < high  # 1 / (1 - 0.98) is 50
 
 
 @pytest.mark.parametrize(("sign", "answer"), [*((s, "discrete") for s in SIGNS), *(("binary", a) for a in ANSWERS)])
@@ -74,7 +74,7 @@ def test_the_cpu_kernel_gives_autograds_gradient(env_class, answer, activation):
     agent.optimizer.differentiate(loss)
     expected = agent.optimizer.gradient.clone()
     agent.optimizer.gradient.fill_(torch.nan)
-    torch.testing.assert_close(agent.kernel.differentiate(batch, log=True), metrics)
+    torch.testing.assert_close(agent.kernels.differentiate(batch, False, log=True), metrics)
     torch.testing.assert_close(agent.optimizer.gradient, expected, atol=1e-5, rtol=1e-4)
 
     agent.config.normalize_rewards = False
@@ -83,7 +83,8 @@ def test_the_cpu_kernel_gives_autograds_gradient(env_class, answer, activation):
     def passes():
         return agent._targets(rollout), agent.act(rollout.last_step, {}, torch.arange(16)).record
 
-    by_kernel, agent.kernel = passes(), None
+    assert agent.kernels.usable
+    by_kernel, agent.kernels.usable = passes(), False
     torch.testing.assert_close(by_kernel, passes(), atol=1e-4, rtol=1e-4)
 
 
@@ -154,5 +155,5 @@ def test_a_teams_critic_sees_the_state_and_counts_what_is_earned_after_an_agent_
     settings = {"gamma": 1, "normalize_rewards": False, "learning_rate": 0.03, "max_grad_norm": 0, "rollout_steps": 30}
     agent, collector = learner(PPO, Hidden(16, max_episode_steps=9), **QUICK | settings)
     learn(agent, collector, 20)
-    values = agent._rate(torch.zeros(2, 3, 3), {}, torch.tensor([[1.0, 2, 4], [1, 2, 6]]))[:, 0, 0]
+    values = agent._bootstrap_values(torch.zeros(2, 3, 3), {}, torch.tensor([[1.0, 2, 4], [1, 2, 6]]))[:, 0, 0]
     assert values.tolist() == pytest.approx([10, 21], abs=2.5)  # the scout leaves after one step

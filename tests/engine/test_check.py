@@ -99,7 +99,9 @@ FAULTS = {
     "'counter' .* not a copy": lambda: broken(state_dict=leaks_its_state, reset=counts_resets),
     "global generator": lambda: stepping(lambda actions: np.random.rand()),
     "ZeroDivisionError": lambda: stepping(lambda actions: 1 / 0),
-    "fullgraph=True.*: ": lambda: stepping(lambda actions: 1 if actions.sum() > 2 else 2, capturable=True),
+    r"rehearsal.*test_check.py:\d+: __bool__ reads": lambda: stepping(
+        lambda actions: 1 if actions.sum() > 2 else 2, capturable=True
+    ),
     "reads tensor values on the host": lambda: stepping(lambda actions: actions.nonzero().sum(), capturable=True),
 }
 

@@ -6,7 +6,6 @@ from toy_envs import Corridor, Relay
 
 import rollhouse
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.engine.capture import CapturedStep
 from rollhouse.engine.tally import EpisodeTally
 from rollhouse.errors import EnvError
 
@@ -17,19 +16,6 @@ CPU = torch.device("cpu")
 def test_learns_on_a_gpu(tmp_path):
     run = rollhouse.train("ppo", "rollhouse/CartPole-v1", steps=100_000, device="cuda", out=tmp_path, progress=False)
     assert run.metrics()[-1]["eval/return"] >= 475
-
-
-def test_a_step_that_cannot_be_compiled_runs_eagerly_with_a_warning():
-    count = torch.zeros(())
-
-    def step():
-        count.add_(1 if count > -1 else 2)
-
-    captured = CapturedStep(step, CPU, "eager")
-    with pytest.warns(RuntimeWarning, match="could not be compiled"):
-        for _ in range(6):
-            captured()
-    assert count == 6
 
 
 def test_an_envs_rollout_does_not_depend_on_the_batch():
@@ -89,6 +75,7 @@ def test_the_tally_equals_counting_step_by_step(host, monkeypatch):
                     finished.append(running[env])
                     running[env] = (0.0, 0)
     total, length = torch.tensor(finished, dtype=torch.float64).mean(0).tolist()
+    tally.take(tally.sums.tolist(), ["cost"])
     assert tally.drain() == pytest.approx(
         {"return": total, "cost": 2 * total, "length": length, "episodes": len(finished)}
     )

@@ -11,6 +11,8 @@ from tiny_models import tiny_model
 import rollhouse
 from rollhouse.agents.networks import POLICIES
 from rollhouse.agents.registry import AGENTS, MODELS, agent_class
+from rollhouse.engine.execution import Execution, executing
+from rollhouse.engine.tensors import tree_map
 
 CARTPOLE, PENDULUM, REARRANGE = "rollhouse/CartPole-v1", "rollhouse/Pendulum-v1", "LangRearrange-v0"
 TOY, RELAY, TOLL = "toy_envs:Corridor", "toy_envs:Relay", "known_envs:Toll"
@@ -59,26 +61,23 @@ CASES = {
 }
 EXCEPTIONS = exceptions("Agent")
 CAPTURABLE = [case for case in CASES if case not in EXCEPTIONS]
-# Inductor takes long, so on CUDA it compiles only these.
-CAPTURED = [case for case in CAPTURABLE if case in AGENTS or case == "bc, apartments"]
-VARIANTS = [case for case in CAPTURABLE if "," in case and case != "ppo, apartments"]
 STEPS = 6
 
 
-def build(case, device="cpu", backend=None, steps=STEPS):
+def build(case, device="cpu", steps=STEPS):
     agent, env, kwargs, settings = CASES[case]
     settings = {name: value() if callable(value) else value for name, value in settings.items()}
     env = rollhouse.make(env, 3, device, **kwargs)
-    return learner(agent_class(agent), env, backend, rollout_steps=steps, **settings)
+    return learner(agent_class(agent), env, rollout_steps=steps, **settings)
 
 
-def assert_same_rollouts(eager, compiled, tolerance):
-    """Also after an update, which the compiled step must see."""
-    for update in range(2):
-        rollouts = [collector.collect() for _, collector in (eager, compiled)]
-        torch.testing.assert_close(rollouts[0].fields, rollouts[1].fields, atol=tolerance, rtol=tolerance)
-        for agent, _ in (eager, compiled):
-            agent.update(rollouts[0], update * 3 * STEPS)
+def two_rollouts(case, device, execution):
+    """The second follows an update, which the graph must see."""
+    with executing(execution):
+        agent, collector = build(case, device)
+        first = tree_map(torch.clone, (rollout := collector.collect()).fields)
+        agent.update(rollout, 0)
+        return first, collector.collect().fields
 
 
 def test_all_that_collects_rollouts_has_a_case():
@@ -89,8 +88,9 @@ def test_all_that_collects_rollouts_has_a_case():
 @on("cpu")
 @every(sorted(EXCEPTIONS))
 def test_a_documented_exception_runs_eagerly(case, device):
-    agent, collector = build(case, device, "eager", steps=2)
-    assert not agent.policy.capturable and collector.collect()["reward"].device.type == device
+    with executing(Execution(rehearse=device == "cpu")):
+        agent, collector = build(case, device, steps=2)
+        assert not agent.policy.capturable and collector.collect()["reward"].device.type == device
 
 
 @on("meta")
@@ -102,16 +102,15 @@ def test_a_rollout_stays_on_the_device(case, device):
     assert {(part.device.type, *part.shape[:2]) for part in fields.values()} == {(device, 2, 3)}
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@every(CAPTURABLE, slow=VARIANTS)
-def test_the_whole_step_compiles_as_one_graph_and_gives_the_same_rollouts(case):
-    torch.compiler.reset()
-    assert_same_rollouts(build(case), build(case, backend="eager"), 1e-4)
+@every(CAPTURABLE)
+def test_a_replayed_step_gives_the_eager_rollouts(case):
+    replayed, eager = (two_rollouts(case, "cpu", Execution(graphs, rehearse=True)) for graphs in (True, False))
+    torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@every(CAPTURED)
+@every(CAPTURABLE)
 def test_a_captured_graph_gives_the_eager_rollouts(case):
-    torch.compiler.reset()
-    assert_same_rollouts(build(case, "cuda"), build(case, "cuda", "inductor"), 1e-2)
+    captured, eager = (two_rollouts(case, "cuda", Execution(graphs)) for graphs in (True, False))
+    torch.testing.assert_close(captured, eager, rtol=1e-2, atol=1e-2)

@@ -14,9 +14,10 @@ def following(size=1, dtype=torch.float64, **schedule):
 
 def averages(iterates, **schedule):
     weights, average = following(**schedule)
+    follow = average.follower(["0"])
     for value in iterates:
         weights.fill_(value)
-        average.update()
+        follow()
         yield average.mean["0"].item()
 
 
@@ -33,10 +34,10 @@ def test_its_limits_are_the_plain_mean_and_the_iterate():
 
 def test_it_damps_sgds_noise_and_keeps_off_the_cliff():
     weights, average = following(20_000, torch.float32, burn_in=0, power=1, floor=0.01)
-    generator = torch.Generator().manual_seed(0)
+    generator, follow = torch.Generator().manual_seed(0), average.follower(["0"], weights)
     for _ in range(700):
         weights -= 0.1 * (weights + torch.randn(len(weights), generator=generator))
-        average.update()
+        follow()
     for values, variance, falls in ((weights, 0.0526316, 0.275834), (average.mean["0"], 0.00458837, 0.000224)):
         assert values.var() == pytest.approx(variance, rel=0.04)
         assert (values.abs() > 0.25).float().mean() == pytest.approx(falls, abs=3 * math.sqrt(falls / len(values)))

@@ -6,7 +6,7 @@ from rollhouse.engine.rollout import Collector
 from rollhouse.engine.spec import EnvSpec
 
 
-def learner(agent_class, env, /, backend=None, **settings):
+def learner(agent_class, env, /, **settings):
     config = agent_class.Config(**{"num_envs": env.num_envs, "rollout_steps": 8, **settings})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
@@ -14,12 +14,14 @@ def learner(agent_class, env, /, backend=None, **settings):
         agent = agent_class(config, policy, env)  # it may build critics
     if hasattr(agent, "prepare"):
         agent.prepare(None, False)
-    return agent, Collector(agent.env, agent, config.rollout_steps, config.seed, backend=backend)
+    return agent, Collector(agent.env, agent, config.rollout_steps, config.seed)
 
 
 def learn(agent, collector, updates):
     stride = agent.config.num_envs * agent.config.rollout_steps
-    return [agent.update(collector.collect(), update * stride) for update in range(updates)][-1]
+    for update in range(updates):
+        agent.check(collector.read(logged := agent.update(collector.collect(), update * stride)))
+    return logged
 
 
 def sharpen(policy):
@@ -30,11 +32,12 @@ def sharpen(policy):
 
 def record_acting(agent):
     """Make the agent keep the log-probability and the value that it had when it chose each action."""
-    policy, act, agent.kernel = agent.policy, agent.act, None  # the kernel would bypass the hook
+    policy, act = agent.policy, agent.act
 
     def recording(step, memory, key):
         seen = []
         with policy.register_forward_hook(lambda _, __, results: seen.append(results)):
+            agent.kernels.review()
             decision = act(step, memory, key)
         ((outputs, critic_input, _),) = seen
         log_prob, _ = policy.head.score(outputs, step.action_mask, decision.record["choice"])

@@ -1,0 +1,24 @@
+"""Whether a kernel may stand in for some methods: only while they are the ones that it was written after."""
+
+from torch import nn
+from torch.nn.modules import module as modules
+
+
+def unchanged(instance: object, original: type, *methods: str) -> bool:
+    """Whether these methods of `instance` are still `original`'s own: not overridden, patched or hooked."""
+    if not isinstance(instance, original) or (isinstance(instance, nn.Module) and hooked(instance)):
+        return False
+    package = original.__module__.partition(".")[0]
+    for name in methods:
+        method = getattr(original, name)
+        if name in vars(instance) or getattr(type(instance), name) is not method:
+            return False
+        if getattr(method, "__module__", "").partition(".")[0] not in (package, "torch"):
+            return False
+    return True
+
+
+def hooked(module: nn.Module) -> bool:
+    """Whether calling `module` does more than its `forward`."""
+    own = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(own) or bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
