@@ -22,6 +22,9 @@ from rollhouse.llm_bridges.pretrained import Frozen, load_config, load_pretraine
 from rollhouse.llm_bridges.table import TextTable, padded_rows
 
 ATTENTION = "rollhouse_packed"
+# The check at loading: the tokens compared, the longest sliding window that it outruns, and the relative error allowed.
+CHECKED_TOKENS, LONGEST_CHECKED_WINDOW = 8, 1024
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.1}
 
 
 @dataclass
@@ -84,8 +87,11 @@ def _packed_attention(
         scores = torch.einsum("slhgd,skhd->shglk", shared, keys).float()
         if cap := options.get("softcap"):
             scores = (scores / cap).tanh() * cap
-        weights = scores.masked_fill(~visible[:, None, None], -torch.inf).softmax(-1).to(values.dtype)
-        mixed = torch.einsum("shglk,skhd->slhgd", weights, values).flatten(2, 3)
+        scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
+        weights = scores.softmax(-1)
+        if (sinks := options.get("s_aux")) is not None:  # a logit for each head, which takes weight and has no value
+            weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(keys.shape[2], -1, 1, 1)).sigmoid()
+        mixed = torch.einsum("shglk,skhd->slhgd", weights.to(values.dtype), values).flatten(2, 3)
         output = output.index_put((group.rows[group.present],), mixed[group.present])
     current.attended.append(output.flatten(1))
     return output.unsqueeze(0), None
@@ -112,7 +118,7 @@ def by_length(lengths: Tensor) -> list[tuple[Tensor, Sequences]]:
 
 
 class CausalBackbone(nn.Module):
-    """The first `layers` layers (0 for all) of a model, without its vocabulary head.
+    """The first `layers` layers (0 for all) of a model, without its vocabulary head or its image parts.
 
     It is frozen, and then absent from `state_dict`, unless `from_scratch` asks for random weights that all learn.
     With `taps`, each layer's attention output, standardised, follows the final hidden state in what it returns.
@@ -130,35 +136,72 @@ class CausalBackbone(nn.Module):
         super().__init__()
         transformers = require("transformers", "llm")
         transformers.AttentionInterface.register(ATTENTION, _packed_attention)
-        config = load_config(name)
-        if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        whole = load_config(name)
+        config = whole.get_text_config()
+        generating = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+        if whole.is_encoder_decoder or not any(type(whole) in mapping for mapping in generating):
             raise InputError(f"{name} is not a causal language model")
         if layers > config.num_hidden_layers:
             raise InputError(f"{name} has {config.num_hidden_layers} layers, so it can't be cut to {layers}")
         self.layers = config.num_hidden_layers = layers or config.num_hidden_layers
-        if getattr(config, "layer_types", None):
+        if vars(config).get("layer_types"):
             config.layer_types = config.layer_types[: self.layers]
         if from_scratch:
             model = transformers.AutoModel.from_config(config, dtype=torch.float32).eval()
         else:
-            model = load_pretrained("AutoModel", name, config=config, dtype=dtype)
+            model = load_pretrained("AutoModel", name, config=whole, dtype=dtype)
+            model = model if config is whole else model.get_decoder()
         if not all(getattr(module, "is_causal", True) for module in model.modules()):
             raise InputError(f"{name} is not a causal language model: its attention looks ahead")
         if not model._supports_attention_backend:
             raise InputError(f"{name} can't be used: {type(model).__name__} lacks transformers' attention interface")
-        model.set_attn_implementation(ATTENTION)
         self.holder: Any = nn.ModuleDict({"model": model}) if from_scratch else Frozen(model)
         self.lora = LoRA(model, lora_rank) if lora_rank else None
         self.learns, self.taps = from_scratch or bool(lora_rank), taps
         self.tokenizer, self.width = load_tokenizer(name), model.get_input_embeddings().embedding_dim
         self._start = next((i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None), 0)
         self._table = TextTable(self._read)
+        self._require_own_states(name)
         with torch.no_grad():
             outputs, cache = self(*self._embed([""])[:3])
         self._cache_shape, final = cache.shape[1:], getattr(config, "word_embed_proj_dim", config.hidden_size)
         self.output_sizes: list[int] = [final, *[(outputs.shape[1] - final) // self.layers] * (self.layers * taps)]
-        if self._cache_shape[0] != self.layers:
-            raise InputError(f"{name} can't be used: not every one of its layers is an attention layer")
+
+    @torch.no_grad()
+    def _require_own_states(self, name: str) -> None:
+        """Switch to the packed attention, and refuse a model whose states then differ from its own forward pass's.
+
+        Two sequences are read as a policy reads them: their starts, and then their ends over the cached starts.
+        """
+        model = self.holder.model
+        window = getattr(model.config, "sliding_window", None) or getattr(model.config, "attention_chunk_size", None)
+        start = max(window if window and window <= LONGEST_CHECKED_WINDOW else 0, 2 * CHECKED_TOKENS)
+        table = model.get_input_embeddings()
+        ids = torch.randint(
+            table.num_embeddings, (2, start + CHECKED_TOKENS), generator=torch.Generator().manual_seed(0)
+        )
+        ids[:, 0] = self._start
+
+        def read(columns: Tensor, pasts: list[Past]) -> tuple[Tensor, Tensor]:
+            rows = torch.arange(2 * len(columns)).view(2, -1)
+            return self(table(ids[:, columns].flatten()), columns.repeat(2), [Sequences(rows, rows >= 0, pasts)])
+
+        try:
+            model.set_attn_implementation("eager")
+            expected = model(input_ids=ids, use_cache=False)[0][:, start:].flatten(0, 1).float()
+            model.set_attn_implementation(ATTENTION)
+            cache = read(torch.arange(start), [])[1].unflatten(0, (2, start))
+            if cache.shape[2] != self.layers:
+                raise ValueError("not every one of its layers is an attention layer")
+            past = Past(lambda layer: cache[:, :, layer], torch.ones(2, start, dtype=torch.bool))
+            found = read(torch.arange(start, ids.shape[1]), [past])[0][:, : expected.shape[1]]
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(f"{name} can't be used as a backbone: {str(error).strip().splitlines()[0]}") from None
+        if not (mismatch := float((found - expected).norm() / expected.norm())) <= TOLERANCES[model.dtype]:
+            raise InputError(
+                f"{name} can't be used as a backbone: on packed sequences its states differ by {mismatch:.1%} from "
+                "those of its own forward pass"
+            )
 
     def train(self, mode: bool = True) -> "CausalBackbone":
         return self  # no dropout: the policy that learns must be the one that acted

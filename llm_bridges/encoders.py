@@ -1,5 +1,6 @@
 """Frozen pretrained encoders of text and of images."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from rollhouse.engine.device import resolve_device
 from rollhouse.errors import InputError
+from rollhouse.llm_bridges.preprocessing import Standardize, own_preprocessing
 from rollhouse.llm_bridges.pretrained import Frozen, load_config, load_pretrained, load_tokenizer
 from rollhouse.llm_bridges.table import TextTable, decode_rows
 from rollhouse.runs.progress import Progress
@@ -17,15 +19,15 @@ SENTENCE_MODEL, PICTURE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "faceb
 MAX_TOKENS = 128  # later tokens are not read
 CHUNK = 16  # texts encoded together, in order of length
 BATCH, MOST_SENTENCES = 1024, 200_000  # embedded between updates of the progress, and remembered
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class PretrainedTextEncoder(Frozen):
-    """A `TextEncoder` from a model such as MiniLM, or from the encoder half of one such as Flan-T5."""
+    """A `TextEncoder` from a model such as MiniLM, the encoder of one such as Flan-T5, or a multimodal one's text."""
 
     def __init__(self, name: str, dtype: torch.dtype = torch.float32) -> None:
         auto_class = "AutoModelForTextEncoding" if load_config(name).is_encoder_decoder else "AutoModel"
-        super().__init__(load_pretrained(auto_class, name, dtype=dtype))
+        model = load_pretrained(auto_class, name, dtype=dtype)
+        super().__init__(getattr(model, "text_model", getattr(model, "language_model", model)))
         self.tokenizer, self.output_size = load_tokenizer(name), self.model.config.hidden_size
         self._table = TextTable(self._read)
         self._sentences: dict[str, Tensor] = {}
@@ -78,26 +80,43 @@ def sentence_encoder(name: str = SENTENCE_MODEL) -> PretrainedTextEncoder:
 
 
 class PretrainedImageEncoder(Frozen):
-    """An `Encoder` from a vision transformer such as DINOv2: its class token, for frames resized to `size` a side."""
+    """An `Encoder` from an image model, or from the image half of one such as CLIP, by its own processor and pooling.
 
-    def __init__(self, name: str, dtype: torch.dtype = torch.float32, size: int = 224) -> None:
-        super().__init__(load_pretrained("AutoModel", name, dtype=dtype))
-        if self.model.main_input_name != "pixel_values" or not hasattr(self.model.config, "patch_size"):
-            raise InputError(f"{name} is not a vision transformer")
-        self.output_size, self.size = self.model.config.hidden_size, size
+    With a `size`, frames are resized to that a side and get ImageNet's statistics, and the first token is taken.
+    """
+
+    def __init__(self, name: str, dtype: torch.dtype = torch.float32, size: int | None = None) -> None:
+        config = load_config(name)
+        if hasattr(config, "mask_ratio"):  # a masked autoencoder would hide most of each frame, at random
+            config.mask_ratio = 0.0
+        model = load_pretrained("AutoModel", name, config=config, dtype=dtype)
+        tower = getattr(model, "vision_model", model)
+        if getattr(tower, "main_input_name", "pixel_values") != "pixel_values":
+            raise InputError(f"{name} is not an image model")
+        super().__init__(tower)
+        self.preprocess = own_preprocessing(name) if size is None else Standardize((size, size))
+        self._pools = size is None
+        self._has_class_token = any(re.search("cls_token|class_emb", key) for key, _ in tower.named_parameters())
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            self.output_size = self(torch.zeros(1, 32, 32, 3, dtype=torch.uint8)).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = functional.interpolate(images.permute(0, 3, 1, 2) / 255, self.size, mode="bilinear", antialias=True)
-        mean, std = (pixels.new_tensor(values).view(3, 1, 1) for values in (_IMAGENET_MEAN, _IMAGENET_STD))
-        return self.model(pixel_values=((pixels - mean) / std).to(self.model.dtype)).last_hidden_state[:, 0].float()
+        """uint8 `[B, H, W, 3]` to `[B, output_size]`."""
+        inputs = dict(self.preprocess(images))
+        output = self.model(**inputs | {"pixel_values": inputs["pixel_values"].to(self.model.dtype)})
+        if self._pools and output.get("pooler_output") is not None:
+            return output.pooler_output.flatten(1).float()
+        tokens = output.last_hidden_state
+        return (tokens.mean(1) if self._pools and not self._has_class_token else tokens[:, 0]).float()
 
 
 @torch.no_grad()
 def embed_pictures(pictures: Tensor, name: str = PICTURE_MODEL, visible: bool = False) -> Tensor:
     """Unit vectors of uint8 `[B, H, W, 3]`. DINOv2 takes any size, so it reads small frames at about their own."""
-    config = load_config(name)
-    patch = config.patch_size if config.model_type == "dinov2" else 224
-    encoder = PretrainedImageEncoder(name, size=min(224, -(-max(pictures.shape[1:3]) // patch) * patch))
+    config, size = load_config(name), None
+    if config.model_type == "dinov2":
+        size = min(224, -(-max(pictures.shape[1:3]) // config.patch_size) * config.patch_size)
+    encoder = PretrainedImageEncoder(name, size=size)
     encoder.to(device := resolve_device(None))
     parts: list[Tensor] = []
     with Progress("pictures", len(pictures), visible=visible) as progress:

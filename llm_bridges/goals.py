@@ -51,7 +51,9 @@ class GoalAdapter(nn.Module):
         self.size = settings["goal_size"]
         self.noise = settings["noise"]
         self.picture_shape: tuple[int, ...] = picture.shape or ()
-        self.text_head = MLP(load_config(self.language_model).hidden_size, [256], "relu").with_output(self.size, 1.0)
+        self.text_head = MLP(load_config(self.language_model).get_text_config().hidden_size, [256], "relu").with_output(
+            self.size, 1.0
+        )
         self.convolutions = nn.Sequential(
             *(nn.Conv2d(self.picture_shape[-1], _CHANNELS // 2, 4, 4), nn.ReLU()),
             *(nn.Conv2d(_CHANNELS // 2, _CHANNELS, 3, 2, 1), nn.GroupNorm(4, _CHANNELS), nn.ReLU()),

@@ -1,22 +1,27 @@
 """Loading transformers models by name or folder: from safetensors only, and never running code that comes with them."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import nn
 
+from rollhouse.engine.device import resolve_device
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import require
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def choose_dtype(name: str) -> torch.dtype:
-    """`auto` is bfloat16 where a GPU has it, and float32 elsewhere: most CPUs run bfloat16 several times slower."""
+def choose_dtype(name: str, device: str | torch.device | None = None) -> torch.dtype:
+    """`auto` is bfloat16 on a GPU that has it in hardware, and else float32: emulating it is several times slower."""
     if name == "auto":
-        return torch.bfloat16 if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else torch.float32
+        chosen = resolve_device(device)
+        is_native = chosen.type == "cuda" and torch.cuda.get_device_capability(chosen)[0] >= 8
+        return torch.bfloat16 if is_native else torch.float32
     if name not in DTYPES:
         raise unknown_name("dtype", name, ["auto", *DTYPES])
     return DTYPES[name]
@@ -31,7 +36,9 @@ def _loading(name: str) -> Iterator[Any]:
     logging.disable_progress_bar()
     try:
         yield transformers
-    except (OSError, ValueError) as error:
+    except InputError:
+        raise
+    except (ImportError, OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"cannot load the model {name!r}: {cause}") from None
     finally:
@@ -45,16 +52,46 @@ def load_config(name: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
+def weights_state(name: str) -> Any:
+    """What changes when a model that `load_config` has found is saved over, or gets a new revision on the hub."""
+    if os.path.isdir(name):
+        files = {str(path.resolve()): path.stat() for path in sorted(Path(name).iterdir()) if path.is_file()}
+        # A copy or an archive may keep the size and the date of writing, but not the time of the last change.
+        return [(path, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for path, state in files.items()]
+    with _loading(name) as transformers:  # the hub's cache has a folder for each commit
+        return Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent.name
+
+
 def load_tokenizer(name: str) -> Any:
     with _loading(name) as transformers:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+def load_image_processor(name: str) -> Any:
+    with _loading(name) as transformers:
+        try:
+            return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        except (OSError, ImportError) as error:
+            raise InputError(
+                f"{name} has no image processor that loads here ({type(error).__name__}); save one beside its "
+                "weights, or set vision_processor to false for 224×224 frames with ImageNet's statistics"
+            ) from None
+
+
 def load_pretrained(auto_class_name: str, name: str, **kwargs: Any) -> Any:
-    """The model in evaluation mode, float32 unless `dtype` says otherwise."""
+    """The model in evaluation mode, float32 unless `dtype` says otherwise.
+
+    transformers fills missing weights at random. Here a pooler that has none is removed, and any other gap is refused.
+    """
     with _loading(name) as transformers:
         options = {"dtype": torch.float32, **kwargs, "use_safetensors": True, "trust_remote_code": False}
-        return getattr(transformers, auto_class_name).from_pretrained(name, **options).eval()
+        model, found = getattr(transformers, auto_class_name).from_pretrained(name, output_loading_info=True, **options)
+    missing = sorted(key for key in found["missing_keys"] if not key.endswith("mask_token"))
+    if needed := [key for key in missing if not key.startswith("pooler.")]:
+        raise InputError(f"{name} lacks {len(needed)} of the weights of a {type(model).__name__}, such as {needed[0]}")
+    if missing:
+        model.pooler = None
+    return model.eval()
 
 
 class Frozen(nn.Module):
@@ -70,4 +107,4 @@ class Frozen(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self.model._apply(fn, recurse)
-        return self
+        return super()._apply(fn, recurse)

@@ -26,7 +26,12 @@ def _config(kind):
         "llama": {},
         "mistral": {"sliding_window": 6},
         "gemma2": {"sliding_window": 6, "head_dim": 4, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 3},
+        "gpt_oss": {"sliding_window": 6, "head_dim": 4, "num_local_experts": 2, "num_experts_per_tok": 1},
+        "gemma3_text": {"sliding_window": 6, "head_dim": 4},
     }
+    if kind == "gemma3":
+        eyes = {**sizes, "num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+        return transformers.Gemma3Config(text_config=_config("gemma3_text"), vision_config=eyes, mm_tokens_per_image=4)
     return transformers.AutoConfig.for_model(kind, num_key_value_heads=2, **sizes, **common, **extra[kind])
 
 
