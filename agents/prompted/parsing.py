@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from rollhouse.envs.rearrange.world import ACTIONS, DOORS
-from rollhouse.llm_bridges.backends.base import without_thoughts
+from rollhouse.llm_bridges.backends.thoughts import without_thoughts
 
 _VERBS = {
     "navigate": "navigate|nav|go|goto|walk|head|move(?= to )",

@@ -102,7 +102,7 @@ class PromptedPlanner(Policy):
         self.env, steps = Logbook(env), env.max_episode_steps or MAX_STEPS
         self._setting = prompts.Setting(feedback, frames, steps, "stop" in self.env.names, fatal_invalid)
         self._opening = prompts.opening(self._setting)
-        self.counts = dict.fromkeys(["replies", "cached", "cut", "unreadable", "skipped_steps"], 0)
+        self.counts = dict.fromkeys(["replies", "cached", "cut", "refused", "unreadable", "skipped_steps"], 0)
         self.backend = open_backend(model, url, **options)
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
@@ -134,6 +134,7 @@ class PromptedPlanner(Policy):
         self.counts["replies"] += 1
         self.counts["cached"] += reply.cached
         self.counts["cut"] += reply.cut
+        self.counts["refused"] += reply.refused
         self.counts["unreadable"] += not attempt.plan
         self.counts["skipped_steps"] += plan.skipped
 

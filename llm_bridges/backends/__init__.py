@@ -3,12 +3,21 @@
 from typing import Any
 
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.backends.base import Backend, BackendError, Message, Reply
+from rollhouse.llm_bridges.backends.base import Backend, BackendError, Message, NoLogProbsError, Reply
 from rollhouse.llm_bridges.backends.local import LocalBackend
 from rollhouse.llm_bridges.backends.server import ServerBackend
 from rollhouse.llm_bridges.backends.settings import require_known
 
-__all__ = ["Backend", "BackendError", "LocalBackend", "Message", "Reply", "ServerBackend", "open_backend"]
+__all__ = [
+    "Backend",
+    "BackendError",
+    "LocalBackend",
+    "Message",
+    "NoLogProbsError",
+    "Reply",
+    "ServerBackend",
+    "open_backend",
+]
 
 
 def open_backend(model: str, url: str | None = None, **options: Any) -> Backend:

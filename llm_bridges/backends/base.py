@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import math
 import os
-import re
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,14 +17,26 @@ from numpy.typing import NDArray
 from rollhouse.errors import InputError, RollhouseError, unknown_name
 from rollhouse.llm_bridges.backends.cache import ReplyCache, default_cache_path
 from rollhouse.llm_bridges.backends.settings import answer_texts, stop_texts, whole_number
+from rollhouse.llm_bridges.backends.thoughts import ends_in_thought, has_thoughts, without_thoughts
 from rollhouse.runs.progress import Progress
 
 ROLES = ("system", "user", "assistant")
+LOG_PROBS = "log-probabilities"  # heads such a request in the cache's keys
+THINKING_TOKENS = 4096
+LEAST_ANSWER_MASS = 1e-3  # below this the reply begins in another way, and the answers' odds are noise
 CacheChoice = bool | str | os.PathLike[str] | None
 
 
 class BackendError(RollhouseError, RuntimeError):
     """A server gave no usable answer, however often it was asked. The CLI exits with 1."""
+
+
+class NoLogProbsError(InputError):
+    """The model's first token can't be read as an answer: it thinks first, or its server gives no log-probabilities."""
+
+
+class _StillThinkingError(Exception):
+    """Ends a batch early, so that all of it is asked again with room to think."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +60,13 @@ class Reply:
     text: str
     cut: bool = False  # it ran into `max_tokens`
     cached: bool = False  # it came from the disk cache
+    refused: bool = False  # a content filter stopped it, and its text is empty
 
 
 Chat = Sequence[Message]
 Deliver = Callable[[int, Reply], None]
 LogProbs = tuple[float, ...]
+Ask = Callable[[list[Chat], Deliver], None]
 DeliverScores = Callable[[int, LogProbs | None], None]
 
 
@@ -59,50 +75,93 @@ class Backend(ABC):
 
     takes_images = False
     show_progress = False  # on standard error
+    _sees_prompt = True  # and so knows whether the chat template has opened the model's thoughts
 
-    def __init__(self, model: str, cache: CacheChoice) -> None:
+    def __init__(self, model: str, cache: CacheChoice, thinking_tokens: int = THINKING_TOKENS) -> None:
         if not isinstance(cache, bool | str | os.PathLike | None):
             raise InputError(f"cache must be a file's path, true or false, not {cache!r}")
-        self.model = model
+        self.model, self._thinking_tokens = model, whole_number("thinking_tokens", thinking_tokens, 0)
         self._cache = ReplyCache(default_cache_path() if cache is True else cache) if cache else None
+        self._thinks: bool | None = None  # None until the replies show it
 
     def complete(
         self, chats: Sequence[Chat | str], *, max_tokens: int = 256, stop: str | Sequence[str] = ()
     ) -> list[Reply]:
-        """A reply to each chat, up to the first of the `stop` texts. A str is a chat of one message."""
+        """The answer to each chat, up to the first of the `stop` texts. A str is a chat of one message.
+
+        A model that thinks first gets `thinking_tokens` beyond `max_tokens`, and its thoughts are left out.
+        """
         max_tokens, stop = whole_number("max_tokens", max_tokens, 1), stop_texts(stop)
-
-        def generate(missing: list[Chat], deliver: Deliver) -> None:
-            def deliver_stopped(index: int, reply: Reply) -> None:
-                ends = [reply.text.index(text) for text in stop if text in reply.text]
-                deliver(index, Reply(reply.text[: min(ends)]) if ends else reply)
-
-            self._generate(missing, max_tokens, stop, deliver_stopped)
-
-        return self._ask_once(chats, [self._identity(), max_tokens, stop], generate)
+        if not self._thinks:
+            try:
+                replies = self._replies(chats, max_tokens, stop, watch=bool(self._thinking_tokens))
+                if not (self._thinking_tokens and self._lack_room(chats, replies, max_tokens, stop)):
+                    return [_answer(reply, stop) for reply in replies]
+            except _StillThinkingError:
+                pass
+            self._thinks = True
+        replies = self._replies(chats, max_tokens + self._thinking_tokens, ())  # thoughts may hold the stop texts
+        answers = [replace(r, text="") if r.cut and not has_thoughts(r.text) else _answer(r, stop) for r in replies]
+        if unfinished := sum(answer.cut and not answer.text for answer in answers):
+            problem = f"{self.model} was still thinking when {unfinished:,} of {len(answers):,} replies were cut"
+            warnings.warn(f"{problem}; raise thinking_tokens from {self._thinking_tokens}", stacklevel=2)
+        return answers
 
     def log_probs(self, chats: Sequence[Chat | str], answers: Sequence[str]) -> list[LogProbs | None]:
         """For each chat, the log-probability that the reply begins as each of `answers` does, by its first token.
 
-        None stands for a server's reply in which no answer is among the likeliest tokens.
+        None stands for a reply that is refused, or all but sure to begin in another way.
         """
         wanted = answer_texts(answers)
 
         def score(missing: list[Chat], deliver: Deliver) -> None:
             self._score(missing, wanted, lambda index, found: deliver(index, Reply(json.dumps(found) if found else "")))
 
-        replies = self._ask_once(chats, [self._identity(), "log-probabilities", wanted], score)
-        return [tuple(json.loads(reply.text)) if reply.text else None for reply in replies]
+        replies = self._ask_once(chats, [LOG_PROBS, wanted], score)
+        found = [tuple(json.loads(reply.text or "[]")) for reply in replies]
+        return [values if sum(map(math.exp, values)) >= LEAST_ANSWER_MASS else None for values in found]
 
-    def _ask_once(
-        self, chats: Sequence[Chat | str], settings: Any, ask: Callable[[list[Chat], Deliver], None]
+    def _replies(
+        self, chats: Sequence[Chat | str], max_tokens: int, stop: tuple[str, ...], watch: bool = False
     ) -> list[Reply]:
+        """With their thoughts. With `watch`, the first that ends among them ends the call."""
+
+        def generate(missing: list[Chat], deliver: Deliver) -> None:
+            def deliver_watched(index: int, reply: Reply) -> None:
+                deliver(index, reply)
+                if watch and ends_in_thought(reply.text):
+                    raise _StillThinkingError
+
+            self._generate(missing, max_tokens, stop, deliver_watched)
+
+        return self._ask_once(chats, [max_tokens, stop], generate)
+
+    def _lack_room(
+        self, chats: Sequence[Chat | str], replies: list[Reply], max_tokens: int, stop: tuple[str, ...]
+    ) -> bool:
+        """Whether thoughts kept any of the replies from being whole."""
+        if any(has_thoughts(reply.text) for reply in replies):
+            return any(reply.cut or ends_in_thought(reply.text) for reply in replies)
+        cut = [chat for chat, reply in zip(chats, replies, strict=True) if reply.cut or stop]
+        if self._sees_prompt or self._thinks is not None or 2 * len(cut) <= len(replies):
+            return False
+        # Thoughts that the server's template opened look like any text until they close, so one reply runs on.
+        self._thinks = False
+        with suppress(InputError):  # the room may be more than the model's context
+            return has_thoughts(self._replies(cut[:1], max_tokens + self._thinking_tokens, ())[0].text)
+        return False
+
+    def _ask_once(self, chats: Sequence[Chat | str], request: list[Any], ask: Ask) -> list[Reply]:
         """`ask` gets the distinct chats that the cache lacks."""
         if isinstance(chats, str):
             raise InputError("a back end takes a list of chats; put a single one in a list")
-        checked = [self._checked(chat) for chat in chats]
+        checked, settings = [self._checked(chat) for chat in chats], [self._identity(), *request]
         keys = [_key(settings, chat) for chat in checked]
         stored = self._cache.read(keys) if self._cache else {}
+        used = {key: (chat, stored[key][0]) for key, chat in zip(keys, checked, strict=True) if key in stored}
+        if used and self._is_outdated(used, request, ask):
+            settings, stored = [self._identity(), *request], {}
+            keys = [_key(settings, chat) for chat in checked]
         replies = {key: Reply(text, cut, cached=True) for key, (text, cut) in stored.items()}
         missing = {key: chat for key, chat in zip(keys, checked, strict=True) if key not in replies}
         missing_keys = list(missing)
@@ -118,6 +177,10 @@ class Backend(ABC):
                 ask(list(missing.values()), deliver)
         return [replies[key] for key in keys]
 
+    def _is_outdated(self, used: Mapping[str, tuple[Chat, str]], request: list[Any], ask: Ask) -> bool:
+        """Whether other weights gave these cached texts. If so, `_identity` must differ from now on."""
+        return False
+
     @abstractmethod
     def _identity(self) -> Any:
         """All that a reply depends on beside the request, as JSON values."""
@@ -128,7 +191,7 @@ class Backend(ABC):
 
     def _score(self, chats: list[Chat], answers: tuple[str, ...], deliver: DeliverScores) -> None:
         """As `_generate`, for `log_probs`."""
-        raise InputError(f"{type(self).__name__} gives no log-probabilities")
+        raise NoLogProbsError(f"{type(self).__name__} gives no log-probabilities")
 
     def close(self) -> None:  # noqa: B027
         """Release connections. Safe to call twice."""
@@ -150,9 +213,10 @@ class Backend(ABC):
         return messages
 
 
-def without_thoughts(reply: str) -> str:
-    """Without what is in `<think>` tags. A chat template may have opened them, and a cut may leave them open."""
-    return re.sub(r"^.*</think>|<think>.*", "", reply, flags=re.DOTALL)
+def _answer(reply: Reply, stop: tuple[str, ...]) -> Reply:
+    text = without_thoughts(reply.text)
+    ends = [text.index(mark) for mark in stop if mark in text]
+    return replace(reply, text=text[: min(ends)], cut=False) if ends else replace(reply, text=text)
 
 
 def _key(settings: Any, chat: Chat) -> str:

@@ -41,9 +41,15 @@ class ReplyCache:
             query = "SELECT key, text, cut FROM replies WHERE key = ?"
             return {key: (text, bool(cut)) for wanted in keys for key, text, cut in database.execute(query, [wanted])}
 
+    def by_age(self, keys: Iterable[str]) -> dict[int, str]:
+        """The stored ones among `keys`, each under a number that is lower if it was written earlier."""
+        with self._open() as database:
+            query = "SELECT rowid, key FROM replies WHERE key = ?"
+            return {age: key for wanted in keys for age, key in database.execute(query, [wanted])}
+
     def write(self, key: str, text: str, cut: bool) -> None:
         with self._open() as database:
-            database.execute("INSERT OR IGNORE INTO replies VALUES (?, ?, ?)", [key, text, cut])
+            database.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", [key, text, cut])
 
     def _require_ours(self, database: sqlite3.Connection) -> None:
         if database.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:

@@ -1,8 +1,8 @@
 """A transformers model in this process: causal or encoder-decoder, by name or folder."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +11,23 @@ from jinja2 import TemplateError
 from rollhouse.engine.device import resolve_device
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import require
-from rollhouse.llm_bridges.backends.base import Backend, CacheChoice, Chat, Deliver, DeliverScores, Reply
+from rollhouse.llm_bridges.backends.base import (
+    THINKING_TOKENS,
+    Backend,
+    CacheChoice,
+    Chat,
+    Deliver,
+    DeliverScores,
+    Message,
+    NoLogProbsError,
+    Reply,
+)
 from rollhouse.llm_bridges.backends.encoder_decoder import EncoderDecoder, within_budget
 from rollhouse.llm_bridges.backends.sampling import Choose, Sampling, Tokens
 from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.backends.shared_prefix import SharedPrefixDecoder, can_share_prefix
-from rollhouse.llm_bridges.pretrained import DTYPES, load_config, load_pretrained, load_tokenizer
+from rollhouse.llm_bridges.backends.thoughts import CLOSE, OPEN, ends_in_thought, has_thoughts, with_think_tags
+from rollhouse.llm_bridges.pretrained import DTYPES, load_config, load_pretrained, load_tokenizer, weights_state
 from rollhouse.llm_bridges.watermark import Watermark
 
 # Bounds on a batch's padded tokens. Scoring gains nothing from large batches, and decoding holds all their keys.
@@ -37,21 +48,24 @@ class LocalBackend(Backend):
         top_p: float = 1.0,
         seed: int = 0,
         watermark: Watermark | None = None,
+        thinking_tokens: int = THINKING_TOKENS,
         cache: CacheChoice = True,
     ) -> None:
         self._sampling = Sampling(temperature, top_p, seed, watermark)
         self._batch_size, self._device = whole_number("batch_size", batch_size, 1), resolve_device(device)
         if dtype is not None and dtype not in list(DTYPES):
             raise unknown_name("dtype", str(dtype), DTYPES)
-        super().__init__(model, cache)
+        super().__init__(model, cache, thinking_tokens)
         config = load_config(model)
+        self._revision = weights_state(model)
         self._is_causal = not config.is_encoder_decoder
         kind = "AutoModelForCausalLM" if self._is_causal else "AutoModelForSeq2SeqLM"
         precision = DTYPES[dtype] if dtype else torch.float32 if self._device.type == "cpu" else "auto"
         self._network = load_pretrained(kind, model, dtype=precision).to(self._device).eval()
         self._tokenizer = load_tokenizer(model)
-        self._revision = _folder_state(model) or getattr(config, "_commit_hash", None)
-        self._context_size: int | None = getattr(config, "max_position_embeddings", None)
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(re.escape(text) for text in special if text not in (OPEN, CLOSE)))
+        self._context_size: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
 
         stored = self._network.generation_config
         ends = stored.eos_token_id if isinstance(stored.eos_token_id, list) else [stored.eos_token_id]
@@ -73,7 +87,10 @@ class LocalBackend(Backend):
         return ["local", self.model, self._revision, str(self._network.dtype), *self._sampling.identity()]
 
     def _generate(self, chats: list[Chat], max_tokens: int, stop: tuple[str, ...], deliver: Deliver) -> None:
-        prompts = [self._prompt(chat, max_tokens) for chat in chats]
+        prompts = [self._prompt(chat, 1 if self._thinks else max_tokens) for chat in chats]
+        if self._thinks and self._context_size:  # the room to think is what the context leaves
+            max_tokens = min(max_tokens, self._context_size - self._is_causal * max(map(len, prompts)))
+        opening = OPEN if self._opens_thoughts() else ""
 
         def is_whole(tokens: Tokens) -> bool:
             return tokens[-1] in self._ends or (bool(stop) and any(text in self._text(tokens) for text in stop))
@@ -89,13 +106,15 @@ class LocalBackend(Backend):
             else:
                 continuations = self._decode_with_transformers(rows, is_finished, choose, max_tokens)
             for row, tokens in continuations:
-                deliver(batch[row], Reply(self._text(tokens), cut=not is_whole(tokens)))
+                deliver(batch[row], Reply(opening + self._text(tokens), cut=not is_whole(tokens)))
 
     def _score(self, chats: list[Chat], answers: tuple[str, ...], deliver: DeliverScores) -> None:
         openings = [self._first_tokens(answer) for answer in answers]
         if not all(openings) or len(set().union(*openings)) < sum(map(len, openings)):
             raise InputError(f"{self.model} can't tell the answers {', '.join(answers)} apart by their first tokens")
-        prompts = [self._prompt(chat, 1) for chat in chats]
+        if self._opens_thoughts(enable_thinking=False):
+            raise NoLogProbsError(f"{self.model} thinks before it answers")
+        prompts = [self._prompt(chat, 1, enable_thinking=False) for chat in chats]
         for batch in self._batches(prompts, DECODED_TOKENS if self._is_causal else SCORED_TOKENS):
             rows = [prompts[index] for index in batch]
             if self._decoder:
@@ -119,15 +138,21 @@ class LocalBackend(Backend):
             self._decoder.share(prompts)
         return within_budget(prompts, self._batch_size, most_tokens)
 
-    def _prompt(self, chat: Chat, max_tokens: int) -> Tokens:
-        if has_template := bool(self._tokenizer.chat_template):
-            turns = [{"role": message.role, "content": message.text} for message in chat]
-            try:
-                text = self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-            except TemplateError as error:
-                raise InputError(f"the chat template of {self.model} refuses this chat: {error}") from None
-        else:
-            text = "\n\n".join(message.text for message in chat)
+    def _opens_thoughts(self, **switches: bool) -> bool:
+        """Whether the chat template leaves the model inside its thoughts."""
+        return ends_in_thought(self._prompt_text([Message("user", "\0")], **switches).rpartition("\0")[2])
+
+    def _prompt_text(self, chat: Chat, **switches: bool) -> str:
+        if not self._tokenizer.chat_template:
+            return "\n\n".join(message.text for message in chat)
+        turns = [{"role": message.role, "content": message.text} for message in chat]
+        try:
+            return self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **switches)
+        except TemplateError as error:
+            raise InputError(f"the chat template of {self.model} refuses this chat: {error}") from None
+
+    def _prompt(self, chat: Chat, max_tokens: int, **switches: bool) -> Tokens:
+        text, has_template = self._prompt_text(chat, **switches), bool(self._tokenizer.chat_template)
         prompt: Tokens = self._tokenizer(text, add_special_tokens=not has_template, verbose=False)["input_ids"]
         if not prompt:
             raise InputError(f"{self.model} cannot continue an empty text")
@@ -140,7 +165,10 @@ class LocalBackend(Backend):
         return prompt
 
     def _text(self, tokens: Tokens) -> str:
-        return self._tokenizer.decode([token for token in tokens if token not in self._ends], skip_special_tokens=True)
+        tokens = [token for token in tokens if token not in self._ends]
+        if has_thoughts(marked := self._tokenizer.decode(tokens)):  # the marks may be special tokens
+            return self._special.sub("", with_think_tags(marked))
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
     def _decode_with_transformers(
         self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], choose: Choose, max_tokens: int
@@ -169,10 +197,3 @@ class LocalBackend(Backend):
         width = max(map(len, prompts))
         padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=self._device)
         return {"input_ids": padded.clamp(min=0), "attention_mask": (padded >= 0).long()}
-
-
-def _folder_state(model: str) -> list[Any]:
-    """What changes when a model is saved over another, so that the cache doesn't answer for the old one."""
-    folder = Path(model).expanduser()
-    files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
-    return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]

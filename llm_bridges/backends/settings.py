@@ -9,7 +9,7 @@ from typing import Any
 
 from rollhouse.errors import InputError, unknown_name
 
-DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
+DEFAULT_KEY_VARIABLE, AUTO = "OPENAI_API_KEY", "auto"
 # Servers that check no key are often given one such as "none", which other text may hold as a word.
 SHORTEST_SECRET = 8
 # In JSON: a field or a url's parameter that is named like a secret, or a url with a password.
@@ -47,12 +47,13 @@ def answer_texts(answers: Any) -> tuple[str, ...]:
 
 def require_no_secret(options: Mapping[str, Any]) -> None:
     """Refuse a back end's options that can't be written to a file. The error doesn't repeat them."""
-    text, variable = json.dumps(options, default=str), options.get("api_key_env") or DEFAULT_KEY_VARIABLE
-    if variable != DEFAULT_KEY_VARIABLE and not re.fullmatch(r"[A-Z_][A-Z\d_]*", str(variable)):
+    text, variable = json.dumps(options, default=str), options.get("api_key_env") or AUTO
+    variable = DEFAULT_KEY_VARIABLE if variable == AUTO else variable
+    if not re.fullmatch(r"[A-Z_][A-Z\d_]*", str(variable)):
         raise InputError("api_key_env must be the name of an environment variable, in capitals")
     key = os.environ.get(variable, "").strip()
     if _SECRET.search(text) or (len(key) >= SHORTEST_SECRET and key in text):
         raise InputError(
             "the judge's options are stored with its results, so they must hold no API key or password; "
-            f"put the key in {DEFAULT_KEY_VARIABLE}, or in the variable that api_key_env names"
+            "put the key in an environment variable, and name that in api_key_env"
         )

@@ -2,12 +2,13 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.llm_bridges.backends import Backend, Message, Reply, open_backend
+from rollhouse.llm_bridges.backends import Backend, Message, NoLogProbsError, Reply, open_backend
 from rollhouse.llm_bridges.backends.base import Chat
 from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.judges.parsing import read_choice, read_yes_no, relabelled
@@ -20,6 +21,7 @@ CHECK_FILE = "judge check"
 TIE_MARGIN = 0.1
 VERDICT_TOKENS, METRICS_TOKENS, REASONING_TOKENS, REFERENCE_TOKENS = 16, 150, 300, 384
 
+Result = TypeVar("Result")
 Margin = float | None  # above 0 for the first of two, 0 for a tie, and None if the answer can't be read
 
 
@@ -53,7 +55,7 @@ class Verdict:
 
 
 class Judge:
-    """With `log_probs`, a one-word verdict is read as its log-odds. Reasoning is always read as text.
+    """With `log_probs`, a one-word verdict is read as its log-odds, if the model begins its replies with it.
 
     `max_tokens` replaces the limits on every reply. `calls` counts the questions so far, cached ones included.
     """
@@ -78,7 +80,7 @@ class Judge:
         pairs = [Pair(*pair) for pair in pairs]
         orders = [order for pair in pairs if pair.first != pair.second for order in (pair, pair.swapped())]
         shown = list(dict.fromkeys(orders))
-        margins = dict(zip(shown, self._margins(shown, WORDINGS[subject]), strict=True))
+        margins = dict(zip(shown, self._readable(lambda: self._margins(shown, WORDINGS[subject])), strict=True))
         return [
             Verdict(margins.get(pair, 0.0), _negated(margins.get(pair.swapped(), 0.0)), self.tie_margin)
             for pair in pairs
@@ -86,7 +88,7 @@ class Judge:
 
     def choose(self, chats: Sequence[Chat | str]) -> list[Margin]:
         """The margin of A over B, in the reply to each chat."""
-        return self._one_word(chats, LABELS, lambda reply: read_choice(reply.text, reply.cut, reasoned=False))
+        return self._readable(lambda: self._choose(chats))
 
     def __enter__(self) -> Self:
         return self
@@ -94,13 +96,25 @@ class Judge:
     def __exit__(self, *_: object) -> None:
         self.backend.close()
 
+    def _readable(self, ask: Callable[[], Result]) -> Result:
+        """Log-odds and text give margins on different scales, so a judge that must read text starts again."""
+        try:
+            return ask()
+        except NoLogProbsError as error:
+            warnings.warn(f"verdicts are read from the text, because {error}", stacklevel=3)
+            self.log_probs = False
+        return ask()
+
+    def _choose(self, chats: Sequence[Chat | str]) -> list[Margin]:
+        return self._one_word(chats, LABELS, lambda reply: read_choice(reply.text, reply.cut, reasoned=False))
+
     def _margins(self, shown: list[Pair], wording: Wording) -> list[Margin]:
         if self.strategy == "alone":
             return self._rate_alone(shown, wording)
         notes = self._notes(list(dict.fromkeys(pair.goal for pair in shown)), wording)
         if self.strategy not in ("cot", "swap", "swap-cot"):
             ending = wording.verdict(in_text=not self.log_probs)
-            return self.choose([wording.comparison(*pair, notes[pair.goal], ending) for pair in shown])
+            return self._choose([wording.comparison(*pair, notes[pair.goal], ending) for pair in shown])
 
         prompts = [wording.comparison(*pair, notes[pair.goal], wording.reasoned_verdict()) for pair in shown]
         found, texts = self._reason(prompts)
@@ -116,7 +130,7 @@ class Judge:
             cases = [reasons[pair], relabelled(reasons[pair.swapped()])][:: 1 if margins[pair] == 1 else -1]
             debate = [f"The case for {label}: {case}" for label, case in zip(LABELS, cases, strict=True)]
             prompts.append(wording.comparison(*pair, [*notes[pair.goal], *debate], ending))
-        margins |= zip(disputed, self._reason(prompts)[0] if reasoning else self.choose(prompts), strict=True)
+        margins |= zip(disputed, self._reason(prompts)[0] if reasoning else self._choose(prompts), strict=True)
         return list(margins.values())
 
     def _rate_alone(self, shown: list[Pair], wording: Wording) -> list[Margin]:
@@ -153,8 +167,11 @@ class Judge:
     ) -> list[Margin]:
         if not self.log_probs:
             return self._read(chats, VERDICT_TOKENS, answers, read)[0]
+        scores = self.backend.log_probs(chats, answers)
+        if 2 * scores.count(None) > len(scores):
+            raise NoLogProbsError(f"{self.backend.model} seldom begins its reply with {' or '.join(answers)}")
         self.calls += len(chats)
-        return [None if found is None else found[0] - found[1] for found in self.backend.log_probs(chats, answers)]
+        return [None if found is None else found[0] - found[1] for found in scores]
 
     def _read(
         self, chats: Sequence[Chat | str], tokens: int, answers: tuple[str, str], read: Callable[[Reply], Margin]
@@ -162,7 +179,7 @@ class Judge:
         """The verdicts and the replies. Where a verdict can't be read, the model is asked once more, for that alone."""
         replies = self._complete(chats, tokens)
         margins = [read(reply) for reply in replies]
-        unread = [index for index, margin in enumerate(margins) if margin is None]
+        unread = [index for index, margin in enumerate(margins) if margin is None and not replies[index].refused]
         reminder = Message("user", f"Give your final answer in one word: {' or '.join(answers)}.")
         again = [[*_messages(chats[i]), Message("assistant", replies[i].text or "..."), reminder] for i in unread]
         for index, reply in zip(unread, self._complete(again, VERDICT_TOKENS), strict=True):

@@ -2,7 +2,7 @@
 
 import re
 
-from rollhouse.llm_bridges.backends.base import without_thoughts
+from rollhouse.llm_bridges.backends.thoughts import without_thoughts
 from rollhouse.llm_bridges.judges.prompts import LABELS
 
 _NOUN = r"(?:(?i:event|response|option)\W*)?"

@@ -21,7 +21,7 @@ def sample_pairs(counts: Mapping[str, int], pairs: int, power: float = 1.0, seed
 
 
 def annotate(judge: Judge, goal: str, pairs: Sequence[tuple[str, str]]) -> Preferences:
-    """A pair whose verdict can't be read is left out."""
+    """A pair whose verdict can't be read, or that a content filter refuses, is left out."""
     if not goal.strip():
         raise InputError('a judge needs a goal sentence, such as --goal "Collect gold and go deeper."')
     verdicts = judge.compare([Pair(goal, first, second) for first, second in pairs])
@@ -32,7 +32,9 @@ def annotate(judge: Judge, goal: str, pairs: Sequence[tuple[str, str]]) -> Prefe
     ]
     dropped, model = len(pairs) - len(labelled), judge.backend.model
     if dropped and all(first == second for first, second, _ in labelled):
-        raise InputError(f"none of the answers of {model} could be read; try another strategy or model")
+        raise InputError(
+            f"none of the answers of {model} could be read, or passed its content filter; try another model"
+        )
     if dropped > len(pairs) / 10:
         warnings.warn(f"{dropped:,} of {len(pairs):,} pairs are left out, as {model} gave no verdict", stacklevel=2)
     return Preferences(labelled, {"goal": goal, "judge": model, "strategy": judge.strategy, "dropped": dropped})

@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 
 @dataclass
@@ -15,8 +16,16 @@ class Response:
     fault: str = ""  # "hang", "drip", "drop" or "short"
 
 
-def completion(content, finish_reason="stop"):
-    return Response(body={"choices": [{"message": {"content": content}, "finish_reason": finish_reason}]})
+def completion(content, finish_reason="stop", **about):
+    return Response(body={"choices": [{"message": {"content": content}, "finish_reason": finish_reason}], **about})
+
+
+def top(**tokens):
+    """A reply of one token, with the log-probabilities of `tokens`. An underscore stands for a space."""
+    listed = [{"token": token.replace("_", " "), "logprob": value} for token, value in tokens.items()]
+    response = completion(listed[0]["token"], "length")
+    response.body["choices"][0]["logprobs"] = {"content": [{"top_logprobs": listed}]}
+    return response
 
 
 def failure(status, message="no", **headers):
@@ -39,6 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         self.server.envelopes.append((self.path, self.headers.get("Authorization")))
+        self.server.headers = self.headers
         response = self.server.answer(request)
         with suppress(ConnectionError):
             self._send(completion(response) if isinstance(response, str) else response)
@@ -68,7 +78,7 @@ class _Server(ThreadingHTTPServer):
 @contextmanager
 def serving(answer):
     """`answer` maps a request to a `Response` or to a reply's text. The server has `url`, `requests`, `envelopes`."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
+    with _Server(("127.0.0.1", 0), _Handler) as server, mock.patch("openai._base_client.INITIAL_RETRY_DELAY", 0.001):
         server.answer, server.requests, server.envelopes, server.closing = answer, [], [], threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -33,7 +33,8 @@ class Scripted(Backend):
 
     def _score(self, chats, answers, deliver):
         for index, chat in enumerate(chats):
-            deliver(index, (self.margin(self._note(chat)) - 9.0, -9.0))
+            margin = self.margin(self._note(chat))
+            deliver(index, (min(margin, 0.0) - 1, min(-margin, 0.0) - 1))
 
     def _note(self, chat):
         self.asked.append("\n".join(message.text for message in chat))

@@ -24,6 +24,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     judge = preferring(lambda text: CORRIDOR_WORTH.get(text) == 2 or "You put" in text)
     with serving(lambda request: judge.reply(last_text(request))) as mock:
+        monkeypatch.setenv("OPENAI_BASE_URL", mock.url)
         mock.flags = ["--judge-kwargs", json.dumps({"url": mock.url, "log_probs": False, "cache": "cache"})]
         yield mock
 

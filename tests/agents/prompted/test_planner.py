@@ -158,15 +158,15 @@ def command(*arguments, **options):
     return main(["eval", "prompted:m", *arguments, "--policy-kwargs", json.dumps(options)])
 
 
-def test_one_command_scores_a_hosted_model_and_a_second_pays_nothing(capsys):
+def test_one_command_scores_a_hosted_model_and_a_second_pays_for_spot_checks(capsys):
     arguments = ["--env", ENV, "--env-kwargs", json.dumps(SPLIT), "--episodes", "5"]
     with serving(lambda _: "navigate sofa") as mock:
         assert command(*arguments, "--json", url=mock.url) == 0
         first, asked = json.loads(capsys.readouterr().out), len(mock.requests)
         assert command(*arguments, url=mock.url) == 0
-    assert first["planner"] == {"replies": 5, "cached": 0, "cut": 0, "unreadable": 0, "skipped_steps": 0}
+    assert first["planner"] == {"replies": 5, "cached": 0, "cut": 0, "refused": 0, "unreadable": 0, "skipped_steps": 0}
     assert "planner: replies 5, cached 5," in capsys.readouterr().out
-    assert len(mock.requests) == asked
+    assert len(mock.requests) == asked + 5
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,6 @@
+import os
+import re
+
 import numpy as np
 import pytest
 import tokenizers
@@ -6,6 +9,7 @@ import transformers
 
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.backends import Message, open_backend, shared_prefix
+from rollhouse.llm_bridges.pretrained import load_config, weights_state
 
 WORDS = ["<end>", *"abcdefghijklmnopqrstuvwxyz"]
 PREFIX = "t h e r u l e s a r e l o n g "
@@ -78,6 +82,16 @@ def test_a_model_saved_over_another_is_asked_anew(tmp_path):
     assert [ask().cached, ask().cached] == [False, True]
     save_tiny_model(tmp_path / "m", seed=1)
     assert not ask().cached
+    dates = {path: path.stat().st_mtime_ns for path in (tmp_path / "m").iterdir()}
+    save_tiny_model(tmp_path / "m", seed=2)
+    for path, date in dates.items():  # as unpacking an archive does
+        os.utime(path, ns=(date, date))
+    assert not ask().cached
+
+
+def test_a_hub_model_is_known_by_its_commit():
+    load_config("google/flan-t5-small")
+    assert re.fullmatch("[0-9a-f]{40}", weights_state("google/flan-t5-small"))
 
 
 def test_what_a_local_model_cannot_do_is_refused(tmp_path):

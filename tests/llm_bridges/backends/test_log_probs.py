@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from chat_server import Response, completion, failure, in_turn, serving
+from chat_server import completion, failure, in_turn, serving, top
 
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.backends import encoder_decoder, open_backend
@@ -50,18 +50,8 @@ def test_batches_are_sorted_and_keep_to_their_budget():
     assert list(encoder_decoder.within_budget(prompts, 3, 18)) == [[1, 4, 5], [3, 0], [2]]
 
 
-def top(**tokens):
-    listed = [{"token": token.replace("_", " "), "logprob": value} for token, value in tokens.items()]
-    choice = {
-        "message": {"content": "x"},
-        "finish_reason": "length",
-        "logprobs": {"content": [{"top_logprobs": listed}]},
-    }
-    return Response(body={"choices": [choice]})
-
-
 def ask(url, chats, **options):
-    with open_backend("m", url, **{"api_key_env": None, "cache": False, "concurrency": 1} | options) as backend:
+    with open_backend("m", url, **{"revision": "1", "cache": False, "concurrency": 1} | options) as backend:
         return backend.log_probs(chats, ["Yes", "No"])
 
 
@@ -79,6 +69,6 @@ def test_a_servers_top_tokens_are_read_through_its_faults(tmp_path):
 
 
 def test_a_server_without_log_probabilities_is_named():
-    with serving(lambda _: completion("Yes")) as mock, pytest.raises(InputError, match='"log_probs": false'):
+    with serving(lambda _: completion("Yes")) as mock, pytest.raises(InputError, match="gives no log-probabilities"):
         ask(mock.url, list("abc"))
     assert len(mock.requests) == 1

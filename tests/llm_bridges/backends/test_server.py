@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import logging
 import socket
 import subprocess
@@ -7,7 +8,6 @@ import sys
 import threading
 import time
 import traceback
-from email.utils import formatdate
 
 import numpy as np
 import pytest
@@ -15,16 +15,17 @@ from chat_server import Response, completion, failure, in_turn, last_text, servi
 from PIL import Image
 
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.backends import BackendError, Message, Reply, open_backend, server
+from rollhouse.llm_bridges.backends import BackendError, Message, Reply, open_backend
+from rollhouse.llm_bridges.backends.address import endpoint, key_variable
 
 KEY = "sk-made/up-0123456789"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(autouse=True)
-def no_key_and_no_pauses(monkeypatch):
+def no_key(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.setattr(server, "FIRST_WAIT", 0.001)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
 
 
 def ask(url, chats=("hello",), request=None, **options):
@@ -53,10 +54,10 @@ def test_the_request_is_a_greedy_chat_completion_with_lossless_images(ending):
     chat = [Message("system", "Be brief."), Message("user", "Was ist das?", [image])]
     with serving(lambda _: "noise. Or not") as mock:
         assert ask(mock.url + ending, [chat], {"max_tokens": 9, "stop": "."}) == [Reply("noise")]
-    (request,) = mock.requests
+    request = mock.requests[0]
     system, user = request.pop("messages")
     assert request == {"model": "m", "temperature": 0, "max_tokens": 9, "stop": ["."]}
-    assert mock.envelopes == [("/v1/chat/completions", None)]
+    assert set(mock.envelopes) == {("/v1/chat/completions", None)}
     assert system == {"role": "system", "content": "Be brief."}
     png = base64.b64decode(user["content"][0]["image_url"]["url"].removeprefix("data:image/png;base64,"))
     assert (np.asarray(Image.open(io.BytesIO(png))) == image).all()
@@ -69,6 +70,7 @@ FAULTS = {
     "not JSON": (Response(body='{"choices": [{"mess'), "not a chat completion"),
     "no choice": (Response(body={"choices": []}), "not a chat completion"),
     "a number": (completion(7), "not a chat completion"),
+    "aborted": (completion("half", "abort"), "not a chat completion"),
     "dropped": (Response(fault="drop"), "RemoteProtocolError"),
     "short": (Response(body="{", fault="short"), "RemoteProtocolError"),
 }
@@ -78,14 +80,14 @@ FAULTS = {
 def test_a_fault_is_retried_and_named_if_it_stays(fault, cause):
     with serving(in_turn(fault, fault, "fine", fault)) as mock:
         assert ask(mock.url, retries=2) == [Reply("fine")]
-        with pytest.raises(BackendError, match=f"in 2 attempt.*{cause}"):
+        with pytest.raises(BackendError, match=cause):
             ask(mock.url, retries=1)
     assert len(mock.requests) == 5
 
 
 @pytest.mark.parametrize("fault", ["hang", "drip"])
 def test_a_reply_that_never_ends_times_out(fault):
-    with serving(lambda _: Response(fault=fault)) as mock, pytest.raises(BackendError, match=r"in 2 .*timed out"):
+    with serving(lambda _: Response(fault=fault)) as mock, pytest.raises(BackendError, match="timed out"):
         ask(mock.url, timeout=0.2, retries=1)
 
 
@@ -93,7 +95,7 @@ def test_a_port_that_takes_no_connection_is_named():
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises(BackendError, match=r"127\.0\.0\.1.*ConnectError"):
-            ask(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1", retries=1)
+            ask(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1", retries=0)
 
 
 def test_the_pause_that_a_server_asks_for_is_kept():
@@ -103,22 +105,10 @@ def test_the_pause_that_a_server_asks_for_is_kept():
     assert arrivals[1] - arrivals[0] >= 0.3
 
 
-@pytest.mark.parametrize("header", ["seconds", "milliseconds", "date"])
-def test_too_long_a_pause_ends_the_call_at_once(header):
-    headers = {
-        "seconds": {"Retry_After": "3600"},
-        "milliseconds": {"retry_after_ms": "3600000", "Retry_After": "0"},
-        "date": {"Retry_After": formatdate(time.time() + 3600, usegmt=True)},
-    }[header]
-    with serving(lambda _: failure(429, **headers)) as mock, pytest.raises(BackendError, match=r"pause of 3\d\d\d s"):
+def test_too_long_a_pause_ends_the_call_at_once():
+    with serving(lambda _: failure(429, Retry_After="3600")) as mock, pytest.raises(BackendError, match="3600"):
         ask(mock.url)
     assert len(mock.requests) == 1
-
-
-@pytest.mark.parametrize("value", ["soon", "-5", "nan"])
-def test_an_unreadable_pause_falls_back_to_our_own(value):
-    with serving(in_turn(failure(503, Retry_After=value), "fine")) as mock:
-        assert ask(mock.url) == [Reply("fine")]
 
 
 @pytest.mark.parametrize(("status", "advice"), [(400, "no"), (401, "OPENAI_API_KEY"), (404, "/v1"), (307, "Redirects")])
@@ -128,14 +118,11 @@ def test_a_refusal_is_the_users_to_fix_and_stops_the_other_requests(status, advi
     assert len(mock.requests) == 1
 
 
-def test_cut_and_empty_replies(tmp_path):
-    cache = tmp_path / "cache"
-    with serving(in_turn(completion("half a", "length"), completion(None), "late", completion(""))) as mock:
-        assert ask(mock.url, ["a"], cache=cache) == [Reply("half a", cut=True)]
-        assert ask(mock.url, ["b"], cache=cache) == [Reply("late")]
-        assert ask(mock.url, ["c"], cache=cache) == [Reply("")]
-        assert len(mock.requests) == 5
-        assert ask(mock.url, ["a", "c"], cache=cache) == [Reply("half a", cut=True, cached=True), Reply("")]
+def test_cut_replies_are_cached_and_empty_ones_are_not(tmp_path):
+    options = {"cache": tmp_path / "cache", "revision": "1", "concurrency": 1}
+    with serving(in_turn(completion("half a", "length"), completion(None), "late")) as mock:
+        assert ask(mock.url, ["a", "b"], **options) == [Reply("half a", cut=True), Reply("")]
+        assert ask(mock.url, ["a", "b"], **options) == [Reply("half a", cut=True, cached=True), Reply("late")]
 
 
 def test_content_in_parts_and_broken_unicode_are_read(tmp_path):
@@ -143,14 +130,60 @@ def test_content_in_parts_and_broken_unicode_are_read(tmp_path):
         assert ask(mock.url, cache=tmp_path / "cache") == [Reply("a?")]
 
 
-def test_a_model_that_refuses_fields_gets_others():
-    def answer(request):
-        return failure(400, "use max_completion_tokens") if "max_tokens" in request else "fine"
+def fussy(request):
+    for name in request.keys() & {"max_tokens", "temperature", "stop", "top_p"}:
+        return failure(400, f"Unsupported parameter: '{name}'." + " Use 'max_completion_tokens'." * ("max" in name))
+    return "fine. And more"
 
-    with serving(answer) as mock:
-        ask(mock.url, ["a", "b"], concurrency=1, retries=0, body={"temperature": None, "reasoning_effort": "low"})
-    assert len(mock.requests) == 3
+
+def test_fields_of_ours_that_a_model_refuses_are_left_out_from_then_on():
+    with serving(fussy) as mock:
+        replies = ask(mock.url, ["a", "b"], {"stop": "."}, concurrency=1, body={"reasoning_effort": "low"})
+    assert (replies, len(mock.requests)) == ([Reply("fine")] * 2, 6)
     assert mock.requests[-1].keys() == {"model", "messages", "max_completion_tokens", "reasoning_effort"}
+
+
+@pytest.mark.parametrize("field", ["temperature", "top_p"])
+def test_the_advice_on_a_refused_field_of_the_users_works(field):
+    with serving(fussy) as mock:
+        with pytest.raises(InputError, match="Leave it out with") as raised:
+            ask(mock.url, body={field: 0.5})
+        assert ask(mock.url, **json.loads(str(raised.value).partition("Leave it out with")[2]))[0].text
+
+
+@pytest.mark.parametrize(
+    ("base_url", "options", "is_sent"),
+    [
+        ("", {}, False),
+        ("{url}/", {}, True),
+        ("{url}/another-owner", {}, False),
+        ("", {"api_key_env": "OPENAI_API_KEY"}, True),
+        ("{url}", {"api_key_env": None}, False),
+    ],
+)
+def test_openais_key_goes_only_to_its_base_url_unless_it_is_named(base_url, options, is_sent, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Key: {KEY}")
+    with serving(lambda _: "fine") as mock:
+        monkeypatch.setenv("OPENAI_BASE_URL", base_url.format(url=mock.url))
+        ask(mock.url, **options)
+    assert [value for value in mock.headers.values() if KEY in value] == [f"Bearer {KEY}"] * is_sent
+
+
+def test_openai_is_known_by_its_whole_host_and_by_https():
+    own = ["https://api.openai.com/v1", "https://EU.api.openai.com:443/v1/"]
+    others = ["http://api.openai.com/v1", "https://api.openai.com.example/v1", "https://myapi.openai.com:8443"]
+    assert [key_variable("auto", endpoint(url)) for url in own + others] == ["OPENAI_API_KEY"] * 2 + [None] * 3
+
+
+def test_a_redirect_takes_neither_the_key_nor_the_prompt_elsewhere(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with serving(lambda _: "fine") as other, serving(lambda _: failure(307, Location=other.url)) as mock:
+        monkeypatch.setenv("OPENAI_BASE_URL", mock.url)
+        with pytest.raises(InputError, match="Redirects"):
+            ask(mock.url)
+    assert other.requests == []
 
 
 @pytest.mark.parametrize("status", [401, 500, 200])

@@ -9,7 +9,7 @@ from chat_server import Response, completion, failure, in_turn, last_text, servi
 from scripted_judges import Scripted, preferring, quoted
 
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.backends import BackendError, server
+from rollhouse.llm_bridges.backends import BackendError
 from rollhouse.llm_bridges.judges import STRATEGIES, GoldPair, Judge, Pair, check_judge, open_judge, read_llmbar
 from rollhouse.llm_bridges.judges.check import Scorecard, best_strategy, summarise
 from rollhouse.llm_bridges.judges.parsing import read_choice, relabelled
@@ -103,11 +103,10 @@ def test_relabelling_spares_the_article():
     )
 
 
-def test_a_faulty_server_costs_a_retry_or_a_pair_and_a_stopped_job_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "FIRST_WAIT", 0.001)
-    options = {"api_key_env": None, "concurrency": 1, "timeout": 2, "retries": 3, "cache": tmp_path / "cache"}
+def test_a_faulty_server_costs_a_retry_or_a_pair_and_a_stopped_job_resumes(tmp_path):
+    options = {"revision": "1", "concurrency": 1, "timeout": 2, "retries": 3, "cache": tmp_path / "cache"}
     pairs = [Pair("g", "gold", "wall"), Pair("g", "gold", "door")]
-    first = in_turn(failure(429), Response(fault="drop"), "Answer: A", completion("Let me see", "length"), failure(500))
+    first = in_turn(failure(429), Response(fault="drop"), "Answer: A", completion("Let me see"), failure(500))
     with serving(first) as mock, open_judge("m", "cot", url=mock.url, **options) as judge:
         with pytest.raises(BackendError, match="HTTP 500"):
             judge.compare(pairs)
@@ -178,8 +177,8 @@ def test_a_real_server_judges_as_the_local_model_does(tmp_path):
                 time.sleep(0.2)
             with open_judge(model, log_probs=False, **served) as judge:
                 assert judge.compare(pairs) == expected
-            with open_judge(model, **served) as judge, pytest.raises(InputError, match=r"logprobs|log-probabilities"):
-                judge.compare(pairs)
+            with open_judge(model, **served) as judge, pytest.warns(match=r"logprobs|log-probabilities"):
+                assert judge.compare(pairs) == expected
         finally:
             process.kill()
     assert expected[0].label is not None
