@@ -13,6 +13,7 @@ from rollhouse.llm_bridges.backends.base import Chat
 from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.judges.parsing import read_choice, read_yes_no, relabelled
 from rollhouse.llm_bridges.judges.prompts import LABELS, WORDINGS, YES_NO, Wording
+from rollhouse.runs.trust import obeys_trust, require_trust
 from rollhouse.stored import read_object, text_field
 
 # Of `alone`, each text is rated by itself. The others are LLMBar's, and all but `plain` show the rules.
@@ -191,16 +192,18 @@ class Judge:
         return self.backend.complete(chats, max_tokens=self.max_tokens or tokens)
 
 
-def open_judge(model: str, strategy: str = "", /, **options: Any) -> Judge:
+@obeys_trust
+def open_judge(model: str, strategy: str = "", /, *, trust: bool = False, **options: Any) -> Judge:
     """`model` is as for `open_backend`, or a .json file of `rollhouse judge check`, which brings its best strategy.
 
-    `options` are those of `Judge` and of the back end.
+    `options` are those of `Judge` and of the back end. Someone else's file needs `trust` to name a server or a model.
     """
     if model.endswith(".json") and not os.path.isdir(model):
         checked, place = read_object(model, CHECK_FILE), model
         if not isinstance(checked.get("judge_kwargs"), dict):
             raise InputError(f"{place} needs an object under 'judge_kwargs'")
         model, strategy = text_field(checked, "judge", place), strategy or text_field(checked, "best", place)
+        require_trust({"judge": model, "judge_kwargs": checked["judge_kwargs"]}, place)
         options = checked["judge_kwargs"] | options
     if "model" in options:
         raise InputError("the model is named by itself, not among the judge's options")

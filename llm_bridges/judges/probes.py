@@ -10,7 +10,7 @@ from rollhouse.llm_bridges.backends import Message
 from rollhouse.llm_bridges.judges.gold import GoldPair
 from rollhouse.llm_bridges.judges.judge import Judge, Pair, Verdict
 from rollhouse.llm_bridges.judges.prompts import LABELS, WORDINGS
-from rollhouse.runs.statistics import mean_interval
+from rollhouse.runs.statistics import difference_interval
 
 Compare = Callable[[Sequence[Pair]], list[Verdict]]
 FILLER = "I am writing this on a Tuesday."
@@ -133,6 +133,6 @@ def _shares(**outcomes: NDArray[np.float64]) -> dict[str, float]:
 def _probe(effects: NDArray[np.float64], **details: float) -> Probe:
     """`effects` is `[pairs, trials]`. A pair's trials are alike, so the interval is over the pairs."""
     by_pair = [float(np.nanmean(row)) for row in effects if not np.isnan(row).all()]
-    low, high = mean_interval(by_pair) if len(by_pair) > 1 else (-1.0, 1.0)
+    low, high = difference_interval(by_pair, [0.0], paired=False, is_rate=False) if len(by_pair) > 1 else (-1.0, 1.0)
     effect, trials = float(np.mean(by_pair or [0.0])), int((~np.isnan(effects)).sum())
     return Probe(effect, (max(low, -1.0), min(high, 1.0)), trials, {k: float(v) for k, v in details.items()})

@@ -53,6 +53,7 @@ def check(
     from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
     from rollhouse.llm_bridges.judges.judge import CHECK_FILE
     from rollhouse.runs.progress import say
+    from rollhouse.runs.trust import remember
     from rollhouse.stored import require_new, write_object
 
     require_no_secret(options)
@@ -80,6 +81,7 @@ def check(
     result = {"judge": model, "judge_kwargs": options, "best": best, "scores": scores}
     if out is not None:
         write_object(out, CHECK_FILE, result)
+        remember({"judge": model, "judge_kwargs": options})
     if json:
         print(dumps(result))
         return

@@ -90,7 +90,7 @@ def test_frames_go_through_the_models_own_processor_and_pooling(kind, tmp_path):
 
 def test_weights_that_are_missing_are_not_made_up():
     with pytest.raises(InputError, match=r"lacks 1 of the weights .* lm_head"):
-        load_pretrained("AutoModelForCausalLM", tiny_model())
+        load_pretrained("AutoModelForCausalLM", tiny_model("mistral"))
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,7 @@ PROMPTS = [f"text {number}" for number in range(8)]
 
 
 def written(kind="llama", prompts=PROMPTS, **options):
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)  # the tiny Llama has no output layer of its own
-        backend = open_backend(tiny_model(kind), **{"temperature": 1.0, "cache": False} | options)
+    backend = open_backend(tiny_model(kind), **{"temperature": 1.0, "cache": False} | options)
     return [reply.text for reply in backend.complete(prompts, max_tokens=30)]
 
 
@@ -138,4 +136,5 @@ def test_a_file_from_windows_is_scored_by_its_texts(lines, encoding, tmp_path, m
 
 @pytest.mark.parametrize("layout", ["```json\n{}\n{}\n```", "// mine\n{}\n{}", "[\n{},\n{}\n]"])
 def test_json_in_another_layout_is_not_scored_as_prose(layout, tmp_path, monkeypatch, capsys):
-    assert "line 1 must be a JSON object" in detected(tmp_path, monkeypatch, capsys, layout.format(*ROWS).encode())
+    found = detected(tmp_path, monkeypatch, capsys, layout.format(*ROWS).encode())
+    assert found["z"] == Watermark("key").detect(TEXTS, tiny_model()).z

@@ -148,6 +148,8 @@ def test_mistakes_get_one_message(arguments, cause):
     ],
 )
 def test_a_quick_run_measures_something_against_its_peer(name, device, tmp_path):
+    if device == "cuda":  # a machine with a GPU may lack the peer
+        pytest.importorskip({"ppo": "stable_baselines3", "rearrange": "minigrid"}[name])
     result = benchmark(name, "--quick", "--device", device, "--out", tmp_path / "out.json")
     assert result.returncode == 0, result.stderr
     document = json.loads((tmp_path / "out.json").read_text())

@@ -43,7 +43,11 @@ def tiny_model(kind="llama"):
     folder = Path(_FOLDER.name, kind)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        transformers.AutoModel.from_config(_config(kind)).save_pretrained(folder)
+        model = transformers.AutoModel.from_config(_config(kind))
+        if kind == "llama":  # it also writes, so it needs a head
+            body, model = model, transformers.AutoModelForCausalLM.from_config(_config(kind))
+            model.model = body
+        model.save_pretrained(folder)
     vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", *string.printable])}
     characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, bos_token="<s>", unk_token="<unk>")

@@ -10,6 +10,7 @@ import rollhouse
 from rollhouse.agents.motif.truth import simulator_pairs
 from rollhouse.cli import main
 from rollhouse.envs.corridor import LURE, VAULT
+from rollhouse.llm_bridges.backends.served_weights import SPOT_CHECKS
 from rollhouse.llm_bridges.judges import open_judge, traits
 from rollhouse.llm_bridges.preferences import Preferences
 
@@ -58,7 +59,7 @@ def test_one_command_equals_the_steps_keeps_no_key_and_resumes_without_the_judge
 
     (tmp_path / "cache").unlink()
     assert main(["resume", "run", "--steps", "96"]) == 0
-    assert len(server.requests) == 14
+    assert len(server.requests) == 14 + SPOT_CHECKS
     assert KEY not in "".join(capsys.readouterr())
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 

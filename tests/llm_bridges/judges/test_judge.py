@@ -8,7 +8,8 @@ import pytest
 from chat_server import Response, completion, failure, in_turn, last_text, serving
 from scripted_judges import Scripted, preferring, quoted
 
-from rollhouse.errors import InputError
+from rollhouse.cli import main
+from rollhouse.errors import InputError, UntrustedError
 from rollhouse.llm_bridges.backends import BackendError
 from rollhouse.llm_bridges.judges import STRATEGIES, GoldPair, Judge, Pair, check_judge, open_judge, read_llmbar
 from rollhouse.llm_bridges.judges.check import Scorecard, best_strategy, summarise
@@ -148,6 +149,19 @@ def test_llmbar_is_read_from_either_layout_and_faults_are_named(tmp_path):
 def test_bad_settings_are_refused_before_a_model_loads(strategy, options, problem):
     with pytest.raises(InputError, match=problem):
         open_judge("no/such-model", strategy, **options)
+
+
+def test_a_check_file_names_a_server_only_if_the_user_made_it_or_trusts_it(tmp_path, monkeypatch):
+    file, pairs = str(tmp_path / "judge.json"), [Pair("g", "x", "y")]
+    with serving(lambda _: "Yes") as mock:
+        options = json.dumps({"url": mock.url, "log_probs": False, "cache": False})
+        flags = ["--strategy", "alone", "--pairs", "1", "--judge-kwargs", options, "--out", file]
+        assert main(["judge", "check", "m", *flags]) == 0
+        assert open_judge(file).compare(pairs)[0].label == 0.5
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+        with pytest.raises(UntrustedError, match=mock.url):
+            open_judge(file)
+        assert open_judge(file, trust=True).compare(pairs)[0].label == 0.5
 
 
 @pytest.mark.slow
