@@ -1,7 +1,6 @@
 """`load`: a trained policy for use in anyone's loop, on Gymnasium's and PettingZoo's own values."""
 
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +11,9 @@ import torch
 from numpy.typing import ArrayLike
 
 from rollhouse.agents.configuring import one_run, stored_config
+from rollhouse.agents.holding import Holding, action_repeat_of
 from rollhouse.agents.inputs import check_step, checked_arrays, checked_mask, own_mask, spec_of
+from rollhouse.agents.pinning import FROZEN_MODELS, require_unchanged
 from rollhouse.agents.registry import agent_class, locate
 from rollhouse.engine import random
 from rollhouse.engine.agent import Policy
@@ -23,23 +24,25 @@ from rollhouse.engine.spaces import ROOT, Codec, choice_count, to_tensors
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
 from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.envs.wrappers.repeat import RepeatedStep
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.checkpoints import Checkpoint
+from rollhouse.runs.config import dump_toml, read_toml
 from rollhouse.runs.directory import CONFIG, Run
 from rollhouse.runs.trust import obeys_trust
 
 __all__ = ["LoadedPolicy", "load", "locate"]
 
-CHECKPOINT_KINDS = {"latest": "step", "best": "best", "raw": "step"}
+CHECKPOINTS = ("latest", "best", "raw")
 
 
 def read_checkpoint(run: Run, which: str = "latest") -> Checkpoint:
     """A run that holds only a best checkpoint, as the shipped ones do, gives that as its latest too."""
-    if which not in CHECKPOINT_KINDS:
-        raise unknown_name("checkpoint", which, CHECKPOINT_KINDS)
-    checkpoint = run.checkpoints.read(CHECKPOINT_KINDS[which]) or run.checkpoints.read("best")
+    if which not in CHECKPOINTS:
+        raise unknown_name("checkpoint", which, CHECKPOINTS)
+    checkpoint = run.checkpoints.read("best") if which == "best" else run.checkpoints.latest_policy()
     if checkpoint is None:
-        raise InputError(f"{run.path} has no {which} checkpoint yet")
+        raise InputError(f"{run.path} has no best checkpoint yet")
     if which == "raw" and checkpoint.raw:
         return replace(checkpoint, policy=checkpoint.raw)
     if which == "raw" and run.policy_settings.get("ema"):
@@ -51,20 +54,25 @@ def copy_policy(source: Run, target: Run, checkpoint: Checkpoint | None = None) 
     """A new run that holds the config and the latest policy of `source`, or else `checkpoint`'s. It can't resume."""
     checkpoint = checkpoint or read_checkpoint(source)
     target.path.mkdir(parents=True, exist_ok=True)
-    shutil.copy(source.path / CONFIG, target.path)
+    settings = read_toml(source.path / CONFIG, records=True)
+    versions, digests = settings.pop("versions", {}), settings.pop("digests", None)
+    (target.path / CONFIG).write_bytes(dump_toml(settings, versions, digests))
     target.checkpoints.write("best", replace(checkpoint, states=[]))
 
 
 def load_weights(policy: Policy, checkpoint: Checkpoint, source: str | os.PathLike[str]) -> None:
-    wanted = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
-    stored = {name: tuple(tensor.shape) for name, tensor in checkpoint.policy.items()}
-    for name in wanted | stored:
-        if wanted.get(name) != stored.get(name):
-            raise InputError(
-                f"the weights of {os.fspath(source)} are for another network: {name} is "
-                f"{stored.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
-            )
-    policy.load_state_dict(checkpoint.policy)
+    try:
+        policy.load_state_dict(checkpoint.policy)
+    except RuntimeError:
+        wanted = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
+        stored = {name: tuple(tensor.shape) for name, tensor in checkpoint.policy.items()}
+        for name in wanted | stored:
+            if wanted.get(name) != stored.get(name):
+                raise InputError(
+                    f"the weights of {os.fspath(source)} are for another network: {name} is "
+                    f"{stored.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
+                ) from None
+        raise
 
 
 @obeys_trust
@@ -74,12 +82,14 @@ def load(
     checkpoint: str = "latest",
     device: str | torch.device = "cpu",
     seed: int = 0,
+    action_repeat: int | None = None,
     trust: bool = False,
     **acting: Any,
 ) -> "LoadedPolicy":
     """The policy of a run or of `pretrained:NAME`, from its "latest" or "best" checkpoint. `seed` is for sampling.
 
     Where the run averages its weights, those two hold the average, and "raw" gives the latest weights without it.
+    The policy holds each action for `action_repeat` calls of `act`; by default, for as many as in training.
     Other keywords override the settings by which an agent that plans or searches acts. `trust` lets someone else's
     run import the code, and fetch the models, that it names.
     """
@@ -90,6 +100,9 @@ def load(
             raise InputError(f"a policy of {agent} has no settings to override, and got {name!r}")
         raise unknown_name(f"acting setting of {agent}:", name, config.acting_fields)
     config = replace(config, **acting)
+    if action_repeat is not None and (type(action_repeat) is not int or action_repeat < 1):
+        raise InputError(f"action_repeat must be a whole number from 1, not {action_repeat!r}")
+    require_unchanged(found, {name: getattr(config, name, "") for name in FROZEN_MODELS})
     stored = read_checkpoint(found, checkpoint)
     spec, device = EnvSpec.from_json(stored.spec), resolve_device(device)
     with torch.random.fork_rng(devices=[]):
@@ -97,7 +110,7 @@ def load(
         network = agent_class(agent).build_policy(replace(config, device=str(device)), spec)
     load_weights(network, stored, run)
     loaded = LoadedPolicy(network.to(device).eval(), spec, device, seed)
-    loaded.step = stored.step
+    loaded.step, loaded.action_repeat = stored.step, action_repeat or action_repeat_of(config.wrap)
     return loaded
 
 
@@ -105,6 +118,7 @@ class LoadedPolicy:
     """Keeps the memory of the episodes that it is playing. Its normalisers are frozen."""
 
     step: int | None = None  # the env steps that its checkpoint was trained for
+    action_repeat = 1  # the calls of `act` for which it holds each action
 
     def __init__(self, network: Policy, spec: EnvSpec, device: torch.device, seed: int = 0) -> None:
         self.network, self.spec, self.device = network, spec, device
@@ -122,7 +136,7 @@ class LoadedPolicy:
         rows = torch.as_tensor(mask, dtype=torch.bool, device=self.device)
         if rows.shape != (self._rows,):
             raise InputError(f"the mask has shape {tuple(rows.shape)}, and the policy is playing {self._rows} episodes")
-        self._memory = self.network.forget(self._memory, rows)
+        self._memory = self.actor.forget(self._memory, rows)
 
     def act(self, obs: Any, action_mask: Any = None, *, sample: bool = False) -> Any:
         """The action for one observation, or the actions for a vector env's batch; for a team, a dict by agent.
@@ -149,9 +163,12 @@ class LoadedPolicy:
     def check(self, env: Any) -> None:
         """Raise an error that lists the differences, unless this policy can act in `env`.
 
-        That is a Gymnasium env or vector env, a PettingZoo parallel env, or a batched env.
+        That is a Gymnasium env or vector env, a PettingZoo parallel env, or a batched env. If it is under our
+        `action-repeat` wrapper, the policy leaves the repeating to it from now on.
         """
         self.spec.require_fit(spec_of(env), "the policy doesn't fit the env")
+        if getattr(getattr(getattr(env, "unwrapped", env), "batch", env), "action_repeat", 1) > 1:
+            self.action_repeat, self._memory = 1, {}
 
     def to_tianshou(self) -> Any:
         """This policy as a Tianshou `Policy`, for its `Collector`."""
@@ -173,6 +190,11 @@ class LoadedPolicy:
         return Step(obs, reward, never, never, action_mask=mask, alive=living)
 
     @property
+    def actor(self) -> Policy | Holding:
+        """The network, with its action repeat."""
+        return self.network if self.action_repeat == 1 else Holding(self.network, self.action_repeat)
+
+    @property
     def _rows(self) -> int:
         return len(next(iter(self._memory.values())))
 
@@ -184,7 +206,8 @@ class LoadedPolicy:
         require_legal_action(step.action_mask, step.alive)
         self._key = random.fold(self._key, -2)
         memory = self._memory or self.network.initial_memory(rows, self.device)
-        decision = self.network.act(step, memory, random.bits(self._key, rows), greedy=not sample)
+        actor = self.network if isinstance(step, RepeatedStep) else self.actor
+        decision = actor.act(step, memory, random.bits(self._key, rows), greedy=not sample)
         self._memory = decision.memory
         return decision.action
 

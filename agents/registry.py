@@ -1,14 +1,12 @@
 """Agents, presets and pretrained policies by name."""
 
 import os
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollhouse import configs
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
-from rollhouse.runs.config import read_toml
 
 if TYPE_CHECKING:
     from rollhouse.engine.agent import Agent
@@ -75,16 +73,3 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if name not in pretrained_runs():
         raise unknown_name("pretrained policy", name, pretrained_runs())
     return pretrained_runs()[name]
-
-
-def read_settings(path: Path, env: str | None) -> dict[str, Any]:
-    """A preset's or config file's settings, with those of each `[for."PATTERN"]` table that matches the env's id."""
-    settings = read_toml(path)
-    tables = settings.pop("for", {})
-    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise InputError(f'in {path}, `for` must hold tables, such as [for."CartPole-v1"]')
-    env_id = str(env or settings.get("env", "")).removeprefix("rollhouse:")
-    for patterns, table in tables.items():
-        if any(fnmatchcase(env_id, pattern) for pattern in patterns.split("|")):
-            settings |= table
-    return settings

@@ -40,7 +40,9 @@ class TianshouPolicy(Policy):
         step = self._loaded.view(to_tensors(arrays, device), rows, _action_mask(batch, rows))
         require_legal_action(step.action_mask, None)
         self._key = random.fold(self._key, -2)
-        decision = self.network.act(step, self._memory(state, rows), random.bits(self._key, rows), not self.sample)
+        decision = self._loaded.actor.act(
+            step, self._memory(state, rows), random.bits(self._key, rows), not self.sample
+        )
         # The collector zeroes the state of an env that it resets. Our first memory need not be zero, so mark the rows.
         memory = Batch(tree_map(torch.Tensor.cpu, decision.memory))
         state = Batch(memory=memory, running=np.ones(rows, bool)) if decision.memory else None
@@ -51,7 +53,7 @@ class TianshouPolicy(Policy):
         if state is None:
             return self.network.initial_memory(rows, device)
         memory = {name: tensor.to(device) for name, tensor in state.memory.items()}
-        return self.network.forget(memory, torch.as_tensor(~state.running, device=device))
+        return self._loaded.actor.forget(memory, torch.as_tensor(~state.running, device=device))
 
 
 def _with_strings(obs: Any, space: Space) -> Any:

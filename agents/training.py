@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,12 +14,15 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from rollhouse.agents.configuring import configure, one_run, stored_config
+from rollhouse.agents.configuring import configure_and_explain, extended, one_run, stored_config
 from rollhouse.agents.continual.driver import ContinualDriver
 from rollhouse.agents.evaluation import aim_for_training, build_env, evaluation_batch
 from rollhouse.agents.loading import load_weights, read_checkpoint
 from rollhouse.agents.networks import NetworkConfig, start_text_encoder
+from rollhouse.agents.pinning import STARTING_POINTS, digests_of, require_unchanged
 from rollhouse.agents.registry import PRETRAINED, agent_class
+from rollhouse.agents.sizing import require_room
+from rollhouse.agents.stretching import stretch_notes
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.driver import Driver
@@ -26,12 +30,13 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.execution import executing
 from rollhouse.engine.hardware import belongs_on_cpu, execution_for, generator_of, reproducible, training_device
 from rollhouse.engine.interrupts import raise_for
+from rollhouse.engine.memory import counting_weights, naming_the_size
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config, merge_env_kwargs
 from rollhouse.runs.credentials import revealed
-from rollhouse.runs.directory import Run, find_runs
+from rollhouse.runs.directory import CONFIG, Run, find_runs
 from rollhouse.runs.progress import say, waiting
 from rollhouse.runs.trust import obeys_trust, remember
 
@@ -65,7 +70,7 @@ def train(
     """
     distributed.join()
     seeds = settings.pop("seed") if isinstance(settings.get("seed"), list | tuple | range) else None
-    resolved = configure(agent, settings if env is None else settings | {"env": env}, preset, config)
+    resolved, notes = configure_and_explain(agent, settings if env is None else settings | {"env": env}, preset, config)
     if not resolved.env:
         raise InputError("no env is given; name one with --env")
     configs = [resolved] if seeds is None else [replace(resolved, seed=seed) for seed in seeds]
@@ -80,6 +85,8 @@ def train(
             with _built(agent, seeded, use_init=True, visible=visible) as driver:
                 if index == 0:  # only now, so that a mistake leaves no directory behind
                     parent, runs = distributed.from_leader(partial(_create, agent, configs, out, locks))
+                    for note in notes:
+                        say(note, visible)
                 _drive(driver, runs[index], parent, visible)
     return parent
 
@@ -97,18 +104,22 @@ def resume(
     if os.fspath(run).startswith(PRETRAINED):
         raise InputError(f"{run} holds a policy alone; start a new run from it with --init")
     distributed.join()
-    changes = {name: value for name, value in {"steps": steps, "device": device}.items() if value is not None}
     visible = progress and distributed.rank() == 0
 
     with ExitStack() as locks:
-        opened = distributed.from_leader(lambda: [_reopen(one, changes, locks) for one in find_runs(run)])
+        opened = distributed.from_leader(
+            lambda: [_reopen(one, steps, device, locks, visible) for one in find_runs(run)]
+        )
         for index, (one, agent, config) in enumerate(opened):
             checkpoint = distributed.from_leader(partial(one.checkpoints.read, "step", with_states=True))
             with _built(agent, config, use_init=checkpoint is None, visible=visible, run=one.path) as driver:
                 if checkpoint is not None:
                     driver.restore(one, checkpoint)
                     del checkpoint  # it may hold a whole replay buffer
-                if changes and index == 0:  # for every seed, so that a plain `resume` finishes the job
+                if (steps, device) != (
+                    None,
+                    None,
+                ) and index == 0:  # for every seed, so that a plain `resume` finishes the job
                     distributed.from_leader(partial(_save_settings, opened))
                 _drive(driver, one, Run(run), visible)
     return Run(run)
@@ -132,14 +143,15 @@ def _create(
     agent: str, configs: Sequence[Config], out: str | os.PathLike[str] | None, locks: ExitStack
 ) -> tuple[Run, list[Run]]:
     """Make and lock the runs of all the seeds at once, so that `resume` knows of those that have not begun."""
+    digests = digests_of(settings := {"agent": agent, **configs[0].to_settings()})
     parent = Run(out or _claim_directory(f"{agent}-{configs[0].env}"))
     runs = [Run(parent.path / f"seed-{config.seed}") for config in configs] if len(configs) > 1 else [parent]
     parent.require_unused()
     for run, config in zip(runs, configs, strict=True):
         locks.enter_context(run.locked())
         run.require_unused()
-        run.save_settings(agent, config)
-    remember({"agent": agent, **configs[0].to_settings()})
+        run.save_settings(agent, config, digests)
+    remember(settings)
     return parent, runs
 
 
@@ -158,20 +170,29 @@ def _claim_directory(title: str) -> Path:
         raise InputError(f"cannot write to {path}: {error.strerror}; choose another --out") from None
 
 
-def _reopen(run: Run, changes: dict[str, Any], locks: ExitStack) -> tuple[Run, str, Config]:
+def _reopen(
+    run: Run, steps: int | None, device: str | None, locks: ExitStack, visible: bool
+) -> tuple[Run, str, Config]:
     locks.enter_context(run.locked())
-    agent, stored = stored_config(run)
-    config, reached = replace(stored, **changes), run.checkpoints.latest_step("step")
+    (agent, stored), reached = stored_config(run), run.checkpoints.latest_step("step")
     if reached is None and run.checkpoints.folders("best"):
         raise InputError(f"{run.path} has a policy and no training state; start a new run from it with --init")
+    if reached is None and run.metrics():
+        again = shlex.join(["rollhouse", "train", agent, f"--config={run.path / CONFIG}"])
+        raise InputError(f"{run.path} has metrics and no checkpoints; copy those too, or start a new run with: {again}")
+    config = extended(run, agent, stored if device is None else replace(stored, device=device), steps)
     if reached is not None and config.steps < min(reached, stored.steps):
         raise InputError(f"{run.path} is at step {reached:,}; --steps is the new total, so it must be more")
+    unread = STARTING_POINTS if reached is not None and not getattr(config, "anchor", 0) else ()
+    require_unchanged(run, {name: value for name, value in run.settings.items() if name not in unread})
+    for note in stretch_notes(stored.to_settings(), config.to_settings()):
+        say(note, visible)
     return run, agent, config
 
 
 def _save_settings(opened: Sequence[tuple[Run, str, Config]]) -> None:
     for run, agent, config in opened:
-        run.save_settings(agent, config)
+        run.save_settings(agent, config, run.digests)
 
 
 @contextmanager
@@ -185,6 +206,7 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
         raise InputError(f"num_envs ({config.num_envs}) is shared among {processes} processes, so they must divide it")
     if device.type == "meta":
         raise InputError("the meta device holds no values, so nothing can train on it")
+    require_room(config, device)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.threads or torch.get_num_threads())
@@ -202,12 +224,18 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
             eval_envs.append(build(kwargs, for_evaluation(config.wrap), count))
             spec.require_fit(EnvSpec.of(eval_envs[0]), "eval_env_kwargs make an env that the policy doesn't fit")
 
-        with waiting(f"building {config.env}", visible):
+        envs, network = (
+            f"{config.num_envs:,} envs",
+            f"a network of hidden_sizes {list(getattr(config, 'hidden_sizes', ()))}",
+        )
+        with waiting(f"building {config.env}", visible), naming_the_size(envs):
             env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
             spec = EnvSpec.of(env)
             agent.check_spec(spec)
+            require_room(config, device, spec)
             torch.default_generator.manual_seed(random.derive_seed(config.seed, "weights"))
-            policy = agent.build_policy(config, spec)
+            with counting_weights(network, device):
+                policy = agent.build_policy(config, spec)
             with torch.random.fork_rng(devices=[]):  # the agent's own networks follow the policy's in the stream
                 if config.device == "auto" and device.type == "cuda" and belongs_on_cpu(env, policy):
                     env.close()
@@ -224,10 +252,11 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
             distributed.share_weights(policy)
             for batch in (env, *eval_envs):
                 aim_for_training(batch, policy, getattr(config, "run", ""))
-            learner = agent(config, policy, env)
+            with counting_weights(network, device):
+                learner = agent(config, policy, env)
         if isinstance(learner, KeepsFiles):
             learner.prepare(run, visible)
-        with waiting(f"starting {config.env}", visible):
+        with waiting(f"starting {config.env}", visible), naming_the_size(envs):
             for generator in (torch.default_generator, generator_of(device)):
                 generator.manual_seed(random.derive_seed(config.seed, "training", distributed.rank()))
             driver = (ContinualDriver if config.task_steps else Driver)(learner, eval_envs[0] if eval_envs else None)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rollhouse.errors import InputError
+from rollhouse.records import as_number, json_records, read_json
 from rollhouse.runs.files import replace_atomically
-from rollhouse.text_files import read_text
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
@@ -29,19 +29,18 @@ def parse(data: bytes | str, place: str) -> Any:
 
 
 def read_object(path: PathLike, kind: str) -> dict[str, Any]:
-    return _without_header(parse(read_bytes(path), os.fspath(path)), kind, os.fspath(path))
+    return _without_header(read_json(os.fspath(path), kind), kind, os.fspath(path))
 
 
 def read_lines(path: PathLike, kind: str) -> tuple[dict[str, Any], list[tuple[str, dict[str, Any]]]]:
     """What the first line says of the file, if it is a header; and each other object, with its place for errors."""
     rows = []
-    for number, line in enumerate(read_text(os.fspath(path), f"file of {kind}").split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
-            place = f"{os.fspath(path)}, line {number}"
-            if not line.startswith("{"):
-                raise InputError(f"{place} must be a JSON object; the file holds one to a line, and nothing else")
-            rows.append((place, parse(line, place)))
-            _require_version(rows[-1][1], place)
+    for number, text in json_records(os.fspath(path), f"file of {kind}"):
+        place = f"{os.fspath(path)}, line {number}"
+        if not text.startswith("{"):
+            raise InputError(f"{place} must be a JSON object; the file holds a list of them, and nothing else")
+        rows.append((place, parse(text, place)))
+        _require_version(rows[-1][1], place)
     about = _without_header(rows.pop(0)[1], kind, os.fspath(path)) if rows and "kind" in rows[0][1] else {}
     if not rows:
         raise InputError(f"{os.fspath(path)} holds no {kind}")
@@ -105,5 +104,5 @@ def _without_header(stored: Any, kind: str, name: str) -> dict[str, Any]:
 
 
 def _require_version(stored: Mapping[str, Any], name: str) -> None:
-    if (version := stored.get("version", 1)) != FORMAT_VERSION:
+    if (version := as_number(stored.get("version", 1))) != FORMAT_VERSION:
         raise InputError(f"{name} has format version {version!r}, and this rollhouse reads version {FORMAT_VERSION}")

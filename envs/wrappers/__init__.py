@@ -69,12 +69,14 @@ WRAPPERS: dict[str, type[Wrapper]] = {
 def wrap(env: BatchedEnv, specs: Sequence[str], policy: Any = None) -> BatchedEnv:
     """Apply each `NAME[:ARG]` or `module:Name[:ARG]`, the first innermost. ARG reaches your own as a string.
 
-    Attacks are aimed at `policy`, which is what `rollhouse.load` gives.
+    Attacks are aimed at `policy`, which is what `rollhouse.load` gives. It leaves any action repeat to the result.
     """
     for spec in [specs] if isinstance(specs, str) else specs:
         env = _apply(env, spec)
     if policy is not None:
         aim_attacks(env, policy)
+        if env.action_repeat > 1 and hasattr(policy, "action_repeat"):
+            policy.action_repeat = 1
     return env
 
 

@@ -1,5 +1,6 @@
 """Action repeat."""
 
+import dataclasses
 import math
 from dataclasses import replace
 
@@ -11,9 +12,16 @@ from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.tensors import on_host, tree_map, where_rows
 from rollhouse.errors import InputError
 
+_FIELDS = tuple(entry.name for entry in dataclasses.fields(Step))
 _SUMMED = ("reward", "cost")
 # These come from the last step that each row took.
 _LATEST = ("terminated", "truncated", "success", "final_obs", "final_state", "final_alive", "extras")
+
+
+class RepeatedStep(Step):
+    """Tells a loaded policy that the env repeats, so that it doesn't as well. Outer wrappers' `replace` keeps it."""
+
+    __slots__ = ()
 
 
 class ActionRepeat(Wrapper):
@@ -27,6 +35,9 @@ class ActionRepeat(Wrapper):
         self.action_repeat = self._times * env.action_repeat
         if env.max_episode_steps is not None:
             self.max_episode_steps = math.ceil(env.max_episode_steps / self._times)
+
+    def transform(self, step: Step) -> Step:
+        return RepeatedStep(*[getattr(step, name) for name in _FIELDS]) if self._times > 1 else step
 
     @loop
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
@@ -43,4 +54,4 @@ class ActionRepeat(Wrapper):
                 later = getattr(step, name)
                 fields[name] = earlier + later if name in _SUMMED else where_rows(running, later, earlier)
             total = replace(step, **fields)
-        return total
+        return self.transform(total)

@@ -17,7 +17,7 @@ _AGENT_NAMES = f"{', '.join(AGENTS)} or module:Class"
 _OPTIONS = (
     Flag("out", Annotated[str | None, "RUN"], None, "The new run directory; by default, one under runs/."),
     Flag("preset", str | None, None, "The preset to start from; by default, cpu."),
-    Flag("config", File, None, "A TOML file to start from instead, such as a run's config.toml."),
+    Flag("config", File, None, "A TOML file to lay over the preset, such as a run's config.toml."),
 )
 
 

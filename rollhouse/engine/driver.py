@@ -1,6 +1,8 @@
 """The one training loop: collect, update, and now and then log, evaluate and checkpoint."""
 
 import math
+import time
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, Protocol, runtime_checkable
@@ -15,6 +17,7 @@ from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
 from rollhouse.engine.execution import current_execution
 from rollhouse.engine.hardware import generator_of, learning_precision
 from rollhouse.engine.interrupts import deferred_signals
+from rollhouse.engine.memory import naming_the_size
 from rollhouse.engine.options import TrainingOptions
 from rollhouse.engine.rollout import Collector
 from rollhouse.engine.schedule import Schedule
@@ -52,7 +55,7 @@ class Driver:
         self.collector = Collector(env, agent, config.rollout_steps, config.seed, first_row)
         self.schedule = Schedule(config, config.num_envs * config.rollout_steps * env.action_repeat)
         self.best: list[float] | None = None
-        self._restored = False
+        self._restored = self._expert_drove = False
         self._logged = 0, 0.0  # the steps and seconds of the last row of metrics
         self._state()  # refuses state that a checkpoint can't hold
 
@@ -77,27 +80,32 @@ class Driver:
         torch.set_rng_state(state["torch_generator"])
         if "cuda_generator" in state and self.agent.env.device.type == "cuda":
             generator_of(self.agent.env.device).set_state(state["cuda_generator"])
-        self.schedule.steps, self.schedule.seconds, self.best = checkpoint.step, checkpoint.seconds, checkpoint.best
+        self.schedule.steps, self.schedule.seconds = checkpoint.step, checkpoint.seconds
+        self.best = distributed.from_leader(lambda: _best_so_far(run))
         self._restored = True
 
     def train(self, run: Run, show_progress: bool) -> int:
         """Train to the config's steps or minutes, or until a signal. Returns that signal's number, or 0."""
-        schedule, leader = self.schedule, distributed.rank() == 0
+        schedule, leader, limit = self.schedule, distributed.rank() == 0, _cost_limit(self.config)
         with (
             deferred_signals() as request,
-            Progress("steps", schedule.total, schedule.steps, show_progress and leader) as progress,
+            Progress("steps", schedule.total, schedule.steps, show_progress and leader, limit) as progress,
             closing(MetricsLog(run.path, schedule.steps)) if leader else nullcontext() as log,
         ):
             progress.mode = current_execution().describe(self.agent.env.device)
             if schedule.total != self.config.steps:
                 rounding = f"{self.config.steps:,} steps are rounded up to {schedule.total:,}"
                 progress.say(f"{rounding}: whole rollouts of {schedule.stride:,}")
+            if leader:
+                run.checkpoints.set_aside_damaged()
             if not self._restored:
                 self._save(run)
             schedule.start()
             self._logged = schedule.steps, schedule.seconds
             while not schedule.finished:
-                scalars = self._update()
+                with naming_the_size("an update", TrainingError):
+                    scalars = self._update()
+                self._expert_drove |= scalars.get("policy/expert_share", 0) > 0
                 due = schedule.advance(request.signal)
                 self._require_finite(run, scalars)
                 if due.log:
@@ -110,6 +118,16 @@ class Driver:
                 progress.update(schedule.steps)
                 if due.stop:
                     break
+            if (
+                leader
+                and schedule.finished
+                and limit is not None
+                and (cost := progress.cost) is not None
+                and cost > limit
+            ):
+                warnings.warn(
+                    f"{run.path} ended at a mean cost of {cost:.3g}, above its limit of {limit:g}", stacklevel=1
+                )
             # A signal during the last evaluation counts too, so that the next seed doesn't start.
             return distributed.largest(request.signal)[0]
 
@@ -128,7 +146,8 @@ class Driver:
     def _training_metrics(self) -> dict[str, float]:
         (steps, seconds), schedule = self._logged, self.schedule
         self._logged = schedule.steps, schedule.seconds
-        episodes = {f"train/{name}": value for name, value in self.collector.tally.drain().items()}
+        player, self._expert_drove = "mixed" if self._expert_drove else "train", False
+        episodes = {f"{player}/{name}": value for name, value in self.collector.tally.drain().items()}
         return episodes | {"speed/steps_per_second": (schedule.steps - steps) / (schedule.seconds - seconds)}
 
     def _evaluation_metrics(self, run: Run) -> dict[str, float]:
@@ -173,10 +192,11 @@ class Driver:
         policy.drop_caches(memory)
 
     def _save(self, run: Run) -> None:
+        began = time.perf_counter()
         self._require_finite_policy(run)
         states = distributed.gather({name: tensor.detach().cpu() for name, tensor in self._state().items()})
         distributed.from_leader(lambda: run.checkpoints.write("step", self._snapshot(states)))
-        self.schedule.note_save()
+        self.schedule.note_save(began)
 
     def _state(self) -> Tensors:
         state = prefixed("agent", self.agent.state_dict()) | prefixed("collector", self.collector.state_dict())
@@ -213,6 +233,20 @@ class Driver:
     def _diverged(self, run: Run, symptom: str) -> TrainingError:
         stopped = f"{symptom} at step {self.schedule.steps:,}, so training stopped"
         return TrainingError(f"{stopped}; the checkpoints in {run.path} are from before")
+
+
+def _cost_limit(config: Config) -> float | None:
+    return getattr(config, "cost_limit", None) if getattr(config, "constrained", True) else None
+
+
+def _best_so_far(run: Run) -> list[float] | None:
+    """From the best checkpoint itself, which may be later than the one that training resumes from."""
+    try:
+        best = run.checkpoints.read("best")
+    except InputError as error:
+        warnings.warn(f"{error}, so the best is chosen anew", stacklevel=1)
+        return None
+    return best.best if best else None
 
 
 @contextmanager

@@ -1,16 +1,20 @@
 """Checkpoints: a folder of safetensors files and a JSON manifest with their checksums, renamed into place whole."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from safetensors import SafetensorError
 
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
@@ -18,6 +22,7 @@ from rollhouse.runs.files import PARTIAL, sync_directory, write_durably, writing
 
 FORMAT_VERSION = 1
 MANIFEST, POLICY, RAW = "manifest.json", "policy.safetensors", "raw.safetensors"
+DAMAGED = "damaged"
 # A "step" checkpoint can be resumed, and its forerunner is kept in case of damage. A "best" one is a policy alone.
 KEPT = {"step": 2, "best": 1}
 
@@ -31,6 +36,11 @@ class Checkpoint:
     policy: Tensors
     states: list[Tensors]  # the rest of training, for each process
     raw: Tensors = field(default_factory=dict)  # where `policy` is an average: the policy as it is trained
+
+    @property
+    def digest(self) -> str:
+        """Of the policy's weights."""
+        return hashlib.sha256(safetensors.torch.save(self.policy)).hexdigest()
 
 
 class _DamagedError(Exception):
@@ -98,6 +108,31 @@ class Checkpoints:
             raise InputError(f"{'; '.join(damage)}; no whole one is left")
         return None
 
+    def latest_policy(self) -> Checkpoint:
+        """That of the latest step, in a checkpoint of either kind. An older one never stands in for it."""
+        folders, damage = [*self.folders("step"), *self.folders("best")], []
+        newest = max(map(_step_of, folders), default=None)
+        if newest is None or (newest == 0 and self.folders("step")):
+            raise InputError(f"{self.path.parent} has no checkpoint of a trained policy yet")
+        for folder in (folder for folder in folders if _step_of(folder) == newest):
+            try:
+                return _read(folder, with_states=False)
+            except _DamagedError as error:
+                if not os.path.lexists(folder):  # a training process has just replaced it
+                    return self.latest_policy()
+                damage.append(f"checkpoint {folder} is damaged ({error})")
+        advice = "resume the run, ask for --checkpoint best, or move that folder away to use the one before"
+        raise InputError(f"{'; '.join(damage)}; {advice}")
+
+    def set_aside_damaged(self) -> None:
+        """Move those that `read` found damaged to `damaged/` in the run, since some of their files may be whole."""
+        for folder in self._damaged:
+            names = (self.path.parent / DAMAGED / (folder.name + "+" * count) for count in itertools.count())
+            with writing(target := next(name for name in names if not name.exists())):
+                target.parent.mkdir(exist_ok=True)
+                folder.rename(target)
+        self._damaged.clear()
+
 
 def _step_of(folder: Path) -> int:
     return int(folder.name.partition("-")[2])
@@ -117,22 +152,46 @@ def _checksum(manifest: dict[str, Any]) -> str:
 
 
 def _write_tensors(path: Path, tensors: Tensors) -> str:
-    # Copied, because safetensors refuses tensors that share storage.
-    data = safetensors.torch.save({name: t.detach().cpu().clone().contiguous() for name, t in tensors.items()})
-    write_durably(path, data)
-    return hashlib.sha256(data).hexdigest()
-
-
-def _read_bytes(path: Path) -> bytes:
+    """Straight from the tensors' own memory, since a replay buffer may fill most of it."""
+    own, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        own[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared storage
+        storages.add(storage)
+    path.open("wb").close()
+    mode = path.stat().st_mode
     try:
-        return path.read_bytes()
-    except OSError as error:
-        raise _DamagedError(f"{path.name}: {error.strerror}") from None
+        safetensors.torch.save_file(own, path)
+    except SafetensorError as error:
+        raise OSError(str(error).rpartition("I/O error: ")[2]) from None
+    path.chmod(mode)  # it came by way of a private temporary file
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read_tensors(path: Path, digest: str | None) -> Tensors:
+    with _reading(path), path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            raise _DamagedError(f"{path.name} is cut short or altered")
+        mapped = safetensors.torch.load_file(path)
+    # Whoever keeps a mapped tensor keeps the whole file, so only a replay's, which get copied, stay mapped.
+    return {name: tensor if ".fields." in name else tensor.clone() for name, tensor in mapped.items()}
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise _DamagedError(f"{path.name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _read(folder: Path, with_states: bool) -> Checkpoint:
     try:
-        manifest = json.loads(_read_bytes(folder / MANIFEST))
+        with _reading(folder / MANIFEST):
+            manifest = json.loads((folder / MANIFEST).read_bytes())
         intact = manifest.pop("checksum") == _checksum(manifest)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         intact = False
@@ -142,10 +201,7 @@ def _read(folder: Path, with_states: bool) -> Checkpoint:
         raise InputError(f"{folder} has format version {manifest['version']}; upgrade rollhouse to read it")
 
     def tensors(name: str) -> Tensors:
-        data = _read_bytes(folder / name)
-        if hashlib.sha256(data).hexdigest() != manifest["files"].get(name):
-            raise _DamagedError(f"{name} is cut short or altered")
-        return safetensors.torch.load(data)
+        return _read_tensors(folder / name, manifest["files"].get(name))
 
     ranks = range(len(manifest["files"].keys() - {POLICY, RAW}) if with_states else 0)
     states, raw = [tensors(_state_file(rank)) for rank in ranks], tensors(RAW) if RAW in manifest["files"] else {}

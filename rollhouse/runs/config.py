@@ -12,12 +12,14 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin, 
 import tomli_w
 
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.records import as_number, parse_toml, squash
 from rollhouse.runs.credentials import redacted
 from rollhouse.text_files import read_text
 
 FORMAT_VERSION = 1
 # What `train` and config files use for themselves.
-RESERVED_NAMES = frozenset({"agent", "config", "help", "out", "preset", "progress", "trust", "version", "versions"})
+RECORDS = ("versions", "digests")
+RESERVED_NAMES = frozenset({"agent", "config", "help", "out", "preset", "progress", "trust", "version", *RECORDS})
 Value = TypeVar("Value")
 
 
@@ -62,6 +64,7 @@ class Config:
     eval_episodes: int = setting(10, "Episodes in an evaluation; 0 for none.", low=0)
     eval_env_kwargs: dict[str, Any] = setting({}, "What overrides env-kwargs in evaluations.")
     task_steps: int = setting(0, "Train on each task of a sequence in turn for this many steps; 0 is off.", low=0)
+    preset_schedules: dict[str, Any] = setting({}, "Filled in: the preset's steps, and its schedules that stretch.")
     ema: bool = setting(False, "Keep a moving average of the policy's weights, and deploy that.")
     ema_burn_in: int = setting(300, "Gradient steps for which the average is a plain copy.", low=0)
     ema_power: float = setting(0.67, "The t-th step after those has the weight t to minus this power.", 0, 1)
@@ -74,6 +77,11 @@ class Config:
         check_fields(self)
         if self.deterministic and self.inductor == "on":
             raise InputError("compiled kernels don't repeat bit for bit, so deterministic can't have inductor on")
+        if self.preset_schedules and not all(
+            type(value) is int and value > 0
+            for value in (self.preset_schedules.get("steps"), *self.preset_schedules.values())
+        ):
+            raise InputError("preset_schedules must hold `steps` and schedules, each a whole number from 1")
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
@@ -114,23 +122,25 @@ def merge_env_kwargs(base: Mapping[str, Any], override: Mapping[str, Any]) -> di
     return {key: value for key, value in base.items() if key not in replaced} | dict(override)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """A config file's settings, without the records of what wrote it."""
+def read_toml(path: Path, records: bool = False) -> dict[str, Any]:
+    """A config file's settings. With `records`, also the tables that say what wrote it and from which files."""
     try:
-        settings = tomllib.loads(read_text(str(path), "TOML file"))
+        settings = parse_toml(read_text(str(path), "TOML file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
-    version = settings.pop("version", FORMAT_VERSION)
+    version = as_number(settings.pop("version", FORMAT_VERSION))
     if version != FORMAT_VERSION or isinstance(version, bool):
         raise InputError(f"{path} has format version {version!r}, and this rollhouse reads version {FORMAT_VERSION}")
-    settings.pop("versions", None)
-    return settings
+    return {name: value for name, value in settings.items() if records or name not in RECORDS}
 
 
-def dump_toml(settings: Mapping[str, Any], versions: Mapping[str, str]) -> bytes:
+def dump_toml(
+    settings: Mapping[str, Any], versions: Mapping[str, str], digests: Mapping[str, str] | None = None
+) -> bytes:
     """Without credentials. TOML has no null, so a table that holds one is stored as JSON text."""
     stored = {name: json.dumps(value) if _holds_null(value) else value for name, value in redacted(settings).items()}
-    return tomli_w.dumps({"version": FORMAT_VERSION, **stored, "versions": versions}).encode()
+    records = {"versions": versions} | ({"digests": digests} if digests else {})
+    return tomli_w.dumps({"version": FORMAT_VERSION, **stored, **records}).encode()
 
 
 def parse_table(name: str, value: Any) -> dict[str, Any]:
@@ -161,6 +171,8 @@ def _coerce(name: str, value: Any, hint: Any) -> Any:
     if kind is dict:
         return parse_table(name, value)
     if kind is Literal:
+        if isinstance(value, str) and value not in get_args(hint):
+            value = next((word for word in get_args(hint) if squash(str(word)) == squash(value)), value)
         if value not in get_args(hint):
             raise InputError(f"{name} must be one of {', '.join(map(repr, get_args(hint)))}, not {value!r}")
         return value
@@ -175,6 +187,7 @@ def _coerce(name: str, value: Any, hint: Any) -> Any:
         return value.__fspath__()
     if hasattr(value, "item") and not getattr(value, "shape", ()):  # a NumPy scalar
         value = value.item()
+    value = as_number(value) if kind in (int, float) else value
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if is_number and kind in (int, float) and abs(value) <= sys.float_info.max and kind(value) == value:
         return kind(value)

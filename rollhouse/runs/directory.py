@@ -3,7 +3,7 @@
 import os
 import platform
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -56,6 +56,11 @@ class Run:
         require_trust(settings, self.path / CONFIG, unused)
         return settings | {key: parse_table(key, settings.get(key, {})) for key in ("env_kwargs", "eval_env_kwargs")}
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the files that the run began with, by name."""
+        return parse_table("digests", read_toml(self.path / CONFIG, records=True).get("digests", {}))
+
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`."""
         return read_metrics(self.path)
@@ -79,11 +84,13 @@ class Run:
         if self.path.exists() and {entry.name for entry in self.path.iterdir()} - {LOCK, CONFIG + PARTIAL}:
             raise InputError(f"{self.path} is not empty; choose another --out")
 
-    def save_settings(self, agent: str, config: Config) -> None:
+    def save_settings(self, agent: str, config: Config, digests: Mapping[str, str]) -> None:
         versions = {"rollhouse": rollhouse.__version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in ("torch", "numpy", "gymnasium")}
         with writing(self.path / CONFIG):
-            replace_atomically(self.path / CONFIG, dump_toml({"agent": agent, **config.to_settings()}, versions))
+            replace_atomically(
+                self.path / CONFIG, dump_toml({"agent": agent, **config.to_settings()}, versions, digests)
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -22,8 +22,7 @@ def load_fitted(path: str | os.PathLike[str], name: str, build: Callable[[dict[s
     settings = run.policy_settings
     if (found := settings["agent"]) != name:
         raise InputError(f"{os.fspath(path)} is a run of {found}, and should be one of `rollhouse fit {name}`")
-    if (checkpoint := run.checkpoints.read("step") or run.checkpoints.read("best")) is None:
-        raise InputError(f"{os.fspath(path)} has no checkpoint yet")
+    checkpoint = run.checkpoints.latest_policy()
     with torch.random.fork_rng(devices=[]):
         model = build(settings, EnvSpec.from_json(checkpoint.spec))
     try:

@@ -16,7 +16,14 @@ from rich.text import Text
 from rollhouse.terminal import printable
 
 LINE_SECONDS = 15.0
-_SHOWN = {"train/return": "return", "train/success": "success", "eval/return": "eval", "eval/success": "eval"}
+_SHOWN = {
+    "train/return": "return",
+    "train/score": "score",
+    "train/success": "success",
+    "loss/imitation": "loss",
+    "eval/return": "eval",
+    "eval/success": "eval",
+}
 
 
 def _console(visible: bool) -> Console:
@@ -39,11 +46,15 @@ def waiting(message: str, visible: bool = True) -> Iterator[None]:
 
 
 class Progress:
-    def __init__(self, unit: str, total: int, done: int = 0, visible: bool = True) -> None:
+    def __init__(
+        self, unit: str, total: int, done: int = 0, visible: bool = True, cost_limit: float | None = None
+    ) -> None:
         self._unit, self._total, self._first, self._done, self._visible = unit, total, done, done, visible
         self._console = _console(visible)
         self.mode = ""  # how the work runs, such as on CUDA graphs
         self._figures: dict[str, float] = {}
+        self._cost_limit = cost_limit
+        self.cost: float | None = None  # an episode's mean in the latest metrics; an evaluation's, if they hold one
         self._began, self._printed = time.perf_counter(), -LINE_SECONDS
         self._warm: tuple[int, float] | None = None  # the count and the time after the first piece of work
         self._live = visible and self._console.is_terminal
@@ -67,8 +78,9 @@ class Progress:
     def note(self, metrics: dict[str, float]) -> None:
         """Remember the latest of the metrics that the bar shows."""
         self._figures |= {name: metrics[name] for name in _SHOWN if name in metrics}
-        if metrics.get("policy/expert_share"):  # training episodes then succeed by the expert's skill
-            self._figures.pop("train/success", None)
+        self.cost = metrics.get("eval/cost", metrics.get("train/cost", self.cost))
+        if "train/return" in self._figures:
+            self._figures.pop("loss/imitation", None)
         if "eval/success" in self._figures:  # one figure for evaluations, to fit 80 columns
             self._figures.pop("eval/return", None)
 
@@ -94,5 +106,8 @@ class Progress:
             parts.append(f"{rate:,.{0 if rate >= 10 else 1}f} {self._unit}/s")
             parts.append(f"{timedelta(seconds=round(min((self._total - self._done) / rate, 1e12)))} left")
             for name, value in self._figures.items():
-                parts.append(f"{_SHOWN[name]} " + (f"{value:.0%}" if name.endswith("success") else f"{value:,.1f}"))
+                form = ".0%" if name.endswith("success") else ".3g" if name.startswith("loss") else ",.1f"
+                parts.append(f"{_SHOWN[name]} {value:{form}}")
+            if self.cost is not None and self._cost_limit is not None:  # early, since a narrow terminal cuts the end
+                parts.insert(3, f"cost {self.cost:.3g} (limit {self._cost_limit:g})")
         return "  ".join([*parts, self.mode]).rstrip()

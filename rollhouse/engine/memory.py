@@ -1,0 +1,68 @@
+"""Refusing sizes that can't fit, with the size, before they are allocated."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from rollhouse.errors import InputError, RollhouseError
+
+HOST = torch.device("cpu")
+SMALL = 2**26  # taken to fit without asking the system
+TRAINING_COPIES = 5  # of each weight: itself, its gradient, Adam's two moments, and the optimiser's flat copy
+_FAILED = re.compile(r"can't allocate memory|out of memory|size calculation overflowed|Overflow when unpacking", re.I)
+
+
+def free_memory(device: torch.device = HOST) -> int:
+    """In bytes. A container's limit counts."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def require_memory(size: int, what: str, device: torch.device = HOST) -> None:
+    """Refuse `what`, as in "1,000 envs", unless the `size` bytes that it needs at least are free on `device`."""
+    if size > SMALL and device.type != "meta" and size > (free := free_memory(device)):
+        raise InputError(f"{what} would take at least {_amount(size)}, and {device} has {_amount(free)} free")
+
+
+@contextmanager
+def naming_the_size(what: str, kind: type[RollhouseError] = InputError) -> Iterator[None]:
+    """Turn the allocator's failure into an error that says how much `what` asked for."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, TypeError) as error:
+        if isinstance(error, RollhouseError) or not (isinstance(error, MemoryError) or _FAILED.search(str(error))):
+            raise
+        asked = re.search(r"allocate (\d+) bytes", str(error))
+        cause = f"one tensor takes {_amount(int(asked[1]))}" if asked else str(error).partition("\n")[0][:200]
+        raise kind(f"there is not enough memory for {what}: {cause or 'an allocation failed'}") from None
+
+
+@contextmanager
+def counting_weights(what: str, device: torch.device) -> Iterator[None]:
+    """Refuse networks that are too large to train. A layer is counted before it is initialised, which is what fills it.
+
+    Loaded models, which stay frozen, are built without values and so don't count.
+    """
+    total = 0
+
+    def count(module: nn.Module, name: str, weights: nn.Parameter) -> None:
+        nonlocal total
+        if not (weights.is_meta or name in module._parameters or isinstance(weights, nn.UninitializedParameter)):
+            total += weights.nbytes
+            require_memory(TRAINING_COPIES * total, f"training {what}", device)
+
+    with nn.modules.module.register_module_parameter_registration_hook(count), naming_the_size(what):
+        yield
+
+
+def _amount(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size < 10**18 else f"1e{len(str(size)) - 10} GB"
