@@ -39,6 +39,7 @@ class Episode:
     truncated: NDArray[np.bool_]  # [T], never set with `terminated`
     action_mask: NDArray[np.bool_] | None = None  # [T, choices]: the mask that each action faced
     success: bool | None = None  # where the last info says
+    costs: NDArray[np.float32] | None = None  # [T], from info["cost"]; NaN where that is not one number a step
 
 
 class Dataset:
@@ -111,7 +112,8 @@ class Dataset:
         legal = np.asarray(mask, bool)[:steps] if usable else None
         flags = np.ravel(infos.get("success", infos.get("is_success", ())))
         success = bool(flags[-1]) if len(flags) else None
-        return Episode(obs, actions, rewards, terminated, truncated & ~terminated, legal, success)
+        costs = _costs(infos["cost"], steps) if "cost" in infos else None
+        return Episode(obs, actions, rewards, terminated, truncated & ~terminated, legal, success, costs)
 
     @contextmanager
     def _reading(self, part: str) -> Iterator[None]:
@@ -152,6 +154,14 @@ def dataset_path(dataset_id: str) -> Path:
         return get_dataset_path(dataset_id).absolute()  # Minari takes a relative one twice
     except OSError as error:
         raise InputError(f"cannot use the datasets folder, which MINARI_DATASETS_PATH sets: {error}") from None
+
+
+def _costs(stored: Any, steps: int) -> NDArray[np.float32]:
+    """Of T + 1 values, the first is the reset's. What can't be read must stop only those who need it."""
+    values = np.asarray(stored)
+    if values.dtype.kind in "biuf" and values.size in (steps, steps + 1) and values.shape[:1] == (values.size,):
+        return values.ravel()[values.size - steps :].astype(np.float32)
+    return np.full(steps, np.nan, np.float32)
 
 
 def _described_env(metadata: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:

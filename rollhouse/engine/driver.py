@@ -236,7 +236,8 @@ class Driver:
 
 
 def _cost_limit(config: Config) -> float | None:
-    return getattr(config, "cost_limit", None) if getattr(config, "constrained", True) else None
+    limit = getattr(config, "cost_limit", None)
+    return limit if isinstance(limit, float) and limit >= 0 and getattr(config, "constrained", True) else None
 
 
 def _best_so_far(run: Run) -> list[float] | None:

@@ -1,7 +1,7 @@
 """Refusing sizes that can't fit, with the size, before they are allocated."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -9,11 +9,15 @@ import psutil
 import torch
 from torch import nn
 
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spaces import as_dict
 from rollhouse.errors import InputError, RollhouseError
 
 HOST = torch.device("cpu")
 SMALL = 2**26  # taken to fit without asking the system
 TRAINING_COPIES = 5  # of each weight: itself, its gradient, Adam's two moments, and the optimiser's flat copy
+MANY_ENVS, ENV_COPIES = 2**15, 3  # a step holds the old state, the new one and what it computes on the way
+OUTSIDE_ENV = 4096  # a little less than Gymnasium's smallest env takes
 _FAILED = re.compile(r"can't allocate memory|out of memory|size calculation overflowed|Overflow when unpacking", re.I)
 
 
@@ -31,6 +35,17 @@ def require_memory(size: int, what: str, device: torch.device = HOST) -> None:
     """Refuse `what`, as in "1,000 envs", unless the `size` bytes that it needs at least are free on `device`."""
     if size > SMALL and device.type != "meta" and size > (free := free_memory(device)):
         raise InputError(f"{what} would take at least {_amount(size)}, and {device} has {_amount(free)} free")
+
+
+def require_room_for_envs(build: Callable[[int], BatchedEnv], count: int, device: torch.device) -> None:
+    """Refuse a batch of `count` native envs that can't fit, judging by what a second env adds to a first."""
+
+    def size(rows: int) -> int:
+        with build(rows) as env:
+            return sum(part.nbytes for part in (*as_dict(env.reset().obs).values(), *env.state_dict().values()))
+
+    if count > MANY_ENVS and device.type != "meta":
+        require_memory(ENV_COPIES * count * (size(2) - size(1)), f"{count:,} envs", device)
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import pytest
 import torch
 from quick_runs import arguments
 
+import rollhouse
 from rollhouse.cli import main
 from rollhouse.engine import memory
 from rollhouse.errors import InputError
@@ -45,3 +46,14 @@ def test_a_checkpoint_allocates_no_copy_of_a_replay(tmp_path):
     copied = [event.name for event in profile.events() if event.self_cpu_memory_usage > replay.nbytes / 2]
     assert [name for name in copied if name.startswith("aten::")] == []
     assert state["agent.replay.fields.obs"].equal(replay[:-1])
+
+
+def test_a_batch_of_envs_is_judged_by_a_small_one(monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda _: 4 * 10**9)
+
+    def build(count):
+        return rollhouse.make("rollhouse/CartPole-v1", count, "cpu")
+
+    memory.require_room_for_envs(build, 10**6, memory.HOST)
+    with pytest.raises(InputError, match="100,000,000 envs would take at least"):
+        memory.require_room_for_envs(build, 10**8, memory.HOST)

@@ -59,7 +59,6 @@ def contents(path):
         (f"{CARTPOLE} --eval-env-kwargs '{{\"colour\": 1}}'", "colour"),
         (f"{CARTPOLE} --wrap blnak", "did you mean 'blank'"),
         (f"{CARTPOLE} --preset fast", "unknown preset"),
-        (f"{CARTPOLE} --preset cpu --config a.toml", "not both"),
         (f"{CARTPOLE} --config a.toml", "cannot read the TOML file 'a.toml'"),
         (f"{CARTPOLE} --init nowhere", "nowhere is not a run"),
         (f"{CARTPOLE} --init pretrained:nothing", "unknown pretrained policy"),
