@@ -6,7 +6,8 @@ The setting `preset_schedules` holds those schedules, and under `steps` the leng
 from collections.abc import Mapping
 from typing import Any
 
-SCHEDULES = ("anneal_steps", "correction_steps", "decay_steps", "handover_steps", "imitation_steps")
+# Each of these ends. FedSARSA's `decay_steps` doesn't: it is the constant of a 1/t rule, which the problem decides.
+SCHEDULES = ("anneal_steps", "correction_steps", "handover_steps", "imitation_steps")
 
 
 def schedules_in(settings: Mapping[str, Any], *but: str) -> dict[str, int]:

@@ -224,10 +224,8 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
             eval_envs.append(build(kwargs, for_evaluation(config.wrap), count))
             spec.require_fit(EnvSpec.of(eval_envs[0]), "eval_env_kwargs make an env that the policy doesn't fit")
 
-        envs, network = (
-            f"{config.num_envs:,} envs",
-            f"a network of hidden_sizes {list(getattr(config, 'hidden_sizes', ()))}",
-        )
+        envs, widths = f"{config.num_envs:,} envs", getattr(config, "hidden_sizes", ())
+        network = f"a network of hidden_sizes {list(widths)}" if widths else "the network"
         with waiting(f"building {config.env}", visible), naming_the_size(envs):
             env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
             spec = EnvSpec.of(env)

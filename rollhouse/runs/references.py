@@ -16,12 +16,14 @@ import gymnasium as gym
 from rollhouse.imports import resolve
 from rollhouse.runs.credentials import OWN_PREFIX, PLACEHOLDER
 
-# Those of the defaults and the presets.
+# Those of the defaults, the presets and the docs.
 OUR_MODELS = frozenset(
     {
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "facebook/dinov2-base",
+        "facebook/dinov2-small",
         "google/flan-t5-base",
+        "google/flan-t5-small",
         "google/flan-t5-xl",
         "openlm-research/open_llama_7b_v2",
         "sentence-transformers/all-MiniLM-L6-v2",
