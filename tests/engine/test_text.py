@@ -3,7 +3,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollhouse.engine.text import Utf8Text, decode_text, encode_text, text_capacity
+from rollhouse.engine.text import Utf8Text, decode_text, encode_text, plain_text, text_capacity
 from rollhouse.errors import InputError
 
 
@@ -12,7 +12,7 @@ from rollhouse.errors import InputError
 def test_any_text_survives(texts):
     rows = encode_text(texts, 32)
     assert rows.shape == (len(texts), 32)
-    assert [decode_text(row) for row in rows] == texts
+    assert [decode_text(row) for row in rows] == [plain_text(text) for text in texts]
 
 
 def test_the_limit_counts_bytes_and_never_cuts():

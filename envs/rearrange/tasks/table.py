@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.engine.tensors import Tensors
-from rollhouse.engine.text import encode_text
+from rollhouse.engine.text import encode_text, plain_text
 from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS
 from rollhouse.envs.rearrange.tasks.clauses import Clause, compile_goal, facts, named_categories
 from rollhouse.envs.rearrange.tasks.task import Goal, Task
@@ -74,7 +74,7 @@ def tabulate(tasks: Sequence[Task], goals: Sequence[tuple[Clause, ...]] | None =
         for category, name in task.told:
             told[row, names.index(category) + 1 if category in names else 0, RECEPTACLES.index(name)] += 1
 
-    instructions = [task.instruction for task in tasks]
+    instructions = [plain_text(task.instruction) for task in tasks]
     clauses, most_clauses = tabulate_goals(goals or [compile_goal(task.goal) for task in tasks], kinds)
     table = TaskTable(
         instruction=torch.from_numpy(encode_text(instructions, INSTRUCTION_BYTES)),
