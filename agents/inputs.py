@@ -1,8 +1,5 @@
 """Checks of what another program hands to a loaded policy. Each raises `InputError` with the cause."""
 
-import operator
-from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +7,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.spaces import Arrays, Codec, Space, as_dict, choice_count, layout, leaves
+from rollhouse.engine.mask_forms import carried_mask, has_legal_action, mask_rows
+from rollhouse.engine.spaces import Arrays, Codec, Space, as_dict, choice_count, layout, leaves, value_range
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
 from rollhouse.errors import InputError
@@ -32,23 +30,18 @@ def spec_of(env: Any) -> EnvSpec:
 
 
 def checked_arrays(codec: Codec, obs: Any, batch_shape: tuple[int, ...] = ()) -> Arrays:
-    """`codec.encode`, for values that are finite and that the conversion leaves as they are."""
+    """`codec.encode`, for values that are finite and, where discrete, within their space."""
     if batch_shape == (0,):
         raise InputError("the batch is empty")
     with np.errstate(all="ignore"):
         arrays = codec.encode(obs, batch_shape)
-    for key, (path, leaf) in codec.parts.items():
+    for key, (_, leaf) in codec.parts.items():
         array = arrays[key]
-        if array.dtype.kind == "f":
-            if not np.isfinite(array).all():
-                raise InputError(f"{_part(key)} holds NaN or infinity")
-        elif not isinstance(leaf, spaces.Text):
-            given = np.asarray(reduce(operator.getitem, path, obs))
-            if given.dtype != array.dtype and not np.array_equal(given, array):  # such as pixels scaled to [0, 1]
-                raise InputError(f"{_part(key)} holds values that are not {leaf.dtype}")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InputError(f"{_part(key)} holds NaN or infinity")
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-            if ((array < leaf.start) | (array >= leaf.start + count)).any():
+            low, high = value_range(leaf)
+            if ((array < low) | (array > high)).any():
                 raise InputError(f"{_part(key)} is outside {leaf}")
     return arrays
 
@@ -63,25 +56,28 @@ def check_step(spec: EnvSpec, step: Step) -> None:
             raise InputError(f"{_part(key)} has shape {tuple(parts[key].shape)}, and should have {shape}")
         if parts[key].is_floating_point() and not parts[key].isfinite().all():
             raise InputError(f"{_part(key)} holds NaN or infinity")
+        if parts[key].is_floating_point() and layout(leaf).dtype.kind != "f" and parts[key].frac().any():
+            raise InputError(f"{_part(key)} holds values that are not {leaf.dtype}")
 
 
-def own_mask(obs: Any) -> Any:
-    """The mask that an observation carries, by PettingZoo's convention."""
-    return obs.get("action_mask") if isinstance(obs, Mapping) else None
+def own_mask(obs: Any, observation_space: Space | None = None) -> Any:
+    """The mask that an observation carries, if any."""
+    return carried_mask(obs, None, observation_space)
 
 
 def checked_mask(mask: Any, space: Space, batch_shape: tuple[int, ...] = ()) -> NDArray[np.bool_]:
-    """Rows of `Step.action_mask`. Gymnasium gives a MultiDiscrete's as a tuple of masks."""
-    if not choice_count(space):
-        raise InputError(f"{type(space).__name__} actions take no mask")
-    flags, shape = _joined(mask).astype(np.bool_), (*batch_shape, choice_count(space))
-    if flags.shape != shape:
-        raise InputError(f"it has shape {flags.shape}, and should have {shape}")
-    return flags
+    """Rows of `Step.action_mask`. A row may allow nothing at all, but not leave just some parts without a choice."""
+    rows = mask_rows(mask, space, batch_shape)
+    if not has_legal_action(rows[rows.any(-1)], space):
+        raise InputError("it leaves a part of the action no legal choice")
+    return rows
 
 
-def _joined(mask: Any) -> NDArray[Any]:
-    return np.concatenate([_joined(part) for part in mask], -1) if isinstance(mask, tuple) else np.atleast_1d(mask)
+def batch_mask(obs: Any, info: Any, spec: EnvSpec, rows: int) -> NDArray[np.bool_] | None:
+    """The masks that a batch carries, whose `obs` and `info` may be anything with `items`, as Tianshou's are."""
+    obs, info = (dict(holder.items()) if hasattr(holder, "items") else None for holder in (obs, info))
+    mask = carried_mask(obs, info, spec.observation_space) if choice_count(spec.action_space) else None
+    return None if mask is None else checked_mask(mask, spec.action_space, (rows,))
 
 
 def _part(key: str) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Policy
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.spaces import Arrays, Codec, Space, layout, to_arrays
+from rollhouse.engine.spaces import Arrays, Codec, Space, layout, sampling_mask, to_arrays
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
 from rollhouse.engine.tensors import Tensors
@@ -81,7 +81,8 @@ class UserPolicy(Policy):
         arrays = to_arrays(step.obs)
         mask = None if step.action_mask is None else step.action_mask[0].cpu().numpy()
         if (team := self.env.team) is None:
-            answer = self._ask(self._observations.decode(arrays, 0), _own_mask(mask, self.env.action_space))
+            own = None if mask is None else sampling_mask(self.env.action_space, mask)
+            answer = self._ask(self._observations.decode(arrays, 0), own)
             action = self._checked(answer, self.env.action_space, self.env.action_names)
         else:
             alive = [step.alive is None or bool(step.alive[0, agent]) for agent in range(len(team))]
@@ -95,7 +96,7 @@ class UserPolicy(Policy):
     def _act_as_team(self, team: Team, living: dict[str, int], arrays: Arrays, mask: Any) -> NDArray[Any]:
         obs = {name: team.decode_observation(arrays, agent) for name, agent in living.items()}
         if mask is not None:
-            mask = {name: _own_mask(mask[agent], team.action_spaces[agent]) for name, agent in living.items()}
+            mask = {name: sampling_mask(team.action_spaces[agent], mask[agent]) for name, agent in living.items()}
         answer = self._ask(obs, mask)
         if not isinstance(answer, Mapping) or not living.keys() <= answer.keys():
             raise InputError(
@@ -122,15 +123,6 @@ class UserPolicy(Policy):
                     return given.astype(dtype)
         returned = reprlib.repr(answer) + (f" for {owner}" if owner else "")
         raise InputError(f"{self.reference} returned {returned}, which is not an action of {space}")
-
-
-def _own_mask(joined: NDArray[np.bool_] | None, space: Space) -> Any:
-    """The mask as `space.sample` takes it, without a team's padding. None where the space has no choices."""
-    if joined is not None and isinstance(space, spaces.Discrete):
-        return joined[: space.n].astype(np.int8)
-    if joined is not None and isinstance(space, spaces.MultiDiscrete):
-        return tuple(np.split(joined.astype(np.int8), space.nvec.ravel().cumsum())[:-1])
-    return None
 
 
 def _signature(function: Any) -> inspect.Signature | None:

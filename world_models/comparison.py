@@ -9,7 +9,8 @@ from torch import Tensor
 from rollhouse.engine import random
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.spaces import as_dict, from_dict, is_image, leaves
+from rollhouse.engine.pictures import picture
+from rollhouse.engine.spaces import as_dict, from_dict, leaves
 from rollhouse.engine.tensors import Tensors, tree_map
 from rollhouse.runs.report.content import Exhibit
 from rollhouse.world_models.base import WorldModel
@@ -37,10 +38,8 @@ def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> 
         strips = []
         for key, leaf in leaves(env.observation_space).items():
             truth, guess = real[key][context:], as_dict(foreseen.obs)[key][:, 0]
-            if truth.dtype == torch.uint8 and truth.dim() == 4:
-                strips.append(
-                    _strip(*(frames if is_image(leaf) else frames.movedim(1, -1) for frames in (truth, guess)))
-                )
+            if found := picture(leaf):
+                strips.append(_strip(*(found.to_pixels(frames).clamp(0, 255).byte() for frames in (truth, guess))))
             else:
                 columns = zip(truth.reshape(len(truth), -1).T, guess.reshape(len(guess), -1).T, strict=True)
                 numbers |= {f"{key or 'obs'}[{index}]": pair for index, pair in enumerate(columns)}

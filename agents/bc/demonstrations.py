@@ -9,7 +9,6 @@ import torch
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.spaces import to_tensors
-from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, prefixed, section
 from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
@@ -25,11 +24,9 @@ def load_demonstrations(
 
     Also fits the policy's normaliser to the former.
     """
-    from rollhouse.data.dataset import read_dataset
+    from rollhouse.data.dataset import read_dataset_for
 
-    dataset = read_dataset(dataset_id)
-    recorded = EnvSpec(dataset.observation_space, dataset.action_space)
-    EnvSpec.of(env).require_fit(recorded, f"the dataset {dataset_id} doesn't fit the env")
+    dataset = read_dataset_for(dataset_id, env)
     episodes = list(_prepared(dataset, policy, env.device, sequence_steps))
     if not episodes:
         raise InputError(f"the dataset {dataset_id} has no steps")

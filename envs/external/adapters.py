@@ -1,25 +1,28 @@
 """One outside env, bound to one row of a batch's arrays: `Solo` for Gymnasium's API, `Squad` for PettingZoo's."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rollhouse.engine.mask_forms import MASK_KEYS
 from rollhouse.engine.spaces import ROOT, Arrays, Space, choice_count
 from rollhouse.engine.text import decode_text
 from rollhouse.envs.external import values
+from rollhouse.envs.external.attributes import attribute, find_mask
 from rollhouse.envs.external.locomotion import quick_step
 from rollhouse.envs.external.nethack import NetHack
-from rollhouse.envs.external.profile import Profile, group
+from rollhouse.envs.external.profile import BAD_COST, REPORTS, Profile, group
 from rollhouse.envs.external.values import ContractError, Writer, number
 from rollhouse.llm_bridges.captions import CAPTION, encode_captions
 
 Row = int | tuple[int, int]
+_OUTCOME_KEYS, _MASK_KEYS = frozenset(["cost", values.EPISODE, *values.SUCCESS_KEYS]), frozenset(MASK_KEYS)
 
 
 class Adapter(ABC):
@@ -29,11 +32,8 @@ class Adapter(ABC):
         self.env, self.profile, self.arrays, self.row = env, profile, arrays, row
         self._limit, self._elapsed = limit or math.inf, 0
         self._extras = [(key, array) for key, array in group("extras", arrays).items() if key != CAPTION]
-        self._unexpected = {
-            *(() if profile.has_cost else ["cost"]),
-            *(() if profile.has_caption else [CAPTION]),
-            *(() if profile.has_success else values.SUCCESS_KEYS),
-        }
+        self._reported = {name: arrays["reported"][row, column, ...] for column, name in enumerate(REPORTS)}
+        self._masked = "action_mask" in profile.reported
         if profile.state_space is not None:
             self._state = Writer("state", profile.state_space, {ROOT: arrays["state"]})
 
@@ -54,36 +54,51 @@ class Adapter(ABC):
         if self.profile.state_space is not None:
             self._state.write(self.row, attribute(self.env, "state")())
 
-    def _write_outcome(self, row: Row, reward: Any, cost: Any, info: Mapping[str, Any]) -> None:
+    def _write_outcome(self, row: Row, reward: Any, cost: Any, info: Any) -> None:
         self.arrays["reward"][row] = number("reward", reward)
-        if self.profile.has_cost:
-            self.arrays["cost"][row] = number("cost", info.get("cost", 0) if cost is None else cost)
+        if cost is not None:
+            self._write_cost(row, cost)
         if not info:
             return
-        if self.profile.has_success and values.succeeded(info):
-            self.arrays["success"][self.row] = True
-        if self.profile.has_caption and (caption := _caption(info.get(CAPTION))):
-            self.arrays[f"extras/{CAPTION}"][self.row] = encode_captions([caption])[0]
         for key, array in self._extras:
             value = info.get(key)
             if isinstance(value, values.NUMBERS):
-                array[row] = value
-        if not self._unexpected.isdisjoint(info):
-            key = self._unexpected.intersection(info).pop()
-            self._unexpected.clear()
-            warnings.warn(
-                f"info[{key!r}] is ignored, as the env's first steps lacked it; give it on every step", stacklevel=1
-            )
-
-    def _write_mask(self, row: Row, space: Space, mask: Any, acts: bool) -> None:
-        target = self.arrays["action_mask"][row][: choice_count(space)]
-        if mask is None or not acts or not target.size:
-            target[:] = True
+                try:
+                    array[row] = value
+                except OverflowError:
+                    array[row] = math.inf if value > 0 else -math.inf
+        if self.profile.has_caption and (caption := _caption(info.get(CAPTION))):
+            self.arrays[f"extras/{CAPTION}"][self.row] = encode_captions([caption])[0]
+        if _OUTCOME_KEYS.isdisjoint(info):
             return
-        target[:] = values.flat_mask(mask, space)
-        parts = np.split(target, space.nvec.cumsum()[:-1]) if isinstance(space, spaces.MultiDiscrete) else [target]
-        if not all(part.any() for part in parts):
-            raise ContractError("returned an action mask with no legal action")
+        if cost is None and (cost := info.get("cost")) is not None:
+            self._write_cost(row, cost)
+        if (success := values.success(info)) is not None:
+            self._reported["success"].fill(True)
+            self.arrays["success"][self.row] |= success
+        if (score := values.score(info)) is not None:
+            self._reported["score"].fill(True)
+            self._write_score(score)
+
+    def _write_score(self, score: float) -> None:
+        self.arrays["score"][self.row] = score
+
+    def _write_cost(self, row: Row, given: Any) -> None:
+        cost = values.finite(given)
+        if cost is None and self.arrays["needs_cost"][self.row]:
+            raise ContractError(values.bad_cost(given))
+        self._reported[BAD_COST if cost is None else "cost"].fill(True)
+        self.arrays["cost"][row] = cost or 0.0
+
+    def _notices_mask(self, info: Any) -> bool:
+        """For an env that has given no mask so far."""
+        if info and not _MASK_KEYS.isdisjoint(info) and "action_mask" in self.arrays:
+            self._masked = True
+            self._reported["action_mask"].fill(True)
+        return self._masked
+
+    def _write_mask(self, row: Row, space: Space, mask: Any) -> None:
+        self.arrays["action_mask"][row][: choice_count(space)] = True if mask is None else values.mask_row(mask, space)
 
 
 class Solo(Adapter):
@@ -95,6 +110,7 @@ class Solo(Adapter):
         self._step = quick_step(env) or env.step
         self._actions, self._action_dtype = arrays["actions"], profile.action_space.dtype
         self._discrete = isinstance(profile.action_space, spaces.Discrete)
+        self._is_int64 = self._discrete and self._action_dtype == np.int64
 
     def reset(self, seed: int | None) -> None:
         self._elapsed = 0
@@ -102,7 +118,9 @@ class Solo(Adapter):
 
     def step(self) -> bool:
         row = self.row
-        action = self._actions[row] if self._discrete else np.array(self._actions[row], self._action_dtype)
+        action = self._actions[row]
+        if not self._is_int64:
+            action = action.astype(self._action_dtype) if self._discrete else np.array(action, self._action_dtype)
         obs, reward, cost, terminated, truncated, info = values.unpack_step(self._step(action))
         self._elapsed += 1
         ended = bool(terminated or truncated or self._elapsed >= self._limit)
@@ -120,8 +138,10 @@ class Solo(Adapter):
         if self._obs is not None:
             self._obs.write(self.row, obs)
         self._write_state()
-        if self.profile.has_mask:
-            self._write_mask(self.row, self.profile.action_space, values.find_mask(obs, info), acts)
+        if self._masked or (info and self._notices_mask(info)):
+            profile = self.profile
+            mask = find_mask(self.env, profile.mask_attribute, obs, info, profile.observation_space) if acts else None
+            self._write_mask(self.row, profile.action_space, mask)
 
 
 class Squad(Adapter):
@@ -131,9 +151,10 @@ class Squad(Adapter):
         self._team, self._obs = profile.team, group("obs", arrays)
         self._ids = list(env.possible_agents)  # these need not be text, unlike the team's names
         self._acting: list[tuple[int, Any]] = []
+        self._scores: list[float] = []  # of the agents that have ended in this episode
 
     def reset(self, seed: int | None) -> None:
-        self._elapsed = 0
+        self._elapsed, self._scores = 0, []
         observations, infos = values.unpack_reset(self.env.reset(seed=seed))
         self._acting = [(agent, name) for agent, name in enumerate(self._ids) if name in self.env.agents]
         if not self._acting:
@@ -147,7 +168,7 @@ class Squad(Adapter):
         self._elapsed += 1
         for agent, name in acted:
             cost = costs.get(name, 0) if isinstance(costs, Mapping) else costs
-            self._write_outcome((row, agent), rewards.get(name, 0), cost, infos.get(name, {}))
+            self._write_outcome((row, agent), rewards.get(name, 0), cost, values.agent_info(infos, name))
         self._acting = [
             (agent, name)
             for agent, name in enumerate(self._ids)
@@ -162,12 +183,17 @@ class Squad(Adapter):
             self.arrays["truncated" if cut_short else "terminated"][row] = True
             self.arrays["final_alive"][row, [agent for agent, _ in cut_short]] = True
             self._acting = []
+            if self._scores:
+                self.arrays["score"][row] = fmean(self._scores)
         self._write_view(observations, infos, self._acting + cut_short)
         return ended
 
     def write_expert_action(self, expert: str | None) -> None:
         actions = self._ask_expert(expert)
         self.arrays["expert"][self.row] = self._team.encode_actions({str(name): actions[name] for name in actions})
+
+    def _write_score(self, score: float) -> None:
+        self._scores.append(score)
 
     def _write_view(self, observations: Any, infos: Any, living: list[tuple[int, Any]]) -> None:
         """`living` are the agents that act next or, at an episode's end, those that could have."""
@@ -180,29 +206,24 @@ class Squad(Adapter):
         for key, array in values.team_observations(self._team, observations).items():
             self._obs[key][self.row] = array
         self._write_state()
-        for agent, name in enumerate(self._ids) if self.profile.has_mask else ():
-            mask = values.find_mask(observations.get(name), infos.get(name, {}))
-            self._write_mask((self.row, agent), self._team.action_spaces[agent], mask, (agent, name) in self._acting)
+        if self._masked or any(self._notices_mask(values.agent_info(infos, name)) for _, name in living):
+            self._write_masks(observations, infos)
+
+    def _write_masks(self, observations: Any, infos: Any) -> None:
+        self.arrays["action_mask"][self.row] = False  # the padding
+        for agent, (name, space) in enumerate(zip(self._ids, self._team.action_spaces, strict=True)):
+            mask = None
+            if choice_count(space) and (agent, name) in self._acting:
+                given = observations[name], values.agent_info(infos, name), self._team.observation_spaces[agent]
+                mask = find_mask(self.env, self.profile.mask_attribute, *given, name)
+            self._write_mask((self.row, agent), space, mask)
 
 
-def _caption(value: Any) -> str | None:
+def _caption(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.dtype == np.uint8:
         return decode_text(value)
-    if not isinstance(value, str | None):
-        raise ContractError(f"returned a caption that is not text: {value!r:.80}")
-    return value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value if isinstance(value, str) else ""
 
 
 def adapter_class(env: Any) -> type[Solo | Squad]:
     return Solo if isinstance(env, gym.Env) else Squad
-
-
-def innermost(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
-
-
-def attribute(env: Any, name: str) -> Any:
-    """The attribute of `env` or of an env that it wraps, or else None."""
-    if isinstance(env, gym.Env):
-        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    return getattr(env, name, getattr(innermost(env), name, None))

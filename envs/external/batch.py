@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.infos import LATE_FIELDS
 from rollhouse.engine.random import derive_seed
 from rollhouse.engine.spaces import from_dict
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, section
 from rollhouse.envs.external.failures import EnvLostError
 from rollhouse.envs.external.placement import start_runner
-from rollhouse.envs.external.profile import group
+from rollhouse.envs.external.profile import BAD_COST, MEMORY, REPORTS, group
 from rollhouse.envs.external.recipe import Recipe
+from rollhouse.envs.external.transfer import Transfer
 from rollhouse.errors import InputError
 
 # Many simulators hand their seed to a generator that takes 32 bits.
 _SEED_RANGE = 2**32
-_OPTIONAL_FIELDS = ("cost", "success", "action_mask", "state", "alive")
-_STEP_FIELDS = ("obs/", "extras/", "reward", "terminated", "truncated", "final_", *_OPTIONAL_FIELDS)
 
 
 class OutsideEnv(BatchedEnv):
@@ -46,9 +47,34 @@ class OutsideEnv(BatchedEnv):
             profile.max_episode_steps,
         )
         self.render_modes, self.render_fps = profile.render_modes, profile.render_fps
-        self._tensors = {name: torch.from_numpy(a) for name, a in self._arrays.items() if name.startswith(_STEP_FIELDS)}
-        self._host_fields = _fields(self._tensors)
         self._action_range = profile.action_range()
+        places = profile.step_places(num_envs)
+        self._transfer = Transfer(self._arrays[MEMORY], places, device) if _is_remote(device) else None
+        on_host = {name: torch.from_numpy(self._arrays[name]) for name in places}
+        self._tensors = self._transfer.tensors if self._transfer else on_host
+        self._step_bytes = {
+            with_final: max(place.stop for name, place in places.items() if with_final or not name.startswith("final_"))
+            for with_final in (False, True)
+        }
+        self.reported: frozenset[str] = frozenset()
+        self._marks, self._has_warned = self._arrays["reported"].tobytes(), False
+        self.expect(*profile.reported)
+
+    def expect(self, *names: str) -> None:
+        """Have the steps carry these of `LATE_FIELDS` from now on, though no env here may have reported them yet."""
+        self.reported |= self._tensors.keys() & LATE_FIELDS.keys() & set(names)
+        self._fields = _fields(self._tensors, self.reported)
+
+    def require_cost(self) -> None:
+        """Have the steps carry a cost if the env can have one, and refuse one that can't be read."""
+        if self._profile.bad_cost:
+            raise InputError(f"{self.name} {self._profile.bad_cost}")
+        if not self._profile.may_have_cost:
+            return
+        if "cost" not in self.reported:
+            warnings.warn(f"{self.name} has reported no cost yet; it counts as 0 until it does", stacklevel=3)
+        self._arrays["needs_cost"][:] = True
+        self.expect("cost")
 
     def reset(
         self, *, seed: int | Tensor | None = None, mask: Tensor | None = None, task: Tensor | None = None
@@ -73,6 +99,8 @@ class OutsideEnv(BatchedEnv):
 
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
         self._check_started("step")
+        if self._transfer:
+            actions, active = self._transfer.download(actions, active)
         chosen, target = self._choose("active", active), self._arrays["actions"]
         given = _to_numpy(actions)
         if given.shape != target.shape:
@@ -86,10 +114,12 @@ class OutsideEnv(BatchedEnv):
         return self._step(with_final=self.autoreset and self.keep_final)
 
     def state_dict(self) -> Tensors:
-        return {"seeds": torch.tensor(self._seeds), "steps": torch.tensor(self._steps)}
+        reported = {f"reported.{name}": torch.tensor(True) for name in self.reported}
+        return {"seeds": torch.tensor(self._seeds), "steps": torch.tensor(self._steps)} | reported
 
     def load_state_dict(self, state: Tensors) -> Step:
         self._steps = int(state["steps"])
+        self.expect(*section("reported", state))
         seeds = [derive_seed(seed, "resume", self._steps) for seed in self._rows("seeds", state["seeds"]).tolist()]
         return self.reset(seed=torch.tensor(seeds))
 
@@ -128,16 +158,23 @@ class OutsideEnv(BatchedEnv):
             raise
 
     def _step(self, with_final: bool) -> Step:
-        fields, finals = self._host_fields
-        if self.device.type != "cpu":
-            wanted = {
-                name: tensor for name, tensor in self._tensors.items() if with_final or not name.startswith("final_")
-            }
-            fields, finals = _fields({name: tensor.to(self.device) for name, tensor in wanted.items()})
+        if self._arrays["reported"].tobytes() != self._marks:
+            self._take_reports()
+        if self._transfer:
+            self._transfer.upload(self._step_bytes[with_final])
+        fields, finals = self._fields
         # Each step gets dicts of its own, since a consumer may add to them.
         fields = fields | finals if with_final else fields
         fields = {name: dict(value) if isinstance(value, dict) else value for name, value in fields.items()}
         return Step(**fields)
+
+    def _take_reports(self) -> None:
+        self._marks = self._arrays["reported"].tobytes()
+        marked = set(compress(REPORTS, self._arrays["reported"].any(0)))
+        self.expect(*marked)
+        if BAD_COST in marked and "cost" in self.reported and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"some costs of {self.name} are not one finite number, and count as 0", stacklevel=3)
 
     def _check_seeding(self) -> None:
         view = group("obs", self._arrays)
@@ -179,6 +216,10 @@ class OutsideEnv(BatchedEnv):
             raise InputError(f"action {actions[tuple(place)]} for env {place[0]} is outside {space}")
 
 
+def _is_remote(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
 def _to_numpy(tensor: Tensor) -> NDArray[Any]:
     try:
         return tensor.numpy()
@@ -186,12 +227,12 @@ def _to_numpy(tensor: Tensor) -> NDArray[Any]:
         return torch.as_tensor(tensor).numpy(force=True)
 
 
-def _fields(tensors: Tensors) -> tuple[dict[str, Any], dict[str, Any]]:
+def _fields(tensors: Tensors, reported: frozenset[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of `Step`: those that every step has, and those of an autoreset."""
     fields = {name: tensors[name] for name in ("reward", "terminated", "truncated")}
     return (
         {"obs": from_dict(group("obs", tensors)), "extras": group("extras", tensors), **fields}
-        | {name: tensors.get(name) for name in _OPTIONAL_FIELDS},
+        | {name: tensors.get(name) for name in ("state", "alive", *reported) if hasattr(Step, name)},
         {"final_obs": from_dict(group("final_obs", tensors))}
         | {name: tensors.get(name) for name in ("final_state", "final_alive")},
     )

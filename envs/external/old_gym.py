@@ -5,9 +5,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 
+from rollhouse.engine.mask_forms import MASK_ATTRIBUTES
 from rollhouse.engine.spaces import Space
 from rollhouse.envs.external.arguments import parameters
-from rollhouse.envs.external.values import succeeded
+from rollhouse.envs.external.values import success
 from rollhouse.errors import InputError
 
 
@@ -27,6 +28,11 @@ class OldGym(gym.Env[Any, Any]):
             self.expert_action = env.expert_action
         if not hasattr(env, "seed") and "seed" not in parameters(env.reset):
             raise InputError(f"{type(env).__name__} cannot be seeded: it has neither seed() nor reset(seed=)")
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in MASK_ATTRIBUTES:
+            raise AttributeError(name)
+        return getattr(self.env, name)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is None:
@@ -49,7 +55,7 @@ class OldGym(gym.Env[Any, Any]):
             return result
         obs, reward, done, info = result
         out_of_time = done and self._habitat is not None and self._habitat._past_limit()
-        truncated = bool(done and (info.get("TimeLimit.truncated") or (out_of_time and not succeeded(info))))
+        truncated = bool(done and (info.get("TimeLimit.truncated") or (out_of_time and not success(info))))
         return obs, reward, bool(done) and not truncated, truncated, info
 
     def render(self) -> Any:
@@ -71,7 +77,7 @@ def _converted(space: Any) -> Space:
     if "Discrete" in kinds:
         return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
     if "MultiDiscrete" in kinds:
-        return spaces.MultiDiscrete(space.nvec)
+        return spaces.MultiDiscrete(space.nvec, space.nvec.dtype)
     if "MultiBinary" in kinds:
         return spaces.MultiBinary(space.n)
     if "Text" in kinds:

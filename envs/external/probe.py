@@ -4,26 +4,29 @@ import contextlib
 import copy
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from rollhouse.engine.mask_forms import MASK_ATTRIBUTES, MASK_KEYS, carried_mask
 from rollhouse.engine.spaces import ACTION_SPACES, Codec, Space, check_action_space, choice_count, leaves, sampling_mask
 from rollhouse.engine.team import Team
 from rollhouse.envs.external import values
-from rollhouse.envs.external.adapters import attribute, innermost
+from rollhouse.envs.external.attributes import MaskAttribute, attribute, find_mask, innermost
 from rollhouse.envs.external.failures import blaming
 from rollhouse.envs.external.profile import Profile
 from rollhouse.envs.external.recipe import Recipe
 from rollhouse.llm_bridges.captions import CAPTION
 
-# Some envs report success or cost only when an episode ends, so the trial goes on while that is cheap.
+# Some envs report success or cost only when an episode ends. The trial goes on while that is cheap, so that most
+# envs' steps have the same fields from the first.
 _MOST_STEPS, _MOST_CPU_SECONDS, _MOST_SECONDS = 1000, 0.25, 1.0
-_RESERVED_KEYS = ("cost", CAPTION, "action_mask", "TimeLimit.truncated", *values.SUCCESS_KEYS)
+_RESERVED_KEYS = ("cost", CAPTION, "TimeLimit.truncated", "", ".", *MASK_KEYS, *values.SUCCESS_KEYS)
 _SOLO = ""
+_WITHOUT_COSTS = ("gymnasium.envs.", "gymnasium.wrappers.")  # modules
 
 
 def probe(recipe: Recipe, seed: int, before_step: Callable[[], None]) -> Profile:
@@ -56,6 +59,7 @@ def _declared(env: Any, recipe: Recipe) -> Profile:
     metadata = getattr(env, "metadata", None) or {}
     profile.render_modes = tuple(mode for mode in ("rgb_array", "ansi") if mode in metadata.get("render_modes", ()))
     profile.render_fps = round(metadata.get("render_fps") or profile.render_fps)
+    profile.may_have_cost = not _is_gymnasiums_own(env)
     profile.has_expert = callable(attribute(env, "expert_action"))
     limits = [
         recipe.max_episode_steps,
@@ -67,6 +71,12 @@ def _declared(env: Any, recipe: Recipe) -> Profile:
     return profile
 
 
+def _is_gymnasiums_own(env: Any) -> bool:
+    return type(env).__module__.startswith(_WITHOUT_COSTS) and (
+        not isinstance(env, gym.Wrapper) or _is_gymnasiums_own(env.env)
+    )
+
+
 def _state_space(env: Any) -> Space | None:
     declared, read = attribute(env, "state_space"), attribute(env, "state")
     if not callable(read) or (declared is None and isinstance(env, gym.Env)):
@@ -75,6 +85,10 @@ def _state_space(env: Any) -> Space | None:
         state = read()
     except NotImplementedError:
         return None
+    except (AttributeError, TypeError):
+        if callable(getattr(innermost(env), "state", None)):
+            raise
+        return None  # a wrapper's `state` method called what is only an attribute, or nothing, beneath it
     if isinstance(declared, ACTION_SPACES):
         return declared
     return spaces.Box(-np.inf, np.inf, state.shape, np.float32) if isinstance(state, np.ndarray) else None
@@ -110,32 +124,51 @@ class _Trial:
             result = self.env.step(actions if self.profile.team else actions[_SOLO])
             durations.append(time.perf_counter() - before)
             obs, _, cost, terminated, truncated, info = values.unpack_step(result)
-            self.profile.has_cost |= cost is not None
-            self._see(obs, info, collect_extras=step == 0)
+            for own in cost.values() if self.profile.team and isinstance(cost, dict) else [cost]:
+                self._see_cost(own)
             ended = not self.env.agents if self.profile.team else terminated or truncated
+            self._see(obs, info, collect_extras=step == 0, ended=ended)
             overdue = time.process_time() - cpu_started > _MOST_CPU_SECONDS or before - started > _MOST_SECONDS
             if ended or overdue:
                 break
         self.profile.seconds_per_step = statistics.median(durations)
 
-    def _see(self, obs: Any, info: Any, collect_extras: bool = False) -> None:
+    def _see(self, obs: Any, info: Any, collect_extras: bool = False, ended: bool = False) -> None:
         profile = self.profile
         observations, infos = (obs, info) if profile.team else ({_SOLO: obs}, {_SOLO: info})
-        self.masks = {}
+        self.masks: dict[Any, Any] = {}
         for name, space in self.spaces.items():
-            own: Mapping[str, Any] = infos.get(name, {})
-            profile.has_cost |= "cost" in own
+            own = values.agent_info(infos, name)
+            self._see_cost(own.get("cost"))
             profile.has_caption |= CAPTION in own
-            profile.has_success |= any(key in own for key in values.SUCCESS_KEYS)
-            mask = values.find_mask(observations.get(name), own)
-            if mask is not None and choice_count(space):
-                profile.has_mask, self.masks[name] = True, mask
+            given = {"success": values.success(own), "score": values.score(own)}
+            profile.reported |= {field for field, value in given.items() if value is not None}
+            if choice_count(space) and not ended and (not profile.team or name in self.env.agents):
+                self._see_mask(name, observations.get(name), own)
             if collect_extras:
                 numbers = {key for key in own if isinstance(key, str) and isinstance(own[key], values.NUMBERS)}
                 profile.extras = sorted(numbers.union(profile.extras).difference(_RESERVED_KEYS))
+
+    def _see_cost(self, cost: Any) -> None:
+        if cost is not None and values.finite(cost) is None:
+            self.profile.bad_cost = values.bad_cost(cost)
+        elif cost is not None:
+            self.profile.reported.add("cost")
+
+    def _see_mask(self, name: Any, obs: Any, info: Any) -> None:
+        profile, env = self.profile, self.env
+        if profile.mask_attribute is None:
+            # An env that has `action_masks` is written for it to be obeyed. The other names are only conventions.
+            is_carried = "action_mask" in profile.reported or carried_mask(obs, info) is not None
+            profile.mask_attribute = MaskAttribute.of(env, MASK_ATTRIBUTES[:1] if is_carried else MASK_ATTRIBUTES)
+        owner = (env.observation_space(name), name) if profile.team else (env.observation_space,)
+        if (mask := find_mask(env, profile.mask_attribute, obs, info, *owner)) is not None:
+            self.masks[name] = mask
+        if mask is not None or profile.mask_attribute is not None:
+            profile.reported.add("action_mask")
 
     def _sample(self, name: Any) -> Any:
         space = self.spaces[name]
         if name not in self.masks:
             return space.sample()
-        return space.sample(sampling_mask(space, values.flat_mask(self.masks[name], space)))
+        return space.sample(sampling_mask(space, values.mask_row(self.masks[name], space)))

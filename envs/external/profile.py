@@ -3,19 +3,33 @@
 import math
 import mmap
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import NDArray
 
-from rollhouse.engine.spaces import Arrays, Codec, Layout, Space, choice_count, layout
+from rollhouse.engine.infos import LATE_FIELDS
+from rollhouse.engine.spaces import Arrays, Codec, Layout, Space, choice_count, layout, value_range
 from rollhouse.engine.team import Team
+from rollhouse.envs.external.attributes import MaskAttribute
 from rollhouse.llm_bridges.captions import CAPTION, CAPTION_BYTES
 
 LARGEST = float(np.finfo(np.float32).max)
+# The columns of `arrays["reported"]`, where each env marks what it has given so far.
+BAD_COST = "bad cost"
+REPORTS = (*LATE_FIELDS, BAD_COST)
+MEMORY = "memory"  # among a batch's arrays: the bytes of them all
+_CONTROLS = ("actions", "expert", "chosen", "ended", "seed", "cursor", "reported", "needs_cost")  # in no `Step`
 _CACHE_LINE = 64
 _BOOL, _FLOAT, _INT = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.int64)
+
+
+class Place(NamedTuple):
+    """Where an array lies among a batch's bytes."""
+
+    start: int
+    stop: int
+    layout: Layout
 
 
 @dataclass
@@ -24,9 +38,10 @@ class Profile:
     action_space: Space
     team: Team | None = None
     state_space: Space | None = None
-    has_cost: bool = False
-    has_success: bool = False
-    has_mask: bool = False
+    reported: set[str] = field(default_factory=set)  # those of `LATE_FIELDS` that the trial episode had
+    bad_cost: str = ""  # what was wrong with a cost in it
+    may_have_cost: bool = True
+    mask_attribute: MaskAttribute | None = None
     has_expert: bool = False
     has_caption: bool = False
     extras: list[str] = field(default_factory=list)
@@ -48,16 +63,15 @@ class Profile:
             view["state"] = layout(self.state_space)
         rows = view | {f"final_{name}": row for name, row in view.items()}
         rows |= dict.fromkeys(["actions", "expert"], Layout(agents + action_shape, action_dtype))
-        rows |= dict.fromkeys(["terminated", "truncated", "chosen", "ended"], Layout((), _BOOL))
+        rows |= dict.fromkeys(
+            ["terminated", "truncated", "success", "chosen", "ended", "needs_cost"], Layout((), _BOOL)
+        )
         rows |= dict.fromkeys(["seed", "cursor"], Layout((), _INT))
-        numbers = ["reward", *(["cost"] if self.has_cost else []), *(f"extras/{key}" for key in self.extras)]
-        rows |= dict.fromkeys(numbers, Layout(agents, _FLOAT))
-        if self.has_success:
-            rows["success"] = Layout((), _BOOL)
+        rows |= dict.fromkeys(["reward", "cost", *(f"extras/{key}" for key in self.extras)], Layout(agents, _FLOAT))
+        rows |= {"score": Layout((), _FLOAT), "reported": Layout((len(REPORTS),), _BOOL)}
         if self.has_caption:
             rows[f"extras/{CAPTION}"] = Layout((CAPTION_BYTES,), np.dtype(np.uint8))
-        if self.has_mask:
-            widest = max(map(choice_count, self.team.action_spaces if self.team else [self.action_space]))
+        if widest := max(map(choice_count, self.team.action_spaces if self.team else [self.action_space])):
             rows["action_mask"] = Layout((*agents, widest), _BOOL)
         if self.team:
             rows |= dict.fromkeys(["alive", "final_alive"], Layout(agents, _BOOL))
@@ -74,34 +88,30 @@ class Profile:
             low[agent, : own_low.size], high[agent, : own_high.size] = own_low.ravel(), own_high.ravel()
         return low.reshape(shape), high.reshape(shape)
 
+    def places(self, num_envs: int) -> dict[str, Place]:
+        """The fields of every step come first and the `final_` ones next, so that one copy moves a step."""
+        places, start, rows = {}, 0, self.layouts()
+        for name in sorted(rows, key=lambda name: (name in _CONTROLS, name.startswith("final_"))):
+            shape, dtype = (num_envs, *rows[name].shape), rows[name].dtype
+            places[name] = Place(start, start + math.prod(shape) * dtype.itemsize, Layout(shape, dtype))
+            start = math.ceil(places[name].stop / _CACHE_LINE) * _CACHE_LINE
+        return places
+
+    def step_places(self, num_envs: int) -> dict[str, Place]:
+        return {name: place for name, place in self.places(num_envs).items() if name not in _CONTROLS}
+
     def size(self, num_envs: int) -> int:
         """The bytes that `arrays` needs."""
-        return sum(_padded_size(row, num_envs) for row in self.layouts().values())
+        return max(place.stop for place in self.places(num_envs).values())
 
     def arrays(self, num_envs: int, file: int | None = None) -> Arrays:
-        """Zeroed arrays of our own, or views of the file that a batch shares with its workers."""
-        if file is None:
-            return {name: np.zeros((num_envs, *shape), dtype) for name, (shape, dtype) in self.layouts().items()}
-        memory, arrays, offset = mmap.mmap(file, self.size(num_envs)), {}, 0
-        for name, row in self.layouts().items():
-            arrays[name] = np.ndarray((num_envs, *row.shape), row.dtype, memory, offset)
-            offset += _padded_size(row, num_envs)
-        return arrays
-
-
-def value_range(space: Space) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The least and greatest values that we accept. For a Box that is any finite one, as many envs overstep theirs."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        return np.asarray(space.start), np.asarray(space.start + count - 1)
-    low, high = (0, 1) if isinstance(space, spaces.MultiBinary) else (-LARGEST, LARGEST)
-    return np.full(space.shape or (), low), np.full(space.shape or (), high)
+        """Views of zeroed memory of our own, or of the file that a batch shares with its workers."""
+        size = self.size(num_envs)
+        memory = np.zeros(size, np.uint8) if file is None else np.frombuffer(mmap.mmap(file, size), np.uint8)
+        places = self.places(num_envs).items()
+        return {name: np.ndarray(*layout, memory, start) for name, (start, _, layout) in places} | {MEMORY: memory}
 
 
 def group(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
     """The entries named `prefix/key`, by key."""
     return {name[len(prefix) + 1 :]: array for name, array in arrays.items() if name.startswith(f"{prefix}/")}
-
-
-def _padded_size(row: Layout, num_envs: int) -> int:
-    return math.ceil(num_envs * math.prod(row.shape) * row.dtype.itemsize / _CACHE_LINE) * _CACHE_LINE

@@ -4,18 +4,19 @@ import contextlib
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from rollhouse.engine.spaces import Arrays, choice_count, leaves
+from rollhouse.engine.spaces import Arrays, leaves, value_range
 from rollhouse.envs.external.adapters import Adapter, adapter_class
 from rollhouse.envs.external.failures import blame, blaming, env_error
 from rollhouse.envs.external.graphics import render
-from rollhouse.envs.external.profile import Profile, value_range
+from rollhouse.envs.external.profile import MEMORY, Profile
 from rollhouse.envs.external.recipe import Recipe
 from rollhouse.envs.external.values import ContractError
 from rollhouse.errors import InputError
 
 _OUTCOMES = ("reward", "cost", "success", "terminated", "truncated", "final_alive", "extras/")
-_FINITE = ("obs/", "final_obs/", "state", "final_state", "reward", "cost")
+_FINITE = ("obs/", "final_obs/", "state", "final_state", "reward")
 
 
 class Shard:
@@ -27,9 +28,12 @@ class Shard:
     def __init__(self, recipe: Recipe, profile: Profile, arrays: Arrays, rows: range) -> None:
         self.recipe, self.profile, self.arrays, self.rows = recipe, profile, arrays, rows
         self._adapters: list[Adapter] = []
-        own = {name: array[rows.start : rows.stop] for name, array in arrays.items()}
+        own = {name: array[rows.start : rows.stop] for name, array in arrays.items() if name != MEMORY}
         self._chosen, self._ended, self._cursor = own["chosen"], own["ended"], own["cursor"]
         self._outcomes = [array for name, array in own.items() if name.startswith(_OUTCOMES)]
+        self._score = own["score"]
+        if "action_mask" in own:
+            own["action_mask"].fill(True)
         self._floats = {
             name: array for name, array in own.items() if name.startswith(_FINITE) and array.dtype.kind == "f"
         }
@@ -37,7 +41,7 @@ class Shard:
             (own[f"{field}/{key}"], leaf, *value_range(leaf))
             for key, leaf in leaves(profile.observation_space).items()
             for field in ("final_obs", "obs")
-            if choice_count(leaf)
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
         ]
         self._finals = [
             (arrays[f"final_{name}"], array) for name, array in arrays.items() if name.startswith(("obs/", "state"))
@@ -113,6 +117,7 @@ class Shard:
     def _clear_outcomes(self) -> None:
         for array in self._outcomes:
             array.fill(0)
+        self._score.fill(np.nan)
 
     def _check_values(self) -> None:
         for name, array in self._floats.items():

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollhouse.engine.spaces import Arrays, Codec, Space, choice_count
+from rollhouse.engine.mask_forms import has_legal_action, mask_rows
+from rollhouse.engine.spaces import Arrays, Codec, Space
 from rollhouse.engine.team import Team
 from rollhouse.errors import InputError
 
-SUCCESS_KEYS = ("success", "is_success")
+SUCCESS_KEYS, EPISODE = ("success", "is_success"), "episode"
 NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class ContractError(Exception):
@@ -24,7 +26,10 @@ class Writer:
 
     def __init__(self, what: str, space: Space, arrays: Arrays) -> None:
         self._what, self._codec, self._arrays = what, Codec(space), arrays
-        self._parts = [(path, leaf.shape, leaf.dtype, arrays[key]) for key, (path, leaf) in self._codec.parts.items()]
+        self._parts = [
+            (path, leaf.shape, arrays[key].dtype if leaf.dtype == np.uint64 else leaf.dtype, arrays[key])
+            for key, (path, leaf) in self._codec.parts.items()  # a uint64 may not fit its int64
+        ]
 
     def write(self, row: int | tuple[int, int], value: Any) -> None:
         # Most values are arrays just as declared, and copying those directly is several times quicker.
@@ -53,11 +58,8 @@ def team_observations(team: Team, observations: Mapping[Any, Any]) -> Arrays:
 @contextmanager
 def _encoding(what: str) -> Iterator[None]:
     try:
-        with np.errstate(invalid="raise"):  # NaN would otherwise turn into some integer
-            yield
-    except FloatingPointError:
-        raise ContractError(f"returned NaN or infinity in its {what}") from None
-    except (InputError, OverflowError, TypeError, ValueError) as error:
+        yield
+    except (IndexError, InputError, OverflowError, TypeError, ValueError) as error:
         raise ContractError(f"returned a bad {what}: {error}") from None
 
 
@@ -84,23 +86,47 @@ def unpack_reset(result: Any) -> tuple[Any, Any]:
     return result
 
 
-def find_mask(obs: Any, info: Mapping[str, Any]) -> Any:
-    mask = info.get("action_mask")
-    return obs.get("action_mask") if mask is None and isinstance(obs, Mapping) else mask
+def agent_info(infos: Any, name: Any) -> Mapping[str, Any]:
+    info = infos.get(name) if infos else None
+    return info if isinstance(info, Mapping) else {}
 
 
-def flat_mask(mask: Any, space: Space) -> NDArray[np.bool_]:
-    """One row of `Step.action_mask`. Gymnasium gives a MultiDiscrete's as a tuple of masks."""
-
-    def flatten(part: Any) -> NDArray[Any]:
-        nested = isinstance(part, tuple | list) and len(part) and not np.isscalar(part[0])
-        return np.concatenate([flatten(inner) for inner in part]) if nested else np.ravel(part)
-
-    flat = flatten(mask).astype(np.bool_)
-    if flat.size != choice_count(space):
-        raise ContractError(f"returned an action mask of {flat.size} entries, and {space} needs {choice_count(space)}")
-    return flat
+def mask_row(mask: Any, space: Space) -> NDArray[np.bool_]:
+    try:
+        row = mask_rows(mask, space)
+    except (InputError, TypeError, ValueError) as error:
+        raise ContractError(f"returned a bad action mask for {space}: {error}") from None
+    if not has_legal_action(row, space):
+        raise ContractError("returned an action mask with no legal action")
+    return row
 
 
-def succeeded(info: Mapping[str, Any]) -> bool:
-    return bool(info.get(SUCCESS_KEYS[0]) or info.get(SUCCESS_KEYS[1]))
+def finite(value: Any) -> float | None:
+    """`value` as one number that float32 holds, or None. An info may hold anything, so this never raises."""
+    if not isinstance(value, NUMBERS):
+        try:
+            value = float(value.item() if hasattr(value, "item") else value[0] if _is_single(value) else value)
+        except Exception:
+            return None
+    as_float = value if isinstance(value, int) else float(value)  # a Python int may be too large to convert
+    return float(as_float) if -_LARGEST <= as_float <= _LARGEST else None
+
+
+def success(info: Mapping[str, Any]) -> bool | None:
+    """None where `info` doesn't say."""
+    first, second = (None if (flag := info.get(key)) is None else finite(flag) for key in SUCCESS_KEYS)
+    return None if first is None and second is None else bool(first or second)
+
+
+def score(info: Mapping[str, Any]) -> float | None:
+    """The total that Gymnasium's `RecordEpisodeStatistics` or SB3's `Monitor` gives as a game ends."""
+    episode = info.get(EPISODE)
+    return finite(episode.get("r")) if isinstance(episode, Mapping) else None
+
+
+def bad_cost(value: Any) -> str:
+    return f"returned a cost that is not one finite number: {value!r:.80}"
+
+
+def _is_single(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 1

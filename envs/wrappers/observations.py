@@ -8,7 +8,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
-from rollhouse.engine.spaces import ROOT, Space, as_dict, from_dict, is_image, layout, leaves
+from rollhouse.engine.pictures import picture
+from rollhouse.engine.spaces import ROOT, Space, as_dict, from_dict, layout, leaves
 from rollhouse.engine.tensors import Obs
 from rollhouse.errors import InputError, unknown_name
 
@@ -20,7 +21,7 @@ class Blank(Wrapper):
         super().__init__(env)
         parts = leaves(env.observation_space)
         if key is None:
-            keys = [name for name, leaf in parts.items() if is_image(leaf)]
+            keys = [name for name, leaf in parts.items() if picture(leaf)]
         else:
             keys = [name for name in parts if name == key or name.startswith(f"{key}/")]
         named = [name for name in parts if name != ROOT]

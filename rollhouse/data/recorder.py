@@ -8,7 +8,7 @@ from torch import Tensor
 from rollhouse.data.writer import DatasetWriter
 from rollhouse.engine.env import Step
 from rollhouse.engine.evaluator import Episode, Watcher
-from rollhouse.engine.infos import info_arrays
+from rollhouse.engine.infos import LATE_FIELDS, info_arrays
 from rollhouse.engine.spaces import Arrays, to_arrays
 
 
@@ -63,4 +63,8 @@ def _row(arrays: Arrays, row: int) -> Arrays:
 
 
 def _stacked(rows: list[Arrays]) -> Arrays:
-    return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+    """A field that began late is blank in the rows before."""
+    return {
+        name: np.stack([row[name] if name in row else np.full_like(last, LATE_FIELDS[name]) for row in rows])
+        for name, last in rows[-1].items()
+    }

@@ -1,9 +1,50 @@
-"""A step's optional fields in the form that Gymnasium's `info` holds them."""
+"""A step's optional fields, as Gymnasium's `info` holds them and as an outside env may be late to give them."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 
-from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import Arrays, to_arrays
+
+if TYPE_CHECKING:  # simulator workers use this module, and stay free of torch
+    from rollhouse.engine.env import BatchedEnv, Step
+
+# What each field that may begin late stands for until then.
+LATE_FIELDS: dict[str, float] = {"cost": 0.0, "success": False, "score": math.nan, "action_mask": True}
+
+
+@runtime_checkable
+class ReportsLate(Protocol):
+    """An env whose `LATE_FIELDS` are None until it first reports them."""
+
+    reported: frozenset[str]
+
+    def expect(self, *names: str) -> None: ...
+
+    def require_cost(self) -> None: ...
+
+
+def reported(env: BatchedEnv) -> tuple[str, ...]:
+    """The late fields that the steps of an outside env carry by now."""
+    return tuple(sorted(inner.reported)) if isinstance(inner := env.unwrapped, ReportsLate) else ()
+
+
+def expect(env: BatchedEnv, *names: str) -> None:
+    """Have an outside env's steps carry these late fields from now on, as another env of its kind reported them."""
+    if isinstance(inner := env.unwrapped, ReportsLate):
+        inner.expect(*names)
+
+
+def require_cost(env: BatchedEnv) -> None:
+    """For an agent that keeps a limit. Afterwards `step.cost` is None only if the env can't have one.
+
+    A cost that is not one finite number, which other agents ignore, is then an error.
+    """
+    if isinstance(inner := env.unwrapped, ReportsLate):
+        inner.require_cost()
 
 
 def info_arrays(step: Step) -> Arrays:

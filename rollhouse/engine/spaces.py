@@ -7,6 +7,7 @@ keys are paths such as `camera/rgb` or `0`, in sorted order.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,6 +30,7 @@ Path = tuple[str | int, ...]
 ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 # The key under which a space without parts appears among its own leaves.
 ROOT = ""
+_NO_BOUND = 1e30  # envs write such numbers, and float32's largest, for infinity
 
 
 class Layout(NamedTuple):
@@ -62,7 +64,10 @@ def layout(leaf: Space) -> Layout:
 
 
 def is_image(leaf: Space) -> bool:
-    """A uint8 Box of `[height, width, channels]`, with at most 16 channels and at least 16 pixels a side."""
+    """What codecs and camera wrappers take: a uint8 Box of `[height, width, channels]`, 16 pixels a side or more.
+
+    Networks read more layouts: see `pictures`.
+    """
     if not isinstance(leaf, spaces.Box) or leaf.dtype != np.uint8 or len(leaf.shape) != 3:
         return False
     return min(leaf.shape[:2]) >= 16 and leaf.shape[2] <= 16
@@ -96,11 +101,33 @@ def check_action_space(space: Space) -> None:
         )
 
 
+def bounded(space: spaces.Box) -> NDArray[np.bool_]:
+    """Where a Box has both bounds, however far apart. The extremes of a wide dtype stand for none."""
+    dtype = np.dtype(space.dtype)
+    limit = np.iinfo(dtype).max if dtype.kind in "iu" and dtype.itemsize >= 4 else _NO_BOUND
+    return np.maximum(np.abs(space.low.astype(np.float64)), np.abs(space.high.astype(np.float64))) < float(limit)
+
+
+def value_range(space: Space) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The least and greatest values that we accept. For a Box that is any finite one, as many envs overstep theirs."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        start = np.asarray(space.start, np.int64)
+        return start, start + part_sizes(space).reshape(start.shape) - 1
+    largest = float(np.finfo(np.float32).max)
+    low, high = (0, 1) if isinstance(space, spaces.MultiBinary) else (-largest, largest)
+    return np.full(space.shape or (), low), np.full(space.shape or (), high)
+
+
+def part_sizes(space: Space) -> NDArray[np.int64]:
+    """How many choices each part of a discrete space has, flattened. A MultiBinary's bits have two, and a Box none."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
+    return np.full(math.prod(space.shape) if isinstance(space, spaces.MultiBinary) else 0, 2, np.int64)
+
+
 def choice_count(space: Space) -> int:
     """The width of the mask of `space`: 0 where it can have none."""
-    if isinstance(space, spaces.Discrete):
-        return int(space.n)
-    return int(space.nvec.sum()) if isinstance(space, spaces.MultiDiscrete) else 0
+    return int(space.n) if isinstance(space, spaces.Discrete) else int(part_sizes(space).sum())
 
 
 def sampling_mask(space: Space, row: NDArray[Any]) -> Any:
@@ -114,7 +141,9 @@ def sampling_mask(space: Space, row: NDArray[Any]) -> Any:
 
     flat = row[: choice_count(space)].astype(np.int8)
     if isinstance(space, spaces.MultiDiscrete):
-        return split(space.nvec, flat)
+        return split(space.nvec.astype(np.int64), flat)
+    if isinstance(space, spaces.MultiBinary):  # 0 and 1 fix a bit, and 2 leaves it free
+        return (flat[1::2] * (1 + flat[::2])).reshape(space.shape)
     return flat if isinstance(space, spaces.Discrete) else None
 
 
@@ -146,7 +175,7 @@ class Codec:
                     raise InputError(f"{_describe(key)} should be text, and is {type(part).__name__}")
                 array = encode_text(texts, shape[0]).reshape(*np.shape(part), *shape)
             else:
-                array = np.asarray(part, dtype)
+                array = _converted(part, dtype, key, leaf)
             if array.shape != batch_shape + shape:
                 raise InputError(f"{_describe(key)} has shape {array.shape}, and should have {batch_shape + shape}")
             arrays[key] = array
@@ -195,6 +224,25 @@ def _key(path: Path) -> str:
 
 def _describe(key: str) -> str:
     return f"the value under {key!r}" if key else "the value"
+
+
+def _converted(value: Any, dtype: np.dtype[Any], key: str, leaf: Space) -> NDArray[Any]:
+    """`value` as `dtype`. Floats may be rounded to float32, and any other change is refused."""
+    given = np.asarray(value)
+    if given.dtype == dtype:
+        return given
+    if given.dtype.kind in "cSU":
+        raise InputError(f"{_describe(key)} should hold real numbers, and is {value!r:.80}")
+    if dtype.kind == "f" or np.can_cast(given.dtype, dtype):
+        return given.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        array = given.astype(dtype)
+    if (changed := array != given).any():
+        raise InputError(
+            f"{_describe(key)} holds values that are not {leaf.dtype}, such as {given[changed].flat[0]}; "
+            "its space should declare the dtype that it has"
+        )
+    return array
 
 
 def _follow(value: Any, path: Path) -> Any:

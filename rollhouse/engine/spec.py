@@ -1,6 +1,6 @@
 """An env's spaces apart from the env: what a policy is built for, stored with it, and checked against."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,15 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.infos import LATE_FIELDS, reported
+from rollhouse.engine.pictures import ByteImagesBox, picture
 from rollhouse.engine.spaces import Space, check_action_space, layout, leaves, to_tensors
 from rollhouse.engine.team import Team
 from rollhouse.engine.tensors import Obs
 from rollhouse.engine.text import Utf8Text, text_capacity
 from rollhouse.errors import InputError
+
+FORMAT_VERSION = 2  # a stored spec of version 1 doesn't name it
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class EnvSpec:
     action_space: Space
     state_space: Space | None = None
     team: Team | None = None
+    reported: tuple[str, ...] = field(default=(), compare=False)  # the late fields of an outside env
 
     def __post_init__(self) -> None:
         leaves(self.observation_space)
@@ -29,7 +34,7 @@ class EnvSpec:
 
     @classmethod
     def of(cls, env: BatchedEnv) -> "EnvSpec":
-        return cls(env.observation_space, env.action_space, env.state_space, env.team)
+        return cls(env.observation_space, env.action_space, env.state_space, env.team, reported(env))
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
@@ -52,8 +57,30 @@ class EnvSpec:
             for part in expected | found
             if expected.get(part) != found.get(part)
         ]
+        theirs = leaves(other.observation_space)
+        for key, leaf in leaves(self.observation_space).items() if not differences else ():
+            differences += _other_pixels(key, leaf, theirs[key])
         if differences:
             raise InputError(f"{problem}: {'; '.join(differences)}")
+
+    def pass_reading_to(self, env: BatchedEnv) -> None:
+        """Have networks built for `env` read its images as those of this stored spec do, so that their weights fit."""
+        if self._reads_byte_images_only():
+            spec = EnvSpec.of(env)._with_byte_images_only()
+            env.observation_space, env.state_space, env.team = spec.observation_space, spec.state_space, spec.team
+
+    def _reads_byte_images_only(self) -> bool:
+        seen = [self.observation_space, *([] if self.state_space is None else [self.state_space])]
+        return any(isinstance(leaf, ByteImagesBox) for space in seen for leaf in leaves(space).values())
+
+    def _with_byte_images_only(self) -> "EnvSpec":
+        team, state = self.team, self.state_space
+        return replace(
+            self,
+            observation_space=_byte_images_only(self.observation_space),
+            state_space=None if state is None else _byte_images_only(state),
+            team=team and replace(team, observation_spaces=tuple(map(_byte_images_only, team.observation_spaces))),
+        )
 
     def _signature(self) -> dict[str, str]:
         members = [("", self.observation_space, self.action_space)]
@@ -66,10 +93,15 @@ class EnvSpec:
             for key, leaf in leaves(observation_space).items():
                 signature[f"observation {key!r}{owner}" if key else f"the observation{owner}"] = _outline(leaf)
             signature[f"the action{owner}"] = _outline(action_space)
+            if isinstance(action_space, spaces.Box):
+                low, high = map(_outline_bound, (action_space.low, action_space.high))
+                signature[f"the bounds of the action{owner}"] = f"{low} to {high}"
         return signature
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = {"observation": _dump(self.observation_space), "action": _dump(self.action_space)}
+        stored["version"], stored["reported"] = FORMAT_VERSION, list(self.reported)
+        stored["byte_images_only"] = self._reads_byte_images_only()
         if self.state_space is not None:
             stored["state"] = _dump(self.state_space)
         if team := self.team:
@@ -79,16 +111,31 @@ class EnvSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "EnvSpec":
+        if stored.get("version", 1) > FORMAT_VERSION:
+            raise InputError(f"the stored spaces have format version {stored['version']}; upgrade rollhouse")
         team = None
         if "team" in stored:
             names, observations, actions = zip(*stored["team"], strict=True)
             team = Team(names, tuple(map(_parse, observations)), tuple(map(_parse, actions)))
         state = _parse(stored["state"]) if "state" in stored else None
-        return cls(_parse(stored["observation"]), _parse(stored["action"]), state, team)
+        late = tuple(name for name in stored.get("reported", ()) if name in LATE_FIELDS)
+        spec = cls(_parse(stored["observation"]), _parse(stored["action"]), state, team, late)
+        return spec._with_byte_images_only() if stored.get("byte_images_only", True) else spec
+
+
+def _byte_images_only(space: Space) -> Space:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(name, _byte_images_only(part)) for name, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(map(_byte_images_only, space))
+    if not isinstance(space, spaces.Box):
+        return space
+    marked = ByteImagesBox(space.low, space.high, space.shape, np.dtype(space.dtype).type)
+    return space if picture(marked) == picture(space) else marked
 
 
 def _outline(leaf: Space) -> str:
-    """What a policy depends on: not a Box's bounds, the width of its numbers, or a text's capacity."""
+    """What a policy depends on: not the width of a Box's numbers, or a text's capacity."""
     if isinstance(leaf, spaces.Box):
         return f"a {'uint8 ' if leaf.dtype == np.uint8 else ''}Box of shape {leaf.shape}"
     if isinstance(leaf, spaces.Discrete):
@@ -96,6 +143,23 @@ def _outline(leaf: Space) -> str:
     if isinstance(leaf, spaces.MultiDiscrete):
         return f"MultiDiscrete({leaf.nvec.tolist()}{f', start={leaf.start.tolist()}' if leaf.start.any() else ''})"
     return "text" if isinstance(leaf, spaces.Text) else f"MultiBinary of shape {leaf.shape}"
+
+
+def _other_pixels(key: str, ours: Space, theirs: Space) -> list[str]:
+    """An image is scaled by its bounds, so those are its units."""
+    pictures = picture(ours), picture(theirs)
+    if pictures[0] is None or pictures[1] is None or ByteImagesBox in (type(ours), type(theirs)):
+        return []
+    expected, found = ("{:g} to {:g}".format(*own.bounds) if own and own.bounds else "any" for own in pictures)
+    pixels = f"the pixels of {key!r}" if key else "the pixels"
+    return [] if expected == found else [f"the range of {pixels} should be {expected}, and is {found}"]
+
+
+def _outline_bound(bound: NDArray[Any]) -> str:
+    """As float32 holds it, which is how a policy does."""
+    with np.errstate(over="ignore"):
+        values = [f"{value + 0.0:.6g}" for value in bound.astype(np.float32).ravel().tolist()]
+    return values[0] if len(set(values)) == 1 else f"[{', '.join(values)}]"
 
 
 def _dump_bound(bound: NDArray[Any]) -> list[str]:
@@ -115,9 +179,10 @@ def _dump(space: Space) -> dict[str, Any]:
             low, high = _dump_bound(space.low), _dump_bound(space.high)
             return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), "low": low, "high": high}
         case spaces.Discrete():
-            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
         case spaces.MultiDiscrete():
-            return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
+            counts, starts = space.nvec.tolist(), space.start.tolist()
+            return {"type": "MultiDiscrete", "n": counts, "start": starts, "dtype": str(space.dtype)}
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "shape": list(space.shape)}
         case spaces.Text():
@@ -136,9 +201,11 @@ def _parse(stored: dict[str, Any]) -> Space:
             low, high = _parse_bound(stored["low"], shape, dtype), _parse_bound(stored["high"], shape, dtype)
             return spaces.Box(low, high, shape, dtype.type)
         case "Discrete":
-            return spaces.Discrete(stored["n"], start=stored["start"])
+            discrete = spaces.Discrete(stored["n"], start=stored["start"])
+            discrete.dtype = np.dtype(stored.get("dtype", "int64"))  # Gymnasium 1.2 has no such argument
+            return discrete
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(stored["n"], start=stored["start"])
+            return spaces.MultiDiscrete(stored["n"], np.dtype(stored.get("dtype", "int64")).type, start=stored["start"])
         case "MultiBinary":
             return spaces.MultiBinary(stored["shape"])
         case "Text":

@@ -6,7 +6,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.spaces import ROOT, Space, as_dict, choice_count, layout, leaves
+from rollhouse.engine.infos import LATE_FIELDS, ReportsLate
+from rollhouse.engine.spaces import ROOT, Space, as_dict, choice_count, layout, leaves, value_range
 from rollhouse.engine.tensors import Obs
 from rollhouse.errors import EnvError
 
@@ -81,7 +82,7 @@ class StepValidator:
         env = self._env
         counts = [choice_count(space) for space in (env.team.action_spaces if env.team else [env.action_space])]
         if not max(counts):
-            raise EnvError("an action_mask needs a Discrete or MultiDiscrete action space")
+            raise EnvError("an action_mask needs a Discrete, MultiDiscrete or MultiBinary action space")
         self._tensor("action_mask", mask, (*self._agents, max(counts)), torch.bool)
         stuck = ~mask.any(-1)
         if step.alive is not None:
@@ -109,7 +110,8 @@ class StepValidator:
         self._values("final_obs", step.final_obs, env.observation_space, self._agents, rows)
 
     def _same_fields(self, step: Step) -> None:
-        values = {name: getattr(step, name) for name in _OPTIONAL}
+        late = LATE_FIELDS if isinstance(self._env.unwrapped, ReportsLate) else ()
+        values = {name: getattr(step, name) for name in _OPTIONAL if name not in late}
         values |= {f"extras[{name!r}]": value for name, value in step.extras.items()}
         fields = {name: (value.shape, value.dtype) for name, value in values.items() if isinstance(value, Tensor)}
         if self._first_fields is None:
@@ -131,10 +133,6 @@ def _within(tensor: Tensor, leaf: Space) -> bool:
             low, high = (
                 bound.astype(np.float32) if values.dtype.kind == "f" else bound for bound in (leaf.low, leaf.high)
             )
-    elif isinstance(leaf, spaces.Discrete):
-        low, high = np.asarray(leaf.start), np.asarray(leaf.start + leaf.n - 1)
-    elif isinstance(leaf, spaces.MultiDiscrete):
-        low, high = leaf.start, leaf.start + leaf.nvec - 1
     else:
-        low, high = np.asarray(0), np.asarray(1)
+        low, high = value_range(leaf)
     return bool(((low <= values) & (values <= high)).all())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.engine import random
-from rollhouse.engine.spaces import Space, layout
+from rollhouse.engine.spaces import Space, bounded, layout, part_sizes
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
 from rollhouse.errors import InputError
@@ -21,7 +21,6 @@ from rollhouse.errors import InputError
 # The logit of an illegal choice: its probability is exactly 0, and 0 times it is still a number.
 ILLEGAL = -1e9
 MIN_LOG_STD = -5.0
-NO_BOUND = 1e6  # bounds further apart than this stand for none
 
 
 class ActionHead(nn.Module, ABC):
@@ -61,10 +60,7 @@ class Categorical(ActionHead):
     def __init__(self, space: Space) -> None:
         super().__init__()
         self.shape, self.dtype = layout(space).shape, layout(space).torch_dtype
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            sizes, start = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec), space.start
-        else:
-            sizes, start = np.full(math.prod(self.shape), 2), np.zeros(self.shape)
+        sizes, start = part_sizes(space), np.asarray(getattr(space, "start", np.zeros(self.shape)), np.int64)
         self.sizes: list[int] = sizes.tolist()
         self.input_size = self.feature_size = int(sizes.sum())
         self.parts, self.ragged, self.offset = len(sizes), bool(sizes.min() < sizes.max()), bool(np.any(start))
@@ -117,12 +113,12 @@ class Continuous(ActionHead):
         super().__init__()
         self.shape, self.dtype = layout(space).shape, layout(space).torch_dtype
         self.input_size = self.feature_size = math.prod(self.shape)
-        low, high = (torch.tensor(bound.ravel().astype(np.float32)) for bound in (space.low, space.high))
-        bounded = (high > low) & (high - low < NO_BOUND)
+        low, high = (torch.tensor(bound.ravel().astype(np.float64)).float() for bound in (space.low, space.high))
+        scaled = (high > low) & torch.tensor(bounded(space).ravel())
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("high", high, persistent=False)
-        self.register_buffer("centre", torch.where(bounded, (low + high) / 2, 0.0))
-        self.register_buffer("radius", torch.where(bounded, (high - low) / 2, 1.0))
+        self.register_buffer("centre", torch.where(scaled, (low + high) / 2, 0.0))
+        self.register_buffer("radius", torch.where(scaled, (high - low) / 2, 1.0))
 
     def to_action(self, choice: Tensor) -> Tensor:
         action = torch.addcmul(self.centre, choice, self.radius).clamp(self.low, self.high)
@@ -203,7 +199,7 @@ def pad_agents(rows: list[Tensor]) -> Tensor:
 
 
 def require_bounds(space: Space, agent: str) -> None:
-    if isinstance(space, spaces.Box) and not (space.high.astype(float) - space.low < NO_BOUND).all():
+    if isinstance(space, spaces.Box) and not bounded(space).all():
         raise InputError(f"{agent} needs bounds on continuous actions, and the env has {space}")
 
 

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.engine.agent import Encoder
-from rollhouse.engine.spaces import Space, as_dict, is_image, leaves
+from rollhouse.engine.pictures import picture
+from rollhouse.engine.spaces import Space, as_dict, leaves
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import Categorical
@@ -24,6 +24,7 @@ class ObservationEncoder(nn.Module):
 
     `prepare` does what never learns: it flattens, one-hot encodes, hashes words and runs the frozen `vision`.
     `forward` normalises the numbers and runs the trainable image encoders. Texts are left to the policy.
+    Images of any layout come out of `prepare` as a `Picture`'s pixels.
     With an `image_size`, `prepare` also shrinks larger images to that longer side.
     """
 
@@ -41,7 +42,7 @@ class ObservationEncoder(nn.Module):
         self.vision, self.hasher = vision, WordHasher() if hash_words else nn.Identity()
         parts = leaves(space)
         self._axes = {key: len(leaf.shape or (0,)) for key, leaf in parts.items()}
-        self._channels_first = {key for key, leaf in parts.items() if _is_stacked_image(leaf)}
+        self.pictures = {key: found for key, leaf in parts.items() if (found := picture(leaf))}
         numbers = others = 0
         for key, leaf in parts.items():
             shape: tuple[Any, ...] = leaf.shape or ()
@@ -51,12 +52,12 @@ class ObservationEncoder(nn.Module):
                 self.category_keys.append(key)
                 self.categories.append(category := Categorical(leaf))
                 others += category.feature_size
-            elif vision is not None and is_image(leaf) and shape[2] == 3:
+            elif vision is not None and key in self.pictures and self.pictures[key].rgb:
                 self.vision_keys.append(key)
-                others += vision.output_size
-            elif is_image(leaf) or key in self._channels_first:
+                others += vision.output_size * (self.pictures[key].pixel_shape[2] // 3)
+            elif key in self.pictures:
                 self.image_keys.append(key)
-                height, width, channels = shape if is_image(leaf) else (*shape[1:], shape[0])
+                height, width, channels = self.pictures[key].pixel_shape
                 scale = min(1.0, image_size / max(height, width)) if image_size else 1.0
                 self.image_shapes.append((math.ceil(height * scale), math.ceil(width * scale), channels))
                 self.images.append(ImageEncoder(*self.image_shapes[-1]))
@@ -77,12 +78,12 @@ class ObservationEncoder(nn.Module):
         heads: Any = self.categories
         fixed = [head.features(head.to_choice(parts[key])) for key, head in zip(self.category_keys, heads, strict=True)]
         if self.vision is not None:
-            fixed += [_per_image(self.vision, parts[key]) for key in self.vision_keys]
+            fixed += [self._seen(key, parts[key]) for key in self.vision_keys]
         if fixed:
             inputs["features"] = join(fixed)
         for index, key in enumerate(self.image_keys):
-            image = parts[key].movedim(-3, -1) if key in self._channels_first else parts[key]
-            inputs[f"image{index}"] = _shrunk(image, self.image_shapes[index][:2])
+            found = self.pictures[key]
+            inputs[f"image{index}"] = _shrunk(found.to_pixels(parts[key]), self.image_shapes[index][:2], found.is_bytes)
         for index, key in enumerate(self.text_keys):
             inputs[f"text{index}"] = self.hasher(parts[key])
         return inputs
@@ -100,6 +101,13 @@ class ObservationEncoder(nn.Module):
         if self.normalizer is not None:
             self.normalizer.update(inputs["numbers"], alive)
 
+    def _seen(self, key: str, values: Tensor) -> Tensor:
+        """The frozen encoder's features of each frame, which it takes as bytes."""
+        pixels = self.pictures[key].to_pixels(values)
+        if not self.pictures[key].is_bytes:
+            pixels = pixels.round().clamp(0, 255).to(torch.uint8)
+        return join([_per_image(self.vision, frame) for frame in pixels.split(3, -1)])
+
     def _flat(self, key: str, values: Tensor) -> Tensor:
         axes = self._axes[key]
         return (values.flatten(-axes) if axes else values.unsqueeze(-1)).float()
@@ -113,18 +121,12 @@ def _per_image(encoder: Any, images: Tensor) -> Tensor:
     return encoder(images.flatten(0, -4)).unflatten(0, images.shape[:-3])
 
 
-def _shrunk(images: Tensor, size: tuple[int, int]) -> Tensor:
+def _shrunk(images: Tensor, size: tuple[int, int], as_bytes: bool) -> Tensor:
     if images.shape[-3:-1] == size:
         return images
 
     def shrink(batch: Tensor) -> Tensor:
         return functional.adaptive_avg_pool2d(batch.permute(0, 3, 1, 2).float(), size).permute(0, 2, 3, 1)
 
-    return _per_image(shrink, images).round().to(torch.uint8)
-
-
-def _is_stacked_image(leaf: Space) -> bool:
-    """Frames as Gymnasium's `FrameStackObservation` gives them, or any image with its channels first."""
-    if not isinstance(leaf, spaces.Box) or leaf.dtype != np.uint8 or len(leaf.shape) != 3 or is_image(leaf):
-        return False
-    return leaf.shape[0] <= 16 <= min(leaf.shape[1:])
+    small = _per_image(shrink, images)
+    return small.round().to(torch.uint8) if as_bytes else small

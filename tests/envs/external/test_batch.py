@@ -144,17 +144,6 @@ def test_optional_fields_are_absent_unless_the_env_has_them():
     assert {key: value.tolist() for key, value in step.extras.items()} == {"steps": [1, 1]}
 
 
-def test_a_cost_that_the_first_episode_lacked_is_not_dropped_in_silence():
-    class LateCost(Counter):
-        def step(self, action):
-            return *super().step(action)[:4], {"cost": 1} if self.view[0] == 1 else {}
-
-    env = make(LateCost, max_episode_steps=5)
-    env.reset()
-    with pytest.warns(UserWarning, match="cost.*ignored"):
-        env.step(UP)
-
-
 class Masked(Echo):
     def __init__(self, mask):
         super().__init__(spaces.Dict(action_mask=spaces.MultiBinary(5)), spaces.MultiDiscrete([2, 3]))
