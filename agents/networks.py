@@ -1,6 +1,6 @@
 """The policies that `ppo` and `bc` train, and the settings that the two share, so that either continues the other's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -32,9 +32,11 @@ class NetworkConfig(TreeSettings, Config):
     policy_fields: ClassVar[tuple[str, ...]] = (
         *("policy", "hidden_sizes", "activation", "recurrent", "memory_size", "normalize_observations"),
         *("text_encoder", *TREE_FIELDS),
-        *("vision", "image_encoder", "language_model", "language_layers", "language_from_scratch", "lora_rank"),
+        *("vision", "vision_processor", "image_encoder"),
+        *("language_model", "language_layers", "language_from_scratch", "lora_rank"),
         *("adapter_size", "adapter_scale", "adapter_rate", "skip_connections", "context_steps", "avoid_repeats"),
     )
+    former_values: ClassVar[Mapping[str, Any]] = {"vision_processor": False}
 
     optimizer: Literal["adam", "soap"] = setting("adam", "soap takes fewer steps than adam, and dearer ones.")
     learning_rate: float = setting(5e-4, "The optimiser's step size.", low=0)
@@ -56,6 +58,7 @@ class NetworkConfig(TreeSettings, Config):
     vision: str = setting(
         "", "A frozen image encoder: pretrained:rearrange-eyes, a transformers model or module:factory. '' trains one."
     )
+    vision_processor: bool = setting(True, "Use a transformers vision model's own preprocessing and pooling.")
     image_encoder: str = setting("", "The encoder to train, as `rollhouse tune` names one; '' is the plain one.")
     language_model: str = setting("", "A frozen transformers model that reads the text. compact needs none.")
     dtype: str = setting("auto", "Of frozen transformers models: auto, float32, bfloat16 or float16.")
@@ -152,7 +155,9 @@ def _compact(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
         config.text_size,
         config.normalize_observations,
         _vision(config),
-        PretrainedTextEncoder(config.language_model, choose_dtype(config.dtype)) if config.language_model else tree,
+        PretrainedTextEncoder(config.language_model, choose_dtype(config.dtype, config.device))
+        if config.language_model
+        else tree,
     )
 
 
@@ -172,7 +177,7 @@ def _llarp(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
     backbone = CausalBackbone(
         config.language_model,
         config.language_layers,
-        choose_dtype(config.dtype),
+        choose_dtype(config.dtype, config.device),
         config.lora_rank,
         config.language_from_scratch,
         taps=config.skip_connections,
@@ -194,7 +199,7 @@ def _llarp(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
 def _tied(config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
     from rollhouse.agents.tied.policy import TiedPolicy
 
-    language = PretrainedTextEncoder(config.language_model, choose_dtype(config.dtype))
+    language = PretrainedTextEncoder(config.language_model, choose_dtype(config.dtype, config.device))
     return TiedPolicy(spec, _vision(config), language, config.hidden_sizes, config.text_size)
 
 
@@ -215,7 +220,9 @@ def _vision(config: NetworkConfig) -> Any:
         raise unknown_name("visual encoder", name, PRETRAINED_ENCODERS)
     reference = PRETRAINED_ENCODERS.get(name, name)
     if not reference.partition(":")[2].isidentifier():
-        return PretrainedImageEncoder(name, choose_dtype(config.dtype))
+        return PretrainedImageEncoder(
+            name, choose_dtype(config.dtype, config.device), None if config.vision_processor else 224
+        )
     encoder = resolve(reference)()
     if not isinstance(encoder, nn.Module) or not hasattr(encoder, "output_size"):
         raise InputError(f"{name} must return a torch module that has an `output_size`")

@@ -16,6 +16,7 @@ from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.capture import fused
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.hardware import mixed_precision
+from rollhouse.engine.overrides import replaceable
 from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, section, tree_map, where_rows
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.normalizer import moments
@@ -64,7 +65,7 @@ class PPO(ActorCriticAgent):
         self.kernels = cpu.Kernels(self, PPO)
         self._captured_learn = self.captured(self.learn)
 
-    @cpu.replaceable
+    @replaceable
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         decision = super().act(step, memory, key)
         if step.state is not None and self.policy.central and self.policy.central.encoder:
@@ -111,7 +112,7 @@ class PPO(ActorCriticAgent):
     def _gradient_step(self, batch: Tensors, learning_rate: Rate, critic_only: bool, log: bool) -> Tensors:
         return self.differentiate(batch, critic_only, log) | {"loss/gradient": self.optimizer.step(learning_rate)}
 
-    @cpu.replaceable
+    @replaceable
     def differentiate(self, batch: Tensors, critic_only: bool, log: bool) -> Tensors:
         """Give the optimiser the gradient of `loss`. Returns what that logs, which only `log` makes necessary."""
         loss, metrics = self.loss(batch, critic_only)
@@ -212,7 +213,7 @@ class PPO(ActorCriticAgent):
             )
         return outputs.float(), self.policy.centralize(critic_input.float(), batch.get("state"))
 
-    @cpu.replaceable
+    @replaceable
     def _infer(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         """`_forward`, without gradients."""
         with torch.no_grad():
@@ -229,7 +230,7 @@ class PPO(ActorCriticAgent):
 
     # A subclass with further critics extends these three. Each signal, such as a cost, has a place on the last axis.
 
-    @cpu.replaceable
+    @replaceable
     def _values(self, seen: Tensor) -> Tensor:
         return self.policy.value(seen).unsqueeze(-1)
 

@@ -1,9 +1,7 @@
 """PPO's passes on the CPU, for plain MLPs. They stand in for methods of `PPO` only while those mean the same."""
 
 import math
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 import numpy as np
@@ -24,18 +22,6 @@ from rollhouse.nn.optim import FlatAdam
 LOGGED = "loss/policy", "loss/value", "policy/entropy", "policy/kl", "policy/clipped"
 POLICY, VALUE, ENTROPY, KL, CLIPPED = range(len(LOGGED))
 Sums = NDArray[np.float64]  # of each of these, over a minibatch
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def replaceable(method: Method) -> Method:
-    """The agent's `Kernels` have a method of this name, which is called instead while they are `usable`."""
-    name = method.__name__
-
-    @wraps(method)
-    def call(agent: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(agent.kernels, name)(*args, **kwargs) if agent.kernels.usable else method(agent, *args, **kwargs)
-
-    return cast(Method, call)
 
 
 class Kernels:

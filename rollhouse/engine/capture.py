@@ -20,6 +20,8 @@ from rollhouse.errors import CaptureError
 Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_RECORDINGS = 8  # of one function, before it is taken to change for ever
 MOST_VARIANTS = 64
+# Small batches are bound by launches, so kernels of one shape are merged even where they share no input.
+INDUCTOR_OPTIONS = {"aggressive_fusion": True, "score_fusion_memory_threshold": 0}
 
 
 @dataclass(frozen=True)
@@ -230,6 +232,7 @@ def _compiling(execution: Execution) -> Iterator[None]:
         return
     from torch._dynamo import config
     from torch._functorch import config as autograd_config
+    from torch._inductor import config as inductor_config
 
     # One function is compiled anew for each network that a search tries. What fails to compile runs eagerly, which
     # for a backward pass is possible only if it is compiled along with its forward one.
@@ -237,6 +240,7 @@ def _compiling(execution: Execution) -> Iterator[None]:
     with (
         config.patch(suppress_errors=not execution.rehearse, **limits),
         autograd_config.patch(force_non_lazy_backward_lowering=True),
+        inductor_config.patch(INDUCTOR_OPTIONS),
     ):
         _Fusing.active = True
         try:

@@ -242,7 +242,7 @@ def _check_attributes(env: BatchedEnv) -> None:
 def _compare(what: str, step: Step, expected: Step, fields: Sequence[str], rows: Tensor | None = None) -> None:
     for name in fields:
         values, others = getattr(step, name), getattr(expected, name)
-        if values is None or (others is None and name in ("cost", "success")):  # an outside env's may begin late
+        if values is None or (others is None and name in ("cost", "success", "action_mask")):  # they may begin late
             continue
         for key, value in values.items() if isinstance(values, dict) else [(None, values)]:
             other = others if key is None else others[key]

@@ -22,8 +22,8 @@ class Step:
 
     `obs`, `action_mask`, `state` and `alive` describe what the next action faces: after an autoreset, the new episode.
     The other fields describe the step just taken. A team adds an agent axis A where marked. An optional field is
-    present in every step of an env, `reset` included, or in none. Only an outside env's `cost`, `success` and `score`
-    may begin later.
+    present in every step of an env, `reset` included, or in none. Only an outside env's `cost`, `success`,
+    `score` and `action_mask` may begin later.
     """
 
     obs: Obs  # [N, (A), ...]

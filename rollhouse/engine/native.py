@@ -64,9 +64,9 @@ class NativeEnv(BatchedEnv):
         self._final_buffer: Obs | None = None
         self._fixed: Tensors | None = None  # `state`, while it is written in place
         self._execution = current_execution()
-        # Off the host, one more than the last row that got an illegal action, and a copy that the host may read.
-        self.illegal_row = torch.zeros((), dtype=torch.int64, device=self.device)
-        self._illegal_seen = torch.zeros((), dtype=torch.int64, pin_memory=self.device.type == "cuda")
+        # Off the host: the rows that got an illegal action, and whether there are any, where the host may read it.
+        self.illegal = torch.zeros(num_envs, dtype=torch.bool, device=self.device)
+        self._any_illegal = torch.zeros((), dtype=torch.bool, pin_memory=self.device.type == "cuda")
         zeros = torch.zeros(num_envs, dtype=torch.int64, device=self.device)
         self._clock = {"key": self._seed_keys(seed), "elapsed": zeros}
 
@@ -130,25 +130,27 @@ class NativeEnv(BatchedEnv):
             return self._advance(actions, active)
         if capturing() or not self._execution.off_host(self.device):
             return self._fused_advance(actions, active)
-        step = self._captured_advance(actions, active, autoreset=self.autoreset, keep_final=self.keep_final)
+        step, illegal = self._captured_step(actions, active, autoreset=self.autoreset, keep_final=self.keep_final)
         # Waiting for the device would cost more than the step, so a later call may be the one that raises.
-        if self._illegal_seen.copy_(self.illegal_row, non_blocking=True).item():
+        if self._any_illegal.copy_(illegal, non_blocking=True).item():
             self.require_legal_actions()
-        return replace(
-            step, obs=copy.copy(step.obs) if isinstance(step.obs, dict) else step.obs, extras={**step.extras}
-        )
+        # A consumer may change the dicts, and the graph returns the same ones each time.
+        return replace(step, obs={**step.obs} if isinstance(step.obs, dict) else step.obs, extras={**step.extras})
 
     def require_legal_actions(self) -> None:
         """Raise the error that a step off the host could only note."""
-        if not (capturing() or self.illegal_row.is_meta) and (row := int(self.illegal_row)):
-            self.illegal_row.zero_(), self._illegal_seen.zero_()
-            raise InputError(
-                f"env {row - 1} was given an action outside {self.action_space}, at this or an earlier step"
-            )
+        if not (capturing() or self.illegal.is_meta) and self.illegal.any():
+            row = int(self.illegal.nonzero()[0])
+            self.illegal.zero_()
+            raise InputError(f"env {row} was given an action outside {self.action_space}, at this or an earlier step")
 
     @fused
-    def _fused_advance(self, actions: Tensor, active: Tensor | None, **settings: bool) -> Step:
-        """The `settings` only tell one graph from another."""
+    def _step_alone(self, actions: Tensor, active: Tensor | None, **settings: bool) -> tuple[Step, Tensor]:
+        """For a caller that has no graph of its own. The `settings` only tell one graph from another."""
+        return self._advance(actions, active), self.illegal.any()
+
+    @fused
+    def _fused_advance(self, actions: Tensor, active: Tensor | None) -> Step:
         return self._advance(actions, active)
 
     def _advance(self, actions: Tensor, active: Tensor | None) -> Step:
@@ -236,8 +238,7 @@ class NativeEnv(BatchedEnv):
             self._read_action_space()
             self._read_outcome()
             with executing(self._execution):
-                advance = self._fused_advance
-                self._captured_advance = captured(advance, self.device) if self.capturable else advance
+                self._captured_step = captured(self._step_alone, self.device) if self.capturable else self._step_alone
 
     def _final_obs(self, last: Tensors, rows: Tensor, obs: Obs) -> Obs:
         if isinstance(obs, Tensor) and obs.numel() <= SMALL_BATCH:
@@ -329,8 +330,7 @@ class NativeEnv(BatchedEnv):
 
     def _replace_illegal(self, actions: Tensor, legal: Tensor) -> Tensor:
         """Off the host, note where the two differ and go on with `legal`: a bad index would end the CUDA context."""
-        rows = torch.arange(1, self.num_envs + 1, device=self.device)
-        self.illegal_row.clamp_(min=(rows * (actions != legal).view(self.num_envs, -1).any(1)).max())
+        self.illegal |= (actions != legal).reshape(self.num_envs, -1).any(1)
         return legal
 
 

@@ -1,7 +1,24 @@
 """Whether a kernel may stand in for some methods: only while they are the ones that it was written after."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
 from torch import nn
 from torch.nn.modules import module as modules
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def replaceable(method: Method) -> Method:
+    """The object's `kernels` have a method of this name, which is called instead while they are `usable`."""
+    name = method.__name__
+
+    @wraps(method)
+    def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner.kernels, name)(*args, **kwargs) if owner.kernels.usable else method(owner, *args, **kwargs)
+
+    return cast(Method, call)
 
 
 def unchanged(instance: object, original: type, *methods: str) -> bool:

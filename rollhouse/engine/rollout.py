@@ -17,6 +17,8 @@ from rollhouse.engine.tally import EpisodeTally
 from rollhouse.engine.tensors import Tensors, copy_into, on_host, prefixed, section, tree_map
 from rollhouse.errors import EnvError
 
+_UNREPORTED = {"score": math.nan, "action_mask": True}  # and any other field is zero
+
 
 class RolloutBuffer:
     """`[horizon, N, ...]` storage, laid out by the first write of each field."""
@@ -32,7 +34,7 @@ class RolloutBuffer:
             if value is None:
                 continue
             if name not in self.fields:  # an outside env may begin to report a field in mid-rollout
-                self.fields[name] = value.new_full((self.horizon, *value.shape), math.nan if name == "score" else 0)
+                self.fields[name] = value.new_full((self.horizon, *value.shape), _UNREPORTED.get(name, 0))
                 self._rows[name] = self.fields[name].unbind() if isinstance(index, int) else ()
             if isinstance(index, int):
                 rows.append(self._rows[name][index])
@@ -96,9 +98,13 @@ class Collector:
 
     def read(self, logged: Mapping[str, Tensor | float]) -> dict[str, float]:
         """An update's scalars as numbers. This is the one wait for the device: the tally and any error come along."""
-        waiting = {name: value for name, value in logged.items() if isinstance(value, Tensor) and not value.is_cpu}
+        waiting = {name: value for name, value in logged.items() if isinstance(value, Tensor) and not on_host(value)}
         scalars = torch.cat(
-            [self._alarm.view(1), self.tally.sums, *(value.detach().view(1) for value in waiting.values())]
+            [
+                self._alarm.view(1),
+                self.tally.sums,
+                *(value.detach().view(1).to(self.env.device) for value in waiting.values()),
+            ]
         )
         alarm, *values = scalars.tolist()
         if alarm:
@@ -132,6 +138,8 @@ class Collector:
         self.buffer.write(index, {**agent.observe(step, decision), **outcome, **flags})
         self._remember(agent.policy.forget(decision.memory, step.done) if decision.memory else decision.memory)
         if self._in_place:
+            if (self._step.action_mask is None) != (step.action_mask is None):
+                self._adopt(step)
             copy_into(tensors_of(self._step), tensors_of(step))
         else:
             self._step = step
@@ -149,7 +157,7 @@ class Collector:
             if "action_mask" in fields:
                 faults.append(lacks_action(fields["action_mask"], fields.get("alive")).any())
             if isinstance(env := self.env.unwrapped, NativeEnv):
-                faults.append(env.illegal_row > 0)
+                faults.append(env.illegal.any())
             self._alarm.copy_(torch.stack(faults).any())
         return self.tally.add(fields)
 

@@ -102,7 +102,7 @@ FAULTS = {
     r"rehearsal.*test_check.py:\d+: __bool__ reads": lambda: stepping(
         lambda actions: 1 if actions.sum() > 2 else 2, capturable=True
     ),
-    "reads tensor values on the host": lambda: stepping(lambda actions: actions.nonzero().sum(), capturable=True),
+    r"test_check.py:\d+: nonzero waits": lambda: stepping(lambda actions: actions.nonzero().sum(), capturable=True),
 }
 
 

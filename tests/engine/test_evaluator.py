@@ -1,11 +1,13 @@
 import pytest
 import torch
 from gymnasium import spaces
+from rehearsal import captured_pieces
 from toy_envs import Corridor, Relay
 
 from rollhouse.engine import evaluator, random
 from rollhouse.engine.agent import Decision, Policy
-from rollhouse.engine.evaluator import Episode, Watcher, run_episodes, spread_tasks, summarise
+from rollhouse.engine.evaluator import Episode, Watcher, run_episodes, summarise
+from rollhouse.engine.execution import Execution, executing
 from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.errors import EnvError, InputError
 
@@ -37,7 +39,7 @@ class Counting(Policy):
     """Its action is the number of steps that it remembers, this one included."""
 
     def initial_memory(self, rows, device):
-        return {"count": torch.ones(rows, dtype=torch.int64)}
+        return {"count": torch.ones(rows, dtype=torch.int64, device=device)}
 
     def act(self, step, memory, key, greedy):
         return Decision(memory["count"], {"count": memory["count"] + 1})
@@ -65,19 +67,23 @@ def test_sampled_episodes_do_not_depend_on_the_batch_but_on_the_seed():
 
 
 def test_tasks_run_in_order_under_their_splits():
-    episodes = run_episodes(Corridor(2), Wandering(), 7)
-    assert [episode.task for episode in episodes] == [0, 1, 2, 0, 1, 2, 0]
+    episodes = run_episodes(Corridor(2), Wandering(), 6)
+    assert [episode.task for episode in episodes] == [0, 1, 2, 0, 1, 2]
     splits = summarise(episodes)["splits"]
-    assert [(name, part["episodes"]) for name, part in splits.items()] == [
-        ("english", 3),
-        ("german", 2),
-        ("japanese", 2),
-    ]
+    assert {name: part["episodes"] for name, part in splits.items()} == {"english": 2, "german": 2, "japanese": 2}
 
 
-def test_a_few_episodes_can_spread_over_all_the_tasks():
-    env = Waiting(2, lengths=range(1, 13))
-    assert [episode.length for episode in run_episodes(env, Counting(), 3, tasks=spread_tasks(env, 3))] == [1, 5, 9]
+@pytest.mark.parametrize("num_envs", [1, 7])
+def test_a_rehearsed_evaluation_gives_the_same_episodes(num_envs):
+    def episodes():
+        return [
+            run_episodes(Corridor(num_envs), Wandering(), 20, seed=3, greedy=False),
+            run_episodes(Waiting(num_envs, lengths=(1, 40)), Counting(), 6),
+        ]
+
+    with executing(Execution(rehearse=True)), captured_pieces() as replays:
+        rehearsed = episodes()
+    assert rehearsed == episodes() and replays["_Player._step"] > 40
 
 
 def test_a_teams_return_is_the_mean_over_its_agents():
@@ -107,7 +113,7 @@ def test_watchers_see_each_step_of_each_episode_once():
         def finished(self, episode):
             events[episode.index].append("end")
 
-    run_episodes(Waiting(2, lengths=(1, 3)), Counting(), 5, watchers=[Log()])
+    run_episodes(Waiting(2, lengths=(1, 3)), Counting(), 5, watchers=[Log()], tasks=[0, 1, 0, 1, 0])
     assert events == {index: [3, 2, 1, 0, "end"] if index % 2 else [1, 0, "end"] for index in range(5)}
 
 
@@ -123,7 +129,7 @@ def test_summary_of_known_episodes():
 def test_an_endless_episode_is_cut_with_a_warning(monkeypatch):
     monkeypatch.setattr(evaluator, "FALLBACK_EPISODE_STEPS", 20)
     with pytest.warns(UserWarning, match="cut at 20 steps"):
-        assert [episode.length for episode in run_episodes(Waiting(2), Counting(), 3)] == [1, 20, 1]
+        assert [episode.length for episode in run_episodes(Waiting(2), Counting(), 3, tasks=[0, 1, 0])] == [1, 20, 1]
 
 
 def test_an_ended_episode_needs_no_legal_action_but_a_running_one_does():

@@ -31,7 +31,7 @@ CASES = {
     "bc": ("bc", CARTPOLE, SHORT, {"updates": 1}),
     "bc, apartments": ("bc", REARRANGE, APARTMENTS, EYES | {"expert": "search", "updates": 1}),
     "llarp": ("llarp", CARTPOLE, SHORT, {"policy": "compact", "language_model": "", "language_layers": 0}),
-    "ppo-lag": ("ppo-lag", TOLL, {}, {}),
+    "ppo-lag": ("ppo-lag", TOLL, {}, {"cost_limit": 2}),
     "safedreamer": ("safedreamer", TOLL, {}, DREAMER),
     "safedreamer, osrp": ("safedreamer", TOLL, {"continuous": True}, PLANNER | {"form": "osrp"}),
     "safedreamer, osrp-lag": ("safedreamer", TOLL, {"continuous": True}, PLANNER | {"form": "osrp-lag"}),

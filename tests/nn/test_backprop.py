@@ -45,6 +45,12 @@ def test_activations_are_exact_at_any_size_and_keep_nan(activation):
 
 
 def test_it_declines_other_layers_and_types():
-    assert backprop.supports(MLP(2, [3], "relu", norm=True))
-    others = MLP(2, [3], "silu"), MLP(2, [3], "tanh").double(), MLP(2, [3], "tanh").to("meta")
+    assert backprop.supports(MLP(2, [3], "relu", norm=True).with_output(1, 1.0))
+    others = [MLP(2, [3], name).with_output(1, 1.0) for name in ("silu", "tanh", "tanh", "tanh", "tanh", "tanh")]
+    others[1].double(), others[2].to("meta"), others[3][0].register_forward_hook(print)
+    others[4][1].forward = torch.sin
+    others[5].pop(1)  # two linear layers with nothing between
+    others += [MLP(2, [3], "tanh"), nn.Linear(2, 3, bias=False)]
     assert not any(map(backprop.supports, others))
+    with pytest.raises(ValueError, match="can't compute"):
+        backprop.Backprop(others[5])

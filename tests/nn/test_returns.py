@@ -63,3 +63,20 @@ def test_multi_step_returns_stop_at_the_first_end():
     truncated = torch.tensor([[0, 0, 1, 0], [0, 0, 0, 1], [0, 1, 0, 0]]).bool()
     summed, discount, last = multi_step_returns(torch.full((3, 4), 8.0), terminated, truncated, 0.5)
     assert (summed.tolist(), discount.tolist(), last.tolist()) == ([14, 12, 8, 8], [0.125, 0, 0.5, 0], [2, 1, 0, 0])
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])
+def test_rare_payouts_keep_their_ratio_in_any_unit(unit):
+    def scaled(unit):
+        rewards = torch.zeros(1000, 2)
+        rewards[-1] = torch.tensor([70.0, 100.0]) * unit
+        return RewardScaler((2,), 0.99)(rewards, rewards > 0)[-1]
+
+    assert scaled(unit)[0] / scaled(unit)[1] == pytest.approx(0.7) and scaled(unit)[0] > 10
+    torch.testing.assert_close(scaled(unit), scaled(1.0))
+
+
+@pytest.mark.parametrize("reward", [0.0, 5.0])
+def test_a_reward_that_never_varies_stays_small(reward):
+    rewards = torch.full((8, 2), reward)
+    assert RewardScaler((2,), 0.99)(rewards, torch.ones(8, 2, dtype=torch.bool)).abs().max() <= 10
