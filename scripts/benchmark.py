@@ -23,8 +23,10 @@ class Arguments:
     """Run one benchmark and hold its figures to their targets. Use a quiet machine."""
 
     name: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="NAME", help=f"One of: {', '.join(NAMES)}.")]
+    part: str = ""
+    """Of a benchmark that runs in parts: training or scores."""
     out: Annotated[Path | None, tyro.conf.arg(metavar="FILE")] = None
-    """By default results/benchmark-NAME.json, or results/benchmark-NAME-cuda.json."""
+    """By default results/benchmark-NAME.json, with the part and cuda after NAME where they apply."""
     device: str = "cpu"
     """cpu, cuda or cuda:N."""
     quick: bool = False
@@ -53,19 +55,23 @@ def run(arguments: Arguments) -> None:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if arguments.device not in (["cpu", "cuda", *gpus] if gpus else ["cpu"]):
         raise InputError(f"this machine has no device {arguments.device!r}")
-    device = torch.device(arguments.device)
+    device, module = torch.device(arguments.device), import_module(f"benchmarks.{arguments.name}")
+    parts = list(getattr(module, "PARTS", ()))
+    if arguments.part not in (parts or [""]):
+        raise InputError(f"{arguments.name} takes " + (f"a --part: {', '.join(parts)}" if parts else "no --part"))
+    name = f"{arguments.name}-{arguments.part}" if parts else arguments.name
     out = arguments.out
     if out is None and not arguments.quick:
         suffix = "" if device.type == "cpu" else f"-{device.type}"
-        out = SCRIPTS.parent / "results" / f"benchmark-{arguments.name}{suffix}.json"
+        out = SCRIPTS.parent / "results" / f"benchmark-{name}{suffix}.json"
     if out is not None:
         if out.is_dir():
             raise InputError(f"--out must name a file, and {str(out)!r} is a directory")
         out.parent.mkdir(parents=True, exist_ok=True)
 
     start = time.perf_counter()
-    results = import_module(f"benchmarks.{arguments.name}").run(Options(device, arguments.quick))
-    document = results.document(arguments.name, time.perf_counter() - start)
+    results = module.run(Options(device, arguments.quick, arguments.part))
+    document = results.document(name, time.perf_counter() - start)
     for comparison in document["comparisons"]:
         print(describe(comparison))
     if out is not None:

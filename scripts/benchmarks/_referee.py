@@ -6,7 +6,6 @@ first, off the clock. Peers always run on the CPU, which is the faster for netwo
 
 import math
 import statistics
-import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,9 +18,9 @@ import torch
 from numpy.typing import NDArray
 
 import rollhouse
+from benchmarks._hooked import train_hooked
 from benchmarks.harness import Enough, Options, Results, clock, threads
 from rollhouse.agents.loading import LoadedPolicy
-from rollhouse.agents.registry import agent_class
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.external.placement import usable_cores
 
@@ -31,7 +30,6 @@ Act = Callable[[NDArray[np.float32]], NDArray[Any]]  # greedily, on a batch
 Ended = NDArray[np.bool_]  # [T, N]: the steps of a rollout at which episodes ended
 Verdict = Callable[["Referee", Act], bool]
 Trainer = Callable[[Any, "Referee"], None]  # takes one of our configs
-Refereed: Any = None  # our agent's class, which `train` finds by this name
 
 
 @dataclass
@@ -77,20 +75,13 @@ def mean_return(env_id: str, act: Act, seed: int) -> float:
 
 def ours(agent: str) -> Trainer:
     def train(config: Any, referee: Referee) -> None:
-        global Refereed
-        base = agent_class(agent)
         player = cache(lambda own: LoadedPolicy(own.policy, EnvSpec.of(own.env), own.env.device))
 
-        def update(self: Any, rollout: Any, steps: int) -> Any:
-            logged = base.update(self, rollout, steps)
+        def hook(learner: Any, rollout: Any, _: int) -> None:
             ended = (rollout["terminated"] | rollout["truncated"]).cpu().numpy()
-            referee.updated(ended, lambda obs: player(self).act(obs))
-            return logged
+            referee.updated(ended, lambda obs: player(learner).act(obs))
 
-        Refereed = type(base.__name__, (base,), {"update": update})
-        settings = replace(config, device=str(referee.device), eval_episodes=0).to_settings()
-        with tempfile.TemporaryDirectory() as out:
-            rollhouse.train(f"{__name__}:Refereed", out=out, progress=False, **settings)
+        train_hooked(agent, replace(config, device=str(referee.device)), hook)
 
     return train
 

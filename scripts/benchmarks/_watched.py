@@ -2,21 +2,18 @@
 
 import multiprocessing
 import signal
-import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import psutil
 
-import rollhouse
+from benchmarks._hooked import train_hooked
 from benchmarks.harness import Enough
 from rollhouse.agents.configuring import configure
-from rollhouse.agents.registry import agent_class
 
 # Each agent on the native env that its preset is made for.
 TASKS = {
@@ -43,7 +40,6 @@ _KINDS = {
     "networks": ("rollhouse.agents.", "rollhouse.nn.", "rollhouse.world_models.", "rollhouse.llm_bridges."),
 }
 _OTHER_FUNCTIONS = ("minibatches", "_batches", "_sample", "_store", "_view")
-Watched: Any = None  # the agent's class, which `train` finds by this name
 
 
 @dataclass
@@ -69,13 +65,11 @@ def watch(agent: str, env: str, settings: dict[str, Any], seconds: float, update
 def _train(agent: str, env: str, settings: dict[str, Any], seconds: float, updates: int) -> Report:
     import resource  # Unix alone has it, and the timer
 
-    global Watched
-    config = configure(agent, settings | {"env": env, "device": "cpu", "eval_episodes": 0, "steps": 10**12})
-    report, process, base = Report(), psutil.Process(), agent_class(agent)
+    config = configure(agent, settings | {"env": env, "device": "cpu", "steps": 10**12})
+    report, process = Report(), psutil.Process()
     warm: list[int] = []
 
-    def update(self: Any, rollout: Any, steps: int) -> Any:
-        logged = base.update(self, rollout, steps)
+    def hook(_agent: Any, _rollout: Any, steps: int) -> None:
         if steps >= getattr(config, "warmup_steps", 0) and len(warm) < 2:  # the first updates compile
             warm.append(steps)
             if len(warm) == 2:
@@ -85,11 +79,8 @@ def _train(agent: str, env: str, settings: dict[str, Any], seconds: float, updat
             if report.marks[-1][0] - report.marks[0][0] > seconds and len(report.marks) > updates:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 raise Enough
-        return logged
 
-    Watched = type(base.__name__, (base,), {"update": update})
-    with tempfile.TemporaryDirectory() as out, suppress(Enough):
-        rollhouse.train(f"{__name__}:Watched", out=out, progress=False, **config.to_settings())
+    train_hooked(agent, config, hook)
     report.peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
     return report
 
@@ -130,6 +121,6 @@ def classify(stack: list[str]) -> tuple[str, str]:
 def phase(stack: list[str]) -> str:
     if classify(stack)[0] == "env":
         return "simulation"
-    if f"{__name__}:update" in stack:
+    if "benchmarks._hooked:update" in stack:
         return "learning"
     return "acting" if "rollhouse.engine.rollout:collect" in stack else "loop"

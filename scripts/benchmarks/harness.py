@@ -1,7 +1,8 @@
 """Timing and result files that all benchmarks share.
 
 A benchmark is a module beside this one with `run(options: Options) -> Results`. It times its contestants together
-with `Results.race`, and states its targets as ratios between them with `Results.compare`.
+with `Results.race`, and states its targets as ratios between them with `Results.compare`. A long one names
+its `PARTS`, and runs one at a time.
 """
 
 import platform
@@ -35,6 +36,11 @@ _PACKAGES = (
     "envpool",
     "tianshou",
     "torchrl",
+    "triton",
+    "jax",
+    "gymnax",
+    "jaxmarl",
+    "rejax",
 )
 
 # Does a short piece of work, and returns how many units (steps, frames) that was.
@@ -50,6 +56,7 @@ class Enough(Exception):
 class Options:
     device: torch.device
     quick: bool = False  # small sizes and short timings: shows that the benchmark runs, and nothing else
+    part: str = ""  # a key of the module's `PARTS`, where it has those
 
     def pick(self, full: T, quick: T) -> T:
         return quick if self.quick else full

@@ -41,7 +41,7 @@ def solved(referee: Referee, act: Act) -> bool:
 def run(options: Options) -> Results:
     results, best, soonest = Results(options), {}, {}
     trainers = {"ours": ours("hasac")} | installed(results, PEERS)
-    preset = configure("hasac", {"env": ENV, "steps": 40_000})
+    preset = configure("hasac", {"env": ENV, "steps": 40_000}, "cpu")
     assert isinstance(preset, HASACConfig)
     tunings = {"our settings": preset, "the Zoo's settings": ZOO}
     for label, own in tunings.items():

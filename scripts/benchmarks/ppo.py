@@ -50,7 +50,7 @@ def solved_in_evaluation(referee: Referee, act: Act) -> bool:
 def run(options: Options) -> Results:
     results = Results(options)
     trainers = {"ours": ours("ppo")} | installed(results, PEERS)
-    tunings = {"our settings": configure("ppo", {"env": ENV, "steps": 200_000}), "the Zoo's settings": ZOO}
+    tunings = {"our settings": configure("ppo", {"env": ENV, "steps": 200_000}, "cpu"), "the Zoo's settings": ZOO}
     best = {label: race(results, trainers, label, replace(own, **PLAIN), "steps/s") for label, own in tunings.items()}
     for label in tunings:
         for peer in PEERS:

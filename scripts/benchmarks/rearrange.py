@@ -6,8 +6,6 @@ resets. They leave out the first steps, in which kernels compile and the empty r
 
 import io
 import itertools
-import warnings
-from collections.abc import Callable
 from contextlib import redirect_stdout
 
 import gymnasium as gym
@@ -17,12 +15,9 @@ from torch import Tensor
 import rollhouse
 from benchmarks._stepping import sizes
 from benchmarks.harness import Options, Results, Work, threads
-from rollhouse.engine.capture import WARMUP_CALLS, CapturedStep
 from rollhouse.engine.spaces import as_dict
 from rollhouse.envs.external.placement import usable_cores
 from rollhouse.envs.rearrange.env import LangRearrange
-from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS
-from rollhouse.envs.rearrange.scene.camera import Camera, Scene
 from rollhouse.envs.rearrange.world import ACTIONS, MAX_STEPS, RECEPTACLES
 
 RESOLUTION = 64
@@ -30,13 +25,8 @@ BABYAI = "BabyAI-GoToLocal-v0"
 
 
 def run(options: Options) -> Results:
+    options.require_cpu()
     results = Results(options)
-    (on_cuda if options.device.type == "cuda" else on_cpu)(results)
-    return results
-
-
-def on_cpu(results: Results) -> None:
-    options = results.options
     count = options.pick(1024, quick=4)
     env, large = (started(size, options.device) for size in (count, 10 * count))
     stepping = episodes(env)
@@ -64,7 +54,6 @@ def on_cpu(results: Results) -> None:
             results.measurements[f"{name}_{size}"] |= {"num_envs": size}
         results.measurements["babyai"] |= {"env": BABYAI, "threads": 1, "num_envs": 1, "resolution": 56}
         results.record("frames_changed", [share_of_frames_changed(env)], "of all frames")
-        time_compiled(results, "torch_renderer", drawing(env, options), count, threads=used)
 
     results.compare("rearrange", "copy", at_least=1 / 20)
     results.compare("rearrange", "babyai", at_least=40)
@@ -73,21 +62,7 @@ def on_cpu(results: Results) -> None:
         results.compare(f"rearrange_{size}", "babyai", at_least=1)
     results.compare("rearrange_one_thread", "babyai")
     results.compare("rearrange_tenfold", "rearrange", at_least=1)
-    results.compare("torch_renderer", at_least=5000)
-
-
-def on_cuda(results: Results) -> None:
-    options = results.options
-    count = options.pick(16_384, quick=64)
-    torch.cuda.reset_peak_memory_stats(options.device)
-    env = started(count, options.device)
-    time_compiled(results, "rearrange", stepping_in_place(env), count, keep_final=False)
-    results.record("peak_memory", [torch.cuda.max_memory_reserved(options.device) / 1e9], "GB")
-    time_compiled(results, "torch_renderer", drawing(env, options), count)
-
-    results.compare("rearrange")
-    results.compare("torch_renderer", at_least=2e6)
-    results.compare("peak_memory", at_most=16)
+    return results
 
 
 def started(num_envs: int, device: torch.device) -> LangRearrange:
@@ -143,49 +118,3 @@ def babyai() -> Work:
         return len(actions)
 
     return work
-
-
-def drawing(env: LangRearrange, options: Options) -> Callable[[], None]:
-    """Draws the scenes that `env` now holds. Compiled, the camera takes its torch form on any device."""
-    apartments = options.pick(TRAIN_APARTMENTS, quick=TRAIN_APARTMENTS[:1])
-    camera = Camera(apartments, RESOLUTION, env.device)
-    scene = Scene(*(env.state[name].clone() for name in Scene._fields))
-    scene.apartment.remainder_(len(apartments))
-    frames = camera.draw(scene)["rgb"].clone()
-
-    def draw() -> None:
-        frames.copy_(camera.draw(scene)["rgb"])
-
-    return draw
-
-
-def stepping_in_place(env: LangRearrange) -> Callable[[], None]:
-    """One step on tensors at fixed addresses. It keeps the frames, or the compiler would drop their drawing."""
-    env.keep_final = False  # off the CPU, final views are a second full batch of frames
-    actions, frames = tours(env), env.observe(env.state)["rgb"].clone()
-
-    def step() -> None:
-        frames.copy_(as_dict(env.step(actions[0]).obs)["rgb"])
-        actions.copy_(actions.roll(-1, 0))
-
-    return step
-
-
-def time_compiled(results: Results, name: str, call: Callable[[], None], frames: int, **settings: object) -> None:
-    """Time `call` as training would run it: compiled, and on CUDA captured. If that fails, there is no figure."""
-    captured = CapturedStep(call, results.options.device)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(WARMUP_CALLS):
-            captured()
-    if fallbacks := [str(warning.message) for warning in caught if "runs eagerly" in str(warning.message)]:
-        results.absent(name, fallbacks[0])
-        return
-    calls = MAX_STEPS if results.options.device.type == "cuda" else 1
-
-    def work() -> float:
-        for _ in range(calls):
-            captured()
-        return calls * frames
-
-    results.race({name: work}, "frames/s", repeats=5, seconds=1.0, num_envs=frames, resolution=RESOLUTION, **settings)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
-from typing import Any
 
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
 import rollhouse
+from benchmarks._jax import has_jax_peer, jaxmarl_particles, jaxmarl_smax
 from benchmarks._stepping import sizes
 from benchmarks.harness import Options, Results, Work, threads
 from rollhouse.engine.env import BatchedEnv
@@ -47,7 +47,8 @@ def race(results: Results, task: str, count: int, **peers: Peer) -> None:
     generator = torch.Generator().manual_seed(0)
     choices = (spaces.flatdim(space) for space in env.team.action_spaces)
     actions = torch.stack([torch.randint(high, (STEPS, count), generator=generator) for high in choices], -1)
-    present = {f"{name}, {peer}": peer for peer in peers if results.has_peer(f"{name}, {peer}", peer)}
+    has = {"vmas": results.has_peer, "jaxmarl": partial(has_jax_peer, results)}
+    present = {f"{name}, {peer}": peer for peer in peers if has[peer](f"{name}, {peer}", peer)}
     contestants = {name: native(env, actions)} | {label: peers[peer](actions) for label, peer in present.items()}
     results.race(contestants, "steps/s", threads=1, num_envs=count)
     for label, peer in present.items():
@@ -95,59 +96,5 @@ def vmas_particles(scenario: str, actions: Tensor) -> Work:
         for joint_action in each_step:
             env.step(list(joint_action))
         return STEPS * env.num_envs
-
-    return work
-
-
-def jaxmarl_particles(name: str, actions: Tensor) -> Work:
-    from jaxmarl import make
-
-    # `step` would draw a new episode at every step, in case it is needed. One reset per stretch is faster.
-    env = make(name)
-    return scanned(env, env.step_env, actions, restart=True)
-
-
-def jaxmarl_smax(actions: Tensor) -> Work:
-    from jaxmarl import make
-    from jaxmarl.environments.smax import map_name_to_scenario
-
-    env = make("HeuristicEnemySMAX", scenario=map_name_to_scenario("3m"))
-
-    def step(key: Any, state: Any, joint_action: Any) -> tuple[Any, ...]:
-        obs, state, reward, done, _ = env.step(key, state, joint_action)
-        return obs, state, reward, done, env.get_avail_actions(state)
-
-    return scanned(env, step, actions, restart=False)
-
-
-def scanned(env: Any, step: Callable[..., Any], actions: Tensor, restart: bool) -> Work:
-    """Steps a JaxMARL env. What a step returns is carried, so that it is computed but no history is written."""
-    import jax
-
-    count = actions.shape[1]
-    plan = {name: jax.numpy.asarray(actions[..., agent].int().numpy()) for agent, name in enumerate(env.agents)}
-
-    def reset(key: Any) -> Any:
-        return jax.vmap(env.reset)(jax.random.split(key, count))[1]
-
-    def advance(carry: Any, joint_action: Any) -> tuple[Any, None]:
-        key, step_key = jax.random.split(carry[0])
-        obs, state, *others = jax.vmap(step)(jax.random.split(step_key, count), carry[1], joint_action)
-        return (key, state, obs, others), None
-
-    @partial(jax.jit, donate_argnums=0)
-    def stretch(carry: Any, plan: Any) -> Any:
-        key, state, *outputs = carry
-        key, reset_key = jax.random.split(key)
-        return jax.lax.scan(advance, (key, reset(reset_key) if restart else state, *outputs), plan)[0]
-
-    start = (jax.random.key(0), jax.jit(reset)(jax.random.key(1)))
-    shapes, _ = jax.eval_shape(advance, start, {name: each[0] for name, each in plan.items()})
-    carry = (*start, *jax.tree.map(lambda leaf: jax.numpy.zeros(leaf.shape, leaf.dtype), shapes[2:]))
-
-    def work() -> float:
-        nonlocal carry
-        carry = jax.block_until_ready(stretch(carry, plan))
-        return STEPS * count
 
     return work
