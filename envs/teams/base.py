@@ -42,14 +42,15 @@ class NativeTeam(NativeEnv):
             actions = torch.where(active.view(-1, *[1] * (actions.dim() - 1)), actions, 0)
         if self._last_choices is None:
             actions = actions.float()
-            if on_host(actions):
-                self._refuse(np.isnan(actions.numpy()), actions)
+            if not on_host(actions):
+                return self._replace_illegal(actions, torch.where(actions.isnan(), 0, actions))
+            self._refuse(np.isnan(actions.numpy()), actions)
             return actions
         if actions.is_floating_point():
             raise InputError(f"discrete actions must be integers, and are {actions.dtype}")
         actions = actions.long().flatten(1)
-        if not on_host(actions):  # nothing can be raised from here, and a bad index would end the CUDA context
-            return actions.clamp(min=0).minimum(self._last_choices)
+        if not on_host(actions):
+            return self._replace_illegal(actions, actions.clamp(min=0).minimum(self._last_choices))
         choices = actions.numpy()
         self._refuse((choices < 0) | (choices > self._last_choices.numpy()), actions)
         return actions

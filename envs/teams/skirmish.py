@@ -24,7 +24,6 @@ class Skirmish(NativeTeam):
 
     max_episode_steps = 100
     render_fps = 4
-    has_success = True
 
     def __init__(
         self,
