@@ -13,6 +13,7 @@ import torch
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.execution import DEFAULT_EXECUTION, Execution, current_execution, executing
+from rollhouse.engine.memory import OUTSIDE_ENV, naming_the_size, require_memory, require_room_for_envs
 from rollhouse.engine.native import NativeEnv
 from rollhouse.engine.spaces import as_dict, layout, leaves
 from rollhouse.envs.external.arguments import check_kwargs, parameters
@@ -63,13 +64,19 @@ def make(
         source = resolve(batched) if isinstance(batched, str) else batched
     if callable(source) and _makes_batch(source):
         check_kwargs(name, source, env_kwargs, exact=True)
-        with executing(_execution(device, num_envs, compile)):
-            return _build_batch(name, source, {"num_envs": num_envs, "device": device, "seed": seed} | env_kwargs)
+
+        def build(count: int) -> BatchedEnv:
+            return _build_batch(name, source, {"num_envs": count, "device": device, "seed": seed} | env_kwargs)
+
+        require_room_for_envs(build, num_envs, device)
+        with executing(_execution(device, num_envs, compile)), naming_the_size(f"{num_envs:,} envs"):
+            return build(num_envs)
 
     from rollhouse.envs.external.batch import OutsideEnv
 
     if env_kwargs.get("max_episode_steps") is not None:
         _whole("max_episode_steps", env_kwargs["max_episode_steps"], 1)
+    require_memory(num_envs * OUTSIDE_ENV, f"{num_envs:,} envs")
     recipe: Recipe = from_factory(name, source, env_kwargs) if callable(source) else from_spec(source, env_kwargs)
     return OutsideEnv(recipe, num_envs, device, seed, workers, step_timeout or math.inf)
 

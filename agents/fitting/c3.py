@@ -35,6 +35,7 @@ class FitC3(StartsFitter):
 
     Config = C3Config
     config: C3Config
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: C3Config, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env, (config.picture_key, config.text_key))

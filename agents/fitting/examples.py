@@ -42,6 +42,7 @@ class ExamplesFitter(Agent):
     """The examples are gathered again on resuming, so checkpoints need no copy."""
 
     needs_rollouts = False
+    transient = ("training", "held_out")  # gathered again on resuming
     training: Tensors
     held_out: Tensors
 

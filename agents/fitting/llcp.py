@@ -48,6 +48,7 @@ class FitLLCP(Fitter):
     Config = CausalConfig
     config: CausalConfig
     policy: Tracker
+    checkpointed = ("optimizer", "clock")
 
     def __init__(self, config: CausalConfig, policy: Tracker, env: BatchedEnv) -> None:
         if config.ema:

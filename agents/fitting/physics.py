@@ -79,6 +79,7 @@ class FitPhysics(Fitter):
     action_spaces = (spaces.Box,)
     config: PhysicsConfig
     policy: Planner
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: PhysicsConfig, policy: Planner, env: BatchedEnv) -> None:
         super().__init__(config, policy, env, 1)

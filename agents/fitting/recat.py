@@ -30,6 +30,7 @@ class FitRecat(StartsFitter):
     """A text encoder that finds trees, for --text-init or the recat wrapper."""
 
     Config = RecatConfig
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: RecatConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env, _text_keys(EnvSpec.of(env)))

@@ -38,6 +38,7 @@ class FitAToP(CameraWatching):
 
     Config = AToPConfig
     config: AToPConfig
+    checkpointed = ("optimizer", "critic", "critic_optimizer")
 
     def __init__(self, config: AToPConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

@@ -38,6 +38,7 @@ class FitFSAR(ExamplesFitter):
     Config = FSARConfig
     config: FSARConfig
     supports_teams = True
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: FSARConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

@@ -39,6 +39,7 @@ class FitGoodAT(Watching):
 
     Config = GoodATConfig
     config: GoodATConfig
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: GoodATConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

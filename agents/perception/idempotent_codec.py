@@ -35,6 +35,7 @@ class FitCodec(ExamplesFitter):
     Config = CodecConfig
     config: CodecConfig
     supports_teams = True
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: CodecConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

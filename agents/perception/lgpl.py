@@ -48,6 +48,7 @@ class FitLGPL(ExamplesFitter):
     Config = LGPLConfig
     config: LGPLConfig
     supports_teams = True
+    checkpointed = ("optimizer", "transfer_optimizer")
 
     def __init__(self, config: LGPLConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

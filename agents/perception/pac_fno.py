@@ -44,6 +44,7 @@ class FitPacFNO(CameraWatching):
 
     Config = PacFNOConfig
     config: PacFNOConfig
+    checkpointed = ("optimizer", "policy_optimizer")
 
     def __init__(self, config: PacFNOConfig, policy: Holder | Tuned, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

@@ -58,6 +58,7 @@ class FitPrior(ExamplesFitter):
     Config = PriorConfig
     config: PriorConfig
     supports_teams = True
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: PriorConfig, policy: Holder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

@@ -54,6 +54,7 @@ class SelfTraining(ExamplesFitter):
     policy: GraphPolicy
     action_spaces = (spaces.Discrete,)
     supports_teams = True
+    checkpointed = ("optimizer", "labeller", "labeller_optimizer")
 
     def __init__(self, config: SelfTrainingConfig, policy: GraphPolicy, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
