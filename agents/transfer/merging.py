@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
@@ -15,10 +14,12 @@ from rollhouse.agents.configuring import one_run
 from rollhouse.agents.evaluation import own_env
 from rollhouse.agents.loading import copy_policy, load_weights, read_checkpoint
 from rollhouse.agents.transfer.fisher import ENVS, Source, actor_critic, fisher_of, outputs_of, stretches
+from rollhouse.agents.transfer.normalizers import share_normalizer
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.checkpoints import Checkpoint
 from rollhouse.runs.directory import Run
+from rollhouse.runs.trust import obeys_trust
 
 # For each rule, the curvature of the base and of a fine-tune; None takes the Fisher.
 RULES: dict[str, tuple[float | None, float | None]] = {
@@ -62,26 +63,19 @@ def merged_checkpoint(
     counts = [base_weight * max(1, start.step), *(max(1, own.step) for own in stored)]
     fixed = [RULES[rule][0], *[RULES[rule][1]] * len(runs)]
     fishers = [fisher_of(run) if own is None else {} for run, own in zip([base, *runs], fixed, strict=True)]
-    weights = dict(start.policy)
+    (origin, *tuned), fishers = share_normalizer(policy, [own.policy for own in (start, *stored)], fishers)
+    weights = dict(origin)
     for name in names:
         h0, *hs = (
             fisher.get(name, 0.0) * count / sum(counts) if own is None else own
             for own, fisher, count in zip(fixed, fishers, counts, strict=True)
         )
         h0, hs = (h0 + delta, hs) if fixed[0] is None else (h0, [h + delta * (fixed[1] is None) for h in hs])
-        weights[name] = matched(start.policy[name], h0, [own.policy[name] for own in stored], hs, alphas)
-    moved = [
-        name for name in weights.keys() - names if any(not own.policy[name].equal(weights[name]) for own in stored)
-    ]
-    if moved:
-        warnings.warn(
-            "the fine-tunes' normalisers have moved, so their mean is taken; --anchor keeps them still", stacklevel=3
-        )
-    for name in moved:
-        weights[name] = torch.stack([own.policy[name] for own in stored]).double().mean(0).to(weights[name].dtype)
+        weights[name] = matched(origin[name], h0, [own[name] for own in tuned], hs, alphas)
     return replace(start, policy=weights, raw={}, best=None)
 
 
+@obeys_trust
 def merge(
     base: Source,
     runs: Sequence[Source],
@@ -91,6 +85,7 @@ def merge(
     alpha: float | Sequence[float] = 1.0,
     delta: float = DELTA,
     base_weight: float = 1.0,
+    trust: bool = False,
 ) -> Run:
     """Write to `out` one policy from the `runs` that were fine-tuned from `base`. A negative `alpha` removes a run."""
     runs = [runs] if isinstance(runs, str | os.PathLike) else runs

@@ -6,6 +6,7 @@ import rollhouse
 from rollhouse.agents.loading import read_checkpoint
 from rollhouse.agents.transfer import fisher
 from rollhouse.agents.transfer.merging import matched
+from rollhouse.agents.transfer.normalizers import share_normalizer
 from rollhouse.cli import main
 from rollhouse.errors import InputError
 from rollhouse.runs.directory import Run
@@ -77,8 +78,32 @@ def test_an_anchor_holds_the_weights_and_the_normaliser(runs, tmp_path):
     base, name = weights(runs[0]), "trunk.0.weight"
     assert (weights(held)[name] - base[name]).norm() < 0.5 * (weights(free)[name] - base[name]).norm()
     assert weights(held)["encoder.normalizer.mean"].equal(base["encoder.normalizer.mean"])
-    with pytest.warns(UserWarning, match="normalisers have moved"):
-        rollhouse.merge(runs[0], [held, free], tmp_path / "merged", rule="average")
+
+
+@pytest.mark.parametrize("network", [{}, {"recurrent": True}, {"policy": "transformer"}], ids=str)
+def test_a_run_whose_normaliser_has_moved_still_merges_to_itself(tmp_path, network):
+    base = clone(tmp_path / "base", **network)
+    tuned = clone(tmp_path / "tuned", init=base, env_kwargs={"max_episode_steps": 3}, steps=1024, **network)
+    merged = rollhouse.merge(base, [tuned], tmp_path / "merged", rule="task-arithmetic")
+    assert not weights(merged)["encoder.normalizer.scale"].allclose(weights(tuned)["encoder.normalizer.scale"], 0.05)
+    inputs = {"numbers": torch.linspace(-0.05, 0.05, 20).view(5, 4), "last_action": torch.zeros(5, 2)}
+
+    def outputs(run):
+        policy = fisher.actor_critic(run)
+        scores, seen, _ = policy(inputs, policy.initial_memory(5, "cpu"))
+        return scores, policy.value(seen)
+
+    torch.testing.assert_close(outputs(merged), outputs(tuned), atol=1e-5, rtol=1e-4)
+
+
+def test_normalisers_that_no_layer_can_make_up_for_are_refused(runs):
+    policy, base = fisher.actor_critic(runs[0]), weights(runs[0])
+    constant = base | {"encoder.normalizer.variance": torch.zeros(4), "encoder.normalizer.scale": torch.full((4,), 1e4)}
+    with pytest.raises(InputError, match=r"varies far less in one run.*--anchor"):
+        share_normalizer(policy, [base, constant], [{}, {}])
+    policy.encoder.text_keys.append("instruction")
+    with pytest.raises(InputError, match=r"can't make up for it.*--anchor"):
+        share_normalizer(policy, [base, constant], [{}, {}])
 
 
 def test_runs_that_were_trained_under_attack_anchor_merge_and_are_watched(tmp_path, monkeypatch, capsys):
