@@ -15,6 +15,7 @@ from rollhouse.agents.evaluation import prepare
 from rollhouse.agents.tuning import ucb
 from rollhouse.agents.tuning.search import Search, Trial, described, play, succeeded
 from rollhouse.agents.tuning.space import Point, SearchFile, Space, beside, is_number
+from rollhouse.engine.evaluator import Episode
 from rollhouse.engine.random import derive_seed
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import require
@@ -23,6 +24,10 @@ from rollhouse.runs.plots import Panel
 
 RETURN = "return"
 _LIMIT_KEYS = ("at_most", "env", "env_kwargs", "wrap", "price")
+
+
+def _own_return(episode: Episode) -> float:
+    return episode.total_reward if episode.score is None else episode.score
 
 
 @dataclass(kw_only=True)
@@ -81,11 +86,16 @@ class DecoupledSearch(Search):
         episodes = play(run, self.file.episodes, seed, **self.scenario(function, point))
         if function != RETURN and episodes[0].cost is None:
             raise InputError(f"the env of limits.{function} reports no cost")
-        return [own.total_reward if function == RETURN else own.cost or 0.0 for own in episodes]
+        return [_own_return(own) if function == RETURN else own.cost or 0.0 for own in episodes]
 
     def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
         values = self.measure(proposal["function"], proposal["candidate"], derive_seed(self.file.seed, len(trials)))
         return {"score": fmean(values), "variance": variance(values) / len(values)}
+
+    def outcome(self, trial: Trial) -> str:
+        if trial["function"] == RETURN:
+            return super().outcome(trial)
+        return f"cost {trial['score']:.4g}, against a limit of {self.file.limits[trial['function']]['at_most']:g}"
 
     def propose(self, trials: Sequence[Trial]) -> Trial | None:
         usable = self.usable(trials)

@@ -19,7 +19,7 @@ from rollhouse.agents.configuring import one_run
 from rollhouse.agents.evaluation import prepare
 from rollhouse.agents.loading import copy_policy
 from rollhouse.agents.registry import PRETRAINED
-from rollhouse.agents.tuning.search import Search, Trial, mean_return, succeeded
+from rollhouse.agents.tuning.search import Search, Trial, over_limit, rank, scored, succeeded
 from rollhouse.agents.tuning.space import SearchFile, beside
 from rollhouse.agents.tuning.trials import read_search, read_trials
 from rollhouse.engine.evaluator import run_episodes
@@ -108,9 +108,9 @@ class QuickTune(Search):
     def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
         task, start = self.descriptors, time.perf_counter()
         run = self.trained(f"runs/{proposal['pipeline']}", self.config_of(proposal))
-        score = mean_return(run, self.file.episodes, self.file.seed)
-        outcome = {"score": score, "cost": time.perf_counter() - start, "task": task}
-        if score <= max((trial["score"] for trial in succeeded(trials)), default=-math.inf):
+        outcome = scored(run, self.file.episodes, self.file.seed)
+        outcome |= {"cost": time.perf_counter() - start, "task": task}
+        if any(rank(trial) >= rank(outcome) for trial in succeeded(trials)):
             return outcome
         # Later epochs overwrite the pipeline's run.
         shutil.rmtree(self.folder / (name := f"policies/{len(trials)}"), ignore_errors=True)
@@ -188,11 +188,12 @@ class QuickTune(Search):
 
 
 def with_curves(trials: Sequence[Trial], bounds: Sequence[float]) -> list[Trial]:
-    """With each score from 0 to 1, and under `curve` those of the pipeline's epochs before."""
+    """With each score from 0 to 1 (0 over a cost limit), and under `curve` those of the pipeline's epochs before."""
     curves: dict[int, list[float]] = {}
     scaled = []
     for trial in trials:
         curve, score = curves.setdefault(trial["pipeline"], []), (trial["score"] - bounds[0]) / (bounds[1] - bounds[0])
+        score = 0.0 if over_limit(trial) else score
         scaled.append(trial | {"curve": [*curve], "score": score})
         curve.append(score)
     return scaled

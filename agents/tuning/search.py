@@ -1,15 +1,20 @@
 """What a method of `rollhouse tune` supplies. All that it knows between trials is in the log, so it can resume."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar
 
+from rollhouse.agents.configuring import stored_config
 from rollhouse.agents.evaluation import prepare
+from rollhouse.agents.pinning import require_unchanged
+from rollhouse.agents.registry import agent_class
 from rollhouse.agents.training import resume, train
 from rollhouse.agents.tuning.space import Point, SearchFile, Space
-from rollhouse.engine.evaluator import Episode, run_episodes, spread_tasks
+from rollhouse.engine.agent import Agent
+from rollhouse.engine.evaluator import Episode, run_episodes, summarise
 from rollhouse.runs.directory import CONFIG, Run
 from rollhouse.runs.plots import Panel
 
@@ -18,6 +23,15 @@ Trial = dict[str, Any]  # a proposal, with its `trial` number and `seconds`, and
 
 def succeeded(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in trials if "error" not in trial]
+
+
+def rank(trial: Trial) -> list[float]:
+    """Higher is better. A trial that has only a score comes after those that were ranked."""
+    return trial.get("rank", [-math.inf, trial["score"]])
+
+
+def over_limit(trial: Trial) -> bool:
+    return trial.get("episode_cost", 0.0) > trial.get("cost_limit", math.inf)
 
 
 class Search(ABC):
@@ -36,19 +50,48 @@ class Search(ABC):
     def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
         """Its outcome, with a `score`."""
 
+    def completed(self, trial: Trial) -> Trial:
+        """A logged trial that has a policy and no `rank` is scored again, so that it compares with the rest."""
+        if "rank" in trial or "run" not in trial or not (self.folder / trial["run"]).exists():
+            return trial
+        return trial | scored(Run(self.folder / trial["run"]), self.file.episodes, self.file.seed)
+
+    def outcome(self, trial: Trial) -> str:
+        """Its scores, in words."""
+        words = f"{self.score_name} of {trial['score']:.4g}"
+        if "success" in trial:
+            words += f", success {trial['success']:.1%}"
+        if "episode_cost" in trial:
+            words += f", cost {trial['episode_cost']:.4g}"
+        if "cost_limit" in trial:
+            words += f" ({'over' if over_limit(trial) else 'within'} the limit of {trial['cost_limit']:g})"
+        return words + (f", on split {trial['split']}" if "split" in trial else "")
+
     def best(self, trials: Sequence[Trial]) -> tuple[dict[str, Any], list[str]]:
         """The config to recommend, and lines that say why. At least one of the trials has succeeded."""
-        trial = max(succeeded(trials), key=lambda trial: trial["score"])
-        lines = [f"best: {described(trial['point'])}, with a {self.score_name} of {trial['score']:.4g}"]
+        trial = max(succeeded(trials), key=rank)
+        lines = [f"best: {described(trial['point'])}, with a {self.outcome(trial)}"]
+        lines += ["no trial kept its cost limit; this one came nearest"] * over_limit(trial)
         return self.config_of(trial), lines + [f"its policy is {self.folder / trial['run']}"] * ("run" in trial)
 
     def config_of(self, trial: Trial) -> dict[str, Any]:
         return self.file.config_at(trial["point"])
 
     def panels(self, trials: Sequence[Trial]) -> list[Panel]:
-        numbers, scores = ([trial[key] for trial in succeeded(trials)] for key in ("trial", "score"))
-        lines = {"each": (numbers, scores), "best so far": (numbers, [*accumulate(scores, max)])}
-        return [Panel("trial", self.score_name, lines)]
+        done = succeeded(trials)
+        leaders = [*accumulate(done, lambda best, trial: max(best, trial, key=rank))]
+
+        def line(key: str, of: Sequence[Trial]) -> tuple[list[int], list[float]]:
+            pairs = [(at["trial"], own[key]) for at, own in zip(done, of, strict=True) if key in own]
+            return [number for number, _ in pairs], [value for _, value in pairs]
+
+        panels = []
+        for key, label in {"score": self.score_name, "success": "success", "episode_cost": "cost"}.items():
+            lines = {"each": line(key, done), "best so far": line(key, leaders)}
+            if label == "cost" and (limit := line("cost_limit", done))[0]:
+                lines["limit"] = limit
+            panels += [Panel("trial", label, lines)] * bool(lines["each"][0])
+        return panels
 
     def checked_space(self, **more: Any) -> Space:
         space = Space(self.file.space)
@@ -67,12 +110,32 @@ class Search(ABC):
 
 def play(run: Run | str, episodes: int, seed: int, **options: Any) -> list[Episode]:
     with prepare(run, episodes=episodes, **options) as setup:
-        return run_episodes(setup.env, setup.policy, episodes, seed, tasks=spread_tasks(setup.env, episodes))
+        return run_episodes(setup.env, setup.policy, episodes, seed)
 
 
-def mean_return(run: Run, episodes: int, seed: int) -> float:
-    played = play(run, episodes, seed, env_kwargs=run.settings["eval_env_kwargs"], device=run.settings["device"])
-    return sum(episode.total_reward for episode in played) / episodes
+def scored(run: Run, episodes: int, seed: int) -> Trial:
+    """A trial's outcome, on the env's own reward, with the `rank` that its agent would give a checkpoint."""
+    name, config = stored_config(run)
+    require_unchanged(run, {"eval_env_kwargs": config.eval_env_kwargs})
+    with prepare(run, env_kwargs=config.eval_env_kwargs, episodes=episodes, device=config.device) as setup:
+        summary = summarise(run_episodes(setup.env, setup.policy, episodes, seed))
+    summary["return_mean"] = summary.get("score_mean", summary["return_mean"])
+    limit = getattr(config, "cost_limit", -1)
+    limit = limit if limit >= 0 and getattr(config, "constrained", True) else None
+    # Ranking reads the config alone, and a whole agent would need its envs and buffers.
+    agent = object.__new__(agent_class(name))
+    agent.config = config
+    # By the excess and not by the cost, since the limit may be among what is searched.
+    excess = 0.0 if limit is None else max(summary.get("cost_mean", 0.0) - limit, 0.0)
+    outcome = {
+        "score": summary["return_mean"],
+        "success": summary.get("success_rate"),
+        "episode_cost": summary.get("cost_mean"),
+        "cost_limit": limit,
+        "split": setup.split,
+        "rank": [-excess, *(agent.rank(summary) if limit is None else Agent.rank(agent, summary))],
+    }
+    return {key: value for key, value in outcome.items() if value is not None}
 
 
 def described(point: Point) -> str:
@@ -91,4 +154,4 @@ class RandomSearch(Search):
 
     def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
         run = self.trained(name := f"runs/{len(trials)}", self.file.config_at(proposal["point"]))
-        return {"score": mean_return(run, self.file.episodes, self.file.seed), "run": name}
+        return scored(run, self.file.episodes, self.file.seed) | {"run": name}

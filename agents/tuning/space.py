@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from rollhouse.agents.configuring import configure
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.records import as_number
 from rollhouse.runs.config import check_fields, parse_table, setting
 
 Point = dict[str, Any]
@@ -76,7 +77,7 @@ def _axis(name: str, entry: Any) -> Range | Choice:
         raise InputError(
             f"space.{name} must be a list of options, or {{low = …, high = …}} with an optional log = true"
         )
-    low, high, log = entry["low"], entry["high"], entry.get("log", False)
+    low, high, log = as_number(entry["low"]), as_number(entry["high"]), entry.get("log", False)
     if not all(map(is_number, (low, high))) or not isinstance(log, bool) or low >= high or (log and low <= 0):
         raise InputError(f"space.{name} needs numbers with low below high, and both above 0 on a log scale")
     return Range(low, high, log)

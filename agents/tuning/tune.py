@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import rollhouse
 from rollhouse.agents.tuning import trials as log
 from rollhouse.agents.tuning.search import Search, Trial, described, succeeded
-from rollhouse.errors import InputError, MissingExtraError, TrainingError, unknown_name
+from rollhouse.errors import InputError, MissingExtraError, TrainingError, UntrustedError, unknown_name
 from rollhouse.imports import resolve
 from rollhouse.runs.config import dump_toml, read_toml
+from rollhouse.runs.credentials import redacted
 from rollhouse.runs.directory import Run
 from rollhouse.runs.files import replace_atomically, writing
 from rollhouse.runs.plots import picture
 from rollhouse.runs.progress import say
+from rollhouse.runs.trust import obeys_trust, require_trust
 from rollhouse.terminal import printable
 
 METHODS = {
@@ -35,6 +37,7 @@ class Tuned(NamedTuple):
     trials: list[Trial]
 
 
+@obeys_trust
 def tune(
     file: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -42,10 +45,12 @@ def tune(
     budget: int | None = None,
     seconds: float | None = None,
     progress: bool = True,
+    trust: bool = False,
 ) -> Tuned:
     """Run the search that a TOML `file` describes, or carry on with it if `out` already holds its trials."""
     path, folder = Path(file).expanduser(), Path(out).expanduser()
     table = read_toml(path) | {name: own for name, own in (("budget", budget), ("seconds", seconds)) if own is not None}
+    require_trust(table, path)
     if not isinstance(method := table.get("method", "random"), str) or method not in METHODS:
         raise unknown_name("method", method, METHODS)
     kind: type[Search] = resolve(f"rollhouse.agents.tuning.{METHODS[method]}")
@@ -54,15 +59,15 @@ def tune(
         if not given.budget and not given.seconds:
             raise InputError("give a budget of trials, or of seconds")
         search = kind(given, path, folder)
-    except MissingExtraError:
+    except (MissingExtraError, UntrustedError):
         raise
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    log.require_same_search(folder, complete := json.loads(json.dumps(asdict(given))))
+    log.require_same_search(folder, complete := json.loads(json.dumps(redacted(asdict(given)))))
 
     with Run(folder).locked():
         log.begin(folder, complete)
-        trials = log.read_trials(folder)
+        trials = [*map(search.completed, log.read_trials(folder))]
         while len(trials) < (given.budget or math.inf) and sum(t["seconds"] for t in trials) < (
             given.seconds or math.inf
         ):
@@ -71,9 +76,9 @@ def tune(
                 break
             trial = {"trial": len(trials)} | proposal | _attempt(search, proposal, trials)
             trials.append(trial | {"seconds": time.perf_counter() - start})
-            log.append(folder, trials[-1])
-            said = {name: value for name, value in proposal.items() if name != "point"} | proposal["point"]
-            outcome = f"failed: {trial['error']}" if "error" in trial else f"{trial['score']:.4g}"
+            log.append(folder, shown := redacted(trials[-1]))
+            said = {name: shown[name] for name in proposal if name != "point"} | shown["point"]
+            outcome = f"failed: {shown['error']}" if "error" in trial else search.outcome(trial)
             say(printable(f"trial {trial['trial']}: {described(said)}: {outcome}"), progress)
         if not succeeded(trials):
             raise TrainingError(f"no trial has succeeded{': ' + trials[-1]['error'] if trials else ''}")
@@ -87,7 +92,7 @@ def tune(
 def _attempt(search: Search, proposal: Trial, trials: list[Trial]) -> dict[str, Any]:
     try:
         outcome = search.run(proposal, trials)
-    except MissingExtraError:
+    except (MissingExtraError, UntrustedError):
         raise
     except Exception as error:  # a user's env or agent may raise anything
         if isinstance(error.__context__, OSError) and isinstance(error, TrainingError):
