@@ -10,12 +10,13 @@ from rollhouse.agents.configuring import one_run
 from rollhouse.agents.handover.policy import HandOver, Tally, is_expert
 from rollhouse.agents.handover.stored import POLICY, is_hand_over, load_hand_over
 from rollhouse.agents.loading import load
+from rollhouse.agents.pinning import require_unchanged
 from rollhouse.agents.registry import PRETRAINED
 from rollhouse.agents.scripted import EXPERT, ExpertPolicy, RandomPolicy, UserPolicy
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
+from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.registry import make
@@ -23,9 +24,11 @@ from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.envs.wrappers import wrap as apply_wrappers
 from rollhouse.envs.wrappers.attacks import Attack, aim_attacks
 from rollhouse.envs.wrappers.layers import layers
+from rollhouse.envs.wrappers.own_reward import wrap_for_scoring
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.ids import NATIVE_ENVS
 from rollhouse.runs.config import merge_env_kwargs
+from rollhouse.runs.credentials import revealed
 
 DEFAULT_EPISODES = 100
 HAND_OVER_OPTIONS = ("budget", "fallback")
@@ -43,19 +46,44 @@ class Evaluation:
     env_kwargs: dict[str, Any]
     planner_counts: dict[str, int] = field(default_factory=dict)  # a prompted planner's, which grow as it acts
     tally: Tally | None = None  # of a policy that hands over; it must watch the episodes
+    step: int | None = None  # of the checkpoint, for a trained policy
+    planned_steps: int | None = None  # of its run, where the latest checkpoint is short of them
+
+    @property
+    def split(self) -> str | None:
+        return split_name(self.env, self.env_kwargs)
+
+
+def split_name(env: BatchedEnv, kwargs: Mapping[str, Any]) -> str | None:
+    """What to call the env's set of tasks beside a score. A set of several splits may have no name but theirs."""
+    splits = set(env.task_splits or ())
+    name = kwargs.get("tasks") or kwargs.get("split") or (len(splits) == 1 and min(splits))
+    return str(name) if splits and name else None
 
 
 def build_env(
-    env_id: str, kwargs: Mapping[str, Any], wrap: Sequence[str], num_envs: int, device: str | None
+    env_id: str,
+    kwargs: Mapping[str, Any],
+    wrap: Sequence[str],
+    num_envs: int,
+    device: str | None,
+    own_reward: bool = False,
 ) -> BatchedEnv:
+    """With `own_reward`, as for any score, no wrapper changes the reward."""
+    kwargs, wrap = revealed({"env_kwargs": dict(kwargs), "wrap": list(wrap)}).values()
     for name in kwargs.keys() & {"env", "num_envs", "device", "seed"}:
         raise InputError(f"{name} is a setting of its own, and doesn't belong in the env's arguments")
     env = make(env_id, num_envs=num_envs, device=device, **kwargs)
     try:
-        return apply_wrappers(env, wrap)
+        return (wrap_for_scoring if own_reward else apply_wrappers)(env, wrap)
     except BaseException:
         env.close()
         raise
+
+
+def held_out_kwargs(env_id: str) -> dict[str, Any]:
+    """The arguments that choose an env's test tasks, if it has any."""
+    return {"split": "test"} if _identity(env_id) == "LangRearrange-v0" else {}
 
 
 def evaluation_batch(env_id: str, episodes: int | None) -> int:
@@ -74,11 +102,14 @@ def prepare(
     device: str | None = None,
     checkpoint: str = "latest",
     policy_kwargs: Mapping[str, Any] | None = None,
+    held_out: bool = False,
+    own_reward: bool = True,
 ) -> Iterator[Evaluation]:
     """`source` is a run, `pretrained:NAME`, `expert[:NAME]`, `random`, `prompted:MODEL` or `module:function`.
 
     A run brings its env, with its arguments and wrappers; `env_kwargs` override those and `wrap` adds to these.
-    Another `env` keeps the wrappers, and starts from its own defaults.
+    Another `env` keeps the wrappers, and starts from its own defaults. With `held_out`, an env that has test
+    tasks takes them, unless `env_kwargs` choose others.
     """
     if episodes is not None and episodes < 1:
         raise InputError(f"the number of episodes must be at least 1, not {episodes}")
@@ -92,21 +123,29 @@ def prepare(
     if kind == "run":
         for flag in options.keys() & {"run", "checkpoint", "device", "seed"}:
             raise InputError(f"{flag} is a setting of its own, and doesn't belong in the policy's arguments")
-        settings = one_run(os.path.join(source, POLICY) if hands_over else source).settings
+        run = one_run(os.path.join(source, POLICY) if hands_over else source)
+        settings = run.settings
+        trained_with = for_evaluation(settings.get("wrap", ()))
         if env is None or _identity(env) == _identity(settings["env"]):
             env, kwargs = settings["env"], merge_env_kwargs(settings["env_kwargs"], kwargs)
-        wrap = [*for_evaluation(settings.get("wrap", ())), *wrap]
+        wrap = [*trained_with, *wrap]
     if env is None:
         raise InputError(f"{name} is not a run, so it needs an env; name one with --env")
+    if held_out and not {"tasks", "split", "families"} & set(env_kwargs or ()):
+        kwargs = merge_env_kwargs(kwargs, held_out_kwargs(env))
+    if kind == "run":
+        inherited = {key: value for key, value in kwargs.items() if key not in (env_kwargs or ())}
+        require_unchanged(run, {"env_kwargs": inherited, "wrap": trained_with})
     asks_user = kind == "own" or (hands_over and not is_expert(options.get("fallback", EXPERT)))
     num_envs = 1 if asks_user else evaluation_batch(env, episodes)
     if kind == "prompted" and _identity(env) in NATIVE_ENVS:
         num_envs = min(episodes or PROMPTED_BATCH, PROMPTED_BATCH)
 
     with ExitStack() as stack:
-        batch = stack.enter_context(build_env(env, kwargs, wrap, num_envs, device))
+        batch = stack.enter_context(build_env(env, kwargs, wrap, num_envs, device, own_reward))
         count = episodes or (DEFAULT_EPISODES if batch.task_splits is None else len(batch.task_splits))
         policy: Policy
+        step = planned = None
         if kind == "own":
             policy = UserPolicy(name, batch, options)
         elif kind == "random":
@@ -133,17 +172,22 @@ def prepare(
                 else load(source, checkpoint=checkpoint, device=batch.device, **options)
             )
             loaded.spec.require_fit(EnvSpec.of(batch), f"the policy of {name} doesn't fit {env}")
-            policy = loaded.network
+            policy, step = loaded.network, loaded.step
+            if checkpoint != "best" and not name.startswith(PRETRAINED) and step is not None:
+                planned = settings["steps"] if step < settings["steps"] else None
         aim_attacks(batch, policy)
         tally = Tally(policy) if isinstance(policy, HandOver) else None
-        yield Evaluation(batch, policy, count, env, kwargs, planner.counts if kind == "prompted" else {}, tally)
+        counts = planner.counts if kind == "prompted" else {}
+        yield Evaluation(batch, policy, count, env, kwargs, counts, tally, step, planned)
 
 
 @contextmanager
 def own_env(run: str | os.PathLike[str], count: int, policy: Policy, device: str = "cpu") -> Iterator[BatchedEnv]:
     """The env that `run` was trained in, without what serves training alone. Its attacks aim at `policy`."""
     settings = one_run(run).settings
-    with build_env(settings["env"], settings["env_kwargs"], for_evaluation(settings["wrap"]), count, device) as env:
+    wrap = for_evaluation(settings["wrap"])
+    require_unchanged(one_run(run), {"env_kwargs": settings["env_kwargs"], "wrap": wrap})
+    with build_env(settings["env"], settings["env_kwargs"], wrap, count, device, own_reward=True) as env:
         aim_attacks(env, policy)
         yield env
 
@@ -151,9 +195,10 @@ def own_env(run: str | os.PathLike[str], count: int, policy: Policy, device: str
 def score_in_env_of(run: str | os.PathLike[str], source: str | os.PathLike[str], episodes: int) -> dict[str, Any]:
     """The summary of `source`'s policy in the env that `run` was trained in."""
     loaded = load(source, device=resolve_device(None))
-    count = evaluation_batch(one_run(run).settings["env"], episodes)
-    with own_env(run, count, loaded.network, str(loaded.device)) as env:
-        return summarise(run_episodes(env, loaded.network, episodes, tasks=spread_tasks(env, episodes)))
+    settings = one_run(run).settings
+    with own_env(run, evaluation_batch(settings["env"], episodes), loaded.network, str(loaded.device)) as env:
+        split = split_name(env, settings["env_kwargs"])
+        return summarise(run_episodes(env, loaded.network, episodes)) | ({"split": split} if split else {})
 
 
 def aim_for_training(env: BatchedEnv, policy: Policy, watched: str) -> None:

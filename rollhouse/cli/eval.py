@@ -7,12 +7,15 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Checkpoint, File, Json, json_object
 from rollhouse.stored import require_new, write_new
-from rollhouse.terminal import table_text
+from rollhouse.terminal import printable, table_text
+
+if TYPE_CHECKING:
+    from rollhouse.agents.evaluation import Evaluation
 
 EPISODES_FORMAT_VERSION = 1
 
@@ -38,10 +41,12 @@ def evaluate(
         policy: A run directory, a hand-over's folder, pretrained:NAME,
             expert[:NAME], random, prompted:MODEL, or your own module:function.
         env: The env; by default, the run's.
-        env_kwargs: Env arguments, which override the run's key by key.
+        env_kwargs: Env arguments, which override the run's key by key. LangRearrange is scored on its test split
+            unless they choose other tasks.
         policy_kwargs: Arguments for prompted:MODEL, for your own policy, for a run's planner or search, or for a
             hand-over.
-        episodes: How many episodes; by default, each task of a finite set once, or else 100.
+        episodes: How many episodes; by default, each task of a finite set once, or else 100. Fewer are a
+            random sample of the set.
         seed: Seeds the episodes and any sampling.
         episodes_out: Also write each episode's result to this new file, as JSON lines.
     """
@@ -53,7 +58,7 @@ def evaluate(
 
     with (
         _stdout_to_stderr(),
-        prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options) as setup,
+        prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options, held_out=True) as setup,
         ProgressWatcher(setup.episodes) as progress,
     ):
         watchers = [progress, *filter(None, [setup.tally])]
@@ -61,11 +66,15 @@ def evaluate(
     summary = summarise(results) | ({"planner": setup.planner_counts} if setup.planner_counts else {})
     if setup.tally:
         summary["hand_over_rate"] = setup.tally.rate
+    if setup.split:
+        summary["split"] = setup.split
+    if setup.planned_steps:
+        summary["checkpoint_step"] = setup.step
     try:
         if episodes_out is not None:
             _write_episodes(episodes_out, [dataclasses.asdict(result) for result in results])
     finally:  # neither a full disk nor a closed pipe loses both forms of the result
-        print(json_format.dumps(summary) if json else _table(summary) + _planner_line(setup.planner_counts))
+        print(json_format.dumps(summary) if json else "\n\n".join([_table(summary), *_notes(setup)]))
 
 
 @contextmanager
@@ -101,25 +110,37 @@ def _table(summary: dict[str, Any]) -> str:
     splits = summary.get("splits", {})
     groups = [*splits.items(), ("all", summary)] if len(splits) != 1 else list(splits.items())
     rows = [{"split": name} | _cells(part) for name, part in groups]
-    columns = [name for name in rows[0] if splits or name != "split"]
-    table = table_text(columns, [[row[name] for name in columns] for row in rows])
-    return table + (f"\n\nhanded over: {summary['hand_over_rate']:.1%} of steps" if "hand_over_rate" in summary else "")
+    columns = [name for name in rows[-1] if splits or name != "split"]
+    return table_text(columns, [[row.get(name, "") for name in columns] for row in rows])
 
 
-def _planner_line(counts: dict[str, int]) -> str:
-    parts = [f"{name.replace('_', ' ')} {count:,}" for name, count in counts.items()]
-    return f"\n\nplanner: {', '.join(parts)}" if parts else ""
+def _notes(setup: "Evaluation") -> list[str]:
+    notes = []
+    tasks = len(setup.env.task_splits or ())
+    facts = [f"split: {setup.split}"] if setup.split else []
+    facts += [f"a random {setup.episodes:,} of {tasks:,} tasks"] if setup.episodes < tasks else []
+    if facts:
+        notes.append(printable(", ".join(facts)))
+    if setup.planned_steps:
+        notes.append(f"checkpoint: step {setup.step:,} of the run's {setup.planned_steps:,}")
+    if setup.tally:
+        notes.append(f"handed over: {setup.tally.rate:.1%} of steps")
+    if counts := [f"{name.replace('_', ' ')} {count:,}" for name, count in setup.planner_counts.items()]:
+        notes.append(f"planner: {', '.join(counts)}")
+    return notes
 
 
 def _cells(summary: dict[str, Any]) -> dict[str, str]:
+    def figure(name: str) -> dict[str, str]:
+        if (mean := summary.get(f"{name}_mean")) is None:
+            return {}
+        low, high = summary.get(f"{name}_ci", (mean, mean))
+        return {f"{name} (95%)": f"{mean:.2f}" + (f" ({low:.2f} to {high:.2f})" if low < high else "")}
+
     cells = {"episodes": str(summary["episodes"])}
     if "success_rate" in summary:
         cells["success (95%)"] = "{:6.1%} ({:.1%} to {:.1%})".format(summary["success_rate"], *summary["success_ci"])
-    cells["return (95%)"] = "{:.2f} ({:.2f} to {:.2f})".format(summary["return_mean"], *summary["return_ci"])
-    cells["length"] = f"{summary['length_mean']:.1f}"
-    if "cost_mean" in summary:
-        cells["cost"] = f"{summary['cost_mean']:.2f}"
-    return cells
+    return cells | figure("score") | figure("return") | {"length": f"{summary['length_mean']:.1f}"} | figure("cost")
 
 
 def main(argv: list[str]) -> None:

@@ -46,7 +46,8 @@ def merge(
             scores = [score_in_env_of(run, source, episodes) for source in (base, run, merged)]
             measure = "success" if "success_rate" in scores[0] else "return"
             cells = [f"{s['success_rate']:.0%}" if measure == "success" else f"{s['return_mean']:.4g}" for s in scores]
-            rows.append([run, *cells, f"{merging.mismatch(merged, run):.3g}"])
+            split = f" (split {scores[0]['split']})" if "split" in scores[0] else ""
+            rows.append([run + split, *cells, f"{merging.mismatch(merged, run):.3g}"])
     if rows:
         print_table([f"{measure} in the env of", "base", "its own", "merged", "gradient mismatch"], rows)
 

@@ -3,6 +3,7 @@
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Checkpoint, DatasetId, Json, json_object
 from rollhouse.errors import InputError
+from rollhouse.terminal import printable
 
 MOST_BY_DEFAULT = 10_000  # tasks; LangRearrange's training split would take about 18 GB
 
@@ -41,7 +42,7 @@ def record(
     from rollhouse.engine.evaluator import ProgressWatcher, run_episodes, summarise
 
     path = free_dataset_path(out)
-    with prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options) as setup:
+    with prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options, own_reward=False) as setup:
         if episodes is None and setup.episodes > MOST_BY_DEFAULT:
             raise InputError(f"that would record all {setup.episodes:,} tasks; say how many with --episodes")
         with (
@@ -52,7 +53,9 @@ def record(
             results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, watchers)
     summary, steps = summarise(results), sum(result.length for result in results)
     success = f", success {summary['success_rate']:.1%}" if "success_rate" in summary else ""
-    print(f"wrote {len(results):,} episodes ({steps:,} steps, return {summary['return_mean']:.2f}{success}) to {path}")
+    split = f" of {setup.split}" if setup.split else ""
+    scores = f"return {summary['return_mean']:.2f}{success}"
+    print(printable(f"wrote {len(results):,} episodes{split} ({steps:,} steps, {scores}) to {path}"))
 
 
 def main(argv: list[str]) -> None:

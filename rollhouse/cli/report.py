@@ -28,7 +28,8 @@ def report(
     Args:
         runs: Run directories, or pretrained:NAME. Runs that differ only in their seeds are summarised together.
         out: The page; by default, report.html in the first run, or here for pretrained:NAME.
-        env_kwargs: Env arguments, which override those of the run's own evaluations key by key.
+        env_kwargs: Env arguments, which override those of the run's own evaluations key by key. LangRearrange is
+            scored on its test split unless they choose other tasks.
         episodes: Episodes for each run, or 0 to skip evaluating; by default, up to 1,000 tasks of a set, or else 100.
         clips: Playable episodes for each config; by default 3, or 9 for a single config with a task set.
     """

@@ -1,20 +1,24 @@
 """Gathers what a report shows: each run's logs, a fresh evaluation of its policy, and clips of a few episodes."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
-from rollhouse.agents.evaluation import prepare
+from rollhouse.agents.evaluation import Evaluation, held_out_kwargs, prepare
+from rollhouse.agents.pinning import require_unchanged
 from rollhouse.agents.registry import MODELS, agent_class
 from rollhouse.engine.agent import Agent
-from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes, spread_tasks, summarise
-from rollhouse.errors import InputError, RollhouseError
+from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes, summarise
+from rollhouse.errors import InputError, RollhouseError, UntrustedError
 from rollhouse.runs.config import merge_env_kwargs
+from rollhouse.runs.credentials import redacted
 from rollhouse.runs.directory import Run
 from rollhouse.runs.metrics import stream_metrics
 from rollhouse.runs.progress import Progress
 from rollhouse.runs.report.clips import choose, record
 from rollhouse.runs.report.content import Exhibit, Group, Record
+from rollhouse.runs.report.formats import score
 from rollhouse.runs.report.grouping import by_config
 from rollhouse.runs.report.logs import is_number
 
@@ -31,74 +35,113 @@ def gather(
     configs = by_config(sources)
     groups, failures = [], []
     for title, runs in configs.items():
-        group = Group(title, [])
+        groups.append(group := Group(title, []))
+        evaluated = {}
         for name, run in runs.items():
-            entry = Record(name, run.settings, stream_metrics(run.path))
-            group.records.append(entry)
+            group.records.append(entry := Record(name, redacted(run.settings), _rows(run)))
             group.notes += _unfinished(entry)
             if episodes == 0:
                 continue
-            kwargs = merge_env_kwargs(entry.settings["eval_env_kwargs"], overrides)
             if not group.exhibits:
-                try:
-                    group.exhibits = _exhibits(run, kwargs)
-                except Exception as error:
-                    group.notes.append(f"What {name} has learned could not be shown: {_cause(error)}")
+                with _noting(f"What {name} has learned could not be shown", group.notes):
+                    group.exhibits = _exhibits(run, overrides)
             if entry.settings["agent"] in MODELS:  # it has no policy to score
                 continue
-            try:
-                results = _evaluate(run, kwargs, episodes, group)
-            except Exception as error:  # a user's env or agent can raise anything
-                failures.append(f"{name} could not be evaluated: {_cause(error)}")
-                group.notes.append(failures[-1])
-                continue
-            entry.summary = summarise(results)
-            if clips != 0 and group.clips_from is None:
-                group.clips_from = name
-                chosen = choose(results, clips or (CLIPS_OF_TASKS if group.tasks and len(configs) == 1 else CLIPS))
-                try:
-                    _film(run, kwargs, chosen, CLIP_BYTES // len(configs), group)
-                except Exception as error:
-                    group.notes.append(f"Episodes of {title} could not be drawn: {_cause(error)}")
-        groups.append(group)
+            with _noting(f"{name} could not be evaluated", group.notes, failures):
+                evaluated[name] = _evaluate(run, overrides, episodes, group)
+        _score(group, evaluated)
+        if clips != 0 and (name := next((entry.name for entry in group.records if entry.summary), "")):
+            group.clips_from, count = name, CLIPS_OF_TASKS if group.tasks and len(configs) == 1 else CLIPS
+            with _noting(f"Episodes of {title} could not be drawn", group.notes):
+                chosen = choose(evaluated[name].episodes, clips or count)
+                _film(runs[name], overrides, chosen, CLIP_BYTES // len(configs), group)
     if overrides and len(failures) == sum(map(len, configs.values())):
         raise InputError(failures[0])
     return groups
 
 
-def _evaluate(run: Run, kwargs: Mapping[str, Any], episodes: int | None, group: Group) -> list[Episode]:
-    with prepare(run, env_kwargs=kwargs, episodes=episodes) as setup:
+class _Evaluated(NamedTuple):
+    step: int  # of the checkpoint
+    episodes: list[Episode]
+
+
+def _rows(run: Run) -> Iterator[dict[str, Any]]:
+    """The episodes that a model is fitted to are another policy's, and no learning curve of its own."""
+    is_model = run.settings["agent"] in MODELS
+    for row in stream_metrics(run.path):
+        yield {name: value for name, value in row.items() if not name.startswith("train/")} if is_model else row
+
+
+def _prepare(run: Run, overrides: Mapping[str, Any], episodes: int | None) -> AbstractContextManager[Evaluation]:
+    """The run's `eval_env_kwargs` apply, but for a split: that one chose its best checkpoint."""
+    own = run.settings["eval_env_kwargs"]
+    if held_out_kwargs(run.settings["env"]):
+        own = {name: value for name, value in own.items() if name not in ("split", "families")}
+    kwargs = merge_env_kwargs(own, overrides)
+    require_unchanged(run, {"eval_env_kwargs": {key: value for key, value in kwargs.items() if key not in overrides}})
+    return prepare(run, env_kwargs=kwargs, episodes=episodes, held_out=True)
+
+
+def _evaluate(run: Run, overrides: Mapping[str, Any], episodes: int | None, group: Group) -> _Evaluated:
+    with _prepare(run, overrides, episodes) as setup:
         count, splits = episodes or min(setup.episodes, MOST_TASKS), setup.env.task_splits
-        group.env_kwargs, group.tasks = setup.env_kwargs, None if splits is None else len(splits)
+        group.env_kwargs = redacted({"env_kwargs": setup.env_kwargs})["env_kwargs"]
+        group.split, group.tasks = setup.split, None if splits is None else len(splits)
         with ProgressWatcher(count) as progress:
-            tasks = spread_tasks(setup.env, count)
-            return run_episodes(setup.env, setup.policy, count, watchers=[progress], tasks=tasks)
+            return _Evaluated(setup.step or 0, run_episodes(setup.env, setup.policy, count, watchers=[progress]))
 
 
-def _exhibits(run: Run, kwargs: Mapping[str, Any]) -> list[Exhibit]:
+def _score(group: Group, evaluated: Mapping[str, _Evaluated]) -> None:
+    """A seed that is behind the others would pass for a bad one, so it is kept out of their mean."""
+    furthest = max((own.step for own in evaluated.values()), default=0)
+    for entry in (entry for entry in group.records if entry.name in evaluated):
+        step, summary = evaluated[entry.name].step, summarise(evaluated[entry.name].episodes)
+        if step == furthest or (step and _used_its_time(entry)):
+            entry.summary = summary
+            if step < entry.latest("step"):
+                group.notes.append(f"The checkpoint of {entry.name} is from step {step:,}.")
+        else:
+            behind = f"its checkpoint is from step {step:,}, and the furthest from {furthest:,}"
+            alone = f"Alone it has a return of {score(summary['return_mean'])}."
+            group.notes.append(f"{entry.name} is left out of the scores: {behind}. {alone}")
+
+
+def _used_its_time(entry: Record) -> bool:
+    return 0 < 60 * entry.settings.get("max_minutes", 0) <= entry.latest("seconds") + 0.001  # the log rounds
+
+
+def _exhibits(run: Run, overrides: Mapping[str, Any]) -> list[Exhibit]:
     try:
         agent = agent_class(run.settings["agent"])
     except InputError:  # its evaluation will say so
         return []
     if inspect.getattr_static(agent, "exhibits") is inspect.getattr_static(Agent, "exhibits"):
         return []  # and no env is built for nothing
-    with prepare(run, env_kwargs=kwargs, episodes=EXHIBIT_ENVS) as setup:
+    with _prepare(run, overrides, EXHIBIT_ENVS) as setup:
         return agent.exhibits(run.path, setup.policy, setup.env)
 
 
-def _film(run: Run, kwargs: Mapping[str, Any], episodes: Sequence[Episode], budget: int, group: Group) -> None:
-    with prepare(run, env_kwargs=kwargs, episodes=1) as setup, Progress("clips", len(episodes)) as progress:
+def _film(run: Run, overrides: Mapping[str, Any], episodes: Sequence[Episode], budget: int, group: Group) -> None:
+    with _prepare(run, overrides, 1) as setup, Progress("clips", len(episodes)) as progress:
         for clip in record(setup.env, setup.policy, episodes, budget):
             group.clips.append(clip)
             progress.update(len(group.clips))
 
 
 def _unfinished(entry: Record) -> list[str]:
-    done, planned = int(entry.logs["step"][-1, 0]) if entry.logs else 0, entry.settings.get("steps", 0)
-    if is_number(done) and is_number(planned) and done < planned:
+    done, planned = int(entry.latest("step")), entry.settings.get("steps", 0)
+    if is_number(planned) and done < planned:
         return [f"{entry.name} has logged {done:,} of its {planned:,} steps."]
     return []
 
 
-def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, RollhouseError) else f"{type(error).__name__}: {error}"
+@contextmanager
+def _noting(failure: str, *notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UntrustedError:
+        raise
+    except Exception as error:  # a user's env or agent can raise anything
+        cause = str(error) if isinstance(error, RollhouseError) else f"{type(error).__name__}: {error}"
+        for own in notes:
+            own.append(redacted({"note": f"{failure}: {cause}"})["note"])

@@ -84,7 +84,7 @@ def test_a_finite_task_set_runs_once_in_order_with_a_line_each(score, tmp_path):
     assert [(line["task"], line["split"]) for line in episodes] == [(0, "english"), (1, "german"), (2, "japanese")]
     assert episodes[0].keys() == {"version", "index", "seed", "return", "length", "success", "cost", "task", "split"}
     assert result["return_mean"] == pytest.approx(np.mean([line["return"] for line in episodes]))
-    keys = {"episodes", "return_mean", "return_ci", "length_mean", "success_rate", "success_ci", "cost_mean"}
+    keys = {"episodes", "return_mean", "return_ci", "length_mean", "success_rate", "success_ci", "cost_mean", "cost_ci"}
     assert result.keys() == keys | {"splits"}
     assert [part.keys() for part in result["splits"].values()] == [keys] * 3
 

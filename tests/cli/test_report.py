@@ -97,7 +97,7 @@ def test_the_runs_evaluation_arguments_apply_until_overridden(tmp_path, report):
     run = rollhouse.train("ppo", "report_envs:Dice", out=tmp_path / "run", eval_env_kwargs={"sides": 1}, **TINY)
     page = words(report(run.path, "--episodes", 9))
     assert 'with {"sides": 1}' in page
-    assert "Return1 1 to 1" in page
+    assert "Return1 Intervals" in page
     assert 'Those evaluations used {"sides": 1}' in page
     assert "has no rgb_array or ansi render mode" in page
     assert 'with {"sides": 5}' in words(report(run.path, "--episodes", 9, "--env-kwargs", '{"sides": 5}'))

@@ -54,6 +54,10 @@ class Record:
     def __post_init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
         self.logs = by_metric(rows)
 
+    def latest(self, name: str) -> float:
+        """The last value that was logged, or 0."""
+        return float(self.logs[name][-1, 1]) if name in self.logs else 0.0
+
 
 @dataclass
 class Group:

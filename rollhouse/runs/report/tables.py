@@ -59,6 +59,7 @@ def config(groups: Sequence[Group]) -> dict[str, list[str]]:
     """Each setting's value in each group. Where the seeds of a group differ, their values are listed."""
     flat = [[_flattened(record.settings) for record in group.records] for group in groups]
     keys = dict.fromkeys(key for of_group in flat for settings in of_group for key in settings)
+    keys.pop("preset_schedules", None)  # bookkeeping, and no setting
     return {
         key: [", ".join(dict.fromkeys(settings[key] for settings in of_group if key in settings)) for of_group in flat]
         for key in keys
@@ -76,7 +77,7 @@ def _flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def _latest(group: Group, key: str) -> list[float]:
-    return [float(record.logs[key][-1, 1]) for record in group.records if key in record.logs]
+    return [record.latest(key) for record in group.records if key in record.logs]
 
 
 def _summaries(group: Group) -> list[dict[str, Any]]:
