@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.classic.drawing import INK, PIVOT, POLE, Canvas
@@ -37,6 +38,8 @@ class Evacuation(NativeTeam):
         super().__init__(num_envs, device, seed, max_episode_steps)
         if not isinstance(agents, int) or not 4 <= agents <= 256:
             raise InputError(f"agents must be a whole number from 4 to 256, not {agents!r}")
+        links = 4 * num_envs * agents**2  # bytes; a reset holds their draws and their chances too
+        require_memory(3 * links, f"Evacuation with {agents} agents and {num_envs:,} env(s)", self.device)
         self.agents = agents
         self._headings = torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]], device=self.device)
         features = spaces.Box(-np.inf, np.inf, (len(WALLS) + 3,), np.float32)

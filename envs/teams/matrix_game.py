@@ -8,6 +8,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.classic.drawing import INK, Canvas
@@ -89,6 +90,7 @@ def _payoff_table(payoff: Any) -> NDArray[np.float32]:
         raise InputError("payoff's lists must have one length at each depth: that agent's number of actions") from None
     if table.dtype.kind not in "iuf" or not table.ndim or not table.size:
         raise InputError(f"payoff must be nested lists of numbers, one level for each agent, not {payoff!r}")
+    require_memory(8 * table.size, f"a payoff table of {table.size:,} entries")  # in float32, twice
     if not (np.abs(table) <= np.finfo(np.float32).max).all():
         raise InputError("payoff must hold finite numbers that fit a float32")
     return np.array(table, np.float32, order="C")

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Doubles, Tensors, on_host
 from rollhouse.envs.classic.drawing import INK, PIVOT, Canvas
@@ -21,6 +22,8 @@ RADIUS = 0.15
 STIFFNESS, MARGIN = 100.0, 0.001  # the contact force is STIFFNESS times a softplus of the overlap, this wide
 _FORCE_REACH = 2 * RADIUS + 40 * MARGIN  # beyond it the force is lost in float64's rounding
 _TINY = 1e-300  # agents at one point push in no direction
+# For each observed number: its bounds in two spaces, and its copies in a step's observations and states.
+_SPACE_BYTES, _STEP_BYTES = 20, 16
 
 
 class Spread(ParticleWorld):
@@ -40,12 +43,15 @@ class Spread(ParticleWorld):
         super().__init__(num_envs, device, seed, max_episode_steps, max_cycles, continuous_actions)
         if isinstance(N, bool) or not isinstance(N, int) or N < 1:
             raise InputError(f"N must be a whole number from 1, not {N!r}")
+        numbers, what = 6 * N * N, f"Spread with N={N:,} and {num_envs:,} env(s)"  # in one env's observations
+        require_memory(numbers * _SPACE_BYTES, what)
+        require_memory(numbers * _STEP_BYTES * num_envs, what, self.device)
         self.local_ratio = particles.checked_ratio(local_ratio)
         self.action_names = None if continuous_actions else MOVES
         self.form_particles([f"agent_{agent}" for agent in range(N)], [6 * N] * N, [self.choices(len(MOVES))] * N)
         self._apart = ~torch.eye(N, dtype=torch.bool, device=self.device)
-        agents = torch.arange(N, device=self.device)
-        self._others = agents[:-1] + (agents[:-1] >= agents[:, None])
+        self._origin = torch.zeros(1, 1, 2, dtype=torch.float64, device=self.device)
+        self._heads, self._tails = _arrows(N, self.device)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         return particles.scatter(key, self._agent_count, self._agent_count)
@@ -70,16 +76,28 @@ class Spread(ParticleWorld):
         position = state["position"]
         if on_host(position):
             return torch.from_numpy(_observe_kernel(*arrays(state)))
-        landmarks = particles.offsets(position, state["landmarks"]).flatten(2)
-        others = (position[:, self._others] - position.unsqueeze(2)).flatten(2)
-        silence = torch.zeros_like(others)  # mpe2 keeps room for messages that nobody here can send
-        return torch.cat([state["velocity"], position, landmarks, others, silence], -1).float()
+        origin = self._origin.expand(len(position), 1, 2)
+        points = torch.cat([state["velocity"], position, state["landmarks"], origin], 1)
+        return (points[:, self._heads] - points[:, self._tails]).flatten(2).float()
 
     def draw(self, canvas: Canvas, row: Tensors) -> None:
         for x, y in row["position"].tolist():
             canvas.disc((x, y), RADIUS, PIVOT)
         for x, y in row["landmarks"].tolist():
             canvas.line((x - 0.04, y), (x + 0.04, y), 0.08, INK)
+
+
+def _arrows(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each observed pair of numbers as the difference of two points, so that a few kernels make all the observations.
+
+    The points are the velocities, the positions, the landmarks and the origin. Both results are `[agents, 3 * agents]`.
+    """
+    agents = torch.arange(count, device=device)
+    own, origin = count + agents[:, None], torch.full((count, count), 3 * count, device=device)
+    others = count + agents[:-1] + (agents[:-1] >= agents[:, None])
+    silence = origin[:, 1:]  # mpe2 keeps room for messages that nobody here can send
+    heads = torch.cat([agents[:, None], own, (2 * count + agents).expand(count, -1), others, silence], 1)
+    return heads, torch.cat([origin[:, :1], origin[:, :1], own.expand(-1, 2 * count - 1), silence], 1)
 
 
 @numba.njit(cache=True, error_model="numpy")
