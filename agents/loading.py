@@ -152,7 +152,8 @@ class LoadedPolicy:
         with _refusing("observation"):
             batch = self._observations.batch_shape(obs)[:1]
             arrays = checked_arrays(self._observations, obs, batch)
-        mask = own_mask(obs) if action_mask is None and choice_count(self.action_space) else action_mask
+        is_own = action_mask is None and choice_count(self.action_space)
+        mask = own_mask(obs, self.observation_space) if is_own else action_mask
         if mask is not None:
             with _refusing("action mask"):
                 mask = checked_mask(mask, self.action_space, batch).reshape(*batch or (1,), -1)
@@ -223,7 +224,8 @@ class LoadedPolicy:
                 continue
             with _refusing(f"observation of {name}"):
                 checked_arrays(self._member_codecs[agent], obs[name])
-            mask = (masks or {}).get(name, own_mask(obs[name]) if choice_count(space) else None)
+            carried = own_mask(obs[name], team.observation_spaces[agent]) if choice_count(space) else None
+            mask = (masks or {}).get(name, carried)
             if mask is not None:
                 with _refusing(f"action mask of {name}"):
                     row = checked_mask(mask, space)

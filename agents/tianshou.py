@@ -8,6 +8,7 @@ from gymnasium import spaces
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.data import Batch
 
+from rollhouse.agents.inputs import batch_mask
 from rollhouse.agents.loading import LoadedPolicy
 from rollhouse.engine import random
 from rollhouse.engine.masks import require_legal_action
@@ -37,7 +38,8 @@ class TianshouPolicy(Policy):
             arrays = self._observations.encode(_with_strings(batch.obs, self._observations.space), (rows,))
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"the observation doesn't fit the policy: {error}") from None
-        step = self._loaded.view(to_tensors(arrays, device), rows, _action_mask(batch, rows))
+        mask = batch_mask(batch.obs, batch.get("info"), self._loaded.spec, rows)
+        step = self._loaded.view(to_tensors(arrays, device), rows, mask)
         require_legal_action(step.action_mask, None)
         self._key = random.fold(self._key, -2)
         decision = self._loaded.actor.act(
@@ -63,10 +65,3 @@ def _with_strings(obs: Any, space: Space) -> Any:
     if isinstance(space, spaces.Text) and np.asarray(obs).dtype == np.uint8:
         return [decode_text(row) for row in obs]
     return obs
-
-
-def _action_mask(batch: Batch, rows: int) -> Any:
-    for holder in (batch.get("info"), batch.obs):
-        if isinstance(holder, Batch) and "action_mask" in holder:
-            return np.reshape(holder["action_mask"], (rows, -1))
-    return None

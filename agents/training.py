@@ -24,7 +24,6 @@ from rollhouse.agents.registry import PRETRAINED, agent_class
 from rollhouse.agents.sizing import require_room
 from rollhouse.agents.stretching import stretch_notes
 from rollhouse.engine import distributed, random
-from rollhouse.engine.agent import Policy
 from rollhouse.engine.driver import Driver
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.execution import executing
@@ -112,7 +111,8 @@ def resume(
         )
         for index, (one, agent, config) in enumerate(opened):
             checkpoint = distributed.from_leader(partial(one.checkpoints.read, "step", with_states=True))
-            with _built(agent, config, use_init=checkpoint is None, visible=visible, run=one.path) as driver:
+            spec = checkpoint.spec if checkpoint else None
+            with _built(agent, config, checkpoint is None, visible, one.path, spec) as driver:
                 if checkpoint is not None:
                     driver.restore(one, checkpoint)
                     del checkpoint  # it may hold a whole replay buffer
@@ -196,7 +196,14 @@ def _save_settings(opened: Sequence[tuple[Run, str, Config]]) -> None:
 
 
 @contextmanager
-def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path | None = None) -> Iterator[Driver]:
+def _built(
+    name: str,
+    config: Config,
+    use_init: bool,
+    visible: bool,
+    run: Path | None = None,
+    stored_spec: dict[str, Any] | None = None,
+) -> Iterator[Driver]:
     """The driver with its agent and envs. Torch's thread count and generator are restored after."""
     config = replace(config, **revealed(config.to_settings()))
     agent, processes, device = agent_class(name), distributed.world_size(), training_device(config)
@@ -207,6 +214,8 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
     if device.type == "meta":
         raise InputError("the meta device holds no values, so nothing can train on it")
     require_room(config, device)
+    start = distributed.from_leader(lambda: read_checkpoint(one_run(config.init))) if config.init and use_init else None
+    stored_spec = start.spec if start else stored_spec
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(config.threads or torch.get_num_threads())
@@ -214,14 +223,17 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
         stack.enter_context(executing(execution_for(config)))
         eval_envs: list[BatchedEnv] = []
 
-        def build(kwargs: dict[str, Any], wrap: Sequence[str], count: int) -> BatchedEnv:
+        def build(kwargs: dict[str, Any], wrap: Sequence[str], count: int, own_reward: bool = False) -> BatchedEnv:
             torch.default_generator.manual_seed(random.derive_seed(config.seed, "building envs"))
-            return stack.enter_context(build_env(config.env, kwargs, wrap, count, str(device)))
+            env = stack.enter_context(build_env(config.env, kwargs, wrap, count, str(device), own_reward=own_reward))
+            if stored_spec:
+                EnvSpec.from_json(stored_spec).pass_reading_to(env)
+            return env
 
         def build_eval_env() -> None:
             kwargs = merge_env_kwargs(config.env_kwargs, config.eval_env_kwargs)
             count = evaluation_batch(config.env, config.eval_episodes)
-            eval_envs.append(build(kwargs, for_evaluation(config.wrap), count))
+            eval_envs.append(build(kwargs, for_evaluation(config.wrap), count, own_reward=True))
             spec.require_fit(EnvSpec.of(eval_envs[0]), "eval_env_kwargs make an env that the policy doesn't fit")
 
         envs, widths = f"{config.num_envs:,} envs", getattr(config, "hidden_sizes", ())
@@ -243,8 +255,9 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
                     distributed.from_leader(build_eval_env)
             stack.enter_context(executing(execution_for(config, env)))
             policy = policy.to(env.device)
-            if config.init and use_init:
-                _start_from(config, policy, spec)
+            if start:
+                EnvSpec.from_json(start.spec).require_fit(spec, f"the policy of {config.init} doesn't fit {config.env}")
+                load_weights(policy, start, config.init)
             if isinstance(config, NetworkConfig) and config.text_init and use_init:
                 start_text_encoder(config, policy)
             distributed.share_weights(policy)
@@ -259,9 +272,3 @@ def _built(name: str, config: Config, use_init: bool, visible: bool, run: Path |
                 generator.manual_seed(random.derive_seed(config.seed, "training", distributed.rank()))
             driver = (ContinualDriver if config.task_steps else Driver)(learner, eval_envs[0] if eval_envs else None)
         yield driver
-
-
-def _start_from(config: Config, policy: Policy, spec: EnvSpec) -> None:
-    source = distributed.from_leader(lambda: read_checkpoint(one_run(config.init)))
-    EnvSpec.from_json(source.spec).require_fit(spec, f"the policy of {config.init} doesn't fit {config.env}")
-    load_weights(policy, source, config.init)

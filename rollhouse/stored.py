@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollhouse.errors import InputError
-from rollhouse.records import as_number, json_records, read_json
+from rollhouse.records import as_number, json_records, read_json, squash
 from rollhouse.runs.files import replace_atomically
 
 FORMAT_VERSION = 1
@@ -96,7 +96,7 @@ def _header(kind: str) -> dict[str, Any]:
 
 
 def _without_header(stored: Any, kind: str, name: str) -> dict[str, Any]:
-    if not isinstance(stored, dict) or stored.get("kind") != kind:
+    if not isinstance(stored, dict) or squash(str(stored.get("kind"))) != squash(kind):
         found = f", but of {stored['kind']!r}" if isinstance(stored, dict) and "kind" in stored else ""
         raise InputError(f"{name} is not a file of the kind {kind!r}{found}")
     _require_version(stored, name)

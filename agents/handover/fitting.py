@@ -110,7 +110,7 @@ class _Trials:
         self._expert = (
             partial(self.env.expert_action, str(fallback).partition(":")[2] or None) if is_expert(fallback) else None
         )
-        self._count, self._seed, self._tasks = episodes // 2, seed, spread_tasks(self.env, episodes // 2 * 2)
+        self._count, self._seed, self._tasks = episodes // 2, seed, spread_tasks(self.env, episodes // 2 * 2, seed)
         if self._tasks is not None and len(set(self._tasks)) > 1:
             distinct = sorted(set(self._tasks))
             halves = [distinct[half::2] for half in (0, 1)]

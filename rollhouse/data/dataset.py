@@ -13,7 +13,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rollhouse.data.storage import Storage
-from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, check_action_space, choice_count
+from rollhouse.engine.mask_forms import recorded_masks
+from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, check_action_space, value_range
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError
 from rollhouse.imports import require
@@ -102,16 +103,13 @@ class Dataset:
                 raise InputError(f"its {name} hold NaN or infinity")
         space = self.action_space
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-            if ((actions < space.start) | (actions >= space.start + counts)).any():
+            low, high = value_range(space)
+            if ((actions < low) | (actions > high)).any():
                 raise InputError(f"it has actions outside {space}")
         infos = stored.get("infos") or {}
-        mask, choices = infos.get("action_mask"), choice_count(space)
-        # Only a mask for each observation is sure to line up: of T masks, the first may follow the first action.
-        usable = isinstance(mask, np.ndarray) and mask.shape == (steps + 1, choices)
-        legal = np.asarray(mask, bool)[:steps] if usable else None
+        legal = recorded_masks(seen, infos, self.observation_space, space, steps)
         flags = np.ravel(infos.get("success", infos.get("is_success", ())))
-        success = bool(flags[-1]) if len(flags) else None
+        success = bool(flags[-1]) if len(flags) and flags.dtype.kind in "biuf" else None
         costs = _costs(infos["cost"], steps) if "cost" in infos else None
         return Episode(obs, actions, rewards, terminated, truncated & ~terminated, legal, success, costs)
 

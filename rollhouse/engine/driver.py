@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from rollhouse.engine import distributed
 from rollhouse.engine.agent import Agent
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.evaluator import run_episodes, spread_tasks, summarise
+from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.engine.execution import current_execution
 from rollhouse.engine.hardware import generator_of, learning_precision
+from rollhouse.engine.infos import expect, reported
 from rollhouse.engine.interrupts import deferred_signals
 from rollhouse.engine.memory import naming_the_size
 from rollhouse.engine.options import TrainingOptions
@@ -30,7 +31,13 @@ from rollhouse.runs.directory import Run
 from rollhouse.runs.metrics import MetricsLog
 from rollhouse.runs.progress import Progress
 
-_EVAL_METRICS = {"return_mean": "return", "success_rate": "success", "length_mean": "length", "cost_mean": "cost"}
+_EVAL_METRICS = {
+    "return_mean": "return",
+    "success_rate": "success",
+    "length_mean": "length",
+    "cost_mean": "cost",
+    "score_mean": "score",
+}
 
 
 @runtime_checkable
@@ -173,8 +180,9 @@ class Driver:
         """The summary of the policy's episodes, from the same starts each time, and what to log."""
         assert self.eval_env is not None
         policy, env, count = self.agent.policy, self.eval_env, self.config.eval_episodes
+        expect(env, *reported(self.agent.env))  # a cost may show only in training's violations
         with torch.random.fork_rng(devices=[env.device] if env.device.type == "cuda" else []), _evaluating(policy):
-            summary = summarise(run_episodes(env, policy, count, self.config.seed, tasks=spread_tasks(env, count)))
+            summary = summarise(run_episodes(env, policy, count, self.config.seed))
             held_out = self.agent.validate() if isinstance(self.agent, Validating) else {}
         return summary, {name: summary[key] for key, name in _EVAL_METRICS.items() if key in summary} | held_out
 

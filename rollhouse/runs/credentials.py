@@ -23,8 +23,9 @@ _IN_TEXT = re.compile(
     r"|(?<![\w-])(?P<name>[\w-]+)=(?=(?P<value>[^\s&,;]+))"
 )
 
-# What this process was given, so that it can go on with a run that it has just written.
-_given: dict[str, str] = {}
+# What this process was given, so that it can go on with a run that it has just written. A text comes back
+# only whole and under its own name, or a file could assemble code from pieces that no check has seen together.
+_given: dict[tuple[str, str], str] = {}
 
 
 def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
     exported = {v: name for name, v in sorted(os.environ.items()) if len(v) >= SHORTEST and _is_credential(name, v)}
 
     def hide(text: str, path: tuple[str, ...]) -> str:
-        name = next((part for part in reversed(path) if not part.isdecimal()), "")
+        name, whole = _name_in(path), text
         found = [value for value in exported if value in text]
         if not found and _is_credential(name, text):
             found = [text]
@@ -46,7 +47,9 @@ def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
         for index, value in enumerate(dict.fromkeys(filter(None, found))):
             if value in text and not PLACEHOLDER.search(value):
                 variable = exported.get(value, f"{own}_{index + 1}" if index else own)
-                _given[variable], text = value, text.replace(value, f"${{env:{variable}}}")
+                text = text.replace(value, f"${{env:{variable}}}")
+        if text != whole:
+            _given[name, text] = whole
         return text
 
     return _map_texts(hide, dict(settings))
@@ -56,12 +59,17 @@ def revealed(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` with the value of each `${env:NAME}`, for whatever needs the credentials themselves."""
 
     def fill(text: str, path: tuple[str, ...]) -> str:
-        for variable in PLACEHOLDER.findall(text):
-            if variable not in os.environ and variable not in _given:
-                raise InputError(f"{'.'.join(path)} holds a credential, which is never stored; put it in ${variable}")
-        return PLACEHOLDER.sub(lambda match: os.environ.get(match[1], _given.get(match[1], "")), text)
+        if not (unset := [variable for variable in PLACEHOLDER.findall(text) if variable not in os.environ]):
+            return PLACEHOLDER.sub(lambda match: os.environ[match[1]], text)
+        if (_name_in(path), text) not in _given:
+            raise InputError(f"{'.'.join(path)} holds a credential, which is never stored; put it in ${unset[0]}")
+        return _given[_name_in(path), text]
 
     return _map_texts(fill, dict(settings))
+
+
+def _name_in(path: tuple[str, ...]) -> str:
+    return next((part for part in reversed(path) if not part.isdecimal()), "")
 
 
 def _is_credential(name: str, value: str) -> bool:

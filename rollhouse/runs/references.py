@@ -113,7 +113,7 @@ def _origin(package: str) -> str | None:
 
 def _named_in(name: str, text: str) -> Iterator[str]:
     """The `module:Name` of each piece of code, and '' for anything else that takes trust."""
-    if any(not variable.startswith(OWN_PREFIX) for variable in PLACEHOLDER.findall(text)):
+    if any(name in _MODEL_SETTINGS or not variable.startswith(OWN_PREFIX) for variable in PLACEHOLDER.findall(text)):
         yield ""
     text = PLACEHOLDER.sub("_", text)
     if (text and _SERVER_SETTING.fullmatch(name)) or "://" in text or text.startswith("prompted:"):

@@ -13,6 +13,7 @@ from scripted_judges import corridor_reward
 import rollhouse
 from rollhouse.agents.loading import read_checkpoint
 from rollhouse.agents.pinning import with_absolute_paths
+from rollhouse.cli import main
 from rollhouse.engine import schedule
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config
@@ -101,6 +102,8 @@ def test_a_changed_task_file_is_refused(tmp_path, monkeypatch):
     tasks.write_text("".join(tasks.read_text().splitlines(keepends=True)[1:]))
     with pytest.raises(InputError, match=r"tasks.jsonl has changed since"):
         rollhouse.resume(run, 3 * STRIDE)
+    assert main(["eval", "run", "--episodes", "1"]) == 2
+    assert main(["eval", "run", "--episodes", "1", "--env-kwargs", '{"tasks": "tasks.jsonl"}']) == 0
 
 
 def test_a_base_that_trained_on_is_refused_by_its_anchor_alone(run, tmp_path):

@@ -44,6 +44,12 @@ def test_a_credential_is_hidden_and_comes_back(kwargs):
     assert revealed(hidden) == {"env_kwargs": kwargs}
 
 
+def test_a_hidden_text_comes_back_only_where_it_was():
+    hidden = redacted({"note": "token=subprocess:getoutput"})["note"].removeprefix("token=")
+    with pytest.raises(InputError, match="never stored"):
+        revealed({"note": hidden})
+
+
 def test_other_settings_stay():
     settings = {"key": "observation/image_0", "text_key": "instruction", "token": "X", "eos_token": "<|endoftext|>"}
     settings |= {"max_tokens": 100, "api_key_env": "MY_API_KEY", "secret": "apple", "wrap": ["noise:0.1,key=rgb"]}
@@ -74,5 +80,6 @@ def test_no_file_holds_it_and_the_run_resumes(tmp_path, monkeypatch):
         rollhouse.resume(run, 2 * STRIDE)
     monkeypatch.setenv("ROLLHOUSE_ENV_KWARGS_API_KEY", KEY)
     rollhouse.resume(run, 2 * STRIDE, progress=False)
+    assert main(["report", str(run.path), "--episodes", "1", "--clips", "0", "--out", str(tmp_path / "a.html")]) == 0
     assert set(given) == {KEY}
     assert [file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()] == []

@@ -1,5 +1,6 @@
 """Someone else's run, config or dataset imports nothing and contacts nothing, unless the user says so."""
 
+import json
 import shutil
 import sys
 import tomllib
@@ -84,6 +85,26 @@ def test_each_command_refuses_and_lists_what_is_named(command, plain, mark, caps
     message = capsys.readouterr().err
     assert all(part in message for part in ("env = 'theirs:Pendulum'", "wrap = 'theirs:Wrapper'", "--trust"))
     assert not mark.exists()
+
+
+def test_a_search_and_a_merge(plain, mark, capsys):
+    search = {"agent": "ppo", "env": "theirs:Pendulum", "budget": 1, "space": {"gamma": [0.9]}}
+    Path("search.toml").write_text(tomli_w.dumps(search))
+    edited(plain, env="theirs:Pendulum")
+    for command in ("tune search.toml --out found", "merge run run --out merged"):
+        assert main(command.split()) == 2
+        assert "env = 'theirs:Pendulum'" in capsys.readouterr().err
+    assert not mark.exists()
+
+
+def test_a_datasets_env_arguments(mark, monkeypatch, capsys):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
+    assert main(["record", "random", "--env", "rollhouse/Pendulum-v1", "--episodes", "1", "--out", "theirs-v0"]) == 0
+    metadata = json.loads((file := Path("datasets/theirs-v0/data/metadata.json")).read_text())
+    metadata["rollhouse"]["env_kwargs"] = {"url": "http://localhost:1"}
+    file.write_text(json.dumps(metadata))
+    assert main(["fit", "rssm", "--dataset", "theirs-v0"]) == 2
+    assert "env_kwargs.url = 'http://localhost:1'" in capsys.readouterr().err
 
 
 def test_trust_opens_it_once(plain, mark):
