@@ -102,7 +102,7 @@ def test_a_changed_task_file_is_refused(tmp_path, monkeypatch):
     tasks.write_text("".join(tasks.read_text().splitlines(keepends=True)[1:]))
     with pytest.raises(InputError, match=r"tasks.jsonl has changed since"):
         rollhouse.resume(run, 3 * STRIDE)
-    assert main(["eval", "run", "--episodes", "1"]) == 2
+    assert main(["play", "--policy", "run"]) == 2
     assert main(["eval", "run", "--episodes", "1", "--env-kwargs", '{"tasks": "tasks.jsonl"}']) == 0
 
 
