@@ -57,6 +57,8 @@ class UserPolicy(Policy):
     `options` are keywords for a class's constructor, or else for each call.
     """
 
+    capturable = False  # it takes and returns NumPy values
+
     def __init__(self, reference: str, env: BatchedEnv, options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         player, options = resolve(reference), dict(options or {})

@@ -151,7 +151,7 @@ class Agent(ABC):
 
     def rank(self, summary: dict[str, Any]) -> list[float]:
         """How good an evaluation is. The checkpoint whose list compares highest is kept as the best."""
-        return [summary.get("success_rate", 0.0), summary["return_mean"]]
+        return [summary.get("success_rate", 0.0), summary.get("score_mean", summary["return_mean"])]
 
     def state_dict(self) -> Tensors:
         """All that training needs to continue, apart from the policy."""

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -99,8 +99,10 @@ _uncaptured_by_compiler = _uncompiled(uncaptured)
 
 
 def capturing() -> bool:
-    """Whether this code runs inside a captured function."""
-    return torch.compiler.is_compiling() or _call.get() is not None
+    """Whether this code runs inside a captured function, or in a caller's own compiled one or graph."""
+    if torch.compiler.is_compiling() or _call.get() is not None:
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _plainly(function: Callable[..., object], args: tuple[Any, ...]) -> None:
@@ -182,12 +184,13 @@ class Captured:
 
     def _check(self, variant: _Variant, call: Callable[[], Any]) -> Any:
         earlier, tape = variant.tape, Tape(self.device)
+        variant.guards.remember()  # the caller may have drawn or appended meanwhile
         with _calling(_Call(tape, variant.guards)), tape.recording(), variant.guards.collecting():
             result = call()
         if fault := tape.faults[0] if tape.faults else earlier and earlier.difference(tape):
             self._refuse(fault)
-        elif earlier and (name := variant.guards.changed()):
-            self._refuse(f"it sets {name}, which a graph would not; keep it in a tensor that is written in place")
+        elif earlier and (name := variant.guards.changed() or variant.guards.mutated()):
+            self._refuse(f"it changes {name}, which a graph would not; keep it in a tensor that is written in place")
         variant.guards.remember()
         variant.tape, variant.checked, variant.result = tape, earlier is not None, result
         variant.warm = self.execution.compiler is None
@@ -207,7 +210,12 @@ class Captured:
             with _calling(_Call(graphs, compiler=compiler)), _compiling(self.execution), graphs.recording():
                 variant.result = call()
         except RuntimeError as error:
-            self._refuse(str(error).strip().partition("\n")[0])
+            cause = str(error).strip().partition("\n")[0]
+            if compiler is None:
+                self._refuse(cause)
+            else:
+                warnings.warn(f"{self.name} is captured without compiling: {cause}", RuntimeWarning, stacklevel=2)
+                self.execution = replace(self.execution, compiler=None)
             with _calling(_Call()):
                 return call()
         variant.graph = graphs

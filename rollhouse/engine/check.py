@@ -16,6 +16,7 @@ from torch import Tensor
 from rollhouse.engine.capture import captured
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.execution import Execution, executing
+from rollhouse.engine.infos import LATE_FIELDS
 from rollhouse.engine.spaces import as_dict, check_action_space, from_dict, layout, leaves, sampling_mask
 from rollhouse.engine.tensors import tree_map
 from rollhouse.engine.validation import StepValidator
@@ -242,7 +243,7 @@ def _check_attributes(env: BatchedEnv) -> None:
 def _compare(what: str, step: Step, expected: Step, fields: Sequence[str], rows: Tensor | None = None) -> None:
     for name in fields:
         values, others = getattr(step, name), getattr(expected, name)
-        if values is None or (others is None and name in ("cost", "success", "action_mask")):  # they may begin late
+        if values is None or (others is None and name in LATE_FIELDS):
             continue
         for key, value in values.items() if isinstance(values, dict) else [(None, values)]:
             other = others if key is None else others[key]

@@ -11,13 +11,14 @@ from rollhouse.engine.agent import Agent, Decision, Rollout
 from rollhouse.engine.capture import captured, fused
 from rollhouse.engine.env import BatchedEnv, Step, step_of, tensors_of
 from rollhouse.engine.execution import current_execution
+from rollhouse.engine.infos import LATE_FIELDS
 from rollhouse.engine.masks import lacks_action, require_legal_action
 from rollhouse.engine.native import NativeEnv
 from rollhouse.engine.tally import EpisodeTally
 from rollhouse.engine.tensors import Tensors, copy_into, on_host, prefixed, section, tree_map
 from rollhouse.errors import EnvError
 
-_UNREPORTED = {"score": math.nan, "action_mask": True}  # and any other field is zero
+_CARRIED_LATE = ("cost", "success", "action_mask")
 
 
 class RolloutBuffer:
@@ -34,7 +35,7 @@ class RolloutBuffer:
             if value is None:
                 continue
             if name not in self.fields:  # an outside env may begin to report a field in mid-rollout
-                self.fields[name] = value.new_full((self.horizon, *value.shape), _UNREPORTED.get(name, 0))
+                self.fields[name] = value.new_full((self.horizon, *value.shape), LATE_FIELDS.get(name, 0))
                 self._rows[name] = self.fields[name].unbind() if isinstance(index, int) else ()
             if isinstance(index, int):
                 rows.append(self._rows[name][index])
@@ -138,7 +139,7 @@ class Collector:
         self.buffer.write(index, {**agent.observe(step, decision), **outcome, **flags})
         self._remember(agent.policy.forget(decision.memory, step.done) if decision.memory else decision.memory)
         if self._in_place:
-            if (self._step.action_mask is None) != (step.action_mask is None):
+            if any((getattr(self._step, name) is None) != (getattr(step, name) is None) for name in _CARRIED_LATE):
                 self._adopt(step)
             copy_into(tensors_of(self._step), tensors_of(step))
         else:

@@ -142,7 +142,8 @@ class Tape:
         if storage not in self._slots:
             self._slots[storage] = slot = -1 - len(self._lasting)
             self._lasting[slot] = storage
-        if tensor.device.type != self.device.type and tensor.numel() and self._slots[storage] not in self._constants:
+        outer = self._slots[storage] < 0 and self._slots[storage] not in self._constants
+        if outer and tensor.device.type != self.device.type and tensor.numel():
             self._refuse("a graph skips work on a tensor that is on the host")
         return _View(
             self._slots[storage], tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())

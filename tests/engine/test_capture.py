@@ -1,4 +1,5 @@
 import copy
+import random
 from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest import mock
@@ -15,6 +16,7 @@ from rollhouse.engine import capture
 from rollhouse.engine.capture import captured, fused, loop, uncaptured
 from rollhouse.engine.cuda_graph import CudaGraphs
 from rollhouse.engine.execution import Execution, executing
+from rollhouse.engine.tensors import copy_into
 from rollhouse.errors import CaptureError, InputError
 
 CPU = torch.device("cpu")
@@ -138,6 +140,13 @@ def test_an_attribute_that_keeps_changing_is_named(rehearsing):
 class Faulty:
     def __init__(self):
         self.count, self.kept, self.history = 0, torch.zeros(3), []
+        self.generator = np.random.default_rng(0)
+
+    def appends(self, x):
+        self.history.append(x)
+
+    def explores(self, x):
+        return -x if self.generator.random() < 1e-9 else x
 
     def rebinds(self, x):
         self.kept = self.kept + x
@@ -180,11 +189,27 @@ def test_a_rehearsal_names_the_line_that_a_graph_would_refuse_or_freeze(rehearsi
             step(torch.ones(3))
 
 
-def test_a_counter_that_a_graph_would_skip_is_named(rehearsing):
-    step = captured(Faulty().counts, CPU)
-    with pytest.raises(CaptureError, match=r"it sets Faulty\.count"):
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (Faulty().counts, "Faulty.count"),
+        (Faulty().appends, "Faulty.history"),
+        (Faulty().explores, "Faulty.generator"),
+        (lambda x: x if np.random.rand() < 2 else -x, "NumPy's global generator"),
+        (lambda x: x if random.random() < 2 else -x, "Python's random generator"),
+    ],
+)
+def test_python_work_that_a_graph_would_skip_is_named(rehearsing, function, name):
+    step = captured(function, CPU)
+    with pytest.raises(CaptureError, match=f"it changes {name}"):
         for _ in range(3):
             step(torch.ones(3))
+
+
+def test_state_may_be_swapped_in_place():
+    state = {"a": torch.zeros(2), "b": torch.arange(2.0)}
+    copy_into(state, {"a": state["b"].view(2), "b": state["a"]})
+    assert (state["a"].tolist(), state["b"].tolist()) == ([0, 1], [0, 0])
 
 
 def test_what_a_gpu_allows_is_not_refused(device):

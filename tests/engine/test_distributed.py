@@ -15,10 +15,12 @@ import pytest
 import torch
 import under_torchrun
 from quick_runs import STRIDE, arguments, assert_identical, latest, same_weights, saved_steps, train, untimed_metrics
+from rehearsal import everything_stored
 from safetensors.torch import load_file
 from under_torchrun import COMPARED, PARALLEL, WHOLE_BATCH
 
 import rollhouse
+from rollhouse.engine import distributed
 from rollhouse.errors import InputError
 from rollhouse.runs.directory import Run
 
@@ -59,6 +61,25 @@ def test_the_first_process_alone_touches_the_disk(launched):
     assert [path for path in launched[1].iterdir() if path.is_dir()] == []
     assert [(codes(machine)["repeated"], codes(machine)["init"]) for machine in launched[:2]] == [(0, 0), (0, 0)]
     assert_identical(launched[0] / "repeated", launched[0] / "unbroken/ppo")
+
+
+@pytest.mark.parametrize("agent", under_torchrun.REHEARSED)
+def test_replayed_graphs_talk_to_each_other_as_eager_code_does(agent, first):
+    replayed, eager = (everything_stored(Run(first / "rehearsed" / f"{agent}-{graphs}")) for graphs in (True, False))
+    torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
+
+
+def test_the_others_wait_for_as_long_as_the_first_process_works_alone(first):
+    assert codes(first)["timeout"] > 30  # days, where torch waits 30 minutes
+
+
+def test_two_processes_on_one_gpu_are_refused(monkeypatch):
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
+    monkeypatch.setattr(
+        distributed.dist, "all_gather_object", lambda places, own: places.__setitem__(slice(2), [own] * 2)
+    )
+    with pytest.raises(InputError, match="would share a GPU"):
+        distributed.require_own_gpu(torch.device("cuda", 0))
 
 
 def test_weights_and_normalisers_stay_equal_across_processes(launched):

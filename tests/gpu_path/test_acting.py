@@ -95,11 +95,15 @@ def test_a_documented_exception_runs_eagerly(case, device):
 
 @on("meta")
 @every(CAPTURABLE)
-def test_a_rollout_stays_on_the_device(case, device):
+def test_an_iteration_stays_on_the_device(case, device):
     agent, collector = build(case, device, steps=2)
-    fields = collector.collect().fields
+    fields = (rollout := collector.collect()).fields
     assert agent.policy.capturable and agent.env.capturable
     assert {(part.device.type, *part.shape[:2]) for part in fields.values()} == {(device, 2, 3)}
+    # A rehearsal can't tell a tensor that was left on the host, and `meta` can.
+    for update in range(6 if CASES[case][0] in AGENTS else 0):
+        logged = agent.update(rollout, 10**6 + update)
+        assert all(value.device.type == device for value in logged.values() if torch.is_tensor(value))
 
 
 @every(CAPTURABLE)

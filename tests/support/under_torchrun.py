@@ -9,6 +9,8 @@ import federations
 import mishaps
 import pipelines
 import safetensors.torch
+import torch
+import torch.distributed as dist
 from quick_runs import QUICK, STRIDE, agent_of, arguments, train
 from tiny_models import tiny_model
 
@@ -19,6 +21,8 @@ from rollhouse.cli import main
 WHOLE_BATCH = {"minibatch_size": STRIDE, "steps": 3 * STRIDE}
 COMPARED = ["ppo", "ppo/recurrent", "ppo/team"]
 PARALLEL = [name for name in AGENTS if name in QUICK and agent_class(name).supports_data_parallel]
+REHEARSED = [name for name in PARALLEL if name != "llarp"]
+REHEARSAL = {"rehearse": True, "eval_episodes": 0}
 
 
 def watch(name, hook):
@@ -51,7 +55,10 @@ def work(rank):
         train_and_keep_weights(case, f"compared/{case.replace('/', '-')}", **WHOLE_BATCH)
     federations.work(train_and_keep_weights)
     pipelines.work(rank)
-    codes = {}
+    for name in REHEARSED:
+        for graphs in (True, False):
+            train(name, f"rehearsed/{name}-{graphs}", **REHEARSAL | {"compile": graphs})
+    codes = {"timeout": dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.days}
     for name in PARALLEL:
         train_and_keep_weights(name, f"unbroken/{name}")
         undo = watch(name, lambda _, steps: rank == 1 and steps == 2 * STRIDE and mishaps.ctrl_c())
