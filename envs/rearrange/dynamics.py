@@ -1,4 +1,4 @@
-"""How episodes begin and go on, in torch. This is the reference, and `kernels.py` is its twin for the CPU.
+"""How episodes begin and go on, in torch. This is the reference for the CPU's and Triton's kernels.
 
 Beside the world of `skills.py`, a state holds its `task` and `apartment`, the task's `first_steps_left`, the most
 `progress` made so far, and the `plan_step` that it has reached in the task's stored plan.
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.tensors import Tensors
-from rollhouse.envs.rearrange.experts import Experts
+from rollhouse.envs.rearrange.experts import experts_on
 from rollhouse.envs.rearrange.progress import steps_left
 from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS
-from rollhouse.envs.rearrange.skills import Skills
+from rollhouse.envs.rearrange.skills import skills_on
 from rollhouse.envs.rearrange.tasks.table import TaskTable
 from rollhouse.envs.rearrange.world import DOORS, RECEPTACLES, SLOTS, SPOTS, START_POSES, STOP
 
@@ -40,7 +40,7 @@ class Result(NamedTuple):
 class Dynamics:
     def __init__(self, table: TaskTable, rules: Rules, device: torch.device) -> None:
         self.table, self.rules = table.map(lambda tensor: tensor.to(device)), rules
-        self.skills, self._experts = Skills(device), Experts(self.table, device)
+        self.skills, self._experts = skills_on(device), experts_on(device)
 
     def begin(self, key: Tensor, task: Tensor | None) -> Tensors:
         table, draws = self.table, random.bits(key, 3 + SLOTS)
@@ -84,7 +84,7 @@ class Dynamics:
         return self.skills.legal(state)[:, : STOP + self.rules.require_stop]
 
     def expert_action(self, state: Tensors, omniscient: bool) -> Tensor:
-        actions = self._experts.act(state, self.skills.reach(state), omniscient)
+        actions = self._experts.act(self.table, state, self.skills.reach(state), omniscient)
         if omniscient:
             planned = self.table.plan[state["task"], state["plan_step"]]
             actions = torch.where(planned >= 0, planned, actions)

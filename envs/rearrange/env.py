@@ -15,6 +15,7 @@ from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.engine.text import Utf8Text
 from rollhouse.envs.rearrange.captions import Captions
+from rollhouse.envs.rearrange.device import DeviceDynamics
 from rollhouse.envs.rearrange.dynamics import Dynamics, Rules
 from rollhouse.envs.rearrange.experts import EXPERTS
 from rollhouse.envs.rearrange.goal_pictures import GoalScenes
@@ -90,7 +91,7 @@ class LangRearrange(NativeEnv):
         step_limit = max(MAX_STEPS, max_episode_steps or 0) - require_stop
         self._tasks = shipped_tasks(split, chosen) if tasks is None else read_tasks(tasks, step_limit)
         self.task_splits = self._tasks.splits
-        self._dynamics = Dynamics(self._tasks.table, rules, self.device)
+        self._dynamics = DeviceDynamics(self._tasks.table, rules, self.device)
         self._host_dynamics = HostDynamics(self._tasks.table, rules)
         self._symbols = Symbols(self._tasks.apartments, self.device) if symbolic else None
         self._captions = Captions(self.device) if captions else None

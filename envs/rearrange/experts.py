@@ -5,6 +5,7 @@ pick up what has to move, search, set the doors, take the last position. Among e
 the robot stands, and then the first of `SEARCH_ORDER`; among objects, the first of `CATEGORIES`.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -40,17 +41,16 @@ class Errands(NamedTuple):
 
 
 class Experts:
-    def __init__(self, table: TaskTable, device: torch.device) -> None:
-        self._table = table
-        self._navigate, self._open, self._close = (
+    def __init__(self, device: torch.device) -> None:
+        self.navigate, self.open, self.close = (
             torch.tensor(actions_by_place(verb), device=device) for verb in ("navigate", "open", "close")
         )
-        self._rank = torch.tensor([SEARCH_ORDER.index(place) + 1 for place in PLACES], device=device)
+        self.rank = torch.tensor([SEARCH_ORDER.index(place) + 1 for place in PLACES], device=device)
         self._door_of = torch.tensor([(*DOORS, place).index(place) for place in PLACES], device=device)
 
-    def act(self, world: Tensors, reach: Reach, omniscient: bool) -> Tensor:
+    def act(self, table: TaskTable, world: Tensors, reach: Reach, omniscient: bool) -> Tensor:
         """[N] actions, with STOP where the goal is known to hold."""
-        table, task = self._table, world["task"]
+        task = world["task"]
         stored, held = take_census(table, world)
         seen = torch.ones_like(world["seen"]) if omniscient else world["seen"]
         unseen, unchecked = ~seen[:, :HAND], table.tested[task] & ~seen
@@ -68,24 +68,28 @@ class Experts:
         inside = torch.stack([unchecked[:, :HAND], errands.place, errands.pick.any(1), errands.search], 1)
         outside = pad(torch.stack([unchecked[:, HAND:], wrong_doors], 1), (0, 1))[:, :, self._door_of]
         wants = [outside[:, :1], pad(inside, (0, len(PLACES) - HAND)), outside[:, 1:], table.places[clause][:, None]]
-        rank = self._rank.expand(len(task), -1).scatter(1, reach.place[:, None], 0)
+        rank = self.rank.expand(len(task), -1).scatter(1, reach.place[:, None], 0)
         urgency = torch.arange(STAND + 1, device=task.device)[:, None] * (len(PLACES) + 1) + rank[:, None]
         choice = torch.where(torch.cat(wants, 1), urgency, 1000).flatten(1).argmin(1)
         want, target = choice // len(PLACES), choice % len(PLACES)
 
         is_open = (reach.door & world["open"]).any(1)
-        action = torch.where(want == PICK, self._pick(task, errands.pick, reach), FIRST_PLACE + target)
-        action = torch.where(reach.receptacle.any(1) & (want != TOGGLE), action, self._open[target])
-        action = torch.where((want == TOGGLE) & is_open, self._close[target], action)
+        action = torch.where(want == PICK, _pick(table.categories[task], errands.pick, reach), FIRST_PLACE + target)
+        action = torch.where(reach.receptacle.any(1) & (want != TOGGLE), action, self.open[target])
+        action = torch.where((want == TOGGLE) & is_open, self.close[target], action)
         action = torch.where(want == STAND, STOP, action)
-        return torch.where(target == reach.place, action, self._navigate[target])
+        return torch.where(target == reach.place, action, self.navigate[target])
 
-    def _pick(self, task: Tensor, wanted: Tensor, reach: Reach) -> Tensor:
-        kinds = (wanted & reach.receptacle[:, None]).any(2, keepdim=True)
-        named = reach.contents[:, None] == self._table.categories[task][:, :, None]
-        other = (reach.contents > 0) & ~named.any(1)
-        candidates = (named & kinds[:, 1:]).any(1) | (other & kinds[:, 0])
-        return torch.where(candidates, reach.contents, len(CATEGORIES)).amin(1).long() + (FIRST_PICK - 1)
+
+experts_on = cache(Experts)  # an operator may upload nothing once it has run
+
+
+def _pick(categories: Tensor, wanted: Tensor, reach: Reach) -> Tensor:
+    kinds = (wanted & reach.receptacle[:, None]).any(2, keepdim=True)
+    named = reach.contents[:, None] == categories[:, :, None]
+    other = (reach.contents > 0) & ~named.any(1)
+    candidates = (named & kinds[:, 1:]).any(1) | (other & kinds[:, 0])
+    return torch.where(candidates, reach.contents, len(CATEGORIES)).amin(1).long() + (FIRST_PICK - 1)
 
 
 def _costs(low: Tensor, high: Tensor, stored: Tensor, held: Tensor, unseen: Tensor, in_position: Tensor) -> Tensor:

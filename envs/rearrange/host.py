@@ -7,11 +7,9 @@ from torch import Tensor
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange import expert_kernel, kernels
 from rollhouse.envs.rearrange.dynamics import Result, Rules
-from rollhouse.envs.rearrange.kernels import State
+from rollhouse.envs.rearrange.kernels import CHANGING, State
 from rollhouse.envs.rearrange.tasks.table import TaskTable
 from rollhouse.envs.rearrange.world import DOORS, HAND, SLOTS, STOP
-
-_CHANGING = ("spot", "held", "open", "slots", "seen", "progress", "plan_step")
 
 
 class HostDynamics:
@@ -35,7 +33,7 @@ class HostDynamics:
 
     def advance(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Result]:
         before, rows = _arrays(state), len(key)
-        copies = {name: getattr(before, name).copy() for name in _CHANGING}
+        copies = {name: getattr(before, name).copy() for name in CHANGING}
         result = np.empty(rows, np.float32), *np.empty((3, rows), np.bool_)
         after = before._replace(**copies)
         kernels.advance(self._table, self._rules, after, _array(actions), _array(key), result, self._stored)

@@ -50,6 +50,9 @@ class State(NamedTuple):
     first_steps_left: Array
 
 
+CHANGING = ("spot", "held", "open", "slots", "seen", "progress", "plan_step")  # within an episode
+
+
 @kernel
 def begin(table: Table, keys: Array, tasks: Array, state: State, draws: Array, stored: Array) -> None:
     """`Dynamics.begin`, into a `state` of zeros."""

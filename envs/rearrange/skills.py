@@ -5,6 +5,7 @@ doors]. `held` and `slots` hold 0 for nothing, or a category's id plus one. `see
 and the doors whose state, the robot has had before it. Only the robot changes the world, so what it saw stays true.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -88,6 +89,9 @@ class Skills:
         }
         view = self.reach(after)
         return after | {"seen": world["seen"] | torch.cat([view.receptacle, view.door], 1)}, ~valid[:, 0]
+
+
+skills_on = cache(Skills)  # an operator may upload nothing once it has run
 
 
 def count_categories(slots: Tensor) -> Tensor:

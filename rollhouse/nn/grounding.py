@@ -1,15 +1,17 @@
 """Reading an instruction, and tying what it names to what is seen and done."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from rollhouse.engine.agent import TextEncoder
+from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.engine.triton_ops import allows_operators
 from rollhouse.nn.layers import linear
+from rollhouse.nn.reading import MOST_SIZE, ReadTexts, add_positions, attend, convolve, read_once
 from rollhouse.nn.recat.encoder import Parse, TreeEncoder
 from rollhouse.nn.words import ReadOnce, WordEmbedding, trimmed
 
@@ -17,14 +19,6 @@ TEXT_SLOTS = 8
 PROBES = 4
 POSITIONS = 64  # later words share the last position
 TAPS = 5
-
-
-def read_once(read: Callable[[Tensor], Tensor], texts: Tensor) -> Tensor:
-    """`read` over `[T, B, C]` texts, called once on each text for as long as it stays the same."""
-    by_env = texts.transpose(0, 1).flatten(0, 1)
-    changed = functional.pad((by_env[1:] != by_env[:-1]).any(1), (1, 0), value=True)
-    index = (changed.cumsum(0) - 1).view(texts.shape[1], -1).T
-    return read(by_env[changed]).index_select(0, index.flatten()).unflatten(0, texts.shape[:2])
 
 
 class WordContext(nn.Module):
@@ -36,19 +30,19 @@ class WordContext(nn.Module):
         self.layers = nn.ModuleList(nn.Conv1d(size, size, TAPS, padding=TAPS // 2) for _ in range(layers))
 
     def forward(self, words: Tensor, present: Tensor) -> Tensor:
-        places = torch.arange(words.shape[1], device=words.device).clamp(max=POSITIONS - 1)
-        words = (words + self.positions.index_select(0, places)) * present.unsqueeze(-1)
-        for layer in self.layers:
-            around = layer(words.mT).mT if on_host(words) else _convolve(words, layer.weight, layer.bias)
+        words = add_positions(words, present, self.positions)
+        layers: Any = self.layers
+        for layer in layers:
+            if on_host(words) or not unchanged(layer, nn.Conv1d, "forward"):
+                around = layer(words.mT).mT
+            else:
+                around = convolve(words, _taps(layer), layer.bias)
             words = words + around.relu() * present.unsqueeze(-1)
         return words
 
 
-def _convolve(words: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`Conv1d` along `[B, W, size]` as one product over shifted copies. cuDNN's backward pass is slow at this size."""
-    padded = functional.pad(words, (0, 0, TAPS // 2, TAPS // 2))
-    shifted = torch.cat([padded[:, tap : tap + words.shape[1]] for tap in range(TAPS)], -1)
-    return functional.linear(shifted, weight.mT.flatten(1), bias)
+def _taps(layer: nn.Conv1d) -> Tensor:
+    return layer.weight.permute(2, 0, 1)
 
 
 class TextReader(nn.Module):
@@ -62,9 +56,26 @@ class TextReader(nn.Module):
 
     def forward(self, text: Tensor) -> Tensor:
         words, present = self.embedding(text)
-        words, real = self.projection(words), present.unsqueeze(-1)
-        attention = torch.where(real, self.queries(self.context(words, present)), -1e9).softmax(1)
-        return attention.mT @ (words * real)
+        words = self.projection(words)
+        return attend(self.queries(self.context(words, present)), words, present)
+
+
+def _read_in_fixed_shapes(reader: Any, ids: Tensor) -> Tensor:
+    """`reader` over `[T, B, 2W]` ids: as one operator, if it is a `TextReader` as that was built."""
+    if (weights := _plain_weights(reader)) and weights[0].shape[1] <= MOST_SIZE and allows_operators(weights):
+        return ReadTexts.apply(ids, *weights)
+    return reader(ids.flatten(0, 1))
+
+
+def _plain_weights(reader: Any) -> list[Tensor] | None:
+    """In `ReadTexts`' order."""
+    kinds = TextReader, WordEmbedding, nn.Identity, WordContext, nn.ModuleList, nn.Conv1d, nn.Conv1d, nn.Linear
+    modules = [*reader.modules()]
+    if len(modules) != len(kinds) or not all(unchanged(*pair, "forward") for pair in zip(modules, kinds, strict=True)):
+        return None
+    layers = reader.context.layers
+    taps, biases = torch.stack([_taps(layer) for layer in layers]), torch.stack([layer.bias for layer in layers])
+    return [reader.embedding.table, reader.context.positions, taps, biases, reader.queries.weight, reader.queries.bias]
 
 
 class TreeReader(nn.Module):
@@ -110,7 +121,9 @@ class Grounding(nn.Module):
         for index in range(self.texts):
             text = inputs[f"text{index}"]
             if self._fixed_shapes and not on_host(text):
-                read = self.reader(text.flatten(0, -2))
+                read = _read_in_fixed_shapes(
+                    self.reader, text.reshape(len(text) if sequence else 1, -1, text.shape[-1])
+                )
             elif sequence:
                 read = read_once(self.reader, (trimmed(text) if self._hashed else text).flatten(1, -2))
             else:

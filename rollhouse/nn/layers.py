@@ -1,14 +1,20 @@
 """Layers that policies share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from rollhouse.engine.capture import capturing, fused, loop
+from rollhouse.engine.overrides import hooked, unchanged
+from rollhouse.engine.tensors import on_host
+from rollhouse.engine.triton_ops import allows_operators
 from rollhouse.errors import unknown_name
+from rollhouse.nn.recurrence import MOST_STATE, UnrollGRU, gates
+from rollhouse.nn.stacks import run_as_one
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
 
@@ -39,9 +45,23 @@ class MLP(nn.Sequential):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        for layer in self:
-            input = layer.forward(input)  # skips the hook machinery, which costs as much as a small layer
-        return input
+        return _in_turn(self._modules.values(), input)
+
+
+def run_with_output(trunk: MLP, output: nn.Module, input: Tensor) -> Tensor:
+    """`output(trunk(input))`, as one stack where `MLP` would run as one."""
+    if on_host(input) or not unchanged(trunk, MLP, "forward"):
+        return output(trunk(input))
+    return _in_turn([*trunk, output], input)
+
+
+def _in_turn(layers: Collection[Any], input: Tensor) -> Tensor:
+    # Outside a graph, launching the fused kernels from Python would cost about what they save.
+    if not on_host(input) and capturing() and (output := run_as_one(layers, input)) is not None:
+        return output
+    for layer in layers:
+        input = layer(input) if hooked(layer) else layer.forward(input)  # a call costs as much as a small layer
+    return input
 
 
 def scale_pixels(images: Tensor) -> Tensor:
@@ -97,19 +117,30 @@ class GRU(nn.Module):
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None = None) -> Tensor:
         """The state after one step; or, given `first` as `[T, B]`, after each step of `[T, B, ...]` inputs."""
-        projected = self.from_input(inputs)
+        projected = self.from_input(inputs).to(state.dtype)  # autocast must not round the state
         if first is None:
             return self._advance(projected, state)
-        kept = (~first).view(*first.shape, *[1] * (inputs.dim() - 2)).to(state.dtype)
+        first = first.reshape(*first.shape, *[1] * (inputs.dim() - 2))
+        if on_host(state) or not self._plain(state):
+            return self._unroll(projected, state, (~first).to(state.dtype))
+        shape, layer = (*projected.shape[:-1], self.size), self.from_state
+        first, state = first[..., 0].expand(shape[:-1]).flatten(1), state.expand(shape[1:]).flatten(0, -2)
+        return UnrollGRU.apply(projected.flatten(1, -2), state, first, layer.weight, layer.bias).view(shape)
+
+    def _plain(self, state: Tensor) -> bool:
+        layer = self.from_state
+        own = unchanged(self, GRU, "_advance") and type(layer) is nn.Linear and unchanged(layer, nn.Linear, "forward")
+        return own and self.size <= MOST_STATE and allows_operators([state, layer.weight, layer.bias])
+
+    @loop
+    def _unroll(self, projected: Tensor, state: Tensor, kept: Tensor) -> Tensor:
         states = []
         for step, keep in zip(projected.unbind(), kept.unbind(), strict=True):
             state = self._advance(step, state * keep)
             states.append(state)
         return torch.stack(states)
 
+    @fused
     def _advance(self, projected: Tensor, state: Tensor) -> Tensor:
-        sizes = [2 * self.size, self.size]
-        input_gates, input_value = projected.split(sizes, -1)
-        state_gates, state_value = self.from_state(state).split(sizes, -1)
-        reset, update = (input_gates + state_gates).sigmoid().chunk(2, -1)
-        return torch.lerp(torch.addcmul(input_value, reset, state_value).tanh(), state, update)
+        _, update, candidate, _ = gates(projected, self.from_state(state))
+        return torch.lerp(candidate, state, update)

@@ -9,12 +9,14 @@ from torch.nn import functional
 
 from rollhouse.engine import random
 from rollhouse.engine.tensors import on_host
+from rollhouse.engine.triton_ops import may_read, triton_op
 
 MIN_WIDTH = 64  # words that a row of ids has room for, however short the text
 BUCKETS = 4096
-STEM_BYTES = 4
+STEM_BYTES, STEM_FACTOR = 4, 7
 HASHED_BYTES = 16  # later bytes of a word share one row of the hash table
 MOST_REMEMBERED = 20_000
+MOST_KERNEL_BYTES = 4096  # the kernel holds a whole text in registers
 
 
 def split_words(text: str) -> list[str]:
@@ -57,24 +59,37 @@ class WordHasher(nn.Module):
         self.register_buffer("codes", codes.flatten(), persistent=False)
 
     def forward(self, text: Tensor) -> Tensor:
-        width = most = max(MIN_WIDTH, text.shape[-1])
-        if on_host(text):
-            text = text[..., : used_length(text)]
-        lower = text | 32
-        letter = ((lower >= ord("a")) & (lower <= ord("z"))) | ((text >= ord("0")) & (text <= ord("9"))) | (text > 127)
-        visible = text > ord(" ")
-        begins = visible & ~(letter & functional.pad(letter, (1, -1)))
-        position = torch.arange(text.shape[-1], device=text.device)
-        offset = position - (position * begins).cummax(-1).values
-        counts = begins.cumsum(-1)
-        if on_host(text):
-            most = int(counts[..., -1].numpy().max(initial=0))
-        word = torch.where(visible, counts - 1, most)
-        codes = self.codes[offset.clamp(max=HASHED_BYTES - 1) * 256 + text] + 1
-        empty = codes.new_zeros(*text.shape[:-1], most + 1)
-        whole, stem = empty.scatter_add(-1, word, codes), empty.scatter_add(-1, word, codes * (offset < STEM_BYTES))
-        sums = torch.stack([whole, stem * 7], -1)[..., :most, :].flatten(-2)
-        return functional.pad(torch.where(sums > 0, sums % (BUCKETS - 1) + 1, 0).short(), (0, 2 * (width - most)))
+        if on_host(text) or text.shape[-1] > MOST_KERNEL_BYTES:
+            return _hashed(text, self.codes, on_host(text))
+        return _hash_words(text, self.codes)[0]
+
+
+def _empty_ids(text: Tensor, codes: Tensor) -> list[Tensor]:
+    return [text.new_empty(*text.shape[:-1], 2 * max(MIN_WIDTH, text.shape[-1]), dtype=torch.int16)]
+
+
+@triton_op("rollhouse.nn.reading_triton:hash_words", _empty_ids)
+def _hash_words(text: Tensor, codes: Tensor) -> list[Tensor]:
+    return [_hashed(text, codes, may_read(text))]
+
+
+def _hashed(text: Tensor, table: Tensor, skip_padding: bool) -> Tensor:
+    width = max(MIN_WIDTH, text.shape[-1])
+    if skip_padding:
+        text = text[..., : used_length(text)]
+    lower = text | 32
+    letter = ((lower >= ord("a")) & (lower <= ord("z"))) | ((text >= ord("0")) & (text <= ord("9"))) | (text > 127)
+    visible = text > ord(" ")
+    begins = visible & ~(letter & functional.pad(letter, (1, -1)))
+    position, counts = torch.arange(text.shape[-1], device=text.device), begins.cumsum(-1)
+    offset = position - (position * begins).cummax(-1).values
+    most = int(counts[..., -1].cpu().numpy().max(initial=0)) if skip_padding else width
+    word = torch.where(visible, counts - 1, most)
+    codes = table[offset.clamp(max=HASHED_BYTES - 1) * 256 + text] + 1
+    empty = codes.new_zeros(*text.shape[:-1], most + 1)
+    whole, stem = empty.scatter_add(-1, word, codes), empty.scatter_add(-1, word, codes * (offset < STEM_BYTES))
+    sums = torch.stack([whole, stem * STEM_FACTOR], -1)[..., :most, :].flatten(-2)
+    return functional.pad(torch.where(sums > 0, sums % (BUCKETS - 1) + 1, 0).short(), (0, 2 * (width - most)))
 
 
 class WordEmbedding(nn.Module):
@@ -85,8 +100,13 @@ class WordEmbedding(nn.Module):
         self.output_size, self.table = size, nn.Parameter(torch.randn(BUCKETS, size) * 0.7)
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        ids = (trimmed(ids) if on_host(ids) else ids).unflatten(-1, (-1, 2))
-        return functional.embedding(ids.int(), self.table, padding_idx=0).sum(-2), ids[..., 0] != 0
+        return embed(trimmed(ids) if on_host(ids) else ids, self.table)
+
+
+def embed(ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+    """The vectors `[..., W, size]` of `WordHasher`'s ids, and which of them are words. Padding gets no gradient."""
+    ids = ids.unflatten(-1, (-1, 2))
+    return functional.embedding(ids.int(), table, padding_idx=0).sum(-2), ids[..., 0] != 0
 
 
 def trimmed(ids: Tensor) -> Tensor:

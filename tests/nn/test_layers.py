@@ -6,10 +6,11 @@ from gymnasium import spaces
 from torch import nn
 
 from rollhouse.engine.text import encode_text
-from rollhouse.nn.grounding import TextReader, read_once
+from rollhouse.nn.grounding import TextReader
 from rollhouse.nn.layers import GRU, MLP, ImageEncoder
 from rollhouse.nn.observations import ObservationEncoder
 from rollhouse.nn.optim import FlatAdam, annealed
+from rollhouse.nn.reading import read_once
 from rollhouse.nn.words import WordHasher
 
 

@@ -25,8 +25,7 @@ def hashed(texts, capacity=96):
 
 
 def leave_the_host(monkeypatch):
-    for module in ("words", "grounding"):
-        monkeypatch.setattr(f"rollhouse.nn.{module}.on_host", lambda _: False)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
 
 
 @pytest.mark.parametrize("tree", [False, True])

@@ -65,7 +65,8 @@ class Camera:
             raise InputError("a camera needs at least one apartment seed, and none may be negative")
         self.resolution, self.device, self.looks = int(resolution), torch.device(device), looks
         self._place_of_spot = torch.tensor(PLACE_OF_SPOT, device=self.device)
-        self._door_of_receptacle = torch.tensor(DOOR_OF_RECEPTACLE, device=self.device)
+        doors = torch.tensor(DOOR_OF_RECEPTACLE, device=self.device)
+        self._door_of_receptacle, self._doorless = doors.clamp(min=0), doors < 0
         self._forget()
         if self.device.type != "cpu":
             self._bake_all()
@@ -154,8 +155,7 @@ class Camera:
         return self._caches[geometry]
 
     def _contents(self, scene: Scene) -> Tensor:
-        door = self._door_of_receptacle
-        in_sight = scene.open[:, door.clamp(min=0)] | (door < 0)
+        in_sight = scene.open[:, self._door_of_receptacle] | self._doorless
         held = scene.held.to(torch.uint8).unsqueeze(1)
         objects = (scene.slots * in_sight.unsqueeze(-1)).flatten(1)
         return torch.cat([torch.zeros_like(held), objects, held, torch.ones_like(held), scene.open.to(torch.uint8)], 1)
@@ -165,7 +165,8 @@ class Camera:
         views, contents = scene.apartment * len(PLACES) + self._place_of_spot[scene.spot], self._contents(scene)
         if not on_host(views):
             self._bake_while_tracing()
-            return composite(self._baked["words"], self._baked["starts"][views], contents, self.resolution, geometry)
+            frames = composite(self._baked["words"], self._baked["starts"][views], contents, self.resolution, geometry)
+            return frames[0], frames[1] if geometry else None
 
         if len(views) and contents.numpy().max() > len(CATEGORIES):  # the kernel would read past the sprites
             raise InputError(f"a scene holds an object id above {len(CATEGORIES)}")

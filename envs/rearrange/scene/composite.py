@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.triton_ops import triton_op
 from rollhouse.envs.rearrange.scene.texels import CLEAR_BITS, Words
 from rollhouse.envs.rearrange.scene.views import (
     COLUMNS,
@@ -36,9 +37,13 @@ _RED_BLUE, _GREEN, _RGB = 0xFF00FF, 0x00FF00, 0xFFFFFF
 _PIXELS_PER_THREAD = 2**17  # less work than this is not worth waking a thread for
 
 
-def composite(
-    words: Tensor, starts: Tensor, contents: Tensor, resolution: int, geometry: bool
-) -> tuple[Tensor, Tensor | None]:
+def _empty_frames(words: Tensor, starts: Tensor, contents: Tensor, resolution: int, geometry: bool) -> list[Tensor]:
+    frames = starts.shape[0], resolution, resolution
+    return [contents.new_empty(*frames, 3), *([words.new_empty(frames)] if geometry else [])]
+
+
+@triton_op("rollhouse.envs.rearrange.scene.composite_triton:composite", _empty_frames)
+def composite(words: Tensor, starts: Tensor, contents: Tensor, resolution: int, geometry: bool) -> list[Tensor]:
     """RGB [N, R, R, 3] and, if asked for, geometry words [N, R, R]. Every pixel is gathers and int32 arithmetic."""
 
     def counting(count: int) -> Tensor:
@@ -69,7 +74,7 @@ def composite(
             placed = shape + (table[..., MILLIMETRES].gather(1, row) << 16) + (overlay << 8)
             solid = torch.where(shape & 255 > 0, placed, solid)
     rgb = torch.stack([((colour >> shift) & 255).to(torch.uint8) for shift in (0, 8, 16)], -1)
-    return rgb.view(-1, resolution, resolution, 3), None if solid is None else solid.view(-1, resolution, resolution)
+    return [frame.unflatten(1, (resolution, resolution)) for frame in (rgb, solid) if frame is not None]
 
 
 def _fetch(plane: Tensor, positions: Tensor) -> Tensor:
