@@ -2,10 +2,10 @@
 
 import copy
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
+from off_host import off_host
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -49,9 +49,9 @@ class Operators(TorchDispatchMode):
 
 
 @contextmanager
-def off_host():
-    """Gives the names of our operators that run inside."""
-    with mock.patch.object(torch.compiler, "is_compiling", lambda: True), Operators() as operators:
+def operators_run():
+    """Gives the names of our operators that run inside, off the host."""
+    with off_host(), Operators() as operators:
         yield operators.names
 
 
@@ -72,7 +72,7 @@ def _own_stream():
 def test_one_operator_runs_each_way(kind):
     module, args, _ = network(kind)
     expected = gradients(module, module(*args))
-    with off_host() as names:
+    with operators_run() as names:
         assert_close(gradients(module, module(*args)), expected)
     assert len(names) == 2
 
@@ -85,7 +85,7 @@ def test_gradients_can_be_differentiated(kind):
         return gradients(module, torch.cat([g.flatten() for g in gradients(module, module(*args), create_graph=True)]))
 
     expected = second_order()
-    with off_host() as names:
+    with operators_run() as names:
         assert_close(second_order(), expected, rtol=1e-3, atol=1e-3)
     assert names
 
@@ -104,7 +104,7 @@ def test_torch_func_sees_the_weights_that_it_is_given(kind):
     module, args, _ = network(kind)
     other = copy.deepcopy(module)
     weights = {name: weight.detach().mul_(0.5) for name, weight in other.named_parameters()}
-    with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+    with off_host():
         output = torch.func.functional_call(module, weights, args)
         found = torch.func.grad(lambda own: torch.func.functional_call(module, own, args).square().sum())(weights)
     assert_close((output, (*found.values(),)), (other(*args), gradients(other, other(*args))))
@@ -126,7 +126,7 @@ def test_a_changed_layer_is_run_as_it_was_changed(kind, change):
         torch.nn.utils.parametrize.register_parametrization(layer, "weight", nn.ReLU())
     changed = module(*args)
     assert (changed - plain).abs().max() > 1e-3
-    with off_host():
+    with operators_run():
         assert_close(module(*args), changed)
 
 
@@ -134,7 +134,7 @@ def test_a_changed_layer_is_run_as_it_was_changed(kind, change):
 def test_it_runs_under_autocast(kind):
     module, args, _ = network(kind)
     expected = module(*args)
-    with off_host(), torch.autocast("cpu", torch.bfloat16):
+    with operators_run(), torch.autocast("cpu", torch.bfloat16):
         output = module(*args)
     assert_close(output, expected, rtol=0.05, atol=0.02)
     assert all(gradient.dtype == torch.float32 for gradient in gradients(module, output))
@@ -160,6 +160,6 @@ def test_a_trunk_and_its_output_are_one_stack_if_plain_and_narrow(widths, activa
     trunk, output = MLP(3, widths, activation, norm).to(dtype), nn.Linear(widths[-1], 2, dtype=dtype)
     input = torch.randn(4, 3, dtype=dtype)
     expected = output(trunk(input))
-    with off_host() as names:
+    with operators_run() as names:
         assert_close(run_with_output(trunk, output, input), expected)
     assert len(names) == launches

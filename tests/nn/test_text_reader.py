@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from off_host import off_host
 
 from rollhouse.engine.text import encode_text
 from rollhouse.nn.grounding import Grounding
@@ -24,10 +25,6 @@ def hashed(texts, capacity=96):
     return WordHasher()(torch.from_numpy(encode_text(texts, capacity)))
 
 
-def leave_the_host(monkeypatch):
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-
-
 @pytest.mark.parametrize("tree", [False, True])
 def test_the_last_word_of_a_long_text_counts(tree):
     grounding = Grounding(1, 4, 4, 8, TreeEncoder(SIZES) if tree else None)
@@ -41,7 +38,7 @@ def test_a_chart_may_be_deeper_than_the_call_stack():
 
 
 @pytest.mark.parametrize("sequence", [False, True])
-def test_fixed_shapes_give_the_hosts_slots_and_gradients(monkeypatch, sequence):
+def test_fixed_shapes_give_the_hosts_slots_and_gradients(sequence):
     grounding, weights = Grounding(1, 4, 4, 8, None), torch.randn(3, len(TEXTS), 8, 8)
 
     def results():
@@ -50,8 +47,8 @@ def test_fixed_shapes_give_the_hosts_slots_and_gradients(monkeypatch, sequence):
         return ids, slots, torch.autograd.grad((slots * weights).sum(), [*grounding.reader.parameters()])
 
     expected = results()
-    leave_the_host(monkeypatch)
-    torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
+    with off_host():
+        torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_the_fixed_shapes_read_no_value():
@@ -60,8 +57,8 @@ def test_the_fixed_shapes_read_no_value():
     assert grounding.read({"text0": ids}, True).shape == (3, 2, 8, 8)
 
 
-def test_recats_losses_are_the_same_off_the_host(monkeypatch):
+def test_recats_losses_are_the_same_off_the_host():
     encoder, ids, key = TreeEncoder(SIZES), hashed(TEXTS[:3]), torch.tensor(3)
     expected = encoder.losses(ids, key)[:2]
-    leave_the_host(monkeypatch)
-    torch.testing.assert_close(encoder.losses(ids, key)[:2], expected)
+    with off_host():
+        torch.testing.assert_close(encoder.losses(ids, key)[:2], expected)

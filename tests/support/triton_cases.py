@@ -15,6 +15,7 @@ from random import Random
 from unittest import mock
 
 import torch
+from off_host import off_host
 from random_scenes import moved_to, random_scenes, rows_of
 from rearrange_reference import random_task
 from torch.testing import assert_close
@@ -35,10 +36,6 @@ from rollhouse.nn.layers import GRU, MLP
 from rollhouse.nn.words import WordHasher
 
 TEXTS = ["Put the pears on the pear, put it.", "", "a b, " * 23 + "left", " Größe:左へ\t" + "x" * 40 + "@[`{9"]
-
-
-def off_host():
-    return mock.patch("torch.compiler.is_compiling", lambda: True)
 
 
 def same(actual, expected, tolerance=0.0):

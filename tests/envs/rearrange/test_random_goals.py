@@ -5,6 +5,7 @@ import random
 import pytest
 import rearrange_reference as reference
 import torch
+from off_host import off_host
 from rearrange_tools import env_for, follow, write
 
 from rollhouse.envs.rearrange.dynamics import Rules
@@ -113,7 +114,7 @@ def test_experts_finish_from_any_state_and_a_success_returns_15(tmp_path, tasks,
 
 
 @pytest.mark.parametrize("options", [{}, {"require_stop": True, "fatal_invalid": True, "penalties": True}])
-def test_the_kernels_equal_the_torch_form(tmp_path, tasks, options, monkeypatch):
+def test_the_kernels_equal_the_torch_form(tmp_path, tasks, options):
     few = [task for task in tasks if len(feasible_clauses(parse_task(task))) < 25][:80]
     told = [task | {"told": ["cup"], "condition": {"all": [{"open": "fridge"}, {"robot_at": "sofa"}]}} for task in few]
     env = env_for(tmp_path, *few[:50], *told[50:], action_mask=True, symbolic=True, max_episode_steps=40, **options)
@@ -129,7 +130,6 @@ def test_the_kernels_equal_the_torch_form(tmp_path, tasks, options, monkeypatch)
         actions = meddle(env, generator) if index < 25 else env.expert_action()
         key = torch.randint(-(2**62), 2**62, (env.num_envs,), generator=generator)
         from_kernels = everything(actions, key)
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        with off_host():
             torch.testing.assert_close(everything(actions, key), from_kernels, rtol=0, atol=0)
         env.step(actions)
