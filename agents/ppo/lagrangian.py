@@ -9,23 +9,28 @@ from torch import Tensor, nn
 
 from rollhouse.agents.ppo.agent import PPO, PPOConfig
 from rollhouse.engine.agent import Rollout
+from rollhouse.engine.capture import fused
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.infos import require_cost
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
-from rollhouse.nn.constraints import EpisodeCost, Gains, PIDMultiplier, rank_within, relative_excess
+from rollhouse.nn.constraints import NO_LIMIT, EpisodeCost, Gains, LogPIDMultiplier, rank_within, require_limit
 from rollhouse.nn.optim import Rate
 from rollhouse.nn.returns import RewardScaler
 from rollhouse.nn.soap import OPTIMIZERS
 from rollhouse.runs.config import setting
 
+AIM = 0.9  # the share of the limit that the cost is steered to, so that its swings stay under the limit
+MOST_LAG = 4  # updates; where the estimate of the cost lags by more, the integral slows down to match
+
 
 @dataclass(kw_only=True)
 class PPOLagrangianConfig(PPOConfig):
-    cost_limit: float = setting(25.0, "The most that an episode may cost on average.", low=0)
+    cost_limit: float = setting(NO_LIMIT, "The most that an episode may cost on average; it must be given.", NO_LIMIT)
     multiplier: Literal["plain", "pid"] = setting("pid", "plain sums the excess cost; pid also reacts to it at once.")
-    integral_gain: float = setting(0.02, "The multiplier's step in an update, for a cost far over the limit.", low=0)
-    proportional_gain: float = setting(0.5, "pid: the weight of the present excess.", low=0)
+    integral_gain: float = setting(0.2, "The log multiplier's step in an update, far over the limit.", low=0)
+    proportional_gain: float = setting(2.0, "pid: the weight of the present excess.", low=0)
     derivative_gain: float = setting(0.5, "pid: the weight of its rise.", low=0)
 
 
@@ -35,31 +40,40 @@ class PPOLagrangian(PPO):
     Config = PPOLagrangianConfig
     config: PPOLagrangianConfig
     signal_count = 2
+    checkpointed = ("cost_critic", "cost_optimizer", "cost_scaler", "episode_cost", "multiplier")
 
     def __init__(self, config: PPOLagrangianConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
+        require_cost(env)
         # Kept out of the policy, so that `init` carries one between this agent, `ppo` and `bc`.
         self.cost_critic: nn.Module = copy.deepcopy(policy.critic)
         self.cost_optimizer = OPTIMIZERS[config.optimizer](self.cost_critic, config.max_grad_norm, config.weight_decay)
         self.cost_scaler = RewardScaler((env.num_envs, *policy.agent_shape), config.gamma).to(env.device)
         self.episode_cost = EpisodeCost().to(env.device)
         self.episode_cost.restart(env.max_episode_steps)
-        pid = config.multiplier == "pid"
-        self.gains = Gains(config.proportional_gain * pid, config.integral_gain, config.derivative_gain * pid)
-        self.multiplier = PIDMultiplier().to(env.device)
+        self.multiplier = LogPIDMultiplier().to(env.device)
 
     def begin(self, step: Step) -> None:
         if step.cost is None:
             raise InputError(f"ppo-lag needs an env that reports a cost, and {self.config.env} has none; use ppo")
+        require_limit(self.config.cost_limit)
 
-    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        self.episode_cost.update(rollout.fields)
-        self.multiplier.update(1 + relative_excess(self.episode_cost(), self.config.cost_limit), 1, self.gains)
-        metrics = super().update(rollout, steps)
+    def learn(self, rollout: Rollout, seed: int | Tensor, learning_rate: Rate, *, critic_only: bool) -> Tensors:
+        self._update_multiplier(rollout.fields)
+        metrics = super().learn(rollout, seed, learning_rate, critic_only=critic_only)
         return metrics | {"cost/estimate": self.episode_cost(), "cost/multiplier": self.multiplier.value}
 
     def rank(self, summary: dict[str, Any]) -> list[float]:
         return rank_within(self.config.cost_limit, summary)
+
+    @fused
+    def _update_multiplier(self, fields: Tensors) -> None:
+        config, pid = self.config, self.config.multiplier == "pid"
+        self.episode_cost.update(fields)
+        lag = self.episode_cost.length * self.episode_cost.episodes / (config.num_envs * config.rollout_steps)
+        integral_gain = config.integral_gain * (MOST_LAG / lag).clamp(max=1)
+        gains = Gains(config.proportional_gain * pid, integral_gain, config.derivative_gain * pid)
+        self.multiplier.update(self.episode_cost(), AIM * config.cost_limit, gains)
 
     def _values(self, seen: Tensor) -> Tensor:
         return torch.cat([super()._values(seen), self.cost_critic(seen)], -1)
@@ -74,8 +88,12 @@ class PPOLagrangian(PPO):
         return {"advantage": advantage, "return": returns[..., 0], "cost_return": returns[..., 1]}
 
     def _gradient_step(self, batch: Tensors, learning_rate: Rate, critic_only: bool, log: bool) -> Tensors:
-        seen = self._infer(batch)[1]
-        error = (self.cost_critic(seen).squeeze(-1) - batch["cost_return"]).square()
-        loss = (error * batch.get("weight", 1)).mean()
+        loss = self.cost_loss(batch)
         self.cost_optimizer.minimize(loss, learning_rate)
         return super()._gradient_step(batch, learning_rate, critic_only, log) | {"loss/cost_value": loss.detach()}
+
+    @fused
+    def cost_loss(self, batch: Tensors) -> Tensor:
+        """The cost critic's squared error on a minibatch."""
+        error = (self.cost_critic(self._infer(batch)[1]).squeeze(-1) - batch["cost_return"]).square()
+        return (error * batch.get("weight", 1)).mean()

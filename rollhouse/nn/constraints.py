@@ -8,9 +8,19 @@ from torch import Tensor, nn
 from rollhouse.engine import distributed
 from rollhouse.engine.evaluator import per_env
 from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
 
 SMOOTHING, DERIVATIVE_DELAY = 0.95, 10  # of a PID's proportional and derivative terms
 MOST_MULTIPLIER = 100.0
+LOG_OFFSET, MEAN_COST_RATE = 0.3, 0.3  # of `LogPIDMultiplier`
+TINY = 1e-30  # stands for a limit of 0 in a divisor
+NO_LIMIT = -1.0  # a `cost_limit` that has not been given
+
+
+def require_limit(limit: float) -> None:
+    """Costs come in any unit, so no default limit is right."""
+    if limit < 0:
+        raise InputError("give --cost-limit: the most that an episode may cost on average, from 0 up")
 
 
 class EpisodeCost(nn.Module):
@@ -48,7 +58,7 @@ class EpisodeCost(nn.Module):
 
 def relative_excess(cost: Tensor, limit: float) -> Tensor:
     """How far `cost` is over `limit`, from -1 to 1, so that the multipliers' constants suit costs in any unit."""
-    return (cost - limit) / cost.clamp(min=max(limit, 1e-8))
+    return (cost - limit) / cost.clamp(min=max(limit, TINY))
 
 
 def augmented_penalty(excess: Tensor, multiplier: Tensor, strength: float) -> tuple[Tensor, Tensor]:
@@ -61,7 +71,7 @@ def augmented_penalty(excess: Tensor, multiplier: Tensor, strength: float) -> tu
 @dataclass(frozen=True)
 class Gains:
     proportional: float
-    integral: float
+    integral: float | Tensor
     derivative: float
 
 
@@ -88,6 +98,26 @@ class PIDMultiplier(nn.Module):
         rise = (self.costs[-1] - self.costs[0]).clamp(min=0)
         self.value.copy_(gains.proportional * self.excess + self.integral + gains.derivative * rise)
         self.value.clamp_(0, MOST_MULTIPLIER)
+
+
+class LogPIDMultiplier(PIDMultiplier):
+    """PID control of log(multiplier + `LOG_OFFSET`), so that a few updates reach a multiplier of any size.
+
+    The proportional term is not smoothed, because only a prompt reaction damps the swings.
+    """
+
+    def update(self, cost: Tensor, limit: float, gains: Gains) -> None:
+        def scaled(multiplier: Tensor, exponent: Tensor) -> Tensor:
+            return ((multiplier + LOG_OFFSET) * exponent.exp() - LOG_OFFSET).clamp(0, MOST_MULTIPLIER)
+
+        excess = relative_excess(cost, limit)
+        rise = (excess - self.excess).clamp(min=0)
+        self.excess.copy_(excess)
+        self.costs.copy_(torch.cat([self.costs[1:], self.costs[-1:].lerp(cost.clamp(min=limit), MEAN_COST_RATE)]))
+        # A share of the recent mean cost: summed as shares of themselves, rare large costs would count too little.
+        share = (cost - limit) / self.costs[-1].maximum(cost / 2).clamp(min=max(limit, TINY))
+        self.integral.copy_(scaled(self.integral, gains.integral * share))
+        self.value.copy_(scaled(self.integral, gains.proportional * excess + gains.derivative * rise))
 
 
 def rank_within(limit: float, summary: dict[str, float]) -> list[float]:

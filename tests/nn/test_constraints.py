@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from rollhouse.nn.constraints import EpisodeCost, Gains, PIDMultiplier, augmented_penalty, rank_within, relative_excess
+from rollhouse.nn.constraints import (
+    EpisodeCost,
+    Gains,
+    LogPIDMultiplier,
+    PIDMultiplier,
+    augmented_penalty,
+    rank_within,
+    relative_excess,
+)
 
 
 @pytest.mark.parametrize(("excess", "penalty", "multiplier"), [(3, 1.95, 0.8), (-2, -0.8, 0.3), (-10, -1.25, 0)])
@@ -18,6 +26,20 @@ def test_the_pid_multiplier():
         multiplier.update(torch.tensor(cost), 2, Gains(0.1, 0.01, 0.01))
         values.append(multiplier.value.item())
     assert values == pytest.approx([0.126, 0.24875, 0.21436], abs=1e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
+def test_the_log_multiplier_soon_reaches_any_size_and_counts_rare_costs_in_full(unit):
+    def after(costs):
+        multiplier = LogPIDMultiplier(1.0)
+        for cost in costs:
+            multiplier.update(torch.tensor(cost * unit), unit, Gains(2, 0.2, 0))
+        return multiplier
+
+    assert after([3.0] * 30).value == 100 and after([0.0] * 3).value == 0
+    assert after([1.0] * 30).value.item() == pytest.approx(1)
+    # Both are over the limit in a third of the updates. Only the first is in the mean.
+    assert after([4.5, 0.5, 0.5] * 10).integral > 1 > after([1.5, 0.5, 0.5] * 10).integral
 
 
 def test_the_excess_does_not_depend_on_the_unit():
