@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.engine import distributed, random
+from rollhouse.engine.capture import fused, loop
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors, section, tree_map, where_rows
+from rollhouse.engine.tensors import Tensors, on_host, section, tree_map, where_rows
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import head_for
 from rollhouse.nn.layers import GRU, MLP, linear
@@ -21,6 +22,7 @@ from rollhouse.world_models.senses import Senses
 
 DYNAMICS_WEIGHT, REPRESENTATION_WEIGHT, FREE_NATS = 0.5, 0.1, 1.0
 MOST_LOG_COST = 12.0
+FIXED_COUNT = 2.0**100  # as if so many rewards had been seen: no further one moves their mean
 RSSM_FIELDS: tuple[str, ...] = ("memory_size", "latent_size", "latent_classes", "hidden_sizes", "bins", "bin_limit")
 RSSM_FIELDS += ("image_size", "flat_images")
 
@@ -33,6 +35,7 @@ class RSSMSettings:
     hidden_sizes: tuple[int, ...] = setting((256, 256), "The widths of each network's hidden layers.", low=1)
     bins: int = setting(255, "The bins in which rewards and values are predicted.", low=2)
     bin_limit: float = setting(20.0, "The last bin, on the symlog scale.", low=0.1, high=40)
+    reward_unit: float = setting(0.0, "The reward that counts as 1 in the bins; 0 takes the mean size.", low=0)
     flat_images: bool = setting(False, "Read images by MLPs, not convolutions. It suits tiny ones.")
     sequence_steps: int = setting(64, "Consecutive steps in a sample.", low=1)
     open_loop_steps: int = setting(0, "Also train the heads on this many imagined steps; 0 for none.", low=0)
@@ -58,10 +61,35 @@ def mean_of(log_mean: Tensor) -> Tensor:
     return capped.exp() * (1 + log_mean - capped)
 
 
+def _openings(opens: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The indices where `opens` is true. Off the host the others follow, for a fixed shape, and a mask comes too.
+
+    It covers one row for each step and then one for each index, and is false for the others.
+    """
+    if on_host(opens):
+        return opens.nonzero()[:, 0], None
+    ordered, indices = opens.int().sort(descending=True, stable=True)
+    return indices, torch.cat([torch.ones_like(opens), ordered > 0])
+
+
+def _masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values.mean() if mask is None else (values * mask).sum() / mask.sum()
+
+
+def _sums_that_fix(reward_unit: float) -> Tensor:
+    return FIXED_COUNT * torch.tensor([reward_unit, reward_unit > 0], dtype=torch.float64)
+
+
+def _default_to_raw_rewards(model: "RSSM", state: Tensors, prefix: str, *_: Any) -> None:
+    """Weights that are stored without a unit predict rewards as the env gives them, and go on being stored so."""
+    model.register_buffer("reward_sums", model.reward_sums.copy_(_sums_that_fix(1.0)), f"{prefix}reward_sums" in state)
+
+
 class RSSM(WorldModel):
     """A state is the GRU's memory and the stochastic latent, joined. Actions are the features of `action_head`."""
 
     cost_moments: Tensor
+    reward_sums: Tensor
 
     def __init__(self, spec: EnvSpec, settings: RSSMSettings, image_size: int) -> None:
         super().__init__()
@@ -86,6 +114,15 @@ class RSSM(WorldModel):
         with torch.no_grad():
             self.heads.get_submodule(str(len(self.heads) - 1)).get_parameter("bias")[-2:] = torch.tensor([-3.0, 3.0])
         self.register_buffer("cost_moments", torch.zeros(2, dtype=torch.float64))  # sums of costs and their squares
+        # The sum of the sizes of rewards other than 0, and their number.
+        self.register_buffer("reward_sums", _sums_that_fix(settings.reward_unit))
+        self.register_load_state_dict_pre_hook(_default_to_raw_rewards)  # type: ignore[no-untyped-call]
+
+    @property
+    def reward_unit(self) -> Tensor:
+        """The mean size of the rewards other than 0. Networks predict rewards and values in this unit."""
+        total, count = self.reward_sums
+        return torch.where(count > 0, total / count, 1.0).float()
 
     @property
     def cost_unit(self) -> Tensor:
@@ -94,10 +131,10 @@ class RSSM(WorldModel):
         return torch.where(total > 0, squares / total, 1.0).float()
 
     def update_statistics(self, transitions: Tensors) -> None:
-        cost = transitions["cost"].double()
-        if distributed.largest(int((cost < 0).any()))[0]:
-            raise InputError("the env gave a negative cost; costs start at 0, and what is good belongs in the reward")
-        self.cost_moments += distributed.total(torch.stack([cost.sum(), cost.square().sum()]))
+        cost, sizes = transitions["cost"].double(), transitions["reward"].double().abs()
+        sums = distributed.total(torch.stack([cost.sum(), cost.square().sum(), sizes.sum(), sizes.sign().sum()]))
+        self.cost_moments.add_(sums[:2])
+        self.reward_sums.add_(sums[2:])
         self.senses.update_statistics(section("input", transitions))
 
     def features_of(self, actions: Tensor) -> Tensor:
@@ -108,6 +145,7 @@ class RSSM(WorldModel):
         """The state after `action` led to an observation. An episode starts from a state and an action of zeros."""
         return self._correct(self._recur(state, action), self.from_senses(self.senses.encode(inputs)), noise)[0]
 
+    @fused
     def imagine(self, state: Tensor, action: Tensor, noise: Tensor | None) -> Tensor:
         memory = self._recur(state, action)
         return torch.cat([memory, self.latent.draw(self.prior(memory), noise)], -1)
@@ -115,54 +153,47 @@ class RSSM(WorldModel):
     def consequences(self, state: Tensor) -> Consequences:
         """Of the step that led to `state`."""
         reward, cost, continuation = self.heads(state).split([self.scalars.bins, 1, 1], -1)
-        return Consequences(
-            self.scalars.decode(reward), mean_of(cost.squeeze(-1)) * self.cost_unit, continuation.squeeze(-1).sigmoid()
-        )
+        reward, cost = self.scalars.decode(reward) * self.reward_unit, mean_of(cost.squeeze(-1)) * self.cost_unit
+        return Consequences(reward, cost, continuation.squeeze(-1).sigmoid())
 
+    @fused
     def loss(self, batch: Tensors, key: Tensor) -> tuple[Tensor, Tensor, Tensors]:
         """The loss of `[T, B]` transitions, the state in which each action was taken, and what to log."""
-        settings, (steps, rows) = self.settings, batch["first"].shape
+        settings, shape, later = self.settings, batch["first"].shape, batch["first"].numel()
         opens = torch.cat([torch.ones_like(batch["first"][:1]), batch["first"][1:]])
+        indices, mask = _openings(opens.flatten())
         # All that is reconstructed: the view that each step led to, and then the first view of each episode or sample.
         inputs = tree_map(
-            lambda after, before: torch.cat([after.flatten(0, 1), before[opens]]),
+            lambda after, before: torch.cat([after.flatten(0, 1), before.flatten(0, 1).index_select(0, indices)]),
             section("next", batch),
             section("input", batch),
         )
         evidence = self.from_senses(self.senses.encode(inputs))
-        noise, later = self.latent.noise(random.bits(key, len(evidence))), steps * rows
+        noise = self.latent.noise(random.bits(key, len(evidence)))
 
-        blank = evidence.new_zeros(len(evidence) - later, self.state_size)
+        blank = evidence.new_zeros(len(indices), self.state_size)
         memory = self._recur(blank, blank.new_zeros(len(blank), self.action_head.feature_size))
         opening, opening_posterior = self._correct(memory, evidence[later:], noise[later:])
-        openings = opening.new_zeros(steps, rows, self.state_size).index_put((opens,), opening).unbind()
-        state, acted_in, reached, posteriors = openings[0], [], [], []
-        stepwise = batch["action"], evidence[:later].split(rows), noise[:later].split(rows), opens.any(1).tolist()
-        for step, (action, seen, own_noise, any_opens) in enumerate(zip(*stepwise, strict=True)):
-            acted_in.append(where_rows(opens[step], openings[step], state) if any_opens else state)
-            state, posterior = self._correct(self._recur(acted_in[-1], action), seen, own_noise)
-            reached.append(state)
-            posteriors.append(posterior)
+        openings = opening.new_zeros(later, self.state_size).index_copy(0, indices, opening)
+        stepwise = (values[:later].unflatten(0, shape) for values in (openings, evidence, noise))
+        acted_in, reached, posteriors = self._filter(opens, batch["action"], *stepwise)
 
-        states, posterior = torch.cat([*reached, opening]), torch.cat([*posteriors, opening_posterior])
+        states = torch.cat([reached.flatten(0, 1), opening])
+        posterior = torch.cat([posteriors.flatten(0, 1), opening_posterior])
         prior = self.prior(states[:, : settings.memory_size])
-        terms = self.senses.errors(states, inputs) | self._head_losses(
-            states[:later].unflatten(0, (steps, rows)), batch
-        )
-        terms |= {
-            "dynamics": self.latent.divergence(posterior.detach(), prior).clamp(min=FREE_NATS),
-            "representation": self.latent.divergence(posterior, prior.detach()).clamp(min=FREE_NATS),
-        }
+        means = {name: _masked_mean(errors, mask) for name, errors in self.senses.errors(states, inputs).items()}
+        means |= tree_map(Tensor.mean, self._head_losses(states[:later].unflatten(0, shape), batch))
+        for name, pair in (("dynamics", (posterior.detach(), prior)), ("representation", (posterior, prior.detach()))):
+            means[name] = _masked_mean(self.latent.divergence(*pair).clamp(min=FREE_NATS), mask)
         weights = {"vector": settings.vector_weight, "image": settings.image_weight, "reward": settings.reward_weight}
         weights |= {"cost": settings.cost_weight, "dynamics": DYNAMICS_WEIGHT, "representation": REPRESENTATION_WEIGHT}
-        means = {name: term.mean() for name, term in terms.items()}
         loss = torch.stack([weights.get(name, 1.0) * mean for name, mean in means.items()]).sum()
         if settings.open_loop_steps:
-            open_loop = self._open_loop_losses(torch.stack(acted_in), batch, random.fold(key, -2))
+            open_loop = self._open_loop_losses(acted_in, batch, key)
             loss = loss + sum(weights.get(name, 1.0) * mean for name, mean in open_loop.items())
             means |= {f"open_loop_{name}": open_loop[name] for name in ("reward", "cost")}
         metrics = {f"model/{name}": mean.detach() for name, mean in means.items() if name != "representation"}
-        return loss, torch.stack(acted_in).detach(), metrics
+        return loss, acted_in.detach(), metrics
 
     @torch.no_grad()
     def predict(self, observations: Any, actions: Any, *, seed: int | None = None) -> Prediction:
@@ -184,11 +215,37 @@ class RSSM(WorldModel):
         obs = tree_map(lambda values: values.unflatten(0, future.shape[:2]), self.senses.decode(future.flatten(0, 1)))
         return Prediction(obs, *self.consequences(future))
 
+    @loop
+    def _filter(
+        self, opens: Tensor, actions: Tensor, openings: Tensor, evidence: Tensor, noise: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Over `[T, B, ...]` steps: the state in which each action was taken, the next state, and its posterior."""
+        state, steps = openings[0], []
+        for inputs in zip(opens, actions, openings, evidence, noise, strict=True):
+            steps.append(self._filter_step(state, *inputs))
+            state = steps[-1][1]
+        return tuple(map(torch.stack, zip(*steps, strict=True)))
+
+    @fused
+    def _filter_step(
+        self, state: Tensor, opens: Tensor, action: Tensor, opening: Tensor, evidence: Tensor, noise: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        state = where_rows(opens, opening, state)
+        return state, *self._correct(self._recur(state, action), evidence, noise)
+
+    @loop
+    def _unroll(self, state: Tensor, actions: Tensor, noise: Tensor) -> Tensor:
+        """The states that `[T, B, ...]` actions lead to in imagination."""
+        states = []
+        for action, own_noise in zip(actions, noise, strict=True):
+            states.append(state := self.imagine(state, action, own_noise))
+        return torch.stack(states)
+
     def _head_losses(self, states: Tensor, outcomes: Tensors) -> Tensors:
         reward, cost, continuation = self.heads(states).split([self.scalars.bins, 1, 1], -1)
         goes_on = (~outcomes["terminated"]).float()
         return {
-            "reward": self.scalars.loss(reward, outcomes["reward"]),
+            "reward": self.scalars.loss(reward, outcomes["reward"] / self.reward_unit),
             "cost": mean_loss(cost.squeeze(-1), outcomes["cost"] / self.cost_unit),
             "continuation": functional.binary_cross_entropy_with_logits(
                 continuation.squeeze(-1), goes_on, reduction="none"
@@ -202,12 +259,11 @@ class RSSM(WorldModel):
         stride = max(1, length // 2)
         names = ("action", "reward", "cost", "terminated", "first")
         windows = {name: batch[name].unfold(0, length, stride).movedim(-1, 0).flatten(1, 2) for name in names}
-        states = [acted_in[: len(acted_in) - length + 1 : stride].flatten(0, 1)]
-        noise = self.latent.noise(random.bits(random.bits(key, length), len(states[0])))
-        for action, own_noise in zip(windows["action"], noise, strict=True):
-            states.append(self.imagine(states[-1], action, own_noise))
+        starts = acted_in[: len(acted_in) - length + 1 : stride].flatten(0, 1)
+        noise = self.latent.noise(random.bits(random.bits(random.fold(key, -2), length), len(starts)))
+        states = self._unroll(starts, windows["action"], noise)
         same_episode = windows["first"].cumsum(0) == windows["first"][0]
-        losses = self._head_losses(torch.stack(states[1:]), windows)
+        losses = self._head_losses(states, windows)
         return {name: (loss * same_episode).mean() for name, loss in losses.items()}
 
     def _recur(self, state: Tensor, action: Tensor) -> Tensor:

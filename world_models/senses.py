@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from rollhouse.engine.spaces import Space, from_dict, is_image, layout, leaves
+from rollhouse.engine.spaces import Space, from_dict, layout, leaves
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.nn.actions import Categorical
 from rollhouse.nn.layers import MLP, ImageDecoder, scale_pixels
@@ -23,7 +22,7 @@ class _FlatEncoder(nn.Module):
 
     def __init__(self, shape: Sequence[int], hidden_sizes: Sequence[int]) -> None:
         super().__init__()
-        self.normalizer = Normalizer(*shape, least_variance=LEAST_PIXEL_VARIANCE)
+        self.normalizer = Normalizer(*shape, least_variance=LEAST_PIXEL_VARIANCE, robust=False)
         self.network, self.output_size = MLP(math.prod(shape), hidden_sizes, "silu", norm=True), hidden_sizes[-1]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -95,8 +94,7 @@ class Senses(nn.Module):
                 own, features = features.tensor_split([head.input_size], -1)
                 parts[key] = head.to_action(head.logits(own.contiguous(), None).argmax(-1))
         for index, key in enumerate(encoder.image_keys):
-            image = ((self._image(index, state) + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
-            parts[key] = image if is_image(self.parts[key]) else image.movedim(-1, -3)
+            parts[key] = encoder.pictures[key].from_pixels((self._image(index, state) + 1) * 127.5)
         return from_dict(parts)
 
     def _image(self, index: int, state: Tensor) -> Tensor:

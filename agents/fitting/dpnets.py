@@ -33,6 +33,8 @@ class DPNetConfig(DPNetSettings, FitConfig):
 
 
 class DPNetOnlooker(Onlooker):
+    reads_costs = True
+
     def __init__(self, config: DPNetConfig, spec: EnvSpec) -> None:
         super().__init__()
         self.model = DPNet(spec, config)
@@ -44,6 +46,7 @@ class FitDPNet(Fitter):
     Config = DPNetConfig
     config: DPNetConfig
     policy: DPNetOnlooker
+    checkpointed = ("optimizer",)
 
     def __init__(self, config: DPNetConfig, policy: DPNetOnlooker, env: BatchedEnv) -> None:
         if config.ema:

@@ -13,10 +13,12 @@ from rollhouse.agents.training import train
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.runs.config import merge_env_kwargs, parse_table
 from rollhouse.runs.directory import Run
+from rollhouse.runs.trust import obeys_trust
 from rollhouse.world_models.base import WorldModel
 
 
-def fit(name: str, env: str | None = None, **settings: Any) -> Run:
+@obeys_trust
+def fit(name: str, env: str | None = None, *, trust: bool = False, **settings: Any) -> Run:
     """Fit the model `name` to random play in `env`, to the play of the policy in `run`, or to a `dataset`.
 
     The other arguments are those of `train`.
@@ -48,7 +50,8 @@ def with_source(settings: dict[str, Any]) -> dict[str, Any]:
     return source | settings | {"env_kwargs": kwargs}
 
 
-def load_model(run: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> WorldModel:
+@obeys_trust
+def load_model(run: str | os.PathLike[str], *, device: str | torch.device = "cpu", trust: bool = False) -> WorldModel:
     """The world model that `fit` wrote, or that a `safedreamer` run has learned."""
     model = getattr(load(run, device=device).network, "model", None)
     if not isinstance(model, WorldModel):

@@ -30,6 +30,8 @@ class CausalConfig(CausalSettings, FitConfig):
 
 
 class Tracker(Onlooker):
+    reads_costs = True
+
     def __init__(self, config: CausalConfig, spec: EnvSpec) -> None:
         super().__init__()
         self.model = CausalModel(spec, config)
@@ -76,7 +78,7 @@ class FitLLCP(Fitter):
         steps, rows = elapsed.shape
         began = self.clock + torch.arange(steps, device=elapsed.device).unsqueeze(1) - elapsed
         self.clock += steps
-        # A dataset has no costs and no time limits, so contacts and the next episode's start stand for them.
+        # A dataset has no time limits and may have no costs, so contacts and the next episode's start stand for them.
         costly = fields["cost"] > 0 if "cost" in fields else (clearance(after) < 0).any(-1)
         last = fields["terminated"] | fields["truncated"] if "truncated" in fields else elapsed.roll(-1, 0) == 0
         episode = began * rows + torch.arange(rows, device=elapsed.device)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,7 @@ def player_of(run: str, env: BatchedEnv) -> Policy:
 class Onlooker(Policy):
     """A subclass holds the world model as `model`. It acts as a player that is no part of its weights."""
 
+    reads_costs = False  # whether a dataset's costs are wanted, and so must be readable
     _player: Policy | None = None
 
     def inputs_of(self, obs: Obs) -> Tensors:
@@ -94,13 +96,16 @@ class Fitter(OffPolicyAgent):
             if (total := sum(len(episode["reward"]) for episode in episodes)) < window:
                 raise InputError(f"{config.dataset} has {total} steps, and a sample needs {window}")
             self.replay = ReplayBuffer(total, env.device, codec=config.replay_codec)
+            # An env may report a cost only where there is one, so some episodes may lack it.
+            for episode in episodes if any("cost" in e for e in episodes) else ():
+                episode.setdefault("cost", torch.zeros_like(episode["reward"]))
             self.store({name: torch.cat([e[name] for e in episodes]).unsqueeze(1) for name in episodes[0]})
 
     @abstractmethod
     def store(self, fields: Tensors) -> None:
         """Add to the replay what is needed of these `[T, N, ...]` fields. A dataset comes whole, as one env.
 
-        They are `input.*`, `action`, `next.*`, `reward`, `terminated`, `elapsed`, and `cost` where play gives one.
+        They are `input.*`, `action`, `next.*`, `reward`, `terminated`, `elapsed`, and `cost` where the source has one.
         """
 
     @abstractmethod
@@ -126,11 +131,9 @@ class Fitter(OffPolicyAgent):
                 metrics = self.learn(key, steps)
         return {**metrics}
 
-    def _stateful_parts(self) -> dict[str, object]:
+    def _stored_names(self) -> list[str]:
         # A dataset is read again on resuming, so checkpoints need no copy.
-        return {
-            name: part for name, part in super()._stateful_parts().items() if self.needs_rollouts or name != "replay"
-        }
+        return [name for name in super()._stored_names() if self.needs_rollouts or name != "replay"]
 
 
 def _episodes(name: str, onlooker: Onlooker, env: BatchedEnv) -> Iterator[Tensors]:
@@ -142,6 +145,10 @@ def _episodes(name: str, onlooker: Onlooker, env: BatchedEnv) -> Iterator[Tensor
             continue
         inputs = onlooker.inputs_of(to_tensors(episode.obs, device))
         arrays = {"action": episode.actions, "reward": episode.rewards, "terminated": episode.terminated}
+        if onlooker.reads_costs and episode.costs is not None:
+            if not np.isfinite(episode.costs).all():
+                raise InputError(f'in the dataset {name}, info["cost"] is not one finite number for each step')
+            arrays["cost"] = episode.costs
         fields = {key: torch.tensor(array, device=device) for key, array in arrays.items()}
         fields |= {"action": onlooker.features_of(fields["action"])}
         fields |= {"elapsed": torch.arange(len(episode.actions), device=device)}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rollhouse.agents.fitting.onlooking import FitConfig, Fitter, Onlooker
 from rollhouse.agents.modelling import ModelConfig, ModelLearner, ModelPolicy
+from rollhouse.engine.agent import Rollout
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors
@@ -19,6 +20,8 @@ class RSSMConfig(FitConfig, ModelConfig):
 
 
 class RSSMOnlooker(Onlooker, ModelPolicy):
+    reads_costs = True
+
     def inputs_of(self, obs: Obs) -> Tensors:
         return self.model.senses.prepare(obs)
 
@@ -30,6 +33,11 @@ class FitRSSM(ModelLearner, Fitter):
     """A recurrent model of observations, rewards, costs and ends, as in DreamerV3."""
 
     Config = RSSMConfig
+    checkpointed = ()
+
+    def __init__(self, config: RSSMConfig, policy: RSSMOnlooker, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        self._captured_fit = self.captured(self.fit_model)
 
     @classmethod
     def build_policy(cls, config: RSSMConfig, spec: EnvSpec) -> RSSMOnlooker:
@@ -40,4 +48,7 @@ class FitRSSM(ModelLearner, Fitter):
         return Fitter.exhibits(run, policy, env)
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        return self.fit_model(key, steps)[1]
+        return self._captured_fit(key, self.rate_factor(steps))[1]
+
+    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
+        return super().update(rollout, steps) | self.faults

@@ -2,21 +2,28 @@
 
 import math
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rollhouse.agents.modelling import ModelLearner
+from rollhouse.agents.safedreamer.behaviour import Outlook
 from rollhouse.agents.safedreamer.config import SafeDreamerConfig
 from rollhouse.agents.safedreamer.policy import DreamerPolicy
 from rollhouse.engine import random
 from rollhouse.engine.agent import Rollout
+from rollhouse.engine.capture import fused
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.infos import require_cost
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
 from rollhouse.nn.actions import Categorical
-from rollhouse.nn.constraints import Gains, augmented_penalty, rank_within, relative_excess
+from rollhouse.nn.constraints import Gains, augmented_penalty, rank_within, relative_excess, require_limit
+from rollhouse.nn.optim import Rate
 from rollhouse.nn.trailing import Trailing
 
 PENALTY_STRENGTH = 1.0  # BSRP-Lag's μ
@@ -29,6 +36,7 @@ class SafeDreamer(ModelLearner):
     Config = SafeDreamerConfig
     config: SafeDreamerConfig
     policy: DreamerPolicy
+    checkpointed = ("actor_optimizer", "critic_optimizer", "slow_critics")
 
     @classmethod
     def build_policy(cls, config: SafeDreamerConfig, spec: EnvSpec) -> DreamerPolicy:
@@ -39,70 +47,152 @@ class SafeDreamer(ModelLearner):
         self.actor_optimizer, self.critic_optimizer = map(self.build_optimizer, (policy.actor, policy.critics))
         self.slow_critics = Trailing(policy.critics)
         policy.episode_cost.restart(env.max_episode_steps)
+        if config.constrained and config.cost_limit >= 0:
+            require_cost(env)
+        self._assumes_no_cost = False
+        # Continuous actions learn through the model's dynamics, and discrete ones by REINFORCE.
+        self._reinforces = isinstance(policy.actor.head, Categorical)
+        self._captured_store = self.captured(self.store)
+        self._captured_update_multiplier = self.captured(self.update_multiplier)
+        self._captured_gradient_step = self.captured(self.gradient_step)
 
     def begin(self, step: Step) -> None:
-        if step.cost is None and self.config.constrained:
-            warnings.warn(f"{self.config.env} reports no cost, so safedreamer runs as plain Dreamer", stacklevel=1)
-            self.config.constrained = False
+        config = self.config
+        if not config.constrained:
+            return
+        if step.cost is not None:
+            require_limit(config.cost_limit)
+        elif config.cost_limit >= 0:
+            raise InputError(f"{config.env} reports no cost, so --cost-limit can't be kept; leave it out")
+        else:
+            warnings.warn(f"{config.env} reports no cost, so safedreamer runs as plain Dreamer", stacklevel=1)
+            config.constrained, self._assumes_no_cost = False, True
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        config, policy = self.config, self.policy
+        config = self.config
+        if self._assumes_no_cost and "cost" in rollout.fields:
+            raise InputError(
+                f"{config.env} has begun to report costs; start again with --cost-limit or --no-constrained"
+            )
         metrics: Tensors = {}
-        self.store(rollout.fields)
-        if "cost" in rollout.fields:
-            policy.episode_cost.update(rollout.fields)
-        if not self.warmed_up(steps):
-            return {}
-        # Real episodes say how far off the limit is, and imagination only says which way to go.
-        excess = relative_excess(policy.episode_cost(), config.cost_limit)
-        if config.constrained and config.form == "osrp-lag":
-            gains = Gains(PROPORTIONAL_GAIN, config.multiplier_rate * max(1, config.updates), DERIVATIVE_GAIN)
-            policy.multiplier.update(1 + excess, 1, gains)
-        for key in self.keys(steps, config.updates):
-            states, metrics = self.fit_model(random.fold(key, 0), steps)
-            count = max(1, math.ceil(config.imagination_share * len(states)))
-            starts = states[random.permutation(random.fold(key, 1), len(states))[:count]]
-            metrics |= self.fit_behaviour(starts, excess, random.fold(key, 2), self.rate_factor(steps))
+        self._captured_store(rollout.fields)
+        if self.warmed_up(steps):
+            if config.constrained and config.form == "osrp-lag":
+                self._captured_update_multiplier()
+            seed, rate_factor = self.seed_at(steps), self.rate_factor(steps)
+            for index in range(config.updates):
+                metrics = self._captured_gradient_step(seed, index, rate_factor)
+        return {**metrics, **self.faults}
+
+    @fused
+    def store(self, fields: Tensors) -> None:
+        if "cost" in fields:
+            self.policy.episode_cost.update(fields)
+        super().store(fields)
+
+    @fused
+    def update_multiplier(self) -> None:
+        """OSRP-Lag's. BSRP-Lag's moves with the actor."""
+        gains = Gains(PROPORTIONAL_GAIN, self.config.multiplier_rate * max(1, self.config.updates), DERIVATIVE_GAIN)
+        self.policy.multiplier.update(1 + self._excess(), 1, gains)
+
+    def gradient_step(self, seed: int | Tensor, index: int | Tensor, rate_factor: Rate) -> Tensors:
+        """Step `index` of an update: the model, then the actor and the critics. On CUDA it is one graph."""
+        config, policy = self.config, self.policy
+        model_key, start_key, imagination_key = self._keys_of(seed, index)
+        states, metrics = self.fit_model(model_key, rate_factor)
+
+        with _frozen(self.model_optimizer.parameters):
+            trajectory, outputs, choices = self._imagine(*self._starts(states, start_key, imagination_key))
+            outlook = self._outlook(trajectory)
+        targets = Outlook(*map(Tensor.detach, outlook))
+        critic_loss, values, critic_metrics = self.critic_loss(trajectory[:-1].detach(), targets)
+        actor_loss, actor_metrics = self.actor_loss(outputs, choices.detach(), outlook, values)
+        self.actor_optimizer.minimize(actor_loss, config.actor_learning_rate * rate_factor)
+        self.critic_optimizer.minimize(critic_loss, config.critic_learning_rate * rate_factor)
+        self.slow_critics.follow(config.target_rate)
         if config.constrained:
             metrics |= {"cost/estimate": policy.episode_cost(), "cost/multiplier": policy.multiplier.value}
-        return {**metrics}
+        return metrics | critic_metrics | actor_metrics
 
-    def fit_behaviour(self, starts: Tensor, excess: Tensor, key: Tensor, rate_factor: float) -> Tensors:
-        config, policy = self.config, self.policy
-        model, head, critics = policy.model, policy.actor.head, policy.critics
-        discrete = isinstance(head, Categorical)
-
-        keys = random.bits(random.bits(key, config.imagination_steps), len(starts))
-        states, outputs, choices = [starts], [], []
-        for own_keys, noise in zip(keys, model.latent.noise(random.fold(keys, -2)), strict=True):
-            outputs.append(policy.actor(states[-1]))
-            choices.append(head.choose(outputs[-1], None, own_keys, greedy=False))
-            with torch.set_grad_enabled(not discrete):
-                states.append(model.imagine(states[-1], head.features(choices[-1]), noise))
-        trajectory = torch.stack(states)
-        with torch.set_grad_enabled(not discrete):
-            outlook = self.slow_critics.network.outlook(model, trajectory[1:], config.gamma, config.return_decay)
+    @fused
+    def critic_loss(self, states: Tensor, outlook: Outlook) -> tuple[Tensor, Tensor, Tensors]:
+        """The loss of both critics on `[H, B, ...]` states, their values on a first axis, and what to log."""
+        critics, model = self.policy.critics, self.policy.model
         critics.measure(outlook)
-        value_loss, cost_value_loss, values = critics.losses(trajectory[:-1].detach(), outlook)
+        value_loss, cost_value_loss, values = critics.losses(states, outlook)
+        metrics = {"loss/value": value_loss.detach(), "loss/cost_value": cost_value_loss.detach()}
+        metrics |= {"policy/value": values[0].mean() * model.reward_unit}
+        metrics |= {"policy/cost_value": values[1].mean() * model.cost_unit}
+        return value_loss + cost_value_loss, values, metrics
 
-        # Continuous actions learn through the model's dynamics, and discrete ones by REINFORCE.
-        log_prob, entropy = head.score(torch.stack(outputs), None, torch.stack(choices).detach())
-        advantages = (torch.stack([outlook.returns, outlook.cost_returns]) - values) / critics.scales.view(2, 1, 1)
-        gain, harm = ((advantages * log_prob if discrete else advantages) * outlook.weights).mean((1, 2))
+    @fused
+    def actor_loss(self, outputs: Tensor, choices: Tensor, outlook: Outlook, values: Tensor) -> tuple[Tensor, Tensors]:
+        """The actor's loss on `[H, B, ...]` imagined steps, and what to log. BSRP-Lag's multiplier takes its step."""
+        config, policy = self.config, self.policy
+        log_prob, entropy = policy.actor.head.score(outputs, None, choices)
+        returns = torch.stack([outlook.returns, outlook.cost_returns])
+        advantages = (returns - values) / policy.critics.scales.view(2, 1, 1)
+        gain, harm = ((advantages * log_prob if self._reinforces else advantages) * outlook.weights).mean((1, 2))
         loss = -gain - config.entropy_weight * (entropy * outlook.weights).mean()
         if config.constrained and config.form == "bsrp-lag":
-            excess = excess + (harm - harm.detach())
+            # Real episodes say how far off the limit is, and imagination only says which way to go.
+            excess = self._excess() + (harm - harm.detach())
             penalty, raised = augmented_penalty(excess, policy.multiplier.value.clone(), PENALTY_STRENGTH)
             # A whole step would suit an actor that had converged, and this one has taken one gradient step.
             policy.multiplier.value.lerp_(raised, config.multiplier_rate)
             loss = loss + penalty
-        self.actor_optimizer.minimize(loss, config.actor_learning_rate * rate_factor)
-        self.critic_optimizer.minimize(value_loss + cost_value_loss, config.critic_learning_rate * rate_factor)
-        self.slow_critics.follow(config.target_rate)
-
-        metrics = {"loss/value": value_loss, "loss/cost_value": cost_value_loss, "policy/entropy": entropy.mean()}
-        metrics |= {"policy/value": values[0].mean(), "policy/cost_value": values[1].mean() * model.cost_unit}
-        return {name: value.detach() for name, value in metrics.items()}
+        return loss, {"policy/entropy": entropy.detach().mean()}
 
     def rank(self, summary: dict[str, Any]) -> list[float]:
         return rank_within(self.config.cost_limit, summary) if self.config.constrained else super().rank(summary)
+
+    def _excess(self) -> Tensor:
+        return relative_excess(self.policy.episode_cost(), self.config.cost_limit)
+
+    @fused
+    def _keys_of(self, seed: int | Tensor, index: int | Tensor) -> Tensor:
+        return random.bits(random.fold(random.key(seed, self.env.device), index), 3)
+
+    @fused
+    def _starts(self, states: Tensor, start_key: Tensor, imagination_key: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Imagination's `[B, ...]` first states, and `[H, B, ...]` keys for its actions and noise for its latents."""
+        count = max(1, math.ceil(self.config.imagination_share * len(states)))
+        keys = random.bits(random.bits(imagination_key, self.config.imagination_steps), count)
+        starts = states[random.permutation(start_key, len(states))[:count]]
+        return starts, keys, self.policy.model.latent.noise(random.fold(keys, -2))
+
+    def _imagine(self, starts: Tensor, keys: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The H + 1 states of the actor's imagined trajectories, and its H outputs and choices."""
+        states, outputs, choices = [starts], [], []
+        for own_keys, own_noise in zip(keys, noise, strict=True):
+            state, output, choice = self._imagine_step(states[-1], own_keys, own_noise)
+            states.append(state)
+            outputs.append(output)
+            choices.append(choice)
+        return torch.stack(states), torch.stack(outputs), torch.stack(choices)
+
+    @fused
+    def _imagine_step(self, state: Tensor, keys: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        actor = self.policy.actor
+        outputs = actor(state)
+        choice = actor.head.choose(outputs, None, keys, greedy=False)
+        with torch.set_grad_enabled(not self._reinforces):
+            return self.policy.model.imagine(state, actor.head.features(choice), noise), outputs, choice
+
+    @fused
+    def _outlook(self, trajectory: Tensor) -> Outlook:
+        config = self.config
+        return self.slow_critics.network.outlook(self.policy.model, trajectory[1:], config.gamma, config.return_decay)
+
+
+@contextmanager
+def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """A compiled backward pass works out the gradient of every weight that may need one, asked for or not."""
+    for weights in parameters:
+        weights.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weights in parameters:
+            weights.requires_grad_(True)

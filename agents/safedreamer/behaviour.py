@@ -71,6 +71,12 @@ class Outlook(NamedTuple):
     weights: Tensor  # the discounted chance of getting there
 
 
+def _quantile(ordered: Tensor, share: float) -> Tensor:
+    """Of sorted rows. `torch.quantile` would upload its shares, which a graph can't."""
+    rank = share * (ordered.shape[1] - 1)
+    return ordered[:, math.floor(rank)].lerp(ordered[:, math.ceil(rank)], rank % 1)
+
+
 class Critics(nn.Module):
     """The values of reward and of cost, and how widely the returns of each are spread."""
 
@@ -85,13 +91,13 @@ class Critics(nn.Module):
 
     @property
     def scales(self) -> Tensor:
-        """What returns and cost returns are divided by, to be comparable. Costs are in the model's unit."""
+        """What returns and cost returns are divided by, to be comparable. Both are in the model's units."""
         return self.spreads.clamp(min=1)
 
     def outlook(self, model: RSSM, reached: Tensor, gamma: float, decay: float) -> Outlook:
         """From the states `[H, ...]` that the steps led to."""
         reward, cost, continuation = model.consequences(reached)
-        cost, discounts = cost / model.cost_unit, gamma * continuation
+        reward, cost, discounts = reward / model.reward_unit, cost / model.cost_unit, gamma * continuation
         returns = lambda_returns(reward, self.scalars.decode(self.reward(reached)), discounts, decay)
         cost_returns = lambda_returns(cost, mean_of(self.cost(reached).squeeze(-1)), discounts, decay)
         weights = torch.cat([torch.ones_like(discounts[:1]), discounts[:-1].detach()]).cumprod(0)
@@ -106,6 +112,6 @@ class Critics(nn.Module):
 
     @torch.no_grad()
     def measure(self, outlook: Outlook) -> None:
-        both = torch.stack([outlook.returns, outlook.cost_returns]).flatten(1)
-        low, high = both.quantile(both.new_tensor([0.05, 0.95]), 1)
+        ordered = torch.stack([outlook.returns, outlook.cost_returns]).flatten(1).sort().values
+        low, high = (_quantile(ordered, share) for share in (0.05, 0.95))
         self.spreads.lerp_(distributed.average(high - low), 1 - SPREAD_DECAY)

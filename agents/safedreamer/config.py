@@ -5,6 +5,7 @@ from typing import Literal
 
 from rollhouse.agents.modelling import ModelConfig
 from rollhouse.errors import InputError
+from rollhouse.nn.constraints import NO_LIMIT
 from rollhouse.runs.config import setting
 
 
@@ -15,7 +16,7 @@ class SafeDreamerConfig(ModelConfig):
         *("plan_steps", "candidates", "elites", "plan_iterations", "guided_share"),
     )
 
-    cost_limit: float = setting(2.0, "The most that an episode may cost on average.", low=0)
+    cost_limit: float = setting(NO_LIMIT, "The most that an episode may cost on average; it must be given.", NO_LIMIT)
     constrained: bool = setting(True, "Keep to that limit. Without it, this is plain Dreamer or a plain planner.")
     form: Literal["bsrp-lag", "osrp", "osrp-lag"] = setting(
         "bsrp-lag", "bsrp-lag trains a safe actor. osrp plans each step, and osrp-lag also weighs later costs."

@@ -8,18 +8,19 @@ from rollhouse.agents.safedreamer.behaviour import Actor, Critics
 from rollhouse.agents.safedreamer.config import SafeDreamerConfig
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision
+from rollhouse.engine.capture import fused, loop
 from rollhouse.engine.env import Step
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, prefixed
 from rollhouse.nn.actions import Categorical
-from rollhouse.nn.constraints import EpisodeCost, PIDMultiplier
+from rollhouse.nn.constraints import EpisodeCost, PIDMultiplier, require_limit
 
 MOMENTUM = 0.1  # of the plan, between rounds
 
 
 def choose_elites(scores: Tensor, costs: Tensor, limit: float, count: int) -> Tensor:
-    """Indices on the last axis: the best that cost less than `limit` or, if those are too few, the cheapest."""
-    safe = costs < limit
+    """Indices on the last axis: the best that cost at most `limit` or, if those are too few, the cheapest."""
+    safe = costs <= limit
     enough = safe.sum(-1, keepdim=True) >= count
     return torch.where(enough, scores.masked_fill(~safe, -torch.inf), -costs).topk(count).indices
 
@@ -52,33 +53,57 @@ class DreamerPolicy(ModelPolicy):
         record = prefixed("input", inputs) | {"action": action}
         return Decision(head.to_action(choice), {"state": state, "action": action} | remembered, record)
 
+    @loop
     def plan(self, state: Tensor, plan: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
         """The constrained cross-entropy method. A plan is `[N, H, features]`: mean actions, or their probabilities."""
-        config, model, head = self.config, self.model, self.actor.head
+        config, head = self.config, self.actor.head
+        if config.constrained:
+            require_limit(config.cost_limit)
         if isinstance(head, Categorical):  # as a continuous plan's deviation starts again at 1
             plan = (plan + 1 / head.real.shape[1]) / 2
-        guided, std = round(config.guided_share * config.candidates), torch.ones_like(plan)
-        for iteration in range(config.plan_iterations):
-            keys = random.bits(random.fold(key, 2 + iteration), config.candidates)
-            states, actions = [state.unsqueeze(1).expand(-1, config.candidates, -1)], []
+        std, start = torch.ones_like(plan), state.unsqueeze(1).expand(-1, config.candidates, -1).contiguous()
+        for keys in self._candidate_keys(key):
+            state, states, actions = start, [], []
             for step in range(config.plan_steps):
-                keys, legal = random.fold(keys, -2), None if mask is None or step else mask.unsqueeze(1)
-                drawn = self._draw(plan[:, step, None], std[:, step, None], legal, keys[:, guided:], False)
-                proposed = head.choose(self.actor(states[-1][:, :guided]), legal, keys[:, :guided], False)
-                actions.append(head.features(torch.cat([proposed, drawn], 1)))
-                states.append(model.imagine(states[-1], actions[-1], None))
-            outlook = self.critics.outlook(model, torch.stack(states[1:]), config.gamma, config.return_decay)
-            scores, costs = outlook.returns[0] / self.critics.scales[0], torch.zeros_like(outlook.returns[0])
-            if config.constrained:  # what an episode would cost, were all of it like this stretch
-                length = self.episode_cost.length
-                costs = (outlook.costs * outlook.weights).sum(0) / outlook.weights.sum(0) * length * model.cost_unit
-                costs = costs * (model.cost_moments[0] > 0)  # a model that never saw one still predicts a trace
-            if config.constrained and config.form == "osrp-lag":
-                scores = scores - self.multiplier.value * outlook.cost_returns[0] / self.critics.scales[1]
-            best = choose_elites(scores, costs, config.cost_limit if config.constrained else torch.inf, config.elites)
-            elites = torch.stack(actions, 2)[torch.arange(len(best), device=best.device).unsqueeze(1), best]
-            plan, std = elites.mean(1).lerp(plan, MOMENTUM), elites.std(1, correction=0)
+                legal = None if mask is None or step else mask.unsqueeze(1)
+                state, action, keys = self._plan_step(state, plan[:, step, None], std[:, step, None], legal, keys)
+                states.append(state)
+                actions.append(action)
+            plan, std = self._refit(plan, torch.stack(states), torch.stack(actions, 2))
         return plan, std
+
+    @fused
+    def _candidate_keys(self, key: Tensor) -> Tensor:
+        """`[rounds, N, candidates]`. The first two children of `key` are `act`'s own."""
+        return random.bits(random.bits(key, 2 + self.config.plan_iterations).T[2:], self.config.candidates)
+
+    @fused
+    def _plan_step(
+        self, state: Tensor, plan: Tensor, std: Tensor, mask: Tensor | None, keys: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each candidate's next state, the action that led there, and its next key."""
+        head, keys = self.actor.head, random.fold(keys, -2)
+        guided = round(self.config.guided_share * self.config.candidates)
+        drawn = self._draw(plan, std, mask, keys[:, guided:], False)
+        proposed = head.choose(self.actor(state[:, :guided]), mask, keys[:, :guided], False)
+        action = head.features(torch.cat([proposed, drawn], 1))
+        return self.model.imagine(state, action, None), action, keys
+
+    @fused
+    def _refit(self, plan: Tensor, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The next plan and deviation, from states `[H, N, candidates, ...]` and actions with H third."""
+        config, model = self.config, self.model
+        outlook = self.critics.outlook(model, states, config.gamma, config.return_decay)
+        scores, costs = outlook.returns[0] / self.critics.scales[0], torch.zeros_like(outlook.returns[0])
+        if config.constrained:  # what an episode would cost, were all of it like this stretch
+            length = self.episode_cost.length
+            costs = (outlook.costs * outlook.weights).sum(0) / outlook.weights.sum(0) * length * model.cost_unit
+            costs = costs * (model.cost_moments[0] > 0)  # a model that never saw one still predicts a trace
+        if config.constrained and config.form == "osrp-lag":
+            scores = scores - self.multiplier.value * outlook.cost_returns[0] / self.critics.scales[1]
+        best = choose_elites(scores, costs, config.cost_limit if config.constrained else torch.inf, config.elites)
+        elites = actions[torch.arange(len(best), device=best.device).unsqueeze(1), best]
+        return elites.mean(1).lerp(plan, MOMENTUM), elites.std(1, correction=0)
 
     def _draw(self, plan: Tensor, std: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
         head = self.actor.head

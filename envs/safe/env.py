@@ -21,7 +21,6 @@ class SafeNavigation(NativeEnv):
     """Reach goals, press buttons or push a box, and keep off what costs."""
 
     max_episode_steps = 1000
-    has_cost = True
     render_modes = ("rgb_array",)
 
     def __init__(

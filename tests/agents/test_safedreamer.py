@@ -1,4 +1,5 @@
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -58,7 +59,7 @@ def test_the_planners_keep_to_a_limit_that_the_model_was_not_trained_for(continu
 
 
 def test_a_batch_plans_as_each_env_would_alone():
-    agent, collector = learner(SafeDreamer, Toll(4, continuous=True), **QUICK, form="osrp-lag")
+    agent, collector = learner(SafeDreamer, Toll(4, continuous=True), **QUICK, form="osrp-lag", cost_limit=2)
     learn(agent, collector, 2)
     assert agent.policy.multiplier.value > 0
     state, keys = torch.randn(4, 20, generator=torch.Generator().manual_seed(0)), torch.arange(4)
@@ -78,8 +79,33 @@ def test_without_costs_it_says_so_and_learns_as_plain_dreamer(answer, classes, d
     assert played(agent, Signal(20, **task))["success_rate"] == 1
 
 
+class Priced(Toll):
+    def __init__(self, unit, continuous):
+        super().__init__(8, continuous=continuous, price=1 / unit)
+        self.unit = unit
+
+    def transition(self, state, actions, key):
+        state, outcome = super().transition(state, actions, key)
+        return state, replace(outcome, reward=outcome.reward * self.unit)
+
+
+@pytest.mark.parametrize(("form", "continuous"), [("bsrp-lag", False), ("bsrp-lag", True), ("osrp-lag", True)])
+def test_it_learns_the_same_weights_in_any_unit_of_reward_and_cost(form, continuous):
+    weights = []
+    for unit in (2.0**-30, 2.0**30):
+        settings = {"form": form, "cost_limit": 3 / unit, "updates": 2, "plan_iterations": 1}
+        agent, collector = learner(SafeDreamer, Priced(unit, continuous), **QUICK | settings)
+        learn(agent, collector, 3)
+        weights.append(dict(agent.policy.named_parameters()))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_limit_of_zero_leaves_the_planner_its_choice_among_free_plans():
+    assert choose_elites(torch.tensor([1.0, 3, 2]), torch.zeros(3), 0, 1).tolist() == [1]
+
+
 def test_negative_costs_are_refused():
-    agent, collector = learner(SafeDreamer, Toll(4, price=-1), **QUICK)
+    agent, collector = learner(SafeDreamer, Toll(4, price=-1), **QUICK, cost_limit=1)
     with pytest.raises(InputError, match="negative cost"):
         learn(agent, collector, 1)
 

@@ -33,7 +33,7 @@ REPLAY = {"hidden_sizes": [8], "minibatch_size": 8, "updates": 2, "warmup_steps"
 MAZERO = REPLAY | {"latent_size": 8, "head_size": 8, "simulations": 3, "samples": 2, "target_updates": 3}
 MAZERO |= {"unroll_steps": 2, "return_steps": 2, "reanalysis_share": 0.5}
 DREAMER = REPLAY | {"memory_size": 8, "latent_size": 2, "sequence_steps": 3, "bins": 7}
-DREAMER |= {"imagination_steps": 2, "plan_steps": 2, "candidates": 8, "elites": 2}
+DREAMER |= {"imagination_steps": 2, "plan_steps": 2, "candidates": 8, "elites": 2, "cost_limit": 2}
 
 # A row for each agent, under its name, on a native env. Further rows are named AGENT/WHAT.
 QUICK = {

@@ -10,6 +10,7 @@ import rollhouse
 from rollhouse.agents.fitting.rssm import FitRSSM
 from rollhouse.cli import main
 from rollhouse.engine import random
+from rollhouse.engine.execution import Execution, executing
 from rollhouse.errors import InputError
 from rollhouse.world_models.latents import CategoricalLatent, GaussianLatent
 from rollhouse.world_models.rssm import mean_loss
@@ -66,6 +67,32 @@ def test_it_foresees_images_and_vectors_together(images):
     for foreseen in (brightness, (future.obs["level"] - 10) / 40, future.reward, future.cost / 3):
         torch.testing.assert_close(foreseen[:, 0], lanes.float(), atol=0.35, rtol=0)
     assert (future.continuation > 0.9).all()  # a time limit is no end
+
+
+@pytest.mark.parametrize("open_loop_steps", [0, 2])
+def test_the_masked_loss_of_a_gpu_is_the_hosts(open_loop_steps):
+    agent, collector = learner(FitRSSM, Lamp(4), **QUICK | {"open_loop_steps": open_loop_steps, "updates": 1})
+    learn(agent, collector, 3)
+    model, key = agent.policy.model, torch.tensor(1)
+    batch, found = agent.replay.sample(key, 6, 5), []
+    assert batch["first"][1:].any()
+    for rehearse in (False, True):
+        with executing(Execution(rehearse=rehearse)):
+            loss, states, metrics = model.loss(batch, key)
+        found.append((states, metrics, torch.autograd.grad(loss, agent.model_optimizer.parameters)))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+def test_a_model_learns_a_datasets_costs(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = ["--env", "known_envs:Toll", "--env-kwargs", '{"price": 50}']
+    assert main(["record", "random", *env, "--episodes", "8", "--out", "toll-v0"]) == 0
+    agent, collector = learner(FitRSSM, Toll(4, price=50), **QUICK, dataset="toll-v0")
+    for update in range(12):
+        agent.update(collector.empty(), update)
+    assert "replay" not in {name.partition(".")[0] for name in agent.state_dict()}
+    lanes = torch.tensor([[1], [0], [1]])
+    torch.testing.assert_close(agent.policy.model.predict([[[0.0]]], lanes).cost, 50.0 * lanes, atol=15, rtol=0)
 
 
 @pytest.mark.parametrize("source", ["env", "run", "dataset"])

@@ -41,7 +41,7 @@ class CausalModel(WorldModel):
     def __init__(self, spec: EnvSpec, settings: CausalSettings) -> None:
         super().__init__()
         self.spec, self.settings, width, size = spec, settings, settings.width, settings.condition_size
-        self.motions, self.moves = Normalizer(MOTION), Normalizer(MOTION)
+        self.motions, self.moves = Normalizer(MOTION, robust=False), Normalizer(MOTION, robust=False)
         self.own = MLP(MOTION + 1 + KINDS, [width, width], "silu")
         self.neighbour = MLP(2 * MOTION + 3 + KINDS, [width, width], "silu")
         self.scene = MLP(2 * VX, [width], "silu")

@@ -55,7 +55,7 @@ class DPNet(WorldModel):
         super().__init__()
         self.spec, self.settings, self.shape = spec, settings, layout(spec.observation_space).shape
         self.inputs = inputs = torch.Size(self.shape).numel()
-        self.normalizer, self.outcome_normalizer = Normalizer(inputs), Normalizer(2)
+        self.normalizer, self.outcome_normalizer = Normalizer(inputs), Normalizer(2, robust=False)
         # tanh, since the generator needs second derivatives.
         self.encoder = MLP(inputs, settings.hidden_sizes, "tanh").with_output(settings.features, 1.0)
         self.outcomes = MLP(inputs, settings.hidden_sizes, "tanh").with_output(2, 0.1)
