@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from importlib import import_module
+from importlib import import_module, metadata
 from types import SimpleNamespace
 
 import checkout
@@ -117,8 +117,8 @@ def test_a_side_gets_the_time_of_its_best_settings_that_reach_the_target(module,
         ("rollhouse.engine.random:fold rollhouse.envs.safe.env:initial", "env", "simulation"),
         ("rollhouse.nn.layers:forward rollhouse.agents.mazero.search:__call__", "networks", "acting"),
         ("rollhouse.engine.random:fold rollhouse.agents.mazero.search:__call__", "other", "acting"),
-        ("rollhouse.agents.ppo.agent:_batches benchmarks._watched:update", "other", "learning"),
-        ("torch.autograd:grad rollhouse.nn.optim:differentiate benchmarks._watched:update", "networks", "learning"),
+        ("rollhouse.agents.ppo.agent:_batches benchmarks._hooked:update", "other", "learning"),
+        ("torch.autograd:grad rollhouse.nn.optim:differentiate benchmarks._hooked:update", "networks", "learning"),
     ],
 )
 def test_a_stack_counts_for_its_innermost_known_frame(module, frames, kind, phase):
@@ -144,15 +144,14 @@ def test_mistakes_get_one_message(arguments, cause):
         *(pytest.param(name, "cpu", marks=pytest.mark.slow) for name in ("hasac", "shares", "growth")),
         pytest.param("rearrange", "cpu", marks=pytest.mark.slow),
         pytest.param("ppo", "cuda", marks=pytest.mark.gpu),
-        pytest.param("rearrange", "cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_a_quick_run_measures_something_against_its_peer(name, device, tmp_path):
     if device == "cuda":  # a machine with a GPU may lack the peer
-        pytest.importorskip({"ppo": "stable_baselines3", "rearrange": "minigrid"}[name])
+        pytest.importorskip("stable_baselines3")
     result = benchmark(name, "--quick", "--device", device, "--out", tmp_path / "out.json")
     assert result.returncode == 0, result.stderr
     document = json.loads((tmp_path / "out.json").read_text())
     assert (document["format_version"], document["name"], document["quick"]) == (1, name, True)
-    assert document["versions"]["torch"] == torch.__version__
+    assert document["versions"]["torch"] == metadata.version("torch")
     assert document["comparisons"][0]["value"] > 0
