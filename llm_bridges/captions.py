@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rollhouse.engine.spaces import as_dict, leaves
-from rollhouse.engine.text import encode_text
+from rollhouse.engine.text import encode_text, plain_text
 from rollhouse.errors import InputError, unknown_name
 
 if TYPE_CHECKING:  # simulators' workers import this module, and stay free of torch
@@ -25,7 +25,7 @@ _OBSERVED = (CAPTION, "message")  # observation keys that stand in for it; the s
 
 def encode_captions(captions: Sequence[str]) -> NDArray[np.uint8]:
     """`[len(captions), CAPTION_BYTES]`. A longer caption is cut between two characters."""
-    cut = [caption.encode(errors="replace")[:CAPTION_BYTES].decode(errors="ignore") for caption in captions]
+    cut = [plain_text(caption).encode()[:CAPTION_BYTES].decode(errors="ignore") for caption in captions]
     return encode_text(cut, CAPTION_BYTES)
 
 

@@ -33,6 +33,7 @@ class Motif(PPO):
 
     Config = MotifConfig
     config: MotifConfig
+    checkpointed = ()
 
     @classmethod
     def build_policy(cls, config: Any, spec: EnvSpec) -> ActorCritic:

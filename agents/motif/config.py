@@ -1,8 +1,9 @@
 """Motif's settings. The one command and the separate steps take the same flags."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from rollhouse.agents.ppo.agent import PPOConfig
 from rollhouse.envs.wrappers.motif import RewardTerms
@@ -16,6 +17,8 @@ FILES = ("captions", "preferences", "reward")
 
 @dataclass(kw_only=True)
 class MotifConfig(RewardTerms, PPOConfig):
+    former_values: ClassVar[Mapping[str, Any]] = {**PPOConfig.former_values, "task_clip": 10.0}
+
     captions: str = setting("", "A file of captions, to use instead of collecting them.")
     preferences: str = setting("", "A file of labelled pairs, to use instead of asking a judge.")
     reward: str = setting("", "A reward model's folder, or a run of motif, to use instead of fitting one.")

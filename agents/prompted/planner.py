@@ -22,6 +22,7 @@ from rollhouse.llm_bridges.backends import LocalBackend, Message, Reply, ServerB
 from rollhouse.llm_bridges.backends.settings import require_known, stop_texts, whole_number
 
 MOST_UNREADABLE = 3  # in one episode, before the planner stops asking
+MOST_BLANK = 8  # replies that are refused, or cut before any text, with none that is not
 # At the start, with an empty hand and nothing in reach, this changes nothing.
 IDLE_AT_START = "place chair"
 
@@ -103,6 +104,7 @@ class PromptedPlanner(Policy):
         self._setting = prompts.Setting(feedback, frames, steps, "stop" in self.env.names, fatal_invalid)
         self._opening = prompts.opening(self._setting)
         self.counts = dict.fromkeys(["replies", "cached", "cut", "refused", "unreadable", "skipped_steps"], 0)
+        self._blank = 0
         self.backend = open_backend(model, url, **options)
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
@@ -112,6 +114,11 @@ class PromptedPlanner(Policy):
             replies = self.backend.complete(chats, max_tokens=self._max_tokens, stop=self._stop)
             for row, reply in zip(asking, replies, strict=True):
                 self._adopt(attempts[row], reply)
+            if self._blank == self.counts["replies"] >= MOST_BLANK:
+                raise InputError(
+                    f"{self.backend.model} gave no text to score: of {self._blank} replies a content filter refused "
+                    f"{self.counts['refused']}, and {self.counts['cut']} were cut while it thought; see thinking_tokens"
+                )
         names = [self._next(attempts[row]) if row in attempts else IDLE_AT_START for row in range(len(key))]
         return Decision(torch.tensor([self.env.names.index(name) for name in names], device=key.device))
 
@@ -135,6 +142,7 @@ class PromptedPlanner(Policy):
         self.counts["cached"] += reply.cached
         self.counts["cut"] += reply.cut
         self.counts["refused"] += reply.refused
+        self._blank += reply.refused or (reply.cut and not reply.text)
         self.counts["unreadable"] += not attempt.plan
         self.counts["skipped_steps"] += plan.skipped
 

@@ -17,7 +17,6 @@ from rollhouse.llm_bridges.preferences import RewardModel
 from rollhouse.runs.config import check_fields, setting
 
 INTRINSIC, TASK = "intrinsic_reward", "task_reward"  # in `Step.extras`
-TASK_CLIP = 10.0
 MOST_COUNTED = 512  # distinct paid captions in an episode; beyond them, the earliest is forgotten
 MOST_CACHED = 200_000
 
@@ -26,7 +25,8 @@ MOST_CACHED = 200_000
 class RewardTerms:
     intrinsic_weight: float = setting(0.1, "The weight of the captions' reward.", low=0)
     task_weight: float = setting(0.1, "The weight of the env's scaled reward; 0 for intrinsic reward alone.", low=0)
-    task_scale: float = setting(0.1, "A factor on the env's reward, before it is clipped to ±10.", low=0)
+    task_scale: float = setting(0.1, "A factor on the env's reward.", low=0)
+    task_clip: float = setting(0.0, "Clip the scaled reward to this size; 0 for no limit. The paper's is 10.", low=0)
     quantile: float = setting(0.5, "Only captions above this quantile of the distinct ones are paid.", low=0, high=1)
     count_exponent: float = setting(3.0, "The Nth repeat in an episode pays 1/N to this power.", low=0)
     caption_key: str = setting("", "The observation or extra that holds captions; '' finds caption or message.")
@@ -110,8 +110,9 @@ class MotifReward(Wrapper):
 
     def _mixed(self, step: Step, intrinsic: Tensor) -> Step:
         terms = self.terms
-        task = terms.task_weight * (terms.task_scale * step.reward).clamp(-TASK_CLIP, TASK_CLIP)
-        reward = task + terms.intrinsic_weight * (intrinsic[:, None] if self.team else intrinsic)
+        task = terms.task_scale * step.reward
+        task = task.clamp(-terms.task_clip, terms.task_clip) if terms.task_clip else task
+        reward = terms.task_weight * task + terms.intrinsic_weight * (intrinsic[:, None] if self.team else intrinsic)
         return replace(step, reward=reward, extras=step.extras | {INTRINSIC: intrinsic, TASK: step.reward})
 
 

@@ -1,12 +1,12 @@
 """From one decoded record of a task file to a `Task`. Every error is an `InputError` that names the field."""
 
 import json
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
+from rollhouse.engine.text import plain_text
 from rollhouse.envs.rearrange.tasks.clauses import facts
 from rollhouse.envs.rearrange.tasks.table import INSTRUCTION_BYTES
 from rollhouse.envs.rearrange.tasks.task import FORMAT_VERSION, Goal, Placement, Task
@@ -120,11 +120,11 @@ def _count(value: Any) -> int | str:
 
 
 def _instruction(value: Any) -> str:
+    value = plain_text(value) if isinstance(value, str) else value
     if not isinstance(value, str) or not value.strip():
         raise InputError(f'"instruction" must be some text, not {_shown(value)}')
     if "\0" in value:
         raise InputError("the instruction has a NUL character")
-    value = unicodedata.normalize("NFC", value)
     if (size := len(value.encode())) > INSTRUCTION_BYTES:
         raise InputError(f"the instruction takes {size} bytes of UTF-8, and the limit is {INSTRUCTION_BYTES}")
     return value

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from chat_server import failure, last_text, serving
+from chat_server import completion, failure, last_text, serving
 from PIL import Image
 
 import rollhouse
@@ -127,6 +127,14 @@ def test_nonsense_is_counted_and_achieves_nothing(rules, feedback, length, repli
         episodes, counts = score(mock, 4, env_kwargs=rules, feedback=feedback)
     assert {(episode.success, episode.total_reward, episode.length) for episode in episodes} == {(False, 0, length)}
     assert counts["replies"] == counts["unreadable"] == counts["skipped_steps"] == 4 * replies
+
+
+def test_a_filtered_plan_is_not_followed_and_nothing_but_those_gives_no_score():
+    with serving(lambda _: completion("navigate sofa", "content_filter")) as mock:
+        counts = score(mock, 2)[1]
+        assert counts["refused"] == counts["unreadable"] == 2
+        with pytest.raises(InputError, match="a content filter refused 8"):
+            score(mock, 8)
 
 
 def test_frames_are_what_the_camera_sees_when_the_model_is_asked():

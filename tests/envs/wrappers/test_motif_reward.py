@@ -52,9 +52,12 @@ def test_repeats_pay_less_until_the_episode_ends_and_its_last_caption_pays(obser
     assert sum(rewards(env, [7] * 300)) / FIRST == pytest.approx(1.202057, abs=2e-5)
 
 
-@pytest.mark.parametrize(("pay", "weight", "total"), [(20, 0.1, 0.2), (50, 10, 50), (-900, 0.1, -1), (20, 0, 0)])
-def test_the_task_reward_is_scaled_clipped_and_weighted(pay, weight, total):
-    env = MotifReward(speakers(pay=pay), digit_reward(), task_weight=weight)
+@pytest.mark.parametrize(
+    ("pay", "weight", "clip", "total"),
+    [(20, 0.1, 0, 0.2), (50, 10, 0, 50), (-900, 0.1, 0, -9), (-900, 0.1, 10, -1), (20, 0, 0, 0)],
+)
+def test_the_task_reward_is_scaled_clipped_and_weighted(pay, weight, clip, total):
+    env = MotifReward(speakers(pay=pay), digit_reward(), task_weight=weight, task_clip=clip)
     env.reset()
     step = env.step(torch.tensor([7]))
     assert step.reward.item() == pytest.approx(total + FIRST, abs=1e-5)

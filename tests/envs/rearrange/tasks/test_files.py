@@ -44,7 +44,7 @@ def test_files_as_editors_save_them(tmp_path, layout, encoding):
     path = tmp_path / "saved.jsonl"
     path.write_bytes(layout.format(line(id="t0"), line(id="t1")).encode(encoding))
     assert load(path) == load(write(tmp_path, GOOD, GOOD))
-    assert load(path)[1]["instruction"] == GOOD["instruction"]
+    assert load(path)[1]["instruction"] == "Pose la poire près de 电视."
 
 
 @pytest.mark.parametrize("as_array", [True, False])
