@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -33,7 +33,7 @@ class Motif(PPO):
 
     Config = MotifConfig
     config: MotifConfig
-    checkpointed = ()
+    checkpointed: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def build_policy(cls, config: Any, spec: EnvSpec) -> ActorCritic:

@@ -114,7 +114,8 @@ def _missing(names: Sequence[str], row: Sequence[str]) -> list[str]:
 def _body(rows: Iterator[Row], names: Sequence[str]) -> tuple[list[Row], list[int]]:
     """The rows below the header, each at least as long as it, and the place of each name."""
     line, header = next(row for row in rows if not _missing(names, row.cells))
-    places, body = [], []
+    places: list[int] = []
+    body = []
     for name in names:
         alike = [place for place, cell in enumerate(header) if _folded(cell) == _folded(name)]
         found = [place for place in alike if header[place] == name] or alike

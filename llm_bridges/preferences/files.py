@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from rollhouse.engine.text import plain_text
 from rollhouse.errors import InputError
 from rollhouse.records import as_number
 from rollhouse.stored import PathLike, read_lines, text_field, write_lines
@@ -27,7 +26,7 @@ class CaptionCounts:
             count = as_number(row.get("count", 1))
             if type(count) not in (int, float) or not 1 <= count < 2**63 or count % 1:
                 raise InputError(f"{place}: count must be a whole number from 1, not {count!r}")
-            counts[plain_text(text_field(row, "caption", place))] += int(count)
+            counts[text_field(row, "caption", place)] += int(count)
         return cls(counts, about)
 
 
@@ -50,7 +49,7 @@ class Preferences:
         about, rows = read_lines(path, "preferences")
         pairs = []
         for place, row in rows:
-            first, second = (plain_text(text_field(row, name, place)) for name in ("first", "second"))
+            first, second = text_field(row, "first", place), text_field(row, "second", place)
             label = as_number(row.get("label"))
             if not isinstance(label, int | float) or not 0 <= label <= 1:
                 raise InputError(f"{place}: label must be 1 (first), 0 (second) or 0.5 (a tie), not {label!r}")

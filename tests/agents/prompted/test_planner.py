@@ -16,6 +16,7 @@ from rollhouse.agents.prompted.parsing import parse_plan
 from rollhouse.cli import main
 from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.envs.rearrange.world import SURFACES
+from rollhouse.errors import InputError
 
 ENV = "LangRearrange-v0"
 SPLIT = {"split": "validation/new_scenes", "rgb": False}
