@@ -12,7 +12,7 @@ from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.central import CentralView
 from rollhouse.nn.grounding import Grounding
-from rollhouse.nn.layers import GRU, MLP, linear
+from rollhouse.nn.layers import GRU, MLP, linear, run_with_output
 from rollhouse.nn.observations import ObservationEncoder, join
 from rollhouse.nn.recat import TreeEncoder
 
@@ -80,6 +80,8 @@ class CompactPolicy(ActorCritic):
             rows = (parts[0] if parts else inputs["text0"]).shape[:-1]
             parts.append(self.agent_ids.expand(*rows, -1) if self.agent_shape else self.agent_ids[0].expand(*rows, -1))
         features = state = join(parts)
+        if not self.shared:
+            return run_with_output(self.trunk, self.actor, features), features, memory
         if self.grounding:
             slots = self.grounding.read(inputs, sequence=first is not None)
             state = join([features, *self.grounding.compare(slots, features)])
@@ -88,4 +90,4 @@ class CompactPolicy(ActorCritic):
             memory = memory | {"state": self.gru(state, memory["state"], first)}
             state = self.after_gru(join([state, memory["state"]]))
         outputs = self.actor(join([state, self.grounding.point(slots, state)]) if self.grounding else state)
-        return outputs, state if self.shared else features, memory
+        return outputs, state, memory
