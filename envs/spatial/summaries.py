@@ -45,12 +45,21 @@ def site_rows(rows: Sequence[Row], values: Array, rounding: Array) -> list[int]:
     `values` is `[rows, columns]`, with NaN for a cell that holds no number, and `rounding` is how far each may be off.
     """
 
-    def agreement(index: int, *candidates: Any) -> float:
-        near = [np.abs(values[index] - other) <= rounding[index] + 1e-3 * np.abs(other) for other in candidates]
-        return float(np.any(near, 0)[known].mean()) if (known := ~np.isnan(values[index])).any() else 1.0
+    whole = values[~np.isnan(values).any(1)]
+    centre = np.median(whole, 0) if len(whole) else 0.0
 
-    labels = [next(filter(None, map(_LABEL.search, row.cells)), None) for row in rows]
-    uses = Counter(label.string for label in labels if label)
+    def agreement(index: int, *candidates: Any) -> float:
+        # The other rows are rounded too. Coordinates all lie within a thousandth of their mean, hence the centre.
+        row, slack = values[index], 1.5 * rounding[index]
+        near = [abs(row - other) <= slack + 1e-3 * abs(other - centre) for other in candidates]
+        return float(np.any(near, 0)[known].mean()) if (known := ~np.isnan(row)).any() else 1.0
+
+    uses = Counter(cell for row in rows for cell in set(row.cells))
+    # A census may say "Total" on every row, for both sexes.
+    labels = [
+        next(filter(None, (_LABEL.search(cell) for cell in row.cells if 2 * uses[cell] <= len(rows))), None)
+        for row in rows
+    ]
     footer = max((index for index, label in enumerate(labels) if not label), default=-1) + 1
     sites: list[int] = []
     suspects: dict[int, re.Match[str]] = {}

@@ -72,6 +72,7 @@ def with_summaries(sites):
     [
         [*named(SITES), ("Total", [SITES[:, 0].sum(), SITES[:, 1].mean()])],
         [*named(SITES), ("Mittelwert", SITES.mean(0)), ("MAX", SITES.max(0)), ("Std. dev.", SITES.std(0, ddof=1))],
+        [("Total", site) for site in SITES],
         [("Total", SITES.sum(0)), *named(SITES)],
         [*with_summaries(SITES[:5]), *with_summaries(SITES[5:]), ("Grand total (12 sites)", SITES.sum(0))],
         [*zip(["Average", "Good", "Mean Creek", "Average"] * 3, SITES, strict=True), ("Total", SITES.sum(0))],

@@ -8,7 +8,7 @@ from scripted_judges import corridor_reward, digit_reward
 import rollhouse
 from rollhouse.engine.text import Utf8Text
 from rollhouse.envs.wrappers import MotifReward, motif, wrap
-from rollhouse.errors import EnvError, InputError
+from rollhouse.errors import InputError
 
 FIRST = 0.286039  # what the caption "7" pays at first
 
@@ -109,11 +109,10 @@ def test_mistakes_are_named(argument, problem):
         wrap(rollhouse.make("rollhouse/CartPole-v1", 2, "cpu"), ["motif:" + argument.format(corridor_reward())]).reset()
 
 
-def test_an_outside_envs_caption_is_cut_to_fit_and_must_be_text():
+def test_an_outside_envs_caption_is_cut_to_fit_and_is_empty_unless_it_is_text():
     env = speakers(say=lambda action: "a" + "é" * 200 * int(action))
     env.reset()
     assert [int(env.step(torch.tensor([n])).extras["caption"].count_nonzero()) for n in (1, 0)] == [255, 1]
     env = speakers(say=float)
     env.reset()
-    with pytest.raises(EnvError, match="caption that is not text"):
-        env.step(torch.tensor([1]))
+    assert not env.step(torch.tensor([1])).extras["caption"].any()
