@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.triton_ops import triton_op
 from rollhouse.envs.teams.particles import offsets
 from rollhouse.envs.teams.units import ARENA, FIRST_ATTACK, HEADINGS, KINDS, START_RANGE, STOP, TICK, TICKS, Unit
 
@@ -17,8 +18,8 @@ from rollhouse.envs.teams.units import ARENA, FIRST_ATTACK, HEADINGS, KINDS, STA
 class Combat:
     def __init__(self, allies: Sequence[Unit[float]], enemies: Sequence[Unit[float]], device: torch.device) -> None:
         self.allies, self.enemies, self.count = len(allies), len(enemies), len(allies) + len(enemies)
-        columns = torch.tensor([*allies, *enemies], dtype=torch.float64, device=device).T.contiguous()
-        self.units = Unit[Tensor](*columns)
+        self._roster = torch.tensor([*allies, *enemies], dtype=torch.float64, device=device).T.contiguous()
+        self.units = Unit[Tensor](*self._roster)
         self._headings = torch.tensor(HEADINGS, dtype=torch.float64, device=device)
         self._index = index = torch.arange(self.count, device=device)
         hostile = index >= self.allies
@@ -33,7 +34,8 @@ class Combat:
     def deploy(self, draws: Tensor) -> Tensors:
         """The first state, from `[rows, 2 * units]` uniform draws."""
         health = self.units.health.repeat(len(draws), 1)
-        position = self._separate(self._camp + START_RANGE * (2 * draws.double().unflatten(-1, (-1, 2)) - 1), health)
+        scattered = self._camp + START_RANGE * (2 * draws.double().unflatten(-1, (-1, 2)) - 1)
+        position = _separate(scattered, health, self.units.radius)
         return {
             "position": position,
             "health": health,
@@ -50,13 +52,7 @@ class Combat:
         action = torch.cat([actions, self.script(state, choice)[:, allies:]], -1).masked_fill(health <= 0, STOP)
         stride = self._headings[action.clamp(max=STOP)] * (units.speed * TICK)[:, None]
         aim, reloaded = self.aim(action), units.cooldown + TICK * (3 * delay - 1)
-        for _ in range(TICKS):
-            shots = aim & self._within(position, health, units.reach) & (cooldown <= 0).unsqueeze(-1)
-            cooldown = torch.where(shots.any(-1), reloaded, cooldown - TICK)
-            position = (position + stride * (health > 0).unsqueeze(-1)).clamp(0, ARENA)
-            health = (health - (shots * units.damage[:, None]).sum(1)).clamp(min=0)
-            health = health.masked_fill(((position <= 0) | (position >= ARENA)).any(-1), 0)
-            position = self._separate(position, health)
+        position, health, cooldown = fight(position, health, cooldown, aim, stride, reloaded, self._roster)
         survived, beaten = (health[:, :allies] > 0).any(-1), (health[:, allies:] <= 0).all(-1)
         won = survived & beaten
         reward = ((state["health"] - health) / units.health)[:, allies:].mean(-1) + won
@@ -67,7 +63,7 @@ class Combat:
         position, health, allies = state["position"], state["health"], self.allies
         features, others = self._features(state), self._others
         relative = (position[:, others] - position[:, :allies, None]) / self.units.sight[:allies, None, None]
-        visible = self._within(position, health, self.units.sight)[:, self._index[:allies, None], others]
+        visible = _within(position, health, self.units.sight)[:, self._index[:allies, None], others]
         seen = torch.cat([features[:, others, :1], relative, features[:, others, 3:]], -1) * visible.unsqueeze(-1)
         return torch.cat([seen.flatten(2), features[:, :allies, :3], features[:, :allies, 6:]], -1).float()
 
@@ -77,7 +73,7 @@ class Combat:
     def legal_actions(self, state: Tensors) -> Tensor:
         allies = self.allies
         alive = state["health"][:, :allies, None] > 0
-        attacks = self._within(state["position"], state["health"], self.units.reach)[:, :allies, allies:]
+        attacks = _within(state["position"], state["health"], self.units.reach)[:, :allies, allies:]
         return torch.cat([alive.expand(-1, -1, STOP), torch.ones_like(alive), attacks], -1)
 
     def script(self, state: Tensors, choice: Tensor) -> Tensor:
@@ -105,24 +101,13 @@ class Combat:
         return torch.where(in_reach.any(-1), self._attack_on[target], move).masked_fill(state["health"] <= 0, STOP)
 
     def _foes_around(self, state: Tensors) -> tuple[Tensor, Tensor, Tensor]:
-        position, health = state["position"], state["health"]
-        in_reach = self._within(position, health, self.units.reach) & self._foes
-        visible = self._within(position, health, self.units.sight) & self._foes
-        return offsets(position, position).norm(dim=-1), in_reach, visible
+        distance = offsets(state["position"], state["position"]).norm(dim=-1)
+        foes = _both_alive(state["health"]) & self._foes
+        return distance, foes & (distance < self.units.reach[:, None]), foes & (distance < self.units.sight[:, None])
 
     def aim(self, action: Tensor) -> Tensor:
         """`[rows, unit, target]`: whom each action attacks."""
         return (action.unsqueeze(-1) == self._attack_on) & self._foes
-
-    def _within(self, position: Tensor, health: Tensor, radius: Tensor) -> Tensor:
-        """`[rows, unit, other]`: both live, and the other is nearer than the unit's `radius`."""
-        return (offsets(position, position).norm(dim=-1) < radius[:, None]) & _both_alive(health)
-
-    def _separate(self, position: Tensor, health: Tensor) -> Tensor:
-        """Move each living unit out of the others by half of each overlap."""
-        towards, radius = offsets(position, position), self.units.radius
-        overlap = ((radius + radius[:, None]) / (towards.norm(dim=-1) + 1e-6) - 1).clamp(min=0) * _both_alive(health)
-        return position - (towards * overlap.unsqueeze(-1)).sum(2) / 2
 
     def _features(self, state: Tensors) -> Tensor:
         """`[rows, units, OTHER_FEATURES]`, with positions as shares of the arena. The dead have zeros."""
@@ -136,6 +121,34 @@ class Combat:
             self._kind_code.expand(len(health), -1, -1),
         ]
         return torch.cat(parts, -1) * (health > 0).unsqueeze(-1)
+
+
+@triton_op("rollhouse.envs.teams.combat_triton:fight", lambda *given: [t.new_empty(t.shape) for t in given[:3]], 1e-9)
+def fight(
+    position: Tensor, health: Tensor, cooldown: Tensor, aim: Tensor, stride: Tensor, reloaded: Tensor, roster: Tensor
+) -> list[Tensor]:
+    """The position, health and cooldown after a step's ticks. `roster` has a row for each field of `Unit`."""
+    units = Unit[Tensor](*roster)
+    for _ in range(TICKS):
+        shots = aim & _within(position, health, units.reach) & (cooldown <= 0).unsqueeze(-1)
+        cooldown = torch.where(shots.any(-1), reloaded, cooldown - TICK)
+        position = (position + stride * (health > 0).unsqueeze(-1)).clamp(0, ARENA)
+        health = (health - (shots * units.damage[:, None]).sum(1)).clamp(min=0)
+        health = health.masked_fill(((position <= 0) | (position >= ARENA)).any(-1), 0)
+        position = _separate(position, health, units.radius)
+    return [position, health, cooldown]
+
+
+def _within(position: Tensor, health: Tensor, radius: Tensor) -> Tensor:
+    """`[rows, unit, other]`: both live, and the other is nearer than the unit's `radius`."""
+    return (offsets(position, position).norm(dim=-1) < radius[:, None]) & _both_alive(health)
+
+
+def _separate(position: Tensor, health: Tensor, radius: Tensor) -> Tensor:
+    """Move each living unit out of the others by half of each overlap."""
+    towards = offsets(position, position)
+    overlap = ((radius + radius[:, None]) / (towards.norm(dim=-1) + 1e-6) - 1).clamp(min=0) * _both_alive(health)
+    return position - (towards * overlap.unsqueeze(-1)).sum(2) / 2
 
 
 def _both_alive(health: Tensor) -> Tensor:
