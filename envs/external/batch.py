@@ -232,7 +232,7 @@ def _fields(tensors: Tensors, reported: frozenset[str]) -> tuple[dict[str, Any],
     fields = {name: tensors[name] for name in ("reward", "terminated", "truncated")}
     return (
         {"obs": from_dict(group("obs", tensors)), "extras": group("extras", tensors), **fields}
-        | {name: tensors.get(name) for name in ("state", "alive", *reported) if hasattr(Step, name)},
+        | {name: tensors.get(name) for name in ("state", "alive", *reported)},
         {"final_obs": from_dict(group("final_obs", tensors))}
         | {name: tensors.get(name) for name in ("final_state", "final_alive")},
     )

@@ -1,3 +1,6 @@
+from contextlib import closing
+
+import gymnasium as gym
 import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
@@ -36,3 +39,36 @@ def test_samples_fit_although_characters_are_wide():
 def test_a_plain_text_space_has_room_for_its_widest_character():
     assert text_capacity(spaces.Text(5)) == 5
     assert text_capacity(spaces.Text(5, charset="a左")) == 15
+
+
+@pytest.mark.parametrize(
+    ("typeset", "plain"),
+    [
+        ("a\u00a0b\u202fc\u2009d\u3000e\u2028f", "a b c d e f"),
+        ("\ufeffap\u200bp\u00adl\u200de\u2060\u200e", "apple"),
+        ("\u201cit\u2019s\u201d \u2013 non\u2011stop\u2026", '"it\'s" - non-stop...'),
+        ("\uff34\uff36\uff0c \ufb01nd \U0001d41a", "TV, find a"),
+        ("cafe\u0301", "caf\u00e9"),
+        ("左 ключ m\u00b2 \u00bd", "左 ключ m\u00b2 \u00bd"),
+    ],
+)
+def test_typeset_text_becomes_what_a_keyboard_gives(typeset, plain):
+    assert decode_text(encode_text([typeset], 32)[0]) == plain
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_text_crosses_an_async_vector_envs_shared_memory(copy):
+    class Speaker(gym.Env):
+        observation_space, action_space = spaces.Dict(text=Utf8Text(8)), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            return {"text": f"左 {seed}"}, {}
+
+        def step(self, action):
+            return {"text": "ab"[action]}, 0.0, False, False, {}
+
+    with closing(gym.vector.AsyncVectorEnv([Speaker] * 2, copy=copy)) as envs:
+        first = envs.reset(seed=4)[0]
+        assert first["text"] == ("左 4", "左 5")
+        assert envs.step([1, 0])[0]["text"] == ("b", "a")
+        assert not copy or (first["text"] == ("左 4", "左 5") and first in envs.observation_space)
