@@ -32,7 +32,7 @@ class Adapter(ABC):
         self.env, self.profile, self.arrays, self.row = env, profile, arrays, row
         self._limit, self._elapsed = limit or math.inf, 0
         self._extras = [(key, array) for key, array in group("extras", arrays).items() if key != CAPTION]
-        self._reported = {name: arrays["reported"][row, column, ...] for column, name in enumerate(REPORTS)}
+        self._unreported = set(REPORTS)
         self._masked = "action_mask" in profile.reported
         if profile.state_space is not None:
             self._state = Writer("state", profile.state_space, {ROOT: arrays["state"]})
@@ -74,11 +74,17 @@ class Adapter(ABC):
         if cost is None and (cost := info.get("cost")) is not None:
             self._write_cost(row, cost)
         if (success := values.success(info)) is not None:
-            self._reported["success"].fill(True)
-            self.arrays["success"][self.row] |= success
-        if (score := values.score(info)) is not None:
-            self._reported["score"].fill(True)
+            self._report("success")
+            if success:
+                self.arrays["success"][self.row] = True
+        if values.EPISODE in info and (score := values.score(info)) is not None:
+            self._report("score")
             self._write_score(score)
+
+    def _report(self, name: str) -> None:
+        if name in self._unreported:
+            self._unreported.remove(name)
+            self.arrays["reported"][self.row, REPORTS.index(name)] = True
 
     def _write_score(self, score: float) -> None:
         self.arrays["score"][self.row] = score
@@ -87,14 +93,14 @@ class Adapter(ABC):
         cost = values.finite(given)
         if cost is None and self.arrays["needs_cost"][self.row]:
             raise ContractError(values.bad_cost(given))
-        self._reported[BAD_COST if cost is None else "cost"].fill(True)
+        self._report(BAD_COST if cost is None else "cost")
         self.arrays["cost"][row] = cost or 0.0
 
     def _notices_mask(self, info: Any) -> bool:
         """For an env that has given no mask so far."""
         if info and not _MASK_KEYS.isdisjoint(info) and "action_mask" in self.arrays:
             self._masked = True
-            self._reported["action_mask"].fill(True)
+            self._report("action_mask")
         return self._masked
 
     def _write_mask(self, row: Row, space: Space, mask: Any) -> None:

@@ -103,19 +103,22 @@ def mask_row(mask: Any, space: Space) -> NDArray[np.bool_]:
 
 def finite(value: Any) -> float | None:
     """`value` as one number that float32 holds, or None. An info may hold anything, so this never raises."""
-    if not isinstance(value, NUMBERS):
-        try:
-            value = float(value.item() if hasattr(value, "item") else value[0] if _is_single(value) else value)
-        except Exception:
-            return None
-    as_float = value if isinstance(value, int) else float(value)  # a Python int may be too large to convert
-    return float(as_float) if -_LARGEST <= as_float <= _LARGEST else None
+    try:
+        if not isinstance(value, NUMBERS):
+            value = value.item() if hasattr(value, "item") else value[0] if _is_single(value) else value
+        result = float(value)
+    except Exception:
+        return None
+    return result if -_LARGEST <= result <= _LARGEST else None
 
 
 def success(info: Mapping[str, Any]) -> bool | None:
     """None where `info` doesn't say."""
-    first, second = (None if (flag := info.get(key)) is None else finite(flag) for key in SUCCESS_KEYS)
-    return None if first is None and second is None else bool(first or second)
+    found = None
+    for key in SUCCESS_KEYS:
+        if key in info and (flag := finite(info[key])) is not None:
+            found = bool(found or flag)
+    return found
 
 
 def score(info: Mapping[str, Any]) -> float | None:
