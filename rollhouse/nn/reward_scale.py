@@ -1,0 +1,78 @@
+"""Factors that take the units out of rewards, for learners that keep rewards and scale them when they are used."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollhouse.engine import distributed
+from rollhouse.engine.tensors import Tensors, prefixed
+from rollhouse.nn.returns import discounted_sums
+
+
+def running_sums(rewards: Tensor, discounts: Tensor, carry: Tensor) -> Tensor:
+    """`sums[t] = rewards[t] + discounts[t - 1] * sums[t - 1]`. `carry` holds the last term between calls."""
+    rewards = torch.cat([rewards[:1] + carry, rewards[1:]])
+    sums = discounted_sums(rewards.flip(0), discounts.roll(1, 0).flip(0)).flip(0)
+    carry.copy_(sums[-1] * discounts[-1])
+    return sums
+
+
+class RewardScale(nn.Module):
+    """`scale` brings the root mean square of all rewards so far to 1. It is `initial` until one of them is not 0.
+
+    A checkpoint from before rewards were scaled has learned in the env's units, so loading it fixes `scale` at 1.
+    """
+
+    scale: Tensor
+    adaptive: Tensor
+    totals: Tensor
+
+    def __init__(self, initial: float = 1.0, totals: int = 2) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(initial))
+        self.register_buffer("adaptive", torch.tensor(True))
+        self.register_buffer("totals", torch.zeros(totals, dtype=torch.float64))
+
+    def update(self, rewards: Tensor, terminated: Tensor) -> None:
+        """Take in a rollout's `[T, N]` rewards, and those of the other processes."""
+        size = self._size(rewards.double(), terminated)
+        self.scale.copy_(torch.where(self.adaptive & (size > 0), size.reciprocal(), self.scale))
+
+    def _size(self, rewards: Tensor, terminated: Tensor) -> Tensor:
+        count, squares = self._add(torch.ones_like(rewards), rewards.square())
+        return (squares / count).sqrt()
+
+    def _add(self, *terms: Tensor) -> tuple[Tensor, ...]:
+        return self.totals.add_(distributed.total(torch.stack(terms).sum((1, 2)))).unbind()
+
+    def _load_from_state_dict(self, state_dict: Tensors, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}scale" not in state_dict:
+            fixed = self.state_dict() | {"scale": torch.tensor(1.0), "adaptive": torch.tensor(False)}
+            state_dict.update(prefixed(prefix[:-1], fixed) if prefix else fixed)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class ReturnScale(RewardScale):
+    """`scale` brings the largest discounted return so far to `largest`, for a value head whose range is bounded."""
+
+    trace: Tensor
+    peak: Tensor
+    own_rank: Tensor
+
+    def __init__(self, num_envs: int, gamma: float, largest: float) -> None:
+        super().__init__(totals=3)
+        self.gamma, self.largest = gamma, largest
+        self.register_buffer("trace", torch.zeros(num_envs, dtype=torch.float64))
+        self.register_buffer("peak", torch.zeros((), dtype=torch.float64))
+        own_rank = torch.arange(distributed.world_size()) == distributed.rank()
+        self.register_buffer("own_rank", own_rank, persistent=False)
+
+    def _size(self, rewards: Tensor, terminated: Tensor) -> Tensor:
+        discounts = self.gamma * (~terminated).double()  # values go on past a time limit
+        peaks = distributed.total(self.own_rank * running_sums(rewards, discounts, self.trace).abs().max())
+        self.peak.copy_(self.peak.maximum(peaks.max()))
+        # Until the sums have grown, the mean reward over the mean horizon says where they are heading.
+        count, total, discount = self._add(torch.ones_like(rewards), rewards, discounts)
+        expected = total.abs() / (count - discount).clamp(min=1)
+        return self.peak.maximum(expected) / self.largest
