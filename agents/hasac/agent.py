@@ -1,36 +1,39 @@
 """Heterogeneous-agent soft actor-critic (Liu et al., 2024), and the mirror-learning template around it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, distributions, nn
 
-from rollhouse.agents.hasac import passes
-from rollhouse.agents.hasac.networks import Actors, Critics, GumbelCategorical, of_agent
-from rollhouse.agents.off_policy import OffPolicyAgent, OffPolicyConfig
+from rollhouse.agents.cooperative import CooperativeAgent, CooperativeConfig
+from rollhouse.agents.hasac.cpu import Kernels
+from rollhouse.agents.hasac.networks import Actors, Critics, GumbelCategorical, central, inputs_of, mask_of
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
+from rollhouse.engine.capture import fused
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.evaluator import per_env
+from rollhouse.engine.overrides import replaceable
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, where_rows
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 from rollhouse.nn.actions import require_bounds
-from rollhouse.nn.optim import FlatAdam
+from rollhouse.nn.optim import FlatAdam, Rate
 from rollhouse.nn.returns import multi_step_returns
+from rollhouse.nn.reward_scale import RewardScale
 from rollhouse.nn.trailing import Trailing
 from rollhouse.runs.config import setting
 
 Distance = Callable[[distributions.Distribution, distributions.Distribution], Tensor]
 READ_TOGETHER = 16  # minibatches
+SMALL_TEAM = 3  # up to this many agents, each order of turns is one graph; beyond, each turn is
 RETREAT, MOST_RETREATS = 0.8, 30  # how an actor that has left its neighbourhood is drawn back
 
 
 @dataclass(kw_only=True)
-class HASACConfig(OffPolicyConfig):
+class HASACConfig(CooperativeConfig):
     policy_fields = ("hidden_sizes", "normalize_observations", "image_size")
 
     hidden_sizes: tuple[int, ...] = setting((256, 256), "The widths of each network's hidden layers.", low=1)
@@ -38,7 +41,7 @@ class HASACConfig(OffPolicyConfig):
     actor_learning_rate: float = setting(5e-4, "The actors' step size; learning-rate is the critics'.", low=0)
     return_steps: int = setting(1, "Rewards summed before the critics' target bootstraps.", low=1)
     target_rate: float = setting(0.005, "How far the target critics move at each gradient step.", low=0, high=1)
-    temperature: float = setting(1.0, "The weight of entropy, or where its tuning starts.", low=0)
+    temperature: float = setting(1.0, "Where entropy's weight starts; if not tuned, in units of reward.", low=0)
     tune_temperature: bool = setting(True, "Tune it for each agent, towards a target entropy.")
     temperature_learning_rate: float = setting(3e-4, "The step size of its logarithm.", low=0)
     entropy_share: float = setting(0.0, "A discrete agent's target entropy, as a share of the most.", low=0, high=1)
@@ -60,13 +63,17 @@ def soft_target(rewards: Tensor, discount: Tensor, next_value: Tensor, log_prob:
     return rewards + discount * (next_value - temperature * log_prob)
 
 
-class HASAC(OffPolicyAgent):
+class HASAC(CooperativeAgent):
     """Soft actor-critic for a team with one reward: actors improve in turn, under central critics. Alone, it is SAC."""
 
     Config = HASACConfig
     config: HASACConfig
     policy: Actors
-    supports_teams = True
+    checkpointed = (
+        *("critics", "critic_optimizer", "targets", "actor_optimizers"),
+        *("log_ratio", "temperature_optimizer", "target_entropy", "exploring"),
+    )
+    transient = ("old_actors",)  # each update copies them afresh
 
     @classmethod
     def build_policy(cls, config: HASACConfig, spec: EnvSpec) -> Actors:
@@ -79,16 +86,12 @@ class HASAC(OffPolicyAgent):
             require_bounds(space, cls.__name__)
 
     def __init__(self, config: HASACConfig, policy: Actors, env: BatchedEnv) -> None:
-        super().__init__(config, policy, env, config.return_steps)
+        super().__init__(config, policy, env, config.return_steps, RewardScale())
         shape = config.hidden_sizes, config.normalize_observations, config.image_size
         self.critics = Critics(EnvSpec.of(env), policy, *shape).to(env.device)
         self.critic_optimizer, self.targets = self.build_optimizer(self.critics), Trailing(self.critics)
         self.actor_optimizers = _Several([self.build_optimizer(actor) for actor in policy.members])
-        self.critic_passes = passes.of_critics(self.critics, self.critic_optimizer)
-        self.target_passes = passes.of_critics(self.targets.network)
-        self.actor_passes = list(map(passes.of_actor, policy.members, self.actor_optimizers.members))
         self.drift, self.distance = _distance("drift", config.drift), _distance("neighbourhood", config.neighbourhood)
-        self.turns = {} if self.drift else passes.gaussian_turns(self.actor_passes, self.critic_passes)
         self.old_actors = [Trailing(actor) for actor in policy.members if self.drift or self.distance]
 
         # One temperature for each actor, and a last one for the critics.
@@ -97,6 +100,12 @@ class HASAC(OffPolicyAgent):
         self.log_ratio = nn.ParameterList([torch.zeros(len(entropies) + 1)]).to(env.device)
         self.temperature_optimizer = FlatAdam(self.log_ratio, 0, eps=1e-8)
         self.exploring = torch.tensor(config.warmup_steps > 0 and not config.init, device=env.device)
+
+        self.kernels = Kernels(self, HASAC)
+        self._store, self._sample = self.captured(self.store), self.captured(self.sample)
+        self._fit_critics, self._take_turn = self.captured(self.fit_critics), self.captured(self.take_turn)
+        self._prepare_turns, self._tune = self.captured(self.prepare_turns), self.captured(self.tune_temperatures)
+        self._learn = self.captured(self.learn) if len(policy.members) <= SMALL_TEAM else self.learn
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         uniform = None if on_host(self.exploring) and not self.exploring else self.exploring
@@ -116,169 +125,238 @@ class HASAC(OffPolicyAgent):
         return prefixed("next.input", self.policy.prepare(step.next_obs)) | view
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        config = self.config
-        self._store(rollout.fields)
+        config, metrics = self.config, {}
+        logged = self._store(rollout.fields)
         if not self.warmed_up(steps):
-            return {}
+            return {**logged}
         self.exploring.fill_(False)
+        self.kernels.review()
         for old in self.old_actors:
             old.follow()
-        factor, metrics = self.rate_factor(steps), {}
-        # Every process must take the agents in the same order.
-        order_key = torch.tensor(random.derive_seed(config.seed, "order", steps))
-        orders = random.permutation(random.bits(order_key, config.updates), len(self.policy.members)).tolist()
-        sample_keys, *keys = random.bits(self.keys(steps, config.updates), 3).T
-        for batch, critic_key, actor_key, order in zip(self._batches(sample_keys), *keys, orders, strict=True):
-            temperatures = self.temperatures()
-            metrics = self.fit_critics(batch, temperatures[-1], critic_key, factor * config.learning_rate)
-            if steps >= config.critic_warmup_steps:
-                entropy = self.improve(batch, order, temperatures, actor_key, factor * config.actor_learning_rate)
-                self._tune(entropy)
-                metrics |= {"policy/entropy": entropy.mean(), "policy/temperature": temperatures[:-1].mean()}
-            self.targets.follow(config.target_rate)
-        return {**metrics}
+        rates = [self.rate_factor(steps) * rate for rate in (config.learning_rate, config.actor_learning_rate)]
+        for batch, order in zip(self._batches(steps), self._orders(steps), strict=True):
+            metrics = self._learn(batch, *rates, order=order if steps >= config.critic_warmup_steps else ())
+        return {**logged, **metrics}
+
+    def learn(self, batch: Tensors, critic_rate: Rate, actor_rate: Rate, *, order: tuple[int, ...]) -> Tensors:
+        """One gradient step for the critics and then, in `order`, for the actors. Returns what to log."""
+        metrics = self._fit_critics(batch, critic_rate)
+        if not order:
+            return metrics
+        # Update the actors in sequence; each best-responds to those already updated.
+        features, actions = self._prepare_turns(batch, first=order[0])
+        actions, entropies, keys = [*actions], {}, batch["actor_keys"]
+        for agent in order:
+            others = actions[:agent] + actions[agent + 1 :]
+            actions[agent], entropies[agent], keys = self._take_turn(
+                batch, features, others, keys, actor_rate, agent=agent, last=agent == order[-1]
+            )
+        return metrics | self._tune([entropies[agent] for agent in self._agents])
 
     def temperatures(self) -> Tensor:
-        return self.config.temperature * self.log_ratio[0].detach().exp()
+        """Each actor's and then the critics', in scaled rewards."""
+        temperatures = self.config.temperature * self.log_ratio[0].detach().exp()
+        return temperatures if self.config.tune_temperature else temperatures * self.reward_factor()
 
-    def fit_critics(self, batch: Tensors, temperature: Tensor, key: Tensor, learning_rate: float) -> Tensors:
-        with torch.no_grad():
-            after, targets = section("next", batch), self.targets.network
-            keys = random.bits(key, len(batch["actions"]))
-            actions, log_probs = zip(*(self._draw(agent, after, keys) for agent in self._agents), strict=True)
-            next_value = self.target_passes.lower(targets.encode(_central(after)), actions)
-            log_prob = torch.stack(log_probs).sum(0)
-            target = soft_target(batch["rewards"], batch["discount"], next_value, log_prob, temperature)
-        loss = self.critic_passes.differentiate(self.critics.encode(_central(batch)), batch["actions"], target)
-        self.critic_optimizer.step(learning_rate)
-        return {"loss/value": loss / 2, "policy/value": target.mean()}
+    def fit_critics(self, batch: Tensors, rate: Rate) -> Tensors:
+        """One gradient step for the critics, which the target networks follow."""
+        target = self.critic_target(batch)
+        loss = self._differentiate_critics(batch, target)
+        self.critic_optimizer.step(rate)
+        self.targets.follow(self.config.target_rate)
+        return {"loss/value": loss / 2, "policy/value": target.mean() / self.reward_factor()}
 
-    def improve(self, batch: Tensors, order: list[int], temperatures: Tensor, key: Tensor, rate: float) -> Tensor:
-        """Each actor in turn answers the new policies of those before it, and the old ones of those after.
+    @torch.no_grad()
+    @fused
+    def critic_target(self, batch: Tensors) -> Tensor:
+        """`[B]`: the summed rewards, and the soft value of what follows them."""
+        after, targets = section("next", batch), self.targets.network
+        actions, log_probs = zip(
+            *[self._draw(agent, after, batch["critic_keys"]) for agent in self._agents], strict=True
+        )
+        next_value, log_prob = self._value(targets, targets.encode(central(after)), actions), torch.stack(log_probs)
+        return soft_target(batch["rewards"], batch["discount"], next_value, log_prob.sum(0), self.temperatures()[-1])
 
-        Returns each actor's entropy.
-        """
-        keys = random.bits(key, len(batch["actions"]))
-        with torch.no_grad():
-            features = self.critics.encode(_central(batch))
-            actions = {agent: self._draw(agent, batch, keys)[0] for agent in order[1:]}
-        entropies = {}
-        for agent in order:
-            for _ in range(self.config.actor_steps):
-                keys = random.fold(keys, -2)
-                entropies[agent] = self._actor_gradient(agent, batch, features, actions, temperatures[agent], keys)
-                self.actor_optimizers.members[agent].step(rate)
-            with torch.no_grad():
-                if self.distance:
-                    self._stay_near(agent, batch, self.distance)
-                if agent != order[-1]:
-                    actions[agent] = self._draw(agent, batch, random.fold(keys, -3))[0]
-        return torch.stack([entropies[agent] for agent in self._agents])
+    @fused
+    def critic_loss(self, batch: Tensors, target: Tensor) -> Tensor:
+        """The sum of the twins' mean squared errors."""
+        first, second = self.critics(self.critics.encode(central(batch)), [batch["actions"]])
+        return ((first - target).square() + (second - target).square()).mean()
 
-    def _actor_gradient(
-        self, agent: int, batch: Tensors, features: Tensor, others: dict[int, Tensor], temperature: Tensor, keys: Tensor
-    ) -> Tensor:
-        """Give the actor's optimiser its gradient, and return its entropy."""
-        alive, keys = batch["acting"][:, agent], random.fold(keys, agent)
-        if agent in self.turns:
-            inputs = of_agent(agent, section("input", batch))
-            entropy = self.turns[agent].differentiate(inputs, features, others, float(temperature), keys, alive)
-            return self.target_entropy[agent] if entropy is None else entropy
-        outputs, mask = self._outputs(agent, batch)
-        loss, log_prob = self._actor_loss(agent, outputs, mask, features, others, temperature, keys)
-        if self.drift:
-            loss = loss + self.config.drift_weight * self._from_old(self.drift, agent, batch, outputs)
-        self.actor_passes[agent].differentiate(_mean(loss, alive), outputs)
-        # A batch in which the agent never acts says nothing of its entropy.
-        return torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
+    @torch.no_grad()
+    @fused
+    def prepare_turns(self, batch: Tensors, *, first: int) -> tuple[Tensor, list[Any]]:
+        """The critics' features, and an action from each old policy but the `first` actor's, which nobody answers."""
+        actions = [
+            None if agent == first else self._draw(agent, batch, batch["actor_keys"])[0] for agent in self._agents
+        ]
+        return self.critics.encode(central(batch)), actions
 
-    def _actor_loss(
+    def take_turn(
         self,
-        agent: int,
-        outputs: Tensor,
-        mask: Tensor | None,
+        batch: Tensors,
         features: Tensor,
-        others: dict[int, Tensor],
-        temperature: Tensor,
+        others: list[Tensor],
         keys: Tensor,
+        rate: Rate,
+        *,
+        agent: int,
+        last: bool,
+    ) -> tuple[Tensor | None, Tensor, Tensor]:
+        """Improve one actor. Returns its new action (unless it is the `last`), its entropy, and the next keys."""
+        for _ in range(self.config.actor_steps):
+            keys, own_keys = self._next_keys(agent, keys)
+            entropy = self._differentiate_actor(agent, batch, features, others, own_keys)
+            self.actor_optimizers.members[agent].step(rate)
+        with torch.no_grad():
+            if self.distance:
+                self._stay_near(agent, batch, self.distance)
+            return None if last else self._redraw(agent, batch, keys), entropy, keys
+
+    @fused
+    def actor_loss(
+        self, agent: int, batch: Tensors, features: Tensor, others: list[Tensor], keys: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each sample's loss and log-probability."""
-        head = self.policy.members[agent].head
+        """The actor's loss against the `others`' actions, and its entropy, over the samples in which it acts."""
+        head, mask, alive = self.policy.members[agent].head, mask_of(agent, batch), batch["acting"][:, agent]
+        outputs = self._outputs(agent, batch)
         own, log_prob = head.sample(outputs, mask, keys)
-        actions = [own if index == agent else others[index] for index in self._agents]
+        actions = [*others[:agent], own, *others[agent:]]
         if isinstance(head, GumbelCategorical) and self.config.discrete_gradient == "exact":
             with torch.no_grad():
                 wide = [part.unsqueeze(1).expand(-1, head.input_size, -1) for part in (features, *actions)]
                 wide[agent + 1] = head.alternatives(own)
-                values = self.critic_passes.lower(wide[0], wide[1:])[:, head.columns]
+                values = self._value(self.critics, wide[0], wide[1:])[:, head.columns]
             log_probs = head.logits(outputs, mask).log_softmax(-1)
             log_prob, value = ((log_probs.exp() * term).sum((-2, -1)) for term in (log_probs, values))
         else:
-            value = self.critic_passes.lower(features, actions)
-        return temperature * log_prob - value, log_prob
+            value = self._value(self.critics, features, actions)
+        loss = self.temperatures()[agent] * log_prob - value
+        if self.drift:
+            weight = self.config.drift_weight * self.reward_factor()
+            loss = loss + weight * self._from_old(self.drift, agent, batch, outputs)
+        # A batch in which the agent never acts says nothing of its entropy.
+        entropy = torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
+        return _mean(loss, alive), entropy
+
+    def tune_temperatures(self, entropies: list[Tensor]) -> Tensors:
+        """Move each temperature towards its target entropy. Returns what to log."""
+        entropy, temperature = torch.stack(entropies), self.temperatures()[:-1].mean() / self.reward_factor()
+        if self.config.tune_temperature:
+            excess = entropy - self.target_entropy
+            torch.cat([excess, excess.sum(0, keepdim=True)], out=self.temperature_optimizer.gradient)
+            self.temperature_optimizer.step(self.config.temperature_learning_rate)
+        return {"policy/entropy": entropy.mean(), "policy/temperature": temperature}
+
+    def store(self, fields: Tensors) -> Tensors:
+        """Put a rollout in the replay and in the statistics. Returns what to log."""
+        reward, logged = self.team_reward(fields)
+        kept = ("input.", "state.", "next.", "mask", "acting", "actions", "terminated", "truncated")
+        fields = {name: fields[name] for name in fields if name.startswith(kept)} | {"reward": reward}
+        self.replay.add(fields)
+        flat = {name: values.flatten(0, 1) for name, values in fields.items()}
+        self.critics.encoder.update_statistics(central(flat))
+        for agent, actor in enumerate(self.policy.members):
+            actor.encoder.update_statistics(inputs_of(agent, flat), flat["acting"][:, agent])
+        return logged
+
+    @fused
+    def sample(self, seed: int | Tensor, start: int | Tensor, *, count: int) -> Tensors:
+        """`[count, B, ...]`: an update's minibatches from number `start`, each with the keys for its actions."""
+        numbers = torch.arange(count, device=self.env.device) + start
+        key, critic_key, actor_key = random.bits(random.fold(random.key(seed, self.env.device), numbers), 3).T
+        cells, outcomes = self.replay.draw(key, self.minibatch_size, self.window), ("reward", "terminated", "truncated")
+        reward, terminated, truncated = self.replay.read(cells, outcomes).values()
+        rewards, discount, last = multi_step_returns(reward, terminated, truncated, self.config.gamma)
+        later = [name for name in self.replay.fields if name.startswith("next.")]
+        batch = self.replay.read(cells[0], [name for name in self.replay.fields if name not in (*later, *outcomes)])
+        batch |= self.replay.read(cells.gather(0, last.unsqueeze(0))[0], later)
+        batch["critic_keys"], batch["actor_keys"] = (
+            random.bits(k, self.minibatch_size) for k in (critic_key, actor_key)
+        )
+        return batch | {"rewards": rewards * self.rewards.scale, "discount": discount}
+
+    @replaceable
+    def _differentiate_critics(self, batch: Tensors, target: Tensor) -> Tensor:
+        loss = self.critic_loss(batch, target)
+        self.critic_optimizer.differentiate(loss)
+        return loss.detach()
+
+    @replaceable
+    def _differentiate_actor(
+        self, agent: int, batch: Tensors, features: Tensor, others: list[Tensor], keys: Tensor
+    ) -> Tensor:
+        loss, entropy = self.actor_loss(agent, batch, features, others, keys)
+        self.actor_optimizers.members[agent].differentiate(loss)
+        return entropy
+
+    @replaceable
+    def _value(self, critics: Critics, features: Tensor, actions: Sequence[Tensor]) -> Tensor:
+        return torch.minimum(*critics(features, actions))
+
+    @replaceable
+    def _outputs(self, agent: int, view: Tensors) -> Tensor:
+        return self.policy.members[agent](inputs_of(agent, view))
+
+    @replaceable
+    def _choose(self, agent: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
+        return self.policy.members[agent].head.sample(self._outputs(agent, view), mask_of(agent, view), keys)
+
+    def _draw(self, agent: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """An action's features and its log-probability; zeros where the agent has left."""
+        (action, log_prob), alive = self._choose(agent, view, random.fold(keys, agent)), view["acting"][:, agent]
+        return action * alive.unsqueeze(1), log_prob * alive
+
+    @fused
+    def _redraw(self, agent: int, batch: Tensors, keys: Tensor) -> Tensor:
+        return self._draw(agent, batch, random.fold(keys, -3))[0]
+
+    @fused
+    def _next_keys(self, agent: int, keys: Tensor) -> tuple[Tensor, Tensor]:
+        keys = random.fold(keys, -2)
+        return keys, random.fold(keys, agent)
 
     def _stay_near(self, agent: int, batch: Tensors, distance: Distance) -> None:
         """Move the actor's weights back towards the old ones, until its policy lies in the neighbourhood."""
         actor, old = self.policy.members[agent], self.old_actors[agent].network
         for retreat in range(MOST_RETREATS + 1):
-            gap = self._from_old(distance, agent, batch, self._outputs(agent, batch)[0])
-            if distributed.average(_mean(gap, batch["acting"][:, agent])) <= self.config.neighbourhood_radius:
+            outside = ~(distributed.average(self._gap(distance, agent, batch)) <= self.config.neighbourhood_radius)
+            if on_host(outside) and not outside:
                 return
+            share = outside * (1 - RETREAT if retreat < MOST_RETREATS else 1.0)
             for weights, old_weights in zip(actor.parameters(), old.parameters(), strict=True):
-                weights.lerp_(old_weights, 1 - RETREAT if retreat < MOST_RETREATS else 1.0)
+                weights.lerp_(old_weights, share)
+
+    @fused
+    def _gap(self, distance: Distance, agent: int, batch: Tensors) -> Tensor:
+        return _mean(self._from_old(distance, agent, batch, self._outputs(agent, batch)), batch["acting"][:, agent])
 
     def _from_old(self, distance: Distance, agent: int, batch: Tensors, outputs: Tensor) -> Tensor:
-        head, (old_outputs, mask) = self.policy.members[agent].head, self._outputs(agent, batch, old=True)
+        head, mask = self.policy.members[agent].head, mask_of(agent, batch)
+        old_outputs = self.old_actors[agent].network(inputs_of(agent, batch))
         return distance(head.distribution(outputs, mask), head.distribution(old_outputs, mask))
-
-    def _tune(self, entropy: Tensor) -> None:
-        if self.config.tune_temperature:
-            excess = entropy - self.target_entropy
-            torch.cat([excess, excess.sum(0, keepdim=True)], out=self.temperature_optimizer.gradient)
-            self.temperature_optimizer.step(self.config.temperature_learning_rate)
-
-    def _outputs(self, agent: int, view: Tensors, old: bool = False) -> tuple[Tensor, Tensor | None]:
-        actor = self.old_actors[agent].network if old else self.actor_passes[agent].outputs
-        return actor(of_agent(agent, section("input", view))), view["mask"][:, agent] if "mask" in view else None
-
-    def _draw(self, agent: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """An action's features and its log-probability; zeros where the agent has left."""
-        action, log_prob = self.policy.members[agent].head.sample(*self._outputs(agent, view), random.fold(keys, agent))
-        alive = view["acting"][:, agent]
-        return action * alive.unsqueeze(1), log_prob * alive
 
     def _view(self, state: Tensor | None, mask: Tensor | None, alive: Tensor | None, rows: int, prefix: str) -> Tensors:
         view = {} if state is None else prefixed("state", self.critics.encoder.prepare(state))
         view |= {} if mask is None else {"mask": self.policy.with_agent_axis(mask)}
-        view["acting"] = torch.ones(rows, 1, dtype=torch.bool, device=self.env.device) if alive is None else alive
+        if alive is None:
+            alive = torch.ones(rows, len(self._agents), dtype=torch.bool, device=self.env.device)
+        view["acting"] = alive
         return {prefix + name: values for name, values in view.items()}
 
-    def _store(self, fields: Tensors) -> None:
-        kept = ("input.", "state.", "next.", "mask", "acting", "actions", "terminated", "truncated")
-        fields = {name: fields[name] for name in fields if name.startswith(kept)} | {
-            "reward": per_env(fields["reward"], 2)
-        }
-        self.replay.add(fields)
-        flat = {name: values.flatten(0, 1) for name, values in fields.items()}
-        self.critics.encoder.update_statistics(_central(flat))
-        for agent, actor in enumerate(self.policy.members):
-            actor.encoder.update_statistics(of_agent(agent, section("input", flat)), flat["acting"][:, agent])
-
-    def _batches(self, keys: Tensor) -> Iterator[Tensors]:
-        """One for each key. Small ones are read several at a time, which costs little more than one."""
+    def _batches(self, steps: int) -> Iterator[Tensors]:
+        """Small ones are read several at a time, which costs little more than one."""
         together = 1 if self.critics.encoder.images or self.policy.members[0].encoder.images else READ_TOGETHER
-        for start in range(0, len(keys), together):
-            parts = {name: values.unbind() for name, values in self._sample(keys[start : start + together]).items()}
-            yield from (dict(zip(parts, batch, strict=True)) for batch in zip(*parts.values(), strict=True))
+        for start in range(0, self.config.updates, together):
+            batches = self._sample(self.seed_at(steps), start, count=min(together, self.config.updates - start))
+            parts = [values.unbind() for values in batches.values()]
+            yield from (dict(zip(batches, batch, strict=True)) for batch in zip(*parts, strict=True))
 
-    def _sample(self, key: Tensor) -> Tensors:
-        cells, outcomes = self.replay.draw(key, self.minibatch_size, self.window), ("reward", "terminated", "truncated")
-        reward, terminated, truncated = self.replay.read(cells, outcomes).values()
-        rewards, discount, last = multi_step_returns(reward, terminated, truncated, self.config.gamma)
-        later = [name for name in self.replay.fields if name.startswith("next.")]
-        batch = self.replay.read(cells[0], (name for name in self.replay.fields if name not in (*later, *outcomes)))
-        batch |= self.replay.read(cells.gather(0, last.unsqueeze(0))[0], later)
-        return batch | {"rewards": rewards, "discount": discount}
+    def _orders(self, steps: int) -> list[tuple[int, ...]]:
+        """The order of turns in each gradient step. It is drawn on the host, and is the same in every process."""
+        key = torch.tensor(random.derive_seed(self.config.seed, "order", steps))
+        orders = random.permutation(random.bits(key, self.config.updates), len(self.policy.members))
+        return [*map(tuple, orders.tolist())]
 
     @property
     def _agents(self) -> range:
@@ -298,10 +376,6 @@ class _Several:
     def load_state_dict(self, state: Tensors) -> None:
         for index, member in enumerate(self.members):
             member.load_state_dict(section(str(index), state))
-
-
-def _central(view: Tensors) -> Tensors:
-    return section("state", view) or section("input", view)
 
 
 def _mean(values: Tensor, alive: Tensor) -> Tensor:

@@ -8,22 +8,23 @@ from gymnasium import spaces
 from torch import Tensor, distributions, nn
 from torch.nn import functional
 
-from rollhouse.agents.hasac import squashing
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Policy
 from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import Space, layout
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, tree_map
+from rollhouse.engine.tensors import Obs, Tensors, prefixed, section, tree_map
 from rollhouse.nn.actions import Categorical, Continuous, pad_agents
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.observations import ObservationEncoder, join
 
+LEAST_LOG_STD, MOST_LOG_STD = -20.0, 2.0
+
 
 def squashed_log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
     """The log-density of tanh(u), for u = mean + `noise` · std. It stays finite at the bounds."""
-    log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
-    return -(0.5 * noise.square() + log_std + log_slope).sum(-1) - noise.shape[-1] * math.log(2 * math.pi) / 2
+    log_derivative = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
+    return -(0.5 * noise.square() + log_std + log_derivative).sum(-1) - noise.shape[-1] * math.log(2 * math.pi) / 2
 
 
 class SquashedGaussian(Continuous):
@@ -36,9 +37,6 @@ class SquashedGaussian(Continuous):
     def sample(self, outputs: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
         """A choice and its log-probability, both with gradients."""
         noise = random.normal(key, self.feature_size)
-        if on_host(outputs) and not outputs.requires_grad and outputs.dim() == 2:
-            choice, log_prob = squashing.draw(outputs.numpy(), noise.numpy())
-            return torch.from_numpy(choice), torch.from_numpy(log_prob)
         mean, log_std = self._split(outputs)
         unsquashed = torch.addcmul(mean, noise, log_std.exp())
         return unsquashed.tanh(), squashed_log_prob(unsquashed, noise, log_std)
@@ -63,7 +61,7 @@ class SquashedGaussian(Continuous):
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs.chunk(2, -1)
-        return mean, log_std.clamp(squashing.LEAST_LOG_STD, squashing.MOST_LOG_STD)
+        return mean, log_std.clamp(LEAST_LOG_STD, MOST_LOG_STD)
 
 
 class GumbelCategorical(Categorical):
@@ -124,10 +122,10 @@ class Actors(Policy):
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool, uniform: Tensor | None = None) -> Decision:
         """Where the flag `uniform` is true, every legal action is equally likely."""
-        inputs, choices = self.prepare(step.obs), []
+        record, choices = prefixed("input", self.prepare(step.obs)), []
         for agent, (actor, own_key) in enumerate(zip(self.members, random.bits(key, len(self.members)).T, strict=True)):
             mask = None if step.action_mask is None else self.with_agent_axis(step.action_mask)[:, agent]
-            choice = actor.head.choose(actor(of_agent(agent, inputs)), mask, own_key, greedy)
+            choice = actor.head.choose(actor(inputs_of(agent, record)), mask, own_key, greedy)
             if uniform is not None:
                 choice = torch.where(uniform, actor.head.uniform(mask, own_key), choice)
             choices.append(choice)
@@ -135,7 +133,7 @@ class Actors(Policy):
         features = [actor.head.features(choice) for actor, choice in pairs]
         if step.alive is not None:
             features = [own * step.alive[:, agent, None] for agent, own in enumerate(features)]
-        record = prefixed("input", inputs) | {"actions": join(features)}
+        record["actions"] = join(features)
         return Decision(self._joint([actor.head.to_action(choice) for actor, choice in pairs]), memory, record)
 
     def _joint(self, actions: list[Tensor]) -> Tensor:
@@ -167,5 +165,16 @@ class Critics(nn.Module):
         return first, second
 
 
-def of_agent(agent: int, inputs: Tensors) -> Tensors:
-    return {name: values[:, agent] for name, values in inputs.items()}
+def inputs_of(agent: int, view: Tensors) -> Tensors:
+    """What one actor sees of a batch."""
+    return {name: values[:, agent] for name, values in section("input", view).items()}
+
+
+def mask_of(agent: int, view: Tensors) -> Tensor | None:
+    """One actor's legal actions in a batch, if the env has masks."""
+    return view["mask"][:, agent] if "mask" in view else None
+
+
+def central(view: Tensors) -> Tensors:
+    """What the critics see of a batch."""
+    return section("state", view) or section("input", view)

@@ -1,4 +1,5 @@
 import math
+from functools import wraps
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from learners import learn, learner
 from toy_envs import Corridor, Relay
 
 import rollhouse
-from rollhouse.agents.hasac import passes
+from rollhouse.agents.hasac import cpu
 from rollhouse.agents.hasac.agent import HASAC, HASACConfig, soft_target
-from rollhouse.agents.hasac.networks import SquashedGaussian, squashed_log_prob
+from rollhouse.agents.hasac.networks import Critics, SquashedGaussian, squashed_log_prob
+from rollhouse.engine import random
 from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
@@ -19,6 +21,8 @@ PAYOFF = [[5.0, -20, -20], [-20, 10, -20], [-20, -20, 20]]
 START = [0.6, 0.2, 0.2]
 QUICK = {"hidden_sizes": (16,), "warmup_steps": 0, "minibatch_size": 64, "updates": 8, "learning_rate": 0.01}
 QUICK |= {"actor_learning_rate": 0.01, "temperature": 0.05}
+STILL = {"learning_rate": 0, "actor_learning_rate": 0, "updates": 2}
+GAME = "rollhouse/MatrixGame-v0"
 
 
 def exact_rounds(payoff, start, temperature, rounds, drift=0.0):
@@ -47,19 +51,20 @@ class Table(torch.nn.Module):
 
 
 def improved(temperature, rounds=1, payoff=PAYOFF, start=START, rows=2048, actor_steps=60, **settings):
-    """The policies after HASAC's own `improve`, under exact critics."""
-    env = rollhouse.make("rollhouse/MatrixGame-v0", num_envs=rows, device="cpu", payoff=payoff)
+    """The policies after HASAC's own turns, under exact critics."""
+    env = rollhouse.make(GAME, num_envs=rows, device="cpu", payoff=payoff)
+    settings |= {"temperature": temperature, "tune_temperature": False, "reward_scale": 1}
     agent, collector = learner(HASAC, env, hidden_sizes=(), actor_steps=actor_steps, rollout_steps=1, **settings)
-    agent._store(collector.collect().fields)
+    agent.store(collector.collect().fields)
     agent.critics, biases = Table(payoff), [actor.network[0].bias.detach() for actor in agent.policy.members]
-    agent.critic_passes = passes.CriticPasses(agent.critics)
+    agent._fit_critics = lambda *_: {}
     for bias in biases:
         bias.copy_(torch.tensor(start).log())
     batch = {name: values[0] for name, values in agent.replay.fields.items()}
     for index in range(rounds):
         for old in agent.old_actors:
             old.follow()
-        agent.improve(batch, [0, 1], torch.full((3,), float(temperature)), torch.tensor(index), 0.1)
+        agent.learn(batch | {"actor_keys": random.bits(torch.tensor(index), rows)}, 0, 0.1, order=(0, 1))
     return torch.stack(biases).softmax(-1)
 
 
@@ -126,14 +131,71 @@ def test_the_cpu_passes_give_autograds_gradients(env_id, kwargs, settings, monke
         agent.targets.follow()
         metrics = learn(agent, collector, 1)
         gradients = [optimizer.gradient for optimizer in (agent.critic_optimizer, *agent.actor_optimizers.members)]
-        return {type(own) for own in (agent.critic_passes, *agent.actor_passes)}, (metrics, gradients)
+        return agent.kernels.usable, (metrics, gradients)
 
-    kinds, on_the_host = run()
-    monkeypatch.setattr(passes.backprop, "supports", lambda _: False)
-    monkeypatch.setattr("rollhouse.agents.hasac.networks.on_host", lambda _: False)
-    plain_kinds, by_autograd = run()
-    assert kinds.isdisjoint(plain_kinds)
+    used, on_the_host = run()
+    monkeypatch.setattr(cpu, "supports", lambda _: False)
+    still_used, by_autograd = run()
+    assert used and not still_used
     torch.testing.assert_close(on_the_host, by_autograd, rtol=1e-3, atol=1e-4)
+
+
+def negated_actor_loss(agent):
+    def actor_loss(*args):
+        loss, entropy = HASAC.actor_loss(agent, *args)
+        return -loss, entropy
+
+    agent.actor_loss = actor_loss
+
+
+def negated_critics(agent):
+    def forward(features, actions):
+        return tuple(-values for values in Critics.forward(agent.critics, features, actions))
+
+    agent.critics.forward = forward
+
+
+OVERRIDES = {
+    "actor_loss": (negated_actor_loss, "actor", -1),
+    "critic_loss": (lambda a: setattr(a, "critic_loss", lambda *args: -HASAC.critic_loss(a, *args)), "critics", -1),
+    "forward": (negated_critics, "critics", -1),
+    "hook": (lambda a: a.policy.members[0].register_forward_hook(lambda *call: 0 * call[2]), "actor", 0),
+}
+
+
+@pytest.mark.parametrize("answer", ["discrete", "box"])
+@pytest.mark.parametrize("case", OVERRIDES)
+def test_an_override_takes_effect_on_the_cpu(case, answer):
+    override, network, sign = OVERRIDES[case]
+
+    def gradient(change):
+        agent, collector = learner(HASAC, Signal(8, answer=answer), **QUICK | STILL)
+        learn(agent, collector, 1)
+        assert agent.kernels.usable
+        change(agent)
+        learn(agent, collector, 1)
+        return (agent.critic_optimizer if network == "critics" else agent.actor_optimizers.members[0]).gradient
+
+    plain = gradient(lambda _: None)
+    assert gradient(override) @ plain / (plain @ plain) == pytest.approx(sign, abs=0.1)
+
+
+def test_a_loss_that_is_edited_in_place_turns_the_kernels_off(monkeypatch):
+    original = HASAC.critic_loss
+    monkeypatch.setattr(HASAC, "critic_loss", wraps(original)(lambda *args: 0 * original(*args)))
+    agent, collector = learner(HASAC, Signal(8), **QUICK)
+    learn(agent, collector, 2)
+    assert not agent.critic_optimizer.gradient.any()
+
+
+def test_a_fixed_temperature_is_in_units_of_reward():
+    settings = {"temperature": 30, "tune_temperature": False, "target_rate": 0.5, "hidden_sizes": (32,)}
+    agent, collector = learner(
+        HASAC, rollhouse.make(GAME, num_envs=16, device="cpu", payoff=[[0], [30]]), **QUICK | settings
+    )
+    assert learn(agent, collector, 15)["policy/temperature"].item() == pytest.approx(30)
+    logits = agent.policy.members[0]({"numbers": torch.ones(1)})
+    assert logits.softmax(-1)[1].item() == pytest.approx(1 / (1 + math.exp(-1)), abs=0.03)
 
 
 def test_the_soft_target_and_the_squashed_density():

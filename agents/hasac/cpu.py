@@ -1,0 +1,191 @@
+"""HASAC's passes on the CPU, for plain MLPs. They stand in for methods of `HASAC` only while those mean the same."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollhouse.agents.hasac.networks import (
+    LEAST_LOG_STD,
+    MOST_LOG_STD,
+    Actor,
+    Critics,
+    SquashedGaussian,
+    central,
+    inputs_of,
+    mask_of,
+)
+from rollhouse.engine import random
+from rollhouse.engine.overrides import unchanged
+from rollhouse.engine.tensors import Floats, Tensors
+from rollhouse.nn.backprop import Backprop, squared_error_gradient, supports
+from rollhouse.nn.observations import join
+from rollhouse.nn.optim import FlatAdam
+
+TOLERANCE = 0.02  # of a gradient's norm; rounding may switch a ReLU, or which twin is lower
+
+
+class Kernels:
+    """For actors and critics that are plain MLPs of their encoders' features."""
+
+    def __init__(self, agent: Any, original: type) -> None:
+        self.agent, self._original = agent, original
+        self.usable, self._differs = False, False
+        self._compared: set[FlatAdam] = set()
+        self._layers: list[Any] = []
+
+    def review(self) -> None:
+        """Decide whether they are `usable`. Anything that they bypass may have been overridden or hooked since."""
+        agent = self.agent
+        self.usable = not self._differs and self._fits()
+        if not self.usable:
+            return
+        networks = [*agent.critics.twins, *agent.targets.network.twins, *(own.network for own in agent.policy.members)]
+        if (layers := [layer for network in networks for layer in network]) != self._layers:
+            optimizers = [agent.critic_optimizer] * 2 + [None] * 2 + agent.actor_optimizers.members
+            self._layers, passes = layers, list(map(Backprop, networks, optimizers))
+            self._twins, self._actors = {agent.critics: passes[:2], agent.targets.network: passes[2:4]}, passes[4:]
+
+    def _differentiate_critics(self, batch: Tensors, target: Tensor) -> Tensor:
+        agent = self.agent
+        if agent.critic_optimizer not in self._compared:
+            return self._compare(agent.critic_optimizer, partial(agent._differentiate_critics, batch, target))
+        joined, loss = torch.cat([agent.critics.encode(central(batch)), batch["actions"]], -1), 0.0
+        for twin in self._twins[agent.critics]:
+            error = twin.forward(joined)
+            loss += squared_error_gradient(error, target.numpy(), 1.0) / len(error)
+            twin.backward(error)
+        return torch.tensor(loss)
+
+    def _differentiate_actor(
+        self, actor: int, batch: Tensors, features: Tensor, others: list[Tensor], keys: Tensor
+    ) -> Tensor:
+        agent, arguments = self.agent, (actor, batch, features, others, keys)
+        if (optimizer := agent.actor_optimizers.members[actor]) not in self._compared:
+            return self._compare(optimizer, partial(agent._differentiate_actor, *arguments))
+        if self._is_gaussian(actor) and not agent.drift:
+            return self._differentiate_gaussian(*arguments)
+        loss, entropy = agent.actor_loss(*arguments)  # autograd takes it as far as the network's outputs
+        self._actors[actor].backward(torch.autograd.grad(loss, self._latest_outputs)[0].contiguous().numpy())
+        return entropy
+
+    def _value(self, critics: Critics, features: Tensor, actions: Sequence[Tensor]) -> Tensor:
+        joined = torch.cat([features, *(action.detach() for action in actions)], -1).flatten(0, -2)
+        first, second = (twin.forward(joined)[:, 0] for twin in self._twins[critics])
+        self._first_is_lower = first <= second
+        lower, start = torch.from_numpy(np.minimum(first, second).reshape(features.shape[:-1])), features.shape[-1]
+        for action in actions:
+            if action.requires_grad:  # only the actor's whose turn it is
+                gradient = torch.from_numpy(self._value_gradient(start, action.shape[-1]))
+                return lower + ((action - action.detach()) * gradient).sum(-1)
+            start += action.shape[-1]
+        return lower
+
+    def _outputs(self, actor: int, view: Tensors) -> Tensor:
+        outputs = torch.from_numpy(self._forward(actor, view).copy())
+        self._latest_outputs = outputs.requires_grad_(torch.is_grad_enabled())
+        return outputs
+
+    def _choose(self, actor: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
+        head = self.agent.policy.members[actor].head
+        if not self._is_gaussian(actor):
+            return head.sample(self._outputs(actor, view), mask_of(actor, view), keys)
+        choices, log_probs = _squash(self._forward(actor, view), random.normal(keys, head.feature_size).numpy())
+        return torch.from_numpy(choices), torch.from_numpy(log_probs)
+
+    def _differentiate_gaussian(
+        self, actor: int, batch: Tensors, features: Tensor, others: list[Tensor], keys: Tensor
+    ) -> Tensor:
+        agent, outputs = self.agent, self._forward(actor, batch)
+        noise = random.normal(keys, outputs.shape[1] // 2).numpy()
+        choices, log_probs = _squash(outputs, noise)
+        self._value(agent.critics, features, [*others[:actor], torch.from_numpy(choices), *others[actor:]])
+        by_choices = self._value_gradient(sum(own.shape[1] for own in (features, *others[:actor])), noise.shape[1])
+        count = int(np.count_nonzero(acting := batch["acting"].numpy()[:, actor]))
+        weights, temperature = acting / np.float32(max(1, count)), float(agent.temperatures()[actor])
+        self._actors[actor].backward(_squashed_gradient(outputs, noise, choices, by_choices, temperature, weights))
+        return torch.from_numpy(np.asarray(-(log_probs * weights).sum())) if count else agent.target_entropy[actor]
+
+    def _forward(self, actor: int, view: Tensors) -> Floats:
+        return self._actors[actor].forward(join(self.agent.policy.members[actor].encoder(inputs_of(actor, view))))
+
+    def _value_gradient(self, start: int, width: int) -> Floats:
+        """Of the latest `_value`, by some of its inputs. Each row goes back through one twin, which halves the work."""
+        gradient, columns = np.empty((len(self._first_is_lower), width), np.float32), slice(start, start + width)
+        twins = self._twins[self.agent.critics]
+        for twin, chosen in zip(twins, (self._first_is_lower, ~self._first_is_lower), strict=True):
+            rows = np.flatnonzero(chosen)
+            gradient[rows] = twin.input_gradient(np.ones((len(rows), 1), np.float32), rows, columns)
+        return gradient
+
+    def _is_gaussian(self, actor: int) -> bool:
+        return unchanged(self.agent.policy.members[actor].head, SquashedGaussian, "sample", "_split")
+
+    def _fits(self) -> bool:
+        agent = self.agent
+        actors = zip(agent.policy.members, agent.actor_optimizers.members, strict=True)
+        return (
+            unchanged(agent, self._original, "critic_loss", "actor_loss", "_value", "_outputs", "_choose")
+            and all(unchanged(critics, Critics, "forward") for critics in (agent.critics, agent.targets.network))
+            and all(map(supports, agent.targets.network.twins))
+            and _covers(agent.critics.twins, agent.critic_optimizer)
+            and all(unchanged(own, Actor, "forward") and _covers([own.network], optimizer) for own, optimizer in actors)
+        )
+
+    def _compare(self, optimizer: FlatAdam, differentiate: Callable[[], Tensor]) -> Tensor:
+        """Hold a gradient against autograd's, once, since the losses may have been edited."""
+        self._compared.add(optimizer)
+        self.usable = False
+        expected_result, expected = differentiate(), optimizer.gradient.clone()
+        self.usable = True
+        result = differentiate()
+        if (optimizer.gradient - expected).norm() <= TOLERANCE * expected.norm() + 1e-6:
+            return result
+        self.usable, self._differs = False, True
+        optimizer.gradient.copy_(expected)
+        return expected_result
+
+
+def _covers(networks: Sequence[Any], optimizer: FlatAdam) -> bool:
+    """Whether `Backprop` on these networks gives the optimiser its whole gradient."""
+    weights = {tensor for network in networks for tensor in network.parameters()}
+    plain = all(map(supports, networks)) and unchanged(optimizer, FlatAdam, "differentiate")
+    return plain and weights == {*optimizer.parameters}
+
+
+@numba.njit(cache=True)
+def _squash(outputs: Floats, noise: Floats) -> tuple[Floats, Floats]:
+    """The choices and their log-probabilities. Outputs are the means, and then the logarithms of the deviations."""
+    rows, size = noise.shape
+    choices, log_probs = np.empty((rows, size), np.float32), np.empty(rows, np.float32)
+    for row in range(rows):
+        total = size * math.log(2 * math.pi) / 2
+        for part in range(size):
+            log_std = min(max(outputs[row, size + part], LEAST_LOG_STD), MOST_LOG_STD)
+            unsquashed = outputs[row, part] + noise[row, part] * math.exp(log_std)
+            tail = math.exp(-2 * abs(unsquashed))
+            choices[row, part] = math.copysign((1 - tail) / (1 + tail), unsquashed)
+            total += noise[row, part] ** 2 / 2 + log_std + 2 * (math.log(2 / (1 + tail)) - abs(unsquashed))
+        log_probs[row] = -total
+    return choices, log_probs
+
+
+@numba.njit(cache=True)
+def _squashed_gradient(
+    outputs: Floats, noise: Floats, choices: Floats, by_choices: Floats, temperature: float, weights: Floats
+) -> Floats:
+    """By the outputs, of the weighted sum of `temperature * log_prob - value`. `by_choices` is the value's."""
+    found, size = np.empty(outputs.shape, np.float32), noise.shape[1]
+    for row in range(len(noise)):
+        for part in range(size):
+            choice, log_std = choices[row, part], outputs[row, size + part]
+            by_mean = 2 * temperature * choice - by_choices[row, part] * (1 - choice * choice)
+            free = LEAST_LOG_STD <= log_std <= MOST_LOG_STD
+            by_log_std = by_mean * noise[row, part] * math.exp(log_std) - temperature if free else 0.0
+            found[row, part], found[row, size + part] = weights[row] * by_mean, weights[row] * by_log_std
+    return found
