@@ -1,10 +1,12 @@
 """MAZero's model of a team: networks that the agents share, and attention through which their actions interact."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rollhouse.nn.layers import MLP, linear
 from rollhouse.nn.two_hot import TwoHot, signed_root, signed_square
@@ -23,7 +25,9 @@ class _Communication(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         query, key, value = self.ask(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        heard = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        # On CUDA the fused back ends sum their gradients in no fixed order.
+        with sdpa_kernel(SDPBackend.MATH) if torch.are_deterministic_algorithms_enabled() else nullcontext():
+            heard = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
         tokens = self.norms[0](tokens + self.merge(heard))
         return self.norms[1](tokens + self.think(tokens))
 

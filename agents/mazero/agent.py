@@ -7,24 +7,27 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rollhouse.agents.cooperative import CooperativeAgent
 from rollhouse.agents.mazero.config import MAZeroConfig
 from rollhouse.agents.mazero.policy import SearchPolicy
-from rollhouse.agents.off_policy import OffPolicyAgent
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Rollout
+from rollhouse.engine.capture import fused
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.evaluator import per_env
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors, prefixed, section, tree_map
+from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, tree_map
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import ILLEGAL
+from rollhouse.nn.optim import Rate
 from rollhouse.nn.returns import multi_step_returns
+from rollhouse.nn.reward_scale import ReturnScale
 from rollhouse.nn.trailing import Trailing
 from rollhouse.world_models.team_model import SCALARS
 
 FIRST_CORRECTION = 0.4  # the exponent of the importance weights at the start
 LEAST_ERROR = 1e-3
-SEARCH_BATCH = 1024  # roots reanalysed at once
+LARGEST_RETURN, NEARLY_SATURATED = 20.0, 28.0  # once scaled; the model's values reach 34.6
+HOST_ROOTS, DEVICE_CELLS = 1024, 2**24  # reanalysed at once; a tree takes a cell for each pair of nodes
 
 
 def action_weights(shares: Tensor, advantages: Tensor, temperature: float, most: float) -> Tensor:
@@ -37,14 +40,14 @@ def policy_loss(logits: Tensor, actions: Tensor, weights: Tensor) -> Tensor:
     return -(weights * logits.log_softmax(-1).gather(-1, actions.transpose(-1, -2)).sum(-2)).sum(-1)
 
 
-class MAZero(OffPolicyAgent):
+class MAZero(CooperativeAgent):
     """A team with one reward and discrete actions plans by tree search in a model that it learns."""
 
     Config = MAZeroConfig
     config: MAZeroConfig
     policy: SearchPolicy
     action_spaces = (spaces.Discrete,)
-    supports_teams = True
+    checkpointed = ("optimizer", "target", "top_priority", "gradient_steps")
 
     @classmethod
     def build_policy(cls, config: MAZeroConfig, spec: EnvSpec) -> SearchPolicy:
@@ -53,48 +56,89 @@ class MAZero(OffPolicyAgent):
     def __init__(self, config: MAZeroConfig, policy: SearchPolicy, env: BatchedEnv) -> None:
         if not config.simulations:
             raise InputError("training learns from the search, so it needs simulations; 0 is for a trained team")
-        super().__init__(config, policy, env, config.unroll_steps + config.return_steps)
+        rewards = ReturnScale(env.num_envs, config.gamma, LARGEST_RETURN)
+        super().__init__(config, policy, env, config.unroll_steps + config.return_steps, rewards)
         self.optimizer, self.target = self.build_optimizer(policy), Trailing(policy)
         self.top_priority = torch.ones((), device=env.device)
-        self.gradient_steps = torch.zeros((), dtype=torch.int64)
+        self.gradient_steps = 0
+        self._store, self._draw = self.captured(self.store), self.captured(self.draw)
+        self._reanalyse, self._learn = self.captured(self.reanalyse), self.captured(self.learn)
 
     def observe(self, step: Step, decision: Decision) -> Tensors:
         return prefixed("next", self.policy.stack(step.next_obs, decision.memory))
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         config = self.config
-        self._store(rollout.fields)
+        logged = self._store(rollout.fields)
         if not self.warmed_up(steps) or not config.updates:
-            return {}
-        draw_key, search_key = self.keys(steps, 2)
-        cells = self.replay.draw(draw_key, self.minibatch_size * config.updates, self.window, "priority")
-        self._reanalyse(cells[: config.unroll_steps + 1, : round(config.reanalysis_share * cells.shape[1])], search_key)
+            return {**logged}
         correction = FIRST_CORRECTION + (1 - FIRST_CORRECTION) * min(1.0, steps / config.correction_steps)
-        importance = self.replay.read(cells[0], ["priority"])["priority"] ** -correction
+        cells, importance, search_key = self._draw(self.seed_at(steps), correction)
+        for roots in self._roots(cells):
+            self._reanalyse(roots, search_key)
+        rate = config.learning_rate * self.rate_factor(steps)
         for part in range(config.updates):  # every minibatch gets its share of the reanalysed windows
-            own, weights = cells[:, part :: config.updates], importance[part :: config.updates]
-            losses, error, metrics = self.loss(self._batch(own))
-            self.optimizer.minimize(
-                (losses * weights).sum() / weights.sum(), config.learning_rate * self.rate_factor(steps)
-            )
-            priority = (error.nan_to_num() + LEAST_ERROR) ** config.priority_exponent
-            self.replay.write(own[0], {"priority": priority})
-            self.top_priority.copy_(priority.max())
-            if self.gradient_steps.add_(1) % config.target_updates == 0:
+            metrics = self._learn(cells[:, part :: config.updates], importance[part :: config.updates], rate)
+            self.gradient_steps += 1
+            if self.gradient_steps % config.target_updates == 0:
                 self.target.follow()
-        if metrics["policy/value"].abs() > 0.8 * SCALARS.expand(torch.tensor(SCALARS.limit)):
-            warnings.warn("values are near the most that the model can express; lower reward_scale", stacklevel=1)
-        return {**metrics}
+        return {**logged, **metrics}
+
+    def check(self, scalars: dict[str, float]) -> None:
+        super().check(scalars)
+        if abs(scalars.get("policy/value", 0.0)) * self.config.reward_scale > NEARLY_SATURATED:
+            advice = "lower reward_scale, or leave it at 0"
+            warnings.warn(f"values are near the most that the model can express; {advice}", stacklevel=1)
+
+    def store(self, fields: Tensors) -> Tensors:
+        """Put a rollout in the replay and in the statistics. Returns what to log."""
+        reward, logged = self.team_reward(fields)
+        kept = ("input.", "next.", "found.", "legal", "choice", "terminated", "truncated")
+        self.replay.add(
+            {name: values for name, values in fields.items() if name.startswith(kept)}
+            | {"reward": reward, "priority": self.top_priority.expand_as(reward)}
+        )
+        self.policy.encoder.update_statistics(tree_map(lambda frames: frames[:, :, :, -1], section("input", fields)))
+        return logged
+
+    @fused
+    def draw(self, seed: int | Tensor, correction: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The cells `[window, count]` of a whole update, their importance weights, and a key for searching them."""
+        draw_key, search_key = random.bits(random.key(seed, self.env.device), 2)
+        cells = self.replay.draw(draw_key, self.minibatch_size * self.config.updates, self.window, "priority")
+        return cells, self.replay.read(cells[0], ["priority"])["priority"] ** -correction, search_key
+
+    @torch.no_grad()
+    def reanalyse(self, cells: Tensor, key: Tensor) -> None:
+        """Search again from stored positions with the target network, and keep what it finds."""
+        stored = self.replay.read(cells, [*self._names("input."), "legal"])
+        found = self.target.network.search(section("input", stored), stored["legal"], random.fold(key, cells), True)
+        self.replay.write(cells, prefixed("found", found._asdict()))
+
+    def learn(self, cells: Tensor, importance: Tensor, rate: Rate) -> Tensors:
+        """One gradient step on these windows, whose priorities then follow their errors. Returns what to log."""
+        losses, error, metrics = self.loss(self._batch(cells))
+        self.optimizer.minimize((losses * importance).sum() / importance.sum(), rate)
+        self._prioritize(cells[0], error)
+        return metrics
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
         """Each window's loss and first value error, and what to log. `batch` holds `[positions, B, ...]` tensors."""
-        config, model, real, known = self.config, self.policy.model, batch["real"], batch["known"]
         latents, rewards = [self.policy.represent(tree_map(lambda inputs: inputs[0], section("input", batch)))], []
         for choice in batch["choice"][:-1]:
-            latent, reward = model.advance(latents[-1], choice)
-            latents.append(latent.lerp(latent.detach(), 0.5))  # the same values, with half the gradient
+            latent, reward = self._unroll(latents[-1], choice)
+            latents.append(latent)
             rewards.append(reward)
-        unrolled = torch.stack(latents)
+        return self._losses(batch, torch.stack(latents), torch.stack(rewards))
+
+    @fused
+    def _unroll(self, latent: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
+        latent, reward = self.policy.model.advance(latent, choice)
+        return latent.lerp(latent.detach(), 0.5), reward  # the same values, with half the gradient
+
+    @fused
+    def _losses(self, batch: Tensors, unrolled: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+        config, model, real, known = self.config, self.policy.model, batch["real"], batch["known"]
         logits, values = model.predict(unrolled)
         with torch.no_grad():
             observed = self.policy.represent(tree_map(lambda inputs: inputs[:-1], section("next", batch)))
@@ -110,16 +154,18 @@ class MAZero(OffPolicyAgent):
         terms = {
             "loss/policy": policy_loss(logits, batch["found.actions"], weights) * real,
             "loss/value": SCALARS.loss(values, batch["value"]) * known,
-            "loss/reward": SCALARS.loss(torch.stack(rewards), batch["reward"][:-1] * real[:-1]) * known[:-1],
+            "loss/reward": SCALARS.loss(rewards, batch["reward"][:-1] * real[:-1]) * known[:-1],
             "loss/consistency": model.inconsistency(unrolled[1:], observed) * real[:-1],
         }
         scales = (1, config.value_weight, 1, config.consistency_weight)
         losses = torch.stack([scale * term.sum(0) for scale, term in zip(scales, terms.values(), strict=True)]).sum(0)
         error = (SCALARS.decode(values[0].detach()) - batch["value"][0]).abs()
         metrics = {name: term.detach().mean() for name, term in terms.items()}
-        return losses / config.unroll_steps, error, metrics | {"policy/value": batch["value"][0].mean()}
+        metrics["policy/value"] = batch["value"][0].mean() / self.reward_factor()
+        return losses / config.unroll_steps, error, metrics
 
     @torch.no_grad()
+    @fused
     def _batch(self, cells: Tensor) -> Tensors:
         """Past a termination, rewards and values are zero. Past a time limit they are not `known`."""
         config, positions = self.config, self.config.unroll_steps + 1
@@ -127,30 +173,36 @@ class MAZero(OffPolicyAgent):
         windows = (values.unfold(0, positions, 1).transpose(1, 2) for values in outcomes)
         rewards, discount, last = multi_step_returns(*windows, config.gamma)  # type: ignore[call-arg, arg-type]
         reached = cells.gather(0, last + torch.arange(positions, device=cells.device).unsqueeze(1))
-        after = self.replay.read(reached, (name for name in self.replay.fields if name.startswith("next.")))
+        after = self.replay.read(reached, self._names("next."))
 
-        inputs = [name for name in self.replay.fields if name.startswith("input.")]  # only the first step's are used
+        inputs = self._names("input.")  # only the first step's are used
         batch = self.replay.read(cells[:1], inputs)
-        batch |= self.replay.read(cells[:positions], (name for name in self.replay.fields if name not in inputs))
+        batch |= self.replay.read(cells[:positions], [name for name in self.replay.fields if name not in inputs])
         ended = (batch["terminated"] | batch["truncated"]).long()
         real = ended.cumsum(0) == ended
-        value = (rewards + discount * self.target.network.value(section("next", after))) * real
+        value = (rewards * self.rewards.scale + discount * self.target.network.value(section("next", after))) * real
+        batch["reward"] = batch["reward"] * self.rewards.scale
         return batch | {"value": value, "real": real, "known": real | (batch["terminated"] & real).any(0)}
 
-    @torch.no_grad()
-    def _reanalyse(self, cells: Tensor, key: Tensor) -> None:
-        """Search again from stored positions with the target model, and keep what it finds."""
-        names = [name for name in self.replay.fields if name.startswith("input.")]
-        for part in cells.unique().split(SEARCH_BATCH) if cells.numel() else ():
-            stored = self.replay.read(part, [*names, "legal"])
-            found = self.target.network.search(section("input", stored), stored["legal"], random.fold(key, part), True)
-            self.replay.write(part, prefixed("found", found._asdict()))
+    @fused
+    def _prioritize(self, cells: Tensor, error: Tensor) -> None:
+        priority = (error.nan_to_num() + LEAST_ERROR) ** self.config.priority_exponent
+        self.replay.write(cells, {"priority": priority})
+        self.top_priority.copy_(priority.max())
 
-    def _store(self, fields: Tensors) -> None:
-        kept = ("input.", "next.", "found.", "legal", "choice", "terminated", "truncated")
-        reward = per_env(fields["reward"], 2) * self.config.reward_scale
-        self.replay.add(
-            {name: values for name, values in fields.items() if name.startswith(kept)}
-            | {"reward": reward, "priority": self.top_priority.expand_as(reward)}
-        )
-        self.policy.encoder.update_statistics(tree_map(lambda frames: frames[:, :, :, -1], section("input", fields)))
+    def _roots(self, cells: Tensor) -> tuple[Tensor, ...]:
+        """The cells to reanalyse, in batches. Off the host, one that is drawn twice is searched twice, alike."""
+        config = self.config
+        roots = cells[: config.unroll_steps + 1, : round(config.reanalysis_share * cells.shape[1])].flatten()
+        if not len(roots):
+            return ()
+        if on_host(roots):
+            return roots.unique().split(HOST_ROOTS)
+        return roots.split(math.ceil(DEVICE_CELLS / (config.simulations + 1) ** 2))
+
+    def _names(self, prefix: str) -> list[str]:
+        return [name for name in self.replay.fields if name.startswith(prefix)]
+
+    def load_state_dict(self, entries: Tensors) -> None:
+        super().load_state_dict(entries)
+        self.gradient_steps = int(self.gradient_steps)  # version 1 holds a tensor

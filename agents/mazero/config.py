@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from rollhouse.agents.off_policy import OffPolicyConfig
+from rollhouse.agents.cooperative import CooperativeConfig
 from rollhouse.errors import InputError
 from rollhouse.runs.config import setting
 
 
 @dataclass(kw_only=True)
-class MAZeroConfig(OffPolicyConfig):
+class MAZeroConfig(CooperativeConfig):
     policy_fields = (
         *("latent_size", "hidden_sizes", "head_size", "attention_layers", "attention_heads"),
         *("stacked_frames", "normalize_observations", "image_size", "reward_scale"),
@@ -22,7 +22,6 @@ class MAZeroConfig(OffPolicyConfig):
     attention_heads: int = setting(8, "Heads in each; they must divide latent-size.", low=1)
     stacked_frames: int = setting(1, "How many of its latest observations an agent sees.", low=1)
     normalize_observations: bool = setting(False, "Standardise vector observations by running statistics.")
-    reward_scale: float = setting(1.0, "A factor on rewards. Scaled returns must stay within ±34.", low=1e-9)
 
     simulations: int = setting(100, "Nodes in a search. A trained team takes 0 for each agent to act alone.", low=0)
     samples: int = setting(10, "Joint actions drawn at each node.", low=1)

@@ -8,6 +8,7 @@ from rollhouse.agents.mazero.config import MAZeroConfig
 from rollhouse.agents.mazero.search import Findings, Node, Search, root_probs
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Policy
+from rollhouse.engine.capture import fused
 from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import layout
 from rollhouse.engine.spec import EnvSpec
@@ -65,6 +66,7 @@ class SearchPolicy(Policy):
         newest, past = self._prepare(obs), section("past", memory)
         return {name: torch.cat([past[name], frame], 2) for name, frame in newest.items()} if past else newest
 
+    @fused
     def represent(self, inputs: Tensors) -> Tensor:
         features = join(self.encoder(inputs)).flatten(-2)
         return self.model.represent(torch.cat([features, self.identities.expand(*features.shape[:-1], -1)], -1))
@@ -80,6 +82,7 @@ class SearchPolicy(Policy):
         latent, reward = self.model.advance(latent, actions)
         return self._node(latent, SCALARS.decode(reward))
 
+    @fused
     def search(self, inputs: Tensors, legal: Tensor, key: Tensor, noise: bool) -> Findings:
         root = self.root(inputs)
         probs = root_probs(root.logits, legal, random.fold(key, -2) if noise else None)

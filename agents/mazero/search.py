@@ -1,21 +1,21 @@
 """Sampled tree search with optimistic values, OS(λ), for a batch of roots at once.
 
-Simulation j adds node j to every tree, so all shapes are known beforehand and nothing is read back to the host.
+Simulation j adds node j to every tree, and j is a tensor. So every simulation runs the same kernels on the same shapes,
+and nothing is read back to the host.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rollhouse.agents.mazero import tree_kernels as kernels
-from rollhouse.agents.mazero.tree_kernels import LEAST_RANGE, PRIOR_VISITS, PRIOR_WEIGHT
+from rollhouse.agents.mazero.cpu import LEAST_RANGE, PRIOR_VISITS, PRIOR_WEIGHT, Kernels
 from rollhouse.engine import random
-from rollhouse.engine.tensors import on_host
+from rollhouse.engine.capture import fused, loop
+from rollhouse.engine.overrides import replaceable
 from rollhouse.nn.actions import ILLEGAL
 
 NOISE_SHARE, NOISE_CONCENTRATION = 0.25, 0.3
@@ -36,33 +36,18 @@ class Findings(NamedTuple):
     advantages: Tensor  # [B, K]
 
 
-@dataclass(frozen=True)
-class Search:
-    simulations: int
-    samples: int  # K, the joint actions drawn at a node
-    gamma: float
-    optimism: float  # ρ: the share of the worst returns at each depth that a value ignores
-    depth_decay: float  # λ
-
-    def __call__(self, root: Node, probs: Tensor, advance: Callable[[Tensor, Tensor], Node], key: Tensor) -> Findings:
-        """Search from `root`, where the agents draw by `probs`. `advance` takes latents and joint actions."""
-        trees = (HostTrees if on_host(probs) else Trees)(self, root, probs, key)
-        for _ in range(self.simulations):
-            parent, slot = trees.select()
-            trees.attach(parent, slot, advance(*trees.edge(parent, slot)))
-        children = trees.child[:, 0]
-        shares = trees.visits.gather(1, children) / self.simulations
-        return Findings(trees.actions[:, 0], shares, trees.advantages().gather(1, children))
+Advance = Callable[[Tensor, Tensor], Node]  # from latents and joint actions
 
 
 class Trees:
     """`[B, nodes, ...]` tensors. An edge's figures are kept at its child, and an edge not yet taken leads to node 0,
     which is nobody's child and so has neither visits nor an advantage."""
 
-    def __init__(self, search: Search, root: Node, probs: Tensor, key: Tensor) -> None:
-        self.search, self.size, self.key = search, 1, key
-        (rows, agents, _), nodes, device = probs.shape, search.simulations + 1, probs.device
+    def __init__(self, search: "Search", root: Node, key: Tensor) -> None:
+        self.search, self.key = search, key
+        (rows, agents, _), nodes, device = root.logits.shape, search.simulations + 1, key.device
         self.rows, self.nodes = torch.arange(rows, device=device), torch.arange(nodes, device=device)
+        self.newest = torch.zeros(1, dtype=torch.int64, device=device)
 
         def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(rows, nodes, *shape, dtype=dtype, device=device)
@@ -77,98 +62,126 @@ class Trees:
         # [B, depth, s]: the sum and the number of the best returns among s's descendants at that depth, weighted.
         self.best_sum, self.best_count = zeros(nodes), zeros(nodes)
         self.optimistic = zeros()  # the return from the root, as OS(λ) rates it at this node
+        self.kernels = Kernels(self, Trees)
 
-        self.latent[:, 0], self.value[:, 0] = root.latent, root.value
-        self._sample(0, probs)
-        self._back_up(0)
+    @fused
+    def plant(self, root: Node, probs: Tensor) -> None:
+        """Make node 0, where the agents draw by `probs`."""
+        self._keep(root)
+        self._sample(probs)
+        self._back_up()
 
-    def advantages(self) -> Tensor:
-        size, gamma = self.size, self.search.gamma
-        value = (self.optimistic[:, :size] - self.earned[:, :size]) / gamma ** self.depth[:, :size]
-        advantage = self.reward[:, :size] + gamma * value - self.value.gather(1, self.parent[:, :size])
-        return advantage * (self.nodes[:size] > 0)
-
-    def select(self) -> tuple[Tensor, Tensor]:
-        """Where each tree grows next: a node, and the slot of one of its actions."""
-        size, advantages = self.size, self.advantages()
-        child, prior = self.child[:, :size], self.prior[:, :size]
-        low, high = advantages[:, min(1, size - 1) :].aminmax(dim=1, keepdim=True)
-        scaled = ((advantages - low) / (high - low).clamp(min=LEAST_RANGE)).clamp(0, 1)
-        scaled, visits = (values.gather(1, child.flatten(1)).view_as(child) for values in (scaled, self.visits))
-        scores = edge_scores(scaled, prior, visits)
-        scores[:, 0] += 1e3 * (child[:, 0] == 0)  # each of the root's actions is tried once first
-        slot = scores.masked_fill_(prior == 0, -math.inf).argmax(-1)
-        # Every node points to its best child, or to itself if that is new. Doubling the pointers finds the path's end.
-        best = child.gather(2, slot.unsqueeze(2)).squeeze(2)
-        pointer = torch.where(best > 0, best, self.nodes[:size])
-        for _ in range((size - 1).bit_length()):
-            pointer = pointer.gather(1, pointer)
-        return pointer[:, 0], slot.gather(1, pointer[:, :1])[:, 0]
-
-    def edge(self, parent: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
-        """The latent at its start, and its joint action."""
+    @fused
+    def simulate(self, advance: Advance) -> None:
+        """Add one node to every tree."""
+        parent, slot = self._select()
         start = self.rows * len(self.nodes) + parent
         actions = self.actions.flatten(0, 2).index_select(0, start * self.search.samples + slot)
-        return self.latent.flatten(0, 1).index_select(0, start), actions
+        node = advance(self.latent.flatten(0, 1).index_select(0, start), actions)
+        self.newest.add_(1)
+        self._keep(node)
+        self._link(parent, slot)
+        self._sample(node.logits.softmax(-1))
+        self._back_up()
 
-    def attach(self, parent: Tensor, slot: Tensor, node: Node) -> None:
-        new = self.size
-        self.size += 1
-        self.latent[:, new], self.reward[:, new], self.value[:, new] = node.latent, node.reward, node.value
-        self._link(new, parent, slot)
-        self._sample(new, node.logits.softmax(-1))
-        self._back_up(new)
+    @fused
+    def findings(self) -> Findings:
+        """What the finished search says of the root's actions."""
+        children = self.child[:, 0]
+        shares = self.visits.gather(1, children) / self.search.simulations
+        return Findings(self.actions[:, 0], shares, self.advantages().gather(1, children))
 
-    def _link(self, new: int, parent: Tensor, slot: Tensor) -> None:
+    def advantages(self) -> Tensor:
+        """`[B, nodes]`: of the edge to each node, and 0 where there is none."""
+        gamma = self.search.gamma
+        value = (self.optimistic - self.earned) / gamma**self.depth
+        return (self.reward + gamma * value - self.value.gather(1, self.parent)).where(self.depth > 0, 0.0)
+
+    @replaceable
+    def _keep(self, node: Node) -> None:
+        for stored, values in ((self.latent, node.latent), (self.reward, node.reward), (self.value, node.value)):
+            self._write(stored, values)
+
+    @replaceable
+    def _select(self) -> tuple[Tensor, Tensor]:
+        """Where each tree grows next: a node, and the slot of one of its actions."""
+        advantages, child = self.advantages(), self.child
+        counted = (self.depth > 0) | (self.newest == 0)
+        low = advantages.where(counted, math.inf).amin(1, keepdim=True)
+        high = advantages.where(counted, -math.inf).amax(1, keepdim=True)
+        scaled = ((advantages - low) / (high - low).clamp(min=LEAST_RANGE)).clamp(0, 1)
+        scaled, visits = (values.gather(1, child.flatten(1)).view_as(child) for values in (scaled, self.visits))
+        untried = (child == 0) & (self.nodes == 0).unsqueeze(1)  # each of the root's actions is tried once first
+        slot = (edge_scores(scaled, self.prior, visits) + 1e3 * untried).where(self.prior > 0, -math.inf).argmax(-1)
+        # The path holds the nodes whose whole lineage is of best children. Parents come first, so it ends at the last.
+        best = child.gather(2, slot.unsqueeze(2)).squeeze(2)
+        passed_over = (best.gather(1, self.parent) != self.nodes) & (self.nodes > 0)
+        on_path = ((self.lineage * passed_over.unsqueeze(1)).sum(2) == 0) & (self.depth > 0)
+        end = (self.nodes * on_path).amax(1, keepdim=True)
+        return end[:, 0], slot.gather(1, end)[:, 0]
+
+    @replaceable
+    def _link(self, parent: Tensor, slot: Tensor) -> None:
         rows, depth = self.rows, self.depth[self.rows, parent]
-        self.child[rows, parent, slot] = self.nodes[new]
-        self.parent[:, new], self.depth[:, new], self.lineage[:, new] = parent, depth + 1, self.lineage[rows, parent]
-        self.earned[:, new] = self.earned[rows, parent] + self.search.gamma**depth * self.reward[:, new]
+        self.child[rows, parent, slot] = self.newest
+        self._write(self.earned, self.earned[rows, parent] + self.search.gamma**depth * self._read(self.reward))
+        for stored, values in (
+            (self.parent, parent),
+            (self.depth, depth + 1),
+            (self.lineage, self.lineage[rows, parent]),
+        ):
+            self._write(stored, values)
 
-    def _sample(self, node: int, probs: Tensor) -> None:
-        actions = draw_joint_actions(probs, self.search.samples, random.fold(self.key, node))
+    @replaceable
+    def _sample(self, probs: Tensor) -> None:
+        actions = draw_joint_actions(probs, self.search.samples, random.fold(self.key, self.newest))
         equal = (actions.unsqueeze(1) == actions.unsqueeze(2)).all(-1)
-        self.actions[:, node], self.prior[:, node] = actions, equal.sum(-1) * ~equal.tril(-1).any(-1) / equal.shape[1]
+        self._write(self.actions, actions)
+        self._write(self.prior, equal.sum(-1) * ~equal.tril(-1).any(-1) / equal.shape[1])
 
-    def _back_up(self, new: int) -> None:
+    @replaceable
+    def _back_up(self) -> None:
         """Only the new node's depth changes. Returns from the root order its nodes as those from any ancestor do."""
-        size, search, depth = self.size, self.search, self.depth[:, new, None]
-        self.lineage[:, new, new] = 1
-        self.visits[:, 1:] += self.lineage[:, new, 1:]
-        self.returns[:, new] = self.earned[:, new] + search.gamma ** depth[:, 0] * self.value[:, new]
-        returns, order = self.returns[:, :size].sort(dim=1, descending=True)
-        members = self.lineage[self.rows.unsqueeze(1), order, :size]
-        members *= (self.depth.gather(1, order) == depth).unsqueeze(2)
-        rank = members.cumsum(1)
-        count = rank[:, -1].clamp(max=1).maximum(((1 - search.optimism) * rank[:, -1] - 1e-4).ceil())
-        total = (returns.unsqueeze(1) @ members.mul_(rank <= count.unsqueeze(1)))[:, 0]
-        weight, level = search.depth_decay ** (depth - self.depth[:, :size]).clamp(min=0), depth[:, 0].long()
-        self.best_sum[self.rows, level, :size], self.best_count[self.rows, level, :size] = (
-            weight * total,
-            weight * count,
-        )
-        self.optimistic[:, :size] = self.best_sum[:, :size, :size].sum(1) / self.best_count[:, :size, :size].sum(1)
+        search, depth = self.search, self._read(self.depth).unsqueeze(1)
+        path = self._read(self.lineage) + (self.nodes == self.newest)
+        self._write(self.lineage, path)
+        self.visits.add_(path * (self.nodes > 0))
+        self._write(self.returns, self._read(self.earned) + search.gamma ** depth[:, 0] * self._read(self.value))
+
+        members = self.lineage * (self.depth == depth).unsqueeze(2)  # [B, x, s]: x is at that depth, below s
+        own, other = self.returns.unsqueeze(2), self.returns.unsqueeze(1)
+        ahead = (other > own) | ((other == own) & (self.nodes <= self.nodes.unsqueeze(1)))
+        rank, size = ahead.float() @ members, members.sum(1)
+        count = size.clamp(max=1).maximum(((1 - search.optimism) * size - 1e-4).ceil())
+        total = (own * members * (rank <= count.unsqueeze(1))).sum(1)
+        weight, level = search.depth_decay ** (depth - self.depth).clamp(min=0), depth[:, 0].long()
+        self.best_sum[self.rows, level], self.best_count[self.rows, level] = weight * total, weight * count
+        self.optimistic.copy_(self.best_sum.sum(1) / self.best_count.sum(1).clamp(min=1))
+
+    def _read(self, stored: Tensor) -> Tensor:
+        return stored.index_select(1, self.newest).squeeze(1)
+
+    def _write(self, stored: Tensor, values: Tensor) -> None:
+        stored.index_copy_(1, self.newest, values.unsqueeze(1).to(stored.dtype))
 
 
-class HostTrees(Trees):
-    @cached_property
-    def _arrays(self) -> kernels.Arrays:
-        return kernels.Arrays(*(getattr(self, name).numpy(force=True) for name in kernels.Arrays._fields))
+@dataclass(frozen=True)
+class Search:
+    simulations: int
+    samples: int  # K, the joint actions drawn at a node
+    gamma: float
+    optimism: float  # ρ: the share of the worst returns at each depth that a value ignores
+    depth_decay: float  # λ
+    trees: ClassVar[type[Trees]] = Trees
 
-    def select(self) -> tuple[Tensor, Tensor]:
-        parent, slot = kernels.select(self._arrays, self.size, float(self.search.gamma))
-        return torch.from_numpy(parent), torch.from_numpy(slot)
-
-    def _link(self, new: int, parent: Tensor, slot: Tensor) -> None:
-        kernels.link(self._arrays, new, parent.numpy(), slot.numpy(), float(self.search.gamma))
-
-    def _sample(self, node: int, probs: Tensor) -> None:
-        draws = random.uniform(random.fold(self.key, node), self.search.samples * probs.shape[1])
-        kernels.sample(self._arrays, node, probs.numpy(force=True), draws.numpy())
-
-    def _back_up(self, new: int) -> None:
-        search = self.search
-        kernels.back_up(self._arrays, new, *map(float, (search.gamma, search.optimism, search.depth_decay)))
+    @loop
+    def __call__(self, root: Node, probs: Tensor, advance: Advance, key: Tensor) -> Findings:
+        """Search from `root`, where the agents draw by `probs`."""
+        trees = self.trees(self, root, key)
+        trees.plant(root, probs)
+        for _ in range(self.simulations):
+            trees.simulate(advance)
+        return trees.findings()
 
 
 def edge_scores(scaled_advantage: Tensor, prior: Tensor, visits: Tensor) -> Tensor:
@@ -180,9 +193,9 @@ def edge_scores(scaled_advantage: Tensor, prior: Tensor, visits: Tensor) -> Tens
 
 def draw_joint_actions(probs: Tensor, samples: int, key: Tensor) -> Tensor:
     """`[B, samples, agents]`, each agent from its own row of `probs`."""
-    cumulative = probs.cumsum(-1)
-    draws = random.uniform(key, samples * probs.shape[1]).unflatten(1, (-1, samples)) * cumulative[..., -1:]
-    return torch.searchsorted(cumulative, draws).clamp_(max=probs.shape[-1] - 1).transpose(1, 2)
+    cumulative = probs.cumsum(-1).unsqueeze(2)
+    draws = random.uniform(key, samples * probs.shape[1]).unflatten(1, (-1, samples, 1)) * cumulative[..., -1:]
+    return (cumulative[..., :-1] < draws).sum(-1).transpose(1, 2)
 
 
 def root_probs(logits: Tensor, legal: Tensor, key: Tensor | None) -> Tensor:

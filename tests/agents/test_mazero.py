@@ -10,11 +10,12 @@ from toy_envs import Relay
 
 import rollhouse
 from rollhouse.agents.mazero.agent import MAZero, action_weights, policy_loss
-from rollhouse.agents.mazero.search import Node, Search, edge_scores, root_probs
+from rollhouse.agents.mazero.search import Node, Search, Trees, edge_scores, root_probs
 from rollhouse.engine import random
 from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
+from rollhouse.world_models.team_model import TeamModel
 
 QUICK = {"latent_size": 16, "hidden_sizes": (16,), "attention_layers": 1, "attention_heads": 2, "simulations": 6}
 QUICK |= {"samples": 4, "unroll_steps": 2, "return_steps": 2, "warmup_steps": 0, "minibatch_size": 64, "updates": 8}
@@ -46,7 +47,7 @@ def test_the_plain_searchs_optimistic_value(plain, optimism, decay, value):
 @pytest.mark.parametrize(("optimism", "decay"), [(0.75, 0.8), (0.25, 0.8), (0, 1), (1, 0)])
 @pytest.mark.parametrize("host", [True, False])
 def test_each_tree_of_a_batch_equals_the_plain_search(plain, optimism, decay, host, monkeypatch):
-    monkeypatch.setattr("rollhouse.agents.mazero.search.on_host", lambda _: host)
+    monkeypatch.setattr("rollhouse.agents.mazero.cpu.on_host", lambda _: host)
     search, keys = Search(30, 5, 0.9, optimism, decay), torch.arange(8)
     root = made_up_model(keys, torch.zeros(8, 2, dtype=torch.int64))
     probs = root_probs(root.logits, torch.ones(8, 2, 4, dtype=torch.bool), keys)
@@ -59,6 +60,33 @@ def test_each_tree_of_a_batch_equals_the_plain_search(plain, optimism, decay, ho
         assert [*map(tuple, actions)] == [*dict.fromkeys(map(tuple, found.actions[row].tolist()))]
         assert [round(share * 30) for share in shares] == [expected[tuple(action)][0] for action in actions]
         assert advantages == pytest.approx([expected[tuple(action)][1] for action in actions], abs=1e-4)
+
+
+def test_an_override_of_the_trees_takes_effect_on_the_cpu():
+    class Contrary(Trees):
+        def advantages(self):
+            return -super().advantages()
+
+    keys = torch.arange(64)
+    root = made_up_model(keys, torch.zeros(64, 2, dtype=torch.int64))
+    for kind in (Search, type("ContrarySearch", (Search,), {"trees": Contrary})):
+        found = kind(30, 5, 0.9, 0, 1)(root, root.logits.softmax(-1), made_up_model, keys)
+        tried = found.shares > 0  # each search visits most what it rates highest
+        assert (found.shares * found.advantages).sum(1).mean() > (
+            (found.advantages * tried).sum(1) / tried.sum(1)
+        ).mean()
+
+
+def test_deterministic_runs_take_attentions_math_back_end(monkeypatch):
+    def fused_kernels():
+        with torch.profiler.profile() as profile:
+            model.advance(torch.zeros(2, 3, 8), torch.zeros(2, 3, dtype=torch.int64))
+        return [event.name for event in profile.events() if "flash" in event.name]
+
+    model = TeamModel(4, 3, 2, 8, [8], 8, 1, 2)
+    assert fused_kernels()
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert not fused_kernels()
 
 
 def test_the_upper_confidence_bound():

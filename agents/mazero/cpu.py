@@ -4,12 +4,16 @@ The reference is the torch form in `search`, and a test holds both equal to a pl
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+import torch
+from torch import Tensor
 
-from rollhouse.engine.tensors import Floats, Integers
+from rollhouse.engine import random
+from rollhouse.engine.overrides import unchanged
+from rollhouse.engine.tensors import Floats, Integers, on_host
 
 PRIOR_WEIGHT, PRIOR_VISITS = 1.25, 19652
 LEAST_RANGE = 0.01  # of the advantages in a tree, when they are scaled
@@ -34,8 +38,41 @@ class Arrays(NamedTuple):
     optimistic: Floats
 
 
+class Kernels:
+    """They stand in for the methods of `Trees` with these names, unless any that they rely on is overridden."""
+
+    def __init__(self, trees: Any, original: type) -> None:
+        bypassed = "advantages", "_keep", "_select", "_link", "_sample", "_back_up", "_read", "_write"
+        self.usable = on_host(trees.key) and unchanged(trees, original, *bypassed)
+        if self.usable:
+            self._arrays = Arrays(*(getattr(trees, name).numpy() for name in Arrays._fields))
+            self._latent, self._newest = trees.latent.numpy(), trees.newest.numpy()
+            self._search, self._key = trees.search, trees.key
+
+    def _keep(self, node: Any) -> None:
+        for stored, values in zip(
+            (self._latent, self._arrays.reward, self._arrays.value), (node.latent, node.reward, node.value), strict=True
+        ):
+            stored[:, self._newest[0]] = values.numpy(force=True)
+
+    def _select(self) -> tuple[Tensor, Tensor]:
+        parent, slot = _select(self._arrays, self._newest[0] + 1, float(self._search.gamma))
+        return torch.from_numpy(parent), torch.from_numpy(slot)
+
+    def _link(self, parent: Tensor, slot: Tensor) -> None:
+        _link(self._arrays, self._newest[0], parent.numpy(), slot.numpy(), float(self._search.gamma))
+
+    def _sample(self, probs: Tensor) -> None:
+        draws = random.uniform(random.fold(self._key, self._newest[0]), self._search.samples * probs.shape[1])
+        _sample(self._arrays, self._newest[0], probs.numpy(force=True), draws.numpy())
+
+    def _back_up(self) -> None:
+        search = self._search
+        _back_up(self._arrays, self._newest[0], *map(float, (search.gamma, search.optimism, search.depth_decay)))
+
+
 @numba.njit(cache=True, error_model="numpy")
-def select(t: Arrays, size: int, gamma: float) -> tuple[Integers, Integers]:
+def _select(t: Arrays, size: int, gamma: float) -> tuple[Integers, Integers]:
     parents, slots = np.zeros(len(t.child), np.int64), np.zeros(len(t.child), np.int64)
     advantage, powers = np.zeros(size), gamma ** np.arange(size)
     for row in range(len(t.child)):
@@ -64,7 +101,7 @@ def select(t: Arrays, size: int, gamma: float) -> tuple[Integers, Integers]:
 
 
 @numba.njit(cache=True)
-def link(t: Arrays, new: int, parents: Integers, slots: Integers, gamma: float) -> None:
+def _link(t: Arrays, new: int, parents: Integers, slots: Integers, gamma: float) -> None:
     for row, parent in enumerate(parents):
         t.child[row, parent, slots[row]], t.parent[row, new] = new, parent
         t.depth[row, new] = t.depth[row, parent] + 1
@@ -74,7 +111,7 @@ def link(t: Arrays, new: int, parents: Integers, slots: Integers, gamma: float) 
 
 
 @numba.njit(cache=True)
-def sample(t: Arrays, node: int, probs: Floats, draws: Floats) -> None:
+def _sample(t: Arrays, node: int, probs: Floats, draws: Floats) -> None:
     rows, _, samples, agents = t.actions.shape
     cumulative = np.empty(probs.shape[2], np.float32)
     for row in range(rows):
@@ -101,7 +138,7 @@ def sample(t: Arrays, node: int, probs: Floats, draws: Floats) -> None:
 
 
 @numba.njit(cache=True, error_model="numpy")
-def back_up(t: Arrays, new: int, gamma: float, optimism: float, depth_decay: float) -> None:
+def _back_up(t: Arrays, new: int, gamma: float, optimism: float, depth_decay: float) -> None:
     ordered = np.empty(new + 1, np.float32)
     for row in range(len(t.child)):
         depth, node = int(t.depth[row, new]), new
