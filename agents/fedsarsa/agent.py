@@ -15,12 +15,17 @@ from rollhouse.agents.fedsarsa.features import Basis, Features, OwnFeatures, Til
 from rollhouse.agents.fedsarsa.policy import LinearPolicy, action_value, require_bounded_floats
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Agent, Decision, Rollout
+from rollhouse.engine.capture import fused, uncaptured
+from rollhouse.engine.compression import ErrorFeedback
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.options import error_feedback
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, on_host, where_rows
 from rollhouse.imports import resolve
+from rollhouse.nn.optim import Rate
 from rollhouse.runs.report.content import Exhibit
+
+WIDEST = 1e6  # an observation's range this wide is often a stand-in for none, and would put every state in one cell
 
 
 def project(weights: Tensor, radius: float) -> Tensor:
@@ -35,6 +40,7 @@ class FedSARSA(Agent):
     policy: LinearPolicy
     action_spaces = (spaces.Discrete, spaces.Box)
     supports_data_parallel = True
+    checkpointed = ("server", "local", "own", "clock", "bytes_sent", "feedback")
 
     def __init__(self, config: FedSARSAConfig, policy: LinearPolicy, env: BatchedEnv) -> None:
         clients = range(distributed.rank() * env.num_envs, (distributed.rank() + 1) * env.num_envs)
@@ -49,8 +55,9 @@ class FedSARSA(Agent):
         self.local = self.server.repeat(env.num_envs, 1)
         self.own = self.local.clone()  # as the clients' weights were before the last averaging
         self.clock = torch.zeros((), dtype=torch.int64, device=env.device)  # local steps
-        self.bytes_sent = torch.tensor(0)
+        self.bytes_sent = torch.zeros_like(self.clock)
         self.feedback = error_feedback(config, len(self.server), env.device, env.num_envs)
+        self._serve = self.captured(self.serve)
 
     @classmethod
     def check_spec(cls, spec: EnvSpec) -> None:
@@ -59,7 +66,8 @@ class FedSARSA(Agent):
 
     @classmethod
     def build_policy(cls, config: FedSARSAConfig, spec: EnvSpec) -> LinearPolicy:
-        return LinearPolicy(_features(config, spec), spec.action_space, config.temperature, config.candidates)
+        temperature, relative = config.temperature or config.relative_temperature, not config.temperature
+        return LinearPolicy(_features(config, spec), spec.action_space, temperature, config.candidates, relative)
 
     @classmethod
     def exhibits(cls, run: Path, policy: Any, env: BatchedEnv) -> list[Exhibit]:
@@ -90,30 +98,43 @@ class FedSARSA(Agent):
         return {"error": error}
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        config, clock = self.config, int(self.clock)
+        return {**self._serve(rollout["error"], rollout["reward"], rollout["terminated"])}
+
+    @fused
+    def serve(self, errors: Tensor, rewards: Tensor, terminated: Tensor) -> Tensors:
+        """Average the clients' weights, project the mean, and hand it back. Returns what to log."""
+        config, clock = self.config, int(self.clock) if on_host(self.clock) else self.clock.float()
+        if self.policy.rewards:
+            self.policy.rewards.update(rewards, terminated)
         self.own.copy_(self.local)
         mean = self._mean_upload(self._rate(clock))
         self.server.copy_(project(mean, config.radius))
         if config.federate:
             self.local.copy_(self.server)
         self.policy.weights.detach().lerp_(self.server, self._share_in_output(clock))
-        logged = {"loss/td": rollout["error"].square().mean(), "server/norm": mean.norm()}
-        return logged | {"sent/bytes": self.bytes_sent} if config.federate else dict(logged)
+        logged = {"loss/td": errors.square().mean(), "server/norm": mean.norm()}
+        return logged | {"sent/bytes": self.bytes_sent} if config.federate else logged
 
-    def _mean_upload(self, rate: float) -> Tensor:
+    def _mean_upload(self, rate: Rate) -> Tensor:
         if self.feedback is None:
-            self.bytes_sent += self.config.federate * self.config.num_envs * self.server.nbytes
+            self.bytes_sent.add_(self.config.federate * self.config.num_envs * len(self.server) * self.server.itemsize)
             return (distributed.total(self.local.sum(0, dtype=torch.float64)) / self.config.num_envs).float()
         # Minus a client's change stands for its gradient: per unit of step size, so that a decay leaves nothing stale.
-        gradient = self.feedback((self.server - self.local) / rate)
-        self.bytes_sent.fill_(self.feedback.bytes_sent)
+        gradient = torch.zeros_like(self.server)
+        uncaptured(
+            self._exchange, self.feedback, (self.server - self.local) / rate, gradient
+        )  # messages differ in size
         return self.server - rate * gradient
 
-    def _rate(self, clock: Any) -> Any:
+    def _exchange(self, feedback: ErrorFeedback, gradients: Tensor, mean: Tensor) -> None:
+        mean.copy_(feedback(gradients))
+        self.bytes_sent.fill_(feedback.bytes_sent)
+
+    def _rate(self, clock: int | Tensor) -> Rate:
         rate, decay = self.config.learning_rate, self.config.decay_steps
         return rate * decay / (decay + clock) if decay else rate
 
-    def _share_in_output(self, clock: int) -> float:
+    def _share_in_output(self, clock: int | Tensor) -> float | Tensor:
         """Under a decaying step the output is the mean of the server's weights, weighted by `decay_steps + clock`."""
         decay, local_steps = self.config.decay_steps, self.config.rollout_steps
         return (decay + clock) / (clock / local_steps * (decay + (clock + local_steps) / 2)) if decay else 1.0
@@ -122,7 +143,7 @@ class FedSARSA(Agent):
 def _features(config: FedSARSAConfig, spec: EnvSpec) -> Features:
     if ":" in config.features:
         return OwnFeatures(config.features, resolve(config.features), spec)
-    state, action = Coordinates(spec.observation_space, config.bounds), Coordinates(spec.action_space)
+    state, action = Coordinates(spec.observation_space, config.bounds, WIDEST), Coordinates(spec.action_space)
     if config.features in ("fourier", "linear"):
         return Basis(state, action, config.order if config.features == "fourier" else 0)
     all_discrete = all(state.levels + action.levels)  # then every grid would be the same

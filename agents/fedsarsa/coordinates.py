@@ -1,5 +1,6 @@
 """Observations and actions as rows of numbers, which is what the built-in features start from."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,20 +12,18 @@ from rollhouse.engine.spaces import Space, as_dict, is_image, leaves
 from rollhouse.engine.tensors import Obs
 from rollhouse.errors import InputError
 
-UNBOUNDED = 1e6  # a range this wide stands for none
-
 
 class Coordinates(nn.Module):
     """A Box's numbers are scaled and clipped to [0, 1]. A discrete one is counted from 0, and has `levels` above 0.
 
-    `bounds` replaces those of the Box numbers, as low, high, low, high...
+    `bounds` replaces those of the Box numbers, as low, high, low, high... Without it, none may be `widest` wide.
     """
 
     low: Tensor
     span: Tensor
     top: Tensor
 
-    def __init__(self, space: Space, bounds: Sequence[float] = ()) -> None:
+    def __init__(self, space: Space, bounds: Sequence[float] = (), widest: float = math.inf) -> None:
         super().__init__()
         parts = leaves(space)
         self.axes = {key: len(leaf.shape or ()) for key, leaf in parts.items()}
@@ -36,8 +35,10 @@ class Coordinates(nn.Module):
             low[continuous], high[continuous] = bounds[::2], bounds[1::2]
             if (high <= low)[continuous].any():
                 raise InputError(f"in bounds, each high must be above its low: {list(bounds)}")
-        if (wide := np.flatnonzero(continuous & ~(high - low < UNBOUNDED))).size:
-            raise InputError(f"the observation's numbers {wide.tolist()} are unbounded; give --bounds LOW HIGH ...")
+        elif (wide := np.flatnonzero(continuous & ~(high - low < widest))).size:
+            raise InputError(
+                f"the observation's numbers {wide.tolist()} are unbounded, or nearly so; give --bounds LOW HIGH ..."
+            )
         self.levels: list[int] = levels.astype(int).tolist()
         span = np.where(continuous & (high > low), high - low, 1)
         for name, values in {"low": low, "span": span, "top": np.where(continuous, 1, levels - 1)}.items():
@@ -60,4 +61,4 @@ def _ranges(leaf: Space) -> tuple[np.ndarray, ...]:
         start, levels = np.ravel(leaf.start), np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)
     else:
         start, levels = np.zeros(leaf.shape or ()).ravel(), np.full(leaf.shape or (), 2).ravel()
-    return start.astype(float), (start + levels - 1).astype(float), levels
+    return start.astype(float), start.astype(float) + levels - 1, levels

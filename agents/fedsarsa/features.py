@@ -70,7 +70,7 @@ class Tiles(Features):
 
     def forward(self, obs: Obs, actions: Tensor) -> tuple[Tensor, Tensor]:
         of_action = self._of_action(self.action(actions)) if actions.is_floating_point() else self.of_choices
-        return self._position(self.state.forward(obs), slice(self.split)).unsqueeze(1) + of_action, self.value
+        return self._position(self.state(obs), slice(self.split)).unsqueeze(1) + of_action, self.value
 
     def _of_action(self, coordinates: Tensor) -> Tensor:
         return self._position(coordinates, slice(self.split, None)) + self.starts

@@ -1,20 +1,20 @@
 """A linear action value, and the softmax that improves on it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rollhouse.agents.fedsarsa.coordinates import UNBOUNDED
 from rollhouse.agents.fedsarsa.features import Features
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Policy
 from rollhouse.engine.env import Step
-from rollhouse.engine.spaces import Space
+from rollhouse.engine.spaces import Space, bounded
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError
+from rollhouse.nn.reward_scale import RewardScale
 
 
 class Choice(NamedTuple):
@@ -29,14 +29,18 @@ def action_value(weights: Tensor, positions: Tensor, values: Tensor) -> Tensor:
 
 
 class LinearPolicy(Policy):
-    """π(a|s) ∝ exp(φ(s, a)ᵀθ / temperature): over every discrete action, or over uniform `candidates` from a Box."""
+    """π(a|s) ∝ exp(φ(s, a)ᵀθ / temperature): over every discrete action, or over uniform `candidates` from a Box.
+
+    A `relative` temperature is in units of the rewards' root mean square. Until that is known, π is uniform.
+    """
 
     grid: Tensor  # [1, C, ...]: all the discrete actions, or evenly spread ones for acting greedily
     low: Tensor
     span: Tensor
 
-    def __init__(self, features: Features, space: Space, temperature: float, candidates: int) -> None:
+    def __init__(self, features: Features, space: Space, temperature: float, candidates: int, relative: bool) -> None:
         super().__init__()
+        self.rewards = RewardScale(initial=0.0) if relative else None
         self.features, self.temperature, self.continuous = features, temperature, isinstance(space, spaces.Box)
         self.weights = nn.Parameter(torch.zeros(features.size))
         if isinstance(space, spaces.Box):
@@ -57,8 +61,10 @@ class LinearPolicy(Policy):
             draws = random.uniform(random.fold(key, -2), actions.numel())
             actions = torch.addcmul(self.low, draws.view(rows, *actions.shape[1:]), self.span)
         shape = rows, actions.shape[1], self.features.active
-        positions, values = (part.expand(shape) for part in self.features.forward(obs, actions))
+        positions, values = (part.expand(shape) for part in self.features(obs, actions))
         scores = action_value(weights, positions, values)
+        if self.rewards and not greedy:
+            scores = scores * self.rewards.scale
         if mask is not None:
             scores = torch.where(mask, scores, -math.inf)
         if greedy:
@@ -84,9 +90,15 @@ class LinearPolicy(Policy):
     def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
         return memory | {"chosen": memory["chosen"] & ~rows} if memory else memory
 
+    def _load_from_state_dict(self, state_dict: Tensors, prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.rewards is None:  # `init` may name a run whose temperature was relative
+            for name in [name for name in state_dict if name.startswith(f"{prefix}rewards.")]:
+                del state_dict[name]
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
 
 def require_bounded_floats(space: Space) -> None:
     if not isinstance(space, spaces.Box):
         return
-    if not (space.high.astype(float) - space.low < UNBOUNDED).all() or space.low.dtype.kind != "f":
+    if not bounded(space).all() or space.low.dtype.kind != "f":
         raise InputError(f"FedSARSA draws actions uniformly, so a Box must be of bounded floats, unlike {space}")

@@ -1,5 +1,6 @@
 """Several batches with the same spaces, side by side as one."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields
 from itertools import accumulate, pairwise
@@ -13,6 +14,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, prefixed, section
 
 _FIELDS = [field.name for field in fields(Step)]
+_BLANKS = {"score": math.nan, "action_mask": True}  # for a part that has not begun to report a field; else 0
 
 
 class Joined(BatchedEnv):
@@ -66,11 +68,16 @@ def _some(values: Tensor | None, rows: slice) -> Tensor | None:
 
 
 def _join(steps: Sequence[Step]) -> Step:
-    return Step(*(_concatenated([getattr(step, name) for step in steps]) for name in _FIELDS))
+    rows = [len(step.reward) for step in steps]
+    return Step(*(_concatenated([getattr(s, name) for s in steps], rows, _BLANKS.get(name, 0)) for name in _FIELDS))
 
 
-def _concatenated(values: list[Any]) -> Any:
-    if isinstance(values[0], dict):
-        shared = [key for key in values[0] if all(key in value for value in values)]
+def _concatenated(values: list[Any], rows: list[int], blank: float) -> Any:
+    given = next((value for value in values if value is not None), None)
+    if given is None:
+        return None
+    if isinstance(given, dict):
+        shared = [key for key in given if all(key in value for value in values)]
         return {key: torch.cat([value[key] for value in values]) for key in shared}
-    return None if values[0] is None else torch.cat(values)
+    parts = zip(values, rows, strict=True)
+    return torch.cat([given.new_full((n, *given.shape[1:]), blank) if part is None else part for part, n in parts])

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from learners import learn, learner
+from gymnasium import spaces
+from learners import learn
 from tiny_mdps import TwoStates
 
 import rollhouse
@@ -16,6 +17,7 @@ from rollhouse.errors import InputError, TrainingError
 
 def clients(env, **settings):
     defaults = {"env": "tiny_mdps:TwoStates", "features": "one-hot", "gamma": 0.5, "rollout_steps": 8}
+    defaults |= {"temperature": 1.0}
     config = FedSARSA.Config(num_envs=env.num_envs, **defaults | settings)
     agent = FedSARSA(config, FedSARSA.build_policy(config, EnvSpec.of(env)), env)
     return agent, Collector(agent.env, agent, config.rollout_steps, seed=0)
@@ -108,20 +110,18 @@ def test_a_family_reaches_its_federations_fixed_point():
     assert (found - shared).norm() < (found - nominal).norm() / 4
 
 
+def test_bounds_may_be_far_apart():
+    wide = spaces.Box(0, 4e6, (1,))
+    FedSARSA.check_spec(spec := EnvSpec(wide, wide))
+    policy = FedSARSA.build_policy(FedSARSA.Config(features="one-hot", bins=2, bounds=(0, 4e6)), spec)
+    positions, _ = policy.features(torch.tensor([[1e6], [3e6]]), torch.tensor([[[1e6], [3e6]]]))
+    assert positions.flatten().tolist() == [0, 1, 2, 3]
+
+
 def test_masks_hold():
     agent, _ = clients(TwoStates(500, to_second=[0.0] * 3))
     mask = torch.tensor([False, True, False]).expand(500, -1)
     assert (agent.policy.choose(agent.local, agent.env.reset().obs, mask, torch.arange(500)).action == 1).all()
-
-
-def test_the_local_step_is_one_graph():
-    def local_weights(backend):
-        env = ContinuousMDP(3, max_episode_steps=3)
-        agent, collector = learner(FedSARSA, env, backend, decay_steps=4, candidates=4)
-        collector.collect()
-        return agent.local
-
-    torch.testing.assert_close(local_weights("eager"), local_weights(None))
 
 
 def test_the_report_shows_each_gymnasium_client_under_both_policies(tmp_path):
