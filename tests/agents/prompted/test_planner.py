@@ -102,8 +102,8 @@ def test_without_feedback_the_searcher_fails():
 def test_the_model_is_told_its_own_actions_and_nothing_else():
     replies = iter(["navigate fridge, pick apple, navigate sofa", "Hmm.", "open fridge", "", "", "?"])
     with serving(lambda _: next(replies)) as mock:
-        _, counts = score(mock, 1, feedback=True, env_kwargs={"symbolic": True, "action_mask": True})
-    asked = f"Instruction: {tasks_of(**SPLIT)[0]['instruction']}\nDone so far: "
+        (episode,), counts = score(mock, 1, feedback=True, env_kwargs={"symbolic": True, "action_mask": True})
+    asked = f"Instruction: {tasks_of(**SPLIT)[episode.task]['instruction']}\nDone so far: "
     after_failure = asked + "navigate fridge, pick apple (failed)\nLocation: fridge"
     assert [last_text(request) for request in mock.requests[:3]] == [
         asked + "nothing\nLocation: the start",
@@ -143,7 +143,7 @@ def test_frames_are_what_the_camera_sees_when_the_model_is_asked():
     with serving(lambda request: "navigate sink" if "nothing" in last_text(request) else "Hmm.") as mock:
         (episode,), _ = score(mock, 1, env_kwargs=pictured, feedback=True, frames=True)
     with rollhouse.make(ENV, device="cpu", **SPLIT | pictured) as env:
-        seen = [env.reset(seed=episode.seed, task=torch.tensor([0])).obs["rgb"][0].clone()]
+        seen = [env.reset(seed=episode.seed, task=torch.tensor([episode.task])).obs["rgb"][0].clone()]
         seen.append(env.step(torch.tensor([env.action_names.index("navigate sink")])).obs["rgb"][0])
     for request, frame in zip(mock.requests[:2], seen, strict=True):
         png = base64.b64decode(request["messages"][-1]["content"][0]["image_url"]["url"].partition(",")[2])
@@ -185,7 +185,7 @@ def test_one_command_scores_a_hosted_model_and_a_second_pays_for_spot_checks(cap
         (ENV, SPLIT, {"feedbak": True}, 2, "did you mean 'feedback'"),
         (ENV, SPLIT, {"frames": "yes"}, 2, "true or false"),
         (ENV, SPLIT, {"frames": True}, 2, "observation 'rgb'"),
-        (ENV, {"rgb": False}, {}, 2, "all 150,000 tasks"),
+        (ENV, {"rgb": False, "split": "train"}, {}, 2, "all 150,000 tasks"),
         ("rollhouse/CartPole-v1", {}, {}, 2, "only LangRearrange-v0"),
     ],
 )
