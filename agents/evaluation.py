@@ -17,6 +17,7 @@ from rollhouse.engine.agent import Policy
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.engine.infos import expect
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.registry import make
@@ -172,6 +173,8 @@ def prepare(
                 else load(source, checkpoint=checkpoint, device=batch.device, **options)
             )
             loaded.spec.require_fit(EnvSpec.of(batch), f"the policy of {name} doesn't fit {env}")
+            if env == settings["env"]:  # so that a policy which never incurs a cost shows 0, rather than nothing
+                expect(batch, *loaded.spec.reported)
             policy, step = loaded.network, loaded.step
             if checkpoint != "best" and not name.startswith(PRETRAINED) and step is not None:
                 planned = settings["steps"] if step < settings["steps"] else None
@@ -197,6 +200,7 @@ def score_in_env_of(run: str | os.PathLike[str], source: str | os.PathLike[str],
     loaded = load(source, device=resolve_device(None))
     settings = one_run(run).settings
     with own_env(run, evaluation_batch(settings["env"], episodes), loaded.network, str(loaded.device)) as env:
+        expect(env, *load(run).spec.reported)
         split = split_name(env, settings["env_kwargs"])
         return summarise(run_episodes(env, loaded.network, episodes)) | ({"split": split} if split else {})
 

@@ -1,6 +1,7 @@
 """What `eval`, `report` and `tune` score: which tasks, which reward, which seeds, and which trial is the best."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from rollhouse.engine.evaluator import spread_tasks
 from rollhouse.runs.directory import Run, find_runs
 from rollhouse.runs.report.page import render
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*above its limit")
 COMPACT = "pretrained:rearrange-compact"
 BRIEF = {"num_envs": 2, "rollout_steps": 4, "steps": 8, "hidden_sizes": [4], "epochs": 1}
 SHORT = {"max_episode_steps": 6}  # the pole can't fall so soon, so every return is 6
@@ -66,6 +68,18 @@ def test_scores_are_the_envs_own_reward(tmp_path, capsys, wrap, expected):
     assert run.metrics()[-1]["eval/return"] == expected
 
 
+def test_late_costs_and_the_games_score_are_shown(tmp_path, capsys):
+    run = rollhouse.train("ppo", "reward_wrappers:clipped", out=tmp_path, env_kwargs={"workers": 0}, **BRIEF)
+    assert main(["eval", str(tmp_path), "--episodes", "2"]) == 0
+    header, row = (re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines())
+    cells = dict(zip(header, row, strict=True))
+    assert [cells[f"{name} (95%)"] for name in ("score", "return", "cost")] == ["7.00", "1.00", "7.00"]
+    page = re.sub(r"<[^>]*>|\s", "", render(gather({"run": [run]}, {}, 2, 0)))
+    assert "Score7Return1Cost7" in page
+    harmless = evaluated(capsys, tmp_path, "--episodes", 2, "--env-kwargs", '{"pay": 0}')
+    assert harmless["cost_mean"] == harmless["success_rate"] == 0
+
+
 def test_a_seed_that_is_behind_is_kept_out_of_the_mean(tmp_path, capsys):
     settings = BRIEF | {"steps": 16, "checkpoint_every": 8, "eval_episodes": 0, "seed": [0, 1, 2]}
     rollhouse.train("ppo", "rollhouse/CartPole-v1", out=tmp_path, progress=False, **settings)
@@ -110,3 +124,9 @@ def test_tune_is_not_won_by_scaling_the_reward(tmp_path):
     settings = BRIEF | {"wrap": ["reward_wrappers:Scale:{factor}"], "env_kwargs": SHORT}
     found = search(tmp_path, agent="ppo", env="rollhouse/CartPole-v1", settings=settings, space={"factor": [1, 100]})
     assert [trial["score"] for trial in found.trials] == [6, 6]
+
+
+def test_tune_goes_by_the_games_score_beneath_a_clipped_reward(tmp_path):
+    settings, space = BRIEF | {"env_kwargs": {"workers": 0}}, {"env_kwargs.pay": [2, 7]}
+    found = search(tmp_path, agent="ppo", env="reward_wrappers:clipped", settings=settings, space=space)
+    assert found.summary[0].startswith("best: env_kwargs.pay = 7, with a return of 7")

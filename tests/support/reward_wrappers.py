@@ -44,3 +44,17 @@ class Toll(gym.Env):
 
     def step(self, action):
         return 0, self.pay, True, False, {"cost": self.pay}
+
+
+class Fine(Toll):
+    """Mentions its cost and its success only when there is one."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {}
+
+    def step(self, action):
+        return 0, self.pay, True, False, {"cost": self.pay, "success": True} if self.pay else {}
+
+
+def clipped(pay=7.0):
+    return gym.wrappers.ClipReward(gym.wrappers.RecordEpisodeStatistics(Fine(pay)), -1.0, 1.0)

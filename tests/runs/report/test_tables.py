@@ -18,6 +18,11 @@ def test_seeds_whose_episodes_all_agree_count_as_outcomes(count):
     assert found.interval == pytest.approx(tuple(stats.binomtest(3 * count // 20, 3).proportion_ci()))
 
 
+def test_a_seed_that_met_no_cost_counts_as_0():
+    summaries = [made_up.summary(1) | cost for cost in ({}, {"cost_mean": 3.0}, {})]
+    assert overview(Group("runs", [Record("seed", {}, [], own) for own in summaries])).scores.cost.value == 1
+
+
 def test_a_rates_interval_is_wider_than_its_seeds_and_stays_a_rate():
     low, high = success(18, 19, 20).interval
     assert 0 < low < 0.9 and high == 1
