@@ -58,7 +58,7 @@ class Evaluation:
 def split_name(env: BatchedEnv, kwargs: Mapping[str, Any]) -> str | None:
     """What to call the env's set of tasks beside a score. A set of several splits may have no name but theirs."""
     splits = set(env.task_splits or ())
-    name = kwargs.get("tasks") or kwargs.get("split") or (len(splits) == 1 and min(splits))
+    name = os.path.basename(str(kwargs.get("tasks") or "")) or kwargs.get("split") or (len(splits) == 1 and min(splits))
     return str(name) if splits and name else None
 
 

@@ -143,7 +143,7 @@ def test_a_lang_rearrange_report_in_a_browser(tmp_path, report):
     tasks.write_text("\n".join(map(json.dumps, lines)))
     kwargs = {"tasks": str(tasks), "rgb": False, "symbolic": True, "max_episode_steps": 3}
     run = rollhouse.train("ppo", "LangRearrange-v0", out=tmp_path / "run", env_kwargs=kwargs, vision="", **TINY)
-    report(run.path)
+    report(run.path, "--env-kwargs", json.dumps({"tasks": str(tasks)}))
     with browser.chromium() as chromium:
         page = chromium.new_page()
         page.goto((run.path / "report.html").as_uri())

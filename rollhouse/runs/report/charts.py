@@ -52,7 +52,7 @@ def charts(groups: Sequence[Group]) -> tuple[list[Chart], list[Chart]]:
 
 def chart(metric: str, title: str, curves: Sequence[list[Point]], ticks: int) -> Chart:
     points = [point for points in curves for point in points]
-    # The seeds set the scale. The band of two or three is many times as wide, and is cut off at the edge.
+    # The seeds set the scale. The band of a few is several times as wide, and is cut off at the edge.
     low, high = min(point.extremes[0] for point in points), max(point.extremes[1] for point in points)
     in_percent = is_rate(metric) and 0 <= low <= high <= 1
     bottom, top = (0.0, 1.0) if in_percent else _with_margin(low, high)
@@ -67,12 +67,13 @@ def chart(metric: str, title: str, curves: Sequence[list[Point]], ticks: int) ->
 
     def line(group: int, points: list[Point]) -> Line:
         centre = [(x(point.step), y(point.value)) for point in points]
-        outline = [(x(point.step), y(point.high)) for point in points]
-        outline += [(x(point.step), y(point.low)) for point in reversed(points)]
+        banded = [point for point in points if point.seeds > 2]  # the interval of two would fill the plot
+        outline = [(x(point.step), y(point.high)) for point in banded]
+        outline += [(x(point.step), y(point.low)) for point in reversed(banded)]
         return Line(
             group,
             path=_path(centre),
-            band=_path(outline) if any(point.seeds > 1 for point in points) else None,
+            band=_path(outline) if banded else None,
             dots=centre if len(points) <= 12 else [],
             readings=[(x(point.step), _reading(point, percent if in_percent else score)) for point in points],
         )

@@ -67,8 +67,8 @@ class Group:
     records: list[Record]
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # what the evaluation's env was built with
     tasks: int | None = None  # how many tasks that env has, if they are a finite set
-    split: str | None = None  # the name of that set
     clips: list[Clip] = field(default_factory=list)
     clips_from: str | None = None  # the name of the record that the clips show
     exhibits: list[Exhibit] = field(default_factory=list)  # of the first record that could be evaluated
     notes: list[str] = field(default_factory=list)  # what is missing from the page, and why
+    split: str | None = None  # the name of the evaluation's set of tasks

@@ -90,6 +90,7 @@ def test_configs_stand_side_by_side(visit):
 def test_users_text_stays_text(visit, copies):
     group = made_up.group(HOSTILE, seeds=2, splits=[HOSTILE], metric=HOSTILE, agent=HOSTILE, **{HOSTILE: HOSTILE})
     group.clips = [made_up.clip(action=HOSTILE, text=HOSTILE, instruction=HOSTILE, split=HOSTILE)]
+    group.split = HOSTILE
     group.notes, group.env_kwargs, group.clips_from = [HOSTILE], {"tasks": HOSTILE}, HOSTILE
     page = visit(*[group] * copies)
     page.get_by_role("slider").first.fill("1")
@@ -102,6 +103,7 @@ def test_users_text_stays_text(visit, copies):
 def test_the_page_fits_a_phone(visit, copies):
     long = "w" * 200
     group = made_up.group(long, seeds=2, splits=[long], metric=long, **{long: long})
+    group.split = long
     group.clips.append(made_up.clip(text=long, instruction=long, split=long))
     page = visit(*[group] * copies)
     page.set_viewport_size({"width": 360, "height": 740})
