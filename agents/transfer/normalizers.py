@@ -8,6 +8,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.compact import CompactPolicy
+from rollhouse.nn.layers import ImageEncoder
 from rollhouse.nn.normalizer import CLIP
 from rollhouse.nn.transformer import TransformerPolicy
 
@@ -35,7 +36,7 @@ def share_normalizer(
     mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
     scale = (variance + normalizer.least_variance).rsqrt()
     shared = {MEAN: mean.float(), VARIANCE: variance.float(), SCALE: scale.float(), COUNT: states[0][COUNT]}
-    first = sum(image.output_size for image in policy.encoder.images)  # their features come before the numbers
+    first = len(policy.encoder.images) * ImageEncoder.output_size  # their features come before the numbers
     columns = slice(first, first + len(mean))
 
     rewritten, rescaled = [], []

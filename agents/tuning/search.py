@@ -34,6 +34,10 @@ def over_limit(trial: Trial) -> bool:
     return trial.get("episode_cost", 0.0) > trial.get("cost_limit", math.inf)
 
 
+def _better(first: Trial, second: Trial) -> Trial:
+    return max(first, second, key=rank)
+
+
 class Search(ABC):
     File: ClassVar[type[SearchFile]] = SearchFile
     score_name = "return"
@@ -79,7 +83,7 @@ class Search(ABC):
 
     def panels(self, trials: Sequence[Trial]) -> list[Panel]:
         done = succeeded(trials)
-        leaders = [*accumulate(done, lambda best, trial: max(best, trial, key=rank))]
+        leaders = [*accumulate(done, _better)]
 
         def line(key: str, of: Sequence[Trial]) -> tuple[list[int], list[float]]:
             pairs = [(at["trial"], own[key]) for at, own in zip(done, of, strict=True) if key in own]

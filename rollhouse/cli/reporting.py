@@ -33,7 +33,7 @@ def gather(
 ) -> list[Group]:
     """What can't be evaluated or drawn becomes a note, unless `overrides` were given and suit no run at all."""
     configs = by_config(sources)
-    groups, failures = [], []
+    groups, failures = list[Group](), list[str]()
     for title, runs in configs.items():
         groups.append(group := Group(title, []))
         evaluated = {}

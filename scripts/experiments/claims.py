@@ -103,8 +103,8 @@ def rejudged(stored: Any) -> Any:
         rivals = stored["baselines"]
         values = {label: rival["values"] for label, rival in rivals.items()}
         paired = any(rival["paired"] for rival in rivals.values())
-        terms = (stored[key] for key in ("name", "metric"))
-        fresh |= claim(*terms, stored["method"]["values"], stored["target"], values, stored["higher_is_better"], paired)
+        name, metric, method = stored["name"], stored["metric"], stored["method"]["values"]
+        fresh |= claim(name, metric, method, stored["target"], values, stored["higher_is_better"], paired)
     return fresh
 
 

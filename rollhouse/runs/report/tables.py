@@ -98,10 +98,10 @@ def _scores(summaries: Sequence[dict[str, Any]]) -> Scores | None:
 
 def _estimate(summaries: Sequence[dict[str, Any]], key: str, interval_key: str) -> Estimate | None:
     """One seed has its interval over episodes. Several have theirs over seeds, whose episodes are never pooled."""
-    if not any(key in summary for summary in summaries):
+    if not (reporting := [summary for summary in summaries if key in summary]):
         return None
     # An env may mention a cost or a success only when there is one, so a seed that met none scores 0.
-    values = [summary.get(key, 0.0) for summary in summaries if key in summary or key != "score_mean"]
+    values = [summary.get(key, 0.0) for summary in (reporting if key == "score_mean" else summaries)]
     several = len(values) > 1
-    ends = interval(values, is_rate=key == "success_rate") if several else next(s for s in summaries if key in s).get(interval_key)
+    ends = interval(values, is_rate=key == "success_rate") if several else reporting[0].get(interval_key)
     return Estimate(fmean(values), (ends[0], ends[1]) if ends and ends[0] < ends[1] else None, values * several)
