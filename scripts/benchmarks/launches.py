@@ -21,7 +21,7 @@ from rollhouse.agents.configuring import configure
 from rollhouse.agents.scripted import RandomPolicy
 from rollhouse.engine.execution import Execution, executing
 
-ITERATIONS = 5  # averaged, since SOAP refreshes only in some
+ITERATIONS = 2  # averaged, since SOAP refreshes only in some
 FEW_ENVS = {"bc": 16, "safedreamer": 8, "mazero": 8}
 
 
@@ -68,7 +68,7 @@ def one_iteration(agent: str, graphs: bool) -> dict[str, float]:
         given |= {"reward": stack.enter_context(corridor_reward())} if agent == "motif" else {}
         config = configure(agent, given, "cpu")
         config = type(config).from_settings(shrunk(config.to_settings(), FEW_ENVS.get(agent, config.num_envs)))
-        first = CALLS_TO_CAPTURE if graphs else 2
+        first = 4 if graphs else 1  # the updates before those that are counted
 
         def hook(_agent: Any, _rollout: Any, steps: int) -> None:
             nonlocal updates, counts
