@@ -47,7 +47,8 @@ PLAYERS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "intrinsic": ("Intrinsic only", {"task_weight": 0}),
     "both": ("Both", {}),
 }
-ONE_CORE, TIMED_STEPS = {"workers": 0}, 102_400
+ONE_CORE: dict[str, Any] = {"workers": 0}
+TIMED_STEPS = 102_400
 NETHACK_SETTINGS: dict[str, Any] = {"env_kwargs": ONE_CORE, "device": "cpu"}
 
 
