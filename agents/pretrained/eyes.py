@@ -9,7 +9,8 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.engine.triton_ops import allows_operators, triton_op
 from rollhouse.envs.rearrange.world import CATEGORIES, RECEPTACLES, SPOTS
 from rollhouse.errors import InputError
 
@@ -80,13 +81,11 @@ class Eyes(nn.Module):
 
     def logits(self, frames: Tensor) -> Tensors:
         """Each head before its activation, from pixels of 0 to 255. `windows` is [B, windows, categories]."""
-        pixels = frames.float().permute(0, 3, 1, 2)
-        if pixels.shape[2:] != (RESOLUTION, RESOLUTION):
-            pixels = functional.adaptive_avg_pool2d(pixels, RESOLUTION)
-        # The stem sees (pixels - 128) / 64. Scaling its weights spares two passes over the frames.
-        weight, bias = self.stem.weight / 64, self.stem_bias - 2 * self.stem.weight.sum((1, 2, 3))
-        cells = functional.conv2d(pixels, weight, bias, stride=4).relu_()
-        cells, coarse = cells.permute(0, 2, 3, 1), functional.avg_pool2d(cells, 2).permute(0, 2, 3, 1)
+        weight, bias = self.stem.weight.permute(0, 2, 3, 1), self.stem_bias
+        as_rendered = frames.dtype == torch.uint8 and frames.shape[1:3] == (RESOLUTION, RESOLUTION)
+        frozen = not (weight.requires_grad or bias.requires_grad)
+        fused = not on_host(frames) and as_rendered and frozen and allows_operators([weight, bias])
+        cells, coarse = (_eyes_stem if fused else _stem)(frames, weight, bias)
 
         scene = self.scene(coarse)
         spot = self.spot(scene)
@@ -104,6 +103,25 @@ class Eyes(nn.Module):
             "left": self.left(left),
             "right": self.right(right),
         }
+
+
+def _stem(frames: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    """The cells `[B, 16, 16, C]`, and their means over squares of four. `weight` is `[C, 4, 4, 3]`."""
+    pixels, weight = frames.float().permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
+    if pixels.shape[2:] != (RESOLUTION, RESOLUTION):
+        pixels = functional.adaptive_avg_pool2d(pixels, RESOLUTION)
+    # The stem sees (pixels - 128) / 64. Scaling its weights spares two passes over the frames.
+    cells = functional.conv2d(pixels, weight / 64, bias - 2 * weight.sum((1, 2, 3)), stride=4).relu_()
+    return [cells.permute(0, 2, 3, 1), functional.avg_pool2d(cells, 2).permute(0, 2, 3, 1)]
+
+
+def _empty_cells(frames: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    return [bias.new_empty(frames.shape[0], side, side, bias.shape[0]) for side in (RESOLUTION // 4, RESOLUTION // 8)]
+
+
+@triton_op("rollhouse.agents.pretrained.eyes_triton:stem", _empty_cells, tolerance=0.03)
+def _eyes_stem(frames: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    return _stem(frames, weight, bias)
 
 
 def save_eyes(eyes: Eyes, path: Path) -> None:

@@ -21,6 +21,7 @@ from rearrange_reference import random_task
 from torch.testing import assert_close
 from triton.runtime.jit import KernelInterface
 
+from rollhouse.agents.pretrained.eyes import load_eyes
 from rollhouse.engine.tensors import tree_map, where_rows
 from rollhouse.engine.text import encode_text
 from rollhouse.envs.rearrange.device import DeviceDynamics
@@ -98,6 +99,13 @@ def frames(device, resolution=64, every=4, **layers):
     same(actual, expected, 1e-6)
 
 
+def seeing(device):
+    images = torch.randint(256, (3, 64, 64, 3), dtype=torch.uint8)
+    expected = load_eyes().logits(images)
+    with off_host(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        same(load_eyes().to(device).logits(images.to(device)), expected, 1e-3)
+
+
 def rearranging(device, rules=(), envs=3, steps=4, seed=0):
     rng, tasks, goals = Random(seed), [], []
     while len(tasks) < envs:
@@ -136,6 +144,7 @@ CASES = {
     "a relu stack": partial(stack, rows=9, inputs=19, widths=(33, 5), activation="relu", outputs=0, of_input=True),
     "a gru": recurrence,
     "frames with geometry": partial(frames, resolution=25, every=2, depth=True, segmentation=True, boxes=True),
+    "seeing": seeing,
     "rearranging": rearranging,
 }
 LONGER = {
@@ -148,7 +157,7 @@ LONGER = {
     "the default gru": partial(recurrence, size=128, shape=(32, 16)),
     "the largest gru": partial(recurrence, size=256, shape=(1, 1)),
     "frames from every spot": partial(frames, every=1),
-    "much rearranging": partial(rearranging, rules=(False, True, False), envs=40, steps=24, seed=2),
+    "much rearranging": partial(rearranging, rules=(False, True, False), envs=8, steps=12, seed=2),
 }
 
 

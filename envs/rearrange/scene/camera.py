@@ -143,10 +143,11 @@ class Camera:
             return
         if self.device.type == "meta":
             words = torch.empty(2, most_words(self.resolution), dtype=torch.int32, device=self.device)
-            starts = words.new_empty(len(self.apartment_seeds) * len(PLACES))
+            starts = words.new_empty(len(self.apartment_seeds), len(PLACE_OF_SPOT))
         else:
-            baked = bake_all(self.apartment_seeds, self.resolution, self.looks)
-            words, starts = (torch.from_numpy(array).to(self.device) for array in baked)
+            baked, by_view = bake_all(self.apartment_seeds, self.resolution, self.looks)
+            by_spot = by_view.reshape(-1, len(PLACES)).take(PLACE_OF_SPOT, 1)
+            words, starts = (torch.from_numpy(array).to(self.device) for array in (baked, by_spot))
         self._baked = {"words": words, "starts": starts}
 
     def _cache(self, geometry: bool) -> ViewCache:
@@ -162,19 +163,21 @@ class Camera:
 
     def _frames(self, scene: Scene, geometry: bool) -> tuple[Tensor, Tensor | None]:
         """RGB and, if asked for, each pixel's geometry word."""
-        views, contents = scene.apartment * len(PLACES) + self._place_of_spot[scene.spot], self._contents(scene)
-        if not on_host(views):
+        contents = self._contents(scene)
+        if not on_host(contents):
             self._bake_while_tracing()
-            frames = composite(self._baked["words"], self._baked["starts"][views], contents, self.resolution, geometry)
+            starts = self._baked["starts"][scene.apartment, scene.spot]
+            frames = composite(self._baked["words"], starts, contents, self.resolution, geometry)
             return frames[0], frames[1] if geometry else None
 
+        views = scene.apartment * len(PLACES) + self._place_of_spot[scene.spot]
         if len(views) and contents.numpy().max() > len(CATEGORIES):  # the kernel would read past the sprites
             raise InputError(f"a scene holds an object id above {len(CATEGORIES)}")
         cache, frame = self._cache(geometry), (self.resolution, self.resolution)
         rgb = self._recycler.take((len(views), *frame, 3))
         solid = np.empty((len(views) if geometry else 0, *frame), np.int32)
-        for starts in cache.locate(views.numpy()):
-            composite_on_host(cache.words, starts, contents.numpy(), rgb, solid)
+        for found in cache.locate(views.numpy()):
+            composite_on_host(cache.words, found, contents.numpy(), rgb, solid)
         return torch.from_numpy(rgb), torch.from_numpy(solid) if geometry else None
 
 
