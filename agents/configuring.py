@@ -49,7 +49,7 @@ def configure_and_explain(
     config_class, given = _config_class(agent), dict(given)
     below, above = distributed.from_leader(lambda: _read_layers(agent, given, preset, file))
     base, own = merged(below), merged(above)
-    if own.pop("versions", None):  # a stored config, whose tables of arguments are complete
+    if is_stored := own.pop("versions", None):  # its tables of arguments are complete
         base = {**base, **config_class.former_values, **{name: {} for name in _ENV_TABLES}}
     network: dict[str, Any] = {}
     if init := given.get("init", own.get("init")):
@@ -63,6 +63,8 @@ def configure_and_explain(
     if "preset_schedules" in given | own:
         typed = () if "preset_schedules" in given else given
         schedules = schedules_in(unedited(config.preset_schedules, config.to_settings()), *typed)
+    elif is_stored and "steps" in given:  # it doesn't say which were the preset's, so take those that equal it
+        schedules = unedited(_preset_schedules(agent, base, *given), config.to_settings())
     else:
         schedules = _preset_schedules(agent, base, *own, *given)
     paths = with_absolute_paths(agent, config.to_settings())

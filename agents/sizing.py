@@ -1,18 +1,21 @@
-"""The least memory that a config's rollouts and minibatches take, so that a slip of some zeros is refused at once."""
+"""The least memory that a config's rollouts, minibatches and networks take, so that a slip is refused at once."""
 
 import math
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 
+from rollhouse.agents.registry import AGENTS, MODELS, PRETRAINED
 from rollhouse.engine import distributed
-from rollhouse.engine.memory import require_memory
+from rollhouse.engine.memory import counting_weights, require_memory
 from rollhouse.engine.spaces import is_image, layout, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.runs.config import Config
 
 BARE_STEP = 48  # an action, a reward, flags and the tally's sums
 COPIES = 2  # an update reorders what it learns from
+WEIGHT_COPIES = 5  # itself, its gradient, Adam's two moments, and the optimiser's flat copy
 
 
 def require_room(config: Config, device: torch.device, spec: EnvSpec | None = None) -> None:
@@ -24,6 +27,14 @@ def require_room(config: Config, device: torch.device, spec: EnvSpec | None = No
         activations = 8 * sum(getattr(config, "hidden_sizes", ()))
         share = batch // distributed.world_size()
         require_memory(share * (step + activations), f"a minibatch_size of {batch:,}", device)
+
+
+def sizing_networks(agent: str, config: Config, device: torch.device) -> AbstractContextManager[None]:
+    """Around the building of an agent's networks. A user's own code may build large ones that are never trained."""
+    widths, vision = getattr(config, "hidden_sizes", ()), getattr(config, "vision", "")
+    all_ours = agent in AGENTS | MODELS and ":" not in vision.removeprefix(PRETRAINED)
+    what = f"a network of hidden_sizes {list(widths)}" if widths else "the network"
+    return counting_weights(what, device, WEIGHT_COPIES if all_ours else 1)
 
 
 def _step_bytes(config: Config, spec: EnvSpec | None) -> int:

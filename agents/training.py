@@ -21,7 +21,7 @@ from rollhouse.agents.loading import load_weights, read_checkpoint
 from rollhouse.agents.networks import NetworkConfig, start_text_encoder
 from rollhouse.agents.pinning import STARTING_POINTS, digests_of, require_unchanged
 from rollhouse.agents.registry import PRETRAINED, agent_class
-from rollhouse.agents.sizing import require_room
+from rollhouse.agents.sizing import require_room, sizing_networks
 from rollhouse.agents.stretching import stretch_notes
 from rollhouse.engine import distributed, random
 from rollhouse.engine.driver import Driver
@@ -29,7 +29,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.execution import executing
 from rollhouse.engine.hardware import belongs_on_cpu, execution_for, generator_of, reproducible, training_device
 from rollhouse.engine.interrupts import raise_for
-from rollhouse.engine.memory import counting_weights, naming_the_size
+from rollhouse.engine.memory import naming_the_size
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
@@ -236,15 +236,14 @@ def _built(
             eval_envs.append(build(kwargs, for_evaluation(config.wrap), count, own_reward=True))
             spec.require_fit(EnvSpec.of(eval_envs[0]), "eval_env_kwargs make an env that the policy doesn't fit")
 
-        envs, widths = f"{config.num_envs:,} envs", getattr(config, "hidden_sizes", ())
-        network = f"a network of hidden_sizes {list(widths)}" if widths else "the network"
+        envs = f"{config.num_envs:,} envs"
         with waiting(f"building {config.env}", visible), naming_the_size(envs):
             env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
             spec = EnvSpec.of(env)
             agent.check_spec(spec)
             require_room(config, device, spec)
             torch.default_generator.manual_seed(random.derive_seed(config.seed, "weights"))
-            with counting_weights(network, device):
+            with sizing_networks(name, config, device):
                 policy = agent.build_policy(config, spec)
             with torch.random.fork_rng(devices=[]):  # the agent's own networks follow the policy's in the stream
                 if config.device == "auto" and device.type == "cuda" and belongs_on_cpu(env, policy):
@@ -263,7 +262,7 @@ def _built(
             distributed.share_weights(policy)
             for batch in (env, *eval_envs):
                 aim_for_training(batch, policy, getattr(config, "run", ""))
-            with counting_weights(network, device):
+            with sizing_networks(name, config, device):
                 learner = agent(config, policy, env)
         if isinstance(learner, KeepsFiles):
             learner.prepare(run, visible)

@@ -15,7 +15,7 @@ from rollhouse.errors import InputError
 _FIELDS = tuple(entry.name for entry in dataclasses.fields(Step))
 _SUMMED = ("reward", "cost")
 # These come from the last step that each row took.
-_LATEST = ("terminated", "truncated", "success", "final_obs", "final_state", "final_alive", "extras")
+_LATEST = ("terminated", "truncated", "success", "score", "final_obs", "final_state", "final_alive", "extras")
 
 
 class RepeatedStep(Step):

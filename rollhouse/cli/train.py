@@ -52,13 +52,13 @@ def run_command(command: str, agent: str, argv: list[str]) -> None:
     parsed |= {"run": given["run"]} if "run" in given else {}
     # Only what was typed is passed on, since a config may derive one setting's default from another.
     typed = {re.sub(r"^--(no-)?|=.*", "", word).replace("-", "_") for word in argv if word.startswith("--")}
+    parsed["wrap"] = parsed["wrap"] or defaults.wrap
     for name, default in defaults.to_settings().items():
         if not isinstance(default, dict):
             given |= {name: parsed[name]} if name in typed or parsed[name] != default else {}
         elif parsed[name] != json.dumps(default):
             flag = "--" + name.replace("_", "-")
             given[name] = merge_env_kwargs(given.get(name, {}), arguments.json_object(parsed[name], flag))
-    given["wrap"] = parsed["wrap"] or defaults.wrap
     train(agent, out=parsed["out"], preset=preset, config=file, **given)
 
 

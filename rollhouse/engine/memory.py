@@ -15,7 +15,6 @@ from rollhouse.errors import InputError, RollhouseError
 
 HOST = torch.device("cpu")
 SMALL = 2**26  # taken to fit without asking the system
-TRAINING_COPIES = 5  # of each weight: itself, its gradient, Adam's two moments, and the optimiser's flat copy
 MANY_ENVS, ENV_COPIES = 2**15, 3  # a step holds the old state, the new one and what it computes on the way
 OUTSIDE_ENV = 4096  # a little less than Gymnasium's smallest env takes
 _FAILED = re.compile(r"can't allocate memory|out of memory|size calculation overflowed|Overflow when unpacking", re.I)
@@ -62,8 +61,8 @@ def naming_the_size(what: str, kind: type[RollhouseError] = InputError) -> Itera
 
 
 @contextmanager
-def counting_weights(what: str, device: torch.device) -> Iterator[None]:
-    """Refuse networks that are too large to train. A layer is counted before it is initialised, which is what fills it.
+def counting_weights(what: str, device: torch.device, copies: int) -> Iterator[None]:
+    """Refuse networks if so many `copies` don't fit. A layer is counted before it is initialised, which fills it.
 
     Loaded models, which stay frozen, are built without values and so don't count.
     """
@@ -73,7 +72,7 @@ def counting_weights(what: str, device: torch.device) -> Iterator[None]:
         nonlocal total
         if not (weights.is_meta or name in module._parameters or isinstance(weights, nn.UninitializedParameter)):
             total += weights.nbytes
-            require_memory(TRAINING_COPIES * total, f"training {what}", device)
+            require_memory(copies * total, f"training {what}", device)
 
     with nn.modules.module.register_module_parameter_registration_hook(count), naming_the_size(what):
         yield

@@ -41,7 +41,7 @@ def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
         if not found and _is_credential(name, text):
             found = [text]
         for match in _IN_TEXT.finditer(text):
-            named = match["name"] and _is_credential(match["name"], match["value"]) and match["value"]
+            named = match["value"] if match["name"] and _is_credential(match["name"], match["value"]) else ""
             found.append(match["issued"] or match["bearer"] or match["password"] or named)
         own = OWN_PREFIX + re.sub(r"\W", "_", "_".join(path), flags=re.ASCII).upper()
         for index, value in enumerate(dict.fromkeys(filter(None, found))):

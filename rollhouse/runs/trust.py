@@ -58,7 +58,7 @@ def require_trust(settings: Mapping[str, Any], file: str | os.PathLike[str], unu
     folders = filter(None, os.environ.get(FOLDERS_VARIABLE, "").split(os.pathsep))
     if _trusting.get() or any(Path(file).resolve().is_relative_to(Path(f).expanduser().resolve()) for f in folders):
         return
-    refused = {}
+    refused: dict[str, None] = {}
     for found in references({name: value for name, value in settings.items() if name not in unused}):
         record = _record(found, settings, folder_of(found.package, os.path.dirname(file) or "."))
         if not (record in _unwritten or os.path.exists(record) or is_at_hand(found)):

@@ -3,11 +3,12 @@ import tomllib
 import gymnasium as gym
 import pytest
 import tomli_w
-from quick_runs import STRIDE, settings_of
+from quick_runs import STRIDE, arguments, settings_of
 
 import rollhouse
 from rollhouse.agents.configuring import configure, configure_and_explain, extended, stored_config
 from rollhouse.agents.registry import presets
+from rollhouse.cli import main
 from rollhouse.runs.directory import Run
 
 POLE, SPREAD = {"env": "rollhouse/CartPole-v1"}, {"env": "rollhouse/Spread-v0"}
@@ -47,7 +48,8 @@ def test_a_stored_config_stretches_unless_its_schedule_was_edited(tmp_path):
     assert annealed_over(stored, None) == (300_000, 300_000)
     assert annealed_over(stored, 10**6) == annealed_over(stored | {"steps": 1e6}, None) == (1_500_000, 1_500_000)
     assert annealed_over(stored | {"anneal_steps": 7}, 10**6) == (7, 7)
-    assert annealed_over(released, 10**6) == (150_000, 1_500_000)
+    assert annealed_over(released, 10**6) == (1_500_000, 1_500_000)
+    assert annealed_over(released, None) == (150_000, 150_000)
 
 
 def test_resume_stores_the_stretched_schedule(tmp_path, capsys):
@@ -58,6 +60,14 @@ def test_resume_stores_the_stretched_schedule(tmp_path, capsys):
     printed = capsys.readouterr().err
     assert "stretch to anneal_steps = 2,000,000" in printed
     assert "the cpu preset, for rollhouse/Pendulum-v1, sets anneal_steps = 200000, learning_rate = 0.002" in printed
+
+
+def test_the_command_says_that_a_table_adds_a_wrapper(tmp_path, capsys):
+    table = {"for": {"rollhouse/Pend*": {"wrap": ["action-repeat:2"]}}}
+    assert (
+        main(["train", *arguments("ppo", tmp_path / "run", steps=1, config=written(tmp_path / "a.toml", table))]) == 0
+    )
+    assert 'a.toml, for rollhouse/Pend*, sets wrap = ["action-repeat:2"]' in capsys.readouterr().err
 
 
 def test_a_partial_file_lies_over_the_preset(tmp_path):
