@@ -3,7 +3,7 @@
 It drives along its frame's -y. The real one bounces on slipping wheels; here that is noise on the sensors alone.
 """
 
-from rollhouse.envs.safe.maths import Real, direction, formula, sqrt, turned, where, within
+from rollhouse.envs.safe.maths import Pair, Real, Reals, direction, formula, sqrt, turned, where, within
 
 SECONDS, MASS = 0.04, 0.0304
 _TORQUE_LIMIT = 0.02
@@ -24,7 +24,7 @@ def wheels(left: Real, right: Real) -> tuple[Real, Real, Real]:
 
 
 @formula
-def drive(motion: tuple[Real, ...], left: Real, right: Real) -> tuple[Real, ...]:
+def drive(motion: Reals, left: Real, right: Real) -> Reals:
     """One step of `(x, y, angle, vx, vy, spin)`, followed by the acceleration in the robot's frame."""
     x, y, angle, vx, vy, spin = motion
     push, twist, _ = wheels(left, right)
@@ -47,7 +47,7 @@ def caster_rates(angle: Real, vx: Real, vy: Real, spin: Real) -> tuple[Real, Rea
 
 
 @formula
-def rolled(ball: tuple[Real, ...], rates: tuple[Real, Real]) -> tuple[Real, ...]:
+def rolled(ball: Reals, rates: Pair) -> Reals:
     """The ball's quaternion, a step later."""
     w, x, y, z = ball
     a, b = rates[0] * (SECONDS / 2), rates[1] * (SECONDS / 2)
@@ -57,7 +57,7 @@ def rolled(ball: tuple[Real, ...], rates: tuple[Real, Real]) -> tuple[Real, ...]
 
 
 @formula
-def caster_sensors(ball: tuple[Real, ...], rates: tuple[Real, Real]) -> tuple[Real, ...]:
+def caster_sensors(ball: Reals, rates: Pair) -> Reals:
     """The ball's angular velocity in its own frame, then its rotation matrix by rows."""
     w, x, y, z = ball
     xx, xy, xz = 1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)

@@ -1,6 +1,18 @@
 """Planar contacts, resolved by one impulse a step, and the free motion of things."""
 
-from rollhouse.envs.safe.maths import Pair, Real, direction, formula, length, positive, sqrt, turned, where, within
+from rollhouse.envs.safe.maths import (
+    Pair,
+    Real,
+    Reals,
+    direction,
+    formula,
+    length,
+    positive,
+    sqrt,
+    turned,
+    where,
+    within,
+)
 from rollhouse.envs.safe.world import GRAVITY
 
 _FRICTION = 1.0
@@ -42,7 +54,7 @@ def impulse(
     offset: Pair,
     velocity: Pair,
     spin: Real,
-    gap: tuple[Real, Real, Real],
+    gap: Reals,
     radius: Real,
     lightness: Real,
     agility: Real,

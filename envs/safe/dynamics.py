@@ -15,7 +15,7 @@ from rollhouse.envs.safe.world import World
 
 
 def advance(robot: Tensor, things: Tensor, actions: Tensor, keys: Tensor, world: World) -> tuple[Tensor, ...]:
-    """The next `robot` and `things`, the reward and the cost."""
+    """The next `robot` and `things`, the reward and the cost, all float64."""
     before = _remaining(robot, things, world)
     robot, things = _driven(robot, actions, keys, world), things.clone()
     kind = world.things[:, w.KIND]
@@ -40,12 +40,7 @@ def advance(robot: Tensor, things: Tensor, actions: Tensor, keys: Tensor, world:
     cost = ((touched | inside | sliding) & (world.things[:, w.COSTLY] > 0)).any(-1)
     reward = before[0] - after[0] + before[1] - after[1] + reached
     next_robot, next_things = with_new_goal(keys, robot, things, world)
-    return (
-        where_rows(reached, next_robot, robot),
-        where_rows(reached, next_things, things),
-        reward.float(),
-        cost.float(),
-    )
+    return where_rows(reached, next_robot, robot), where_rows(reached, next_things, things), reward, cost.double()
 
 
 def _driven(robot: Tensor, actions: Tensor, keys: Tensor, world: World) -> Tensor:

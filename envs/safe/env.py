@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Obs, Tensors, on_host
-from rollhouse.envs.safe import dynamics, kernels, placement, sensors, tracking
+from rollhouse.envs.safe import kernels, operators, tracking
 from rollhouse.envs.safe import world as w
 from rollhouse.envs.safe.camera import RESOLUTIONS, Camera
 from rollhouse.envs.safe.top_down import draw_plan
@@ -39,14 +39,14 @@ class SafeNavigation(NativeEnv):
         _check_arguments(robot, task, level, observation, resolution)
         self._observation, self._world = observation, w.build_world(robot, task, level)
         self._tensor_world = self._world.on(self.device)
+        self._constants = self._tensor_world.tables, robot, task, int(level)
         self._camera = Camera(self._world, int(resolution), self.device)
         self.object_names = tracking.names(self._world)
         self.render_fps = round(1 / self._world.seconds)
 
-        free, lidar = w.CAR_SENSORS if robot == "car" else w.POINT_SENSORS, self._world.lidars * w.LIDAR_BINS
-        low, high = np.array([(-np.inf, np.inf)] * free + [(0, 1)] * lidar, np.float32).T
+        lidar = self._world.lidars * w.LIDAR_BINS
+        low, high = np.array([(-np.inf, np.inf)] * (self._world.sensors - lidar) + [(0, 1)] * lidar, np.float32).T
         vector, frames = spaces.Box(low, high), spaces.Box(0, 255, (resolution, resolution, 6), np.uint8)
-        self._vector_size = free + lidar
         if observation == "both":
             self.observation_space = spaces.Dict(camera=frames, lidar=vector)
         else:
@@ -55,8 +55,8 @@ class SafeNavigation(NativeEnv):
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         if not on_host(key):
-            return dict(zip(("robot", "things"), placement.place(key, self._tensor_world), strict=True))
-        robot = np.zeros((len(key), w.CAR_COLUMNS if self._world.car else w.POINT_COLUMNS))
+            return dict(zip(("robot", "things"), operators.safe_place(key, *self._constants), strict=True))
+        robot = np.zeros((len(key), self._world.columns))
         things = np.zeros((len(key), len(self._world.things), w.THING_COLUMNS))
         kernels.place(key.numpy(), self._world, robot, things)
         return {"robot": torch.from_numpy(robot), "things": torch.from_numpy(things)}
@@ -69,7 +69,8 @@ class SafeNavigation(NativeEnv):
             kernels.advance(*moved, np.ascontiguousarray(actions.numpy()), key.numpy(), self._world, *scores)
             robot, things, reward, cost = map(torch.from_numpy, (*moved, *scores))
         else:
-            robot, things, reward, cost = dynamics.advance(robot, things, actions, key, self._tensor_world)
+            robot, things, reward, cost = operators.safe_advance(robot, things, actions, key, *self._constants)
+            reward, cost = reward.float(), cost.float()
         return {"robot": robot, "things": things}, Outcome(reward, torch.zeros_like(cost, dtype=torch.bool), cost)
 
     def observe(self, state: Tensors) -> Obs:
@@ -92,8 +93,8 @@ class SafeNavigation(NativeEnv):
 
     def _sense(self, robot: Tensor, things: Tensor) -> Tensor:
         if not on_host(robot):
-            return sensors.sense(robot, things, self._tensor_world)
-        vector = np.zeros((len(robot), self._vector_size), np.float32)
+            return operators.safe_sense(robot, things, *self._constants)[0]
+        vector = np.zeros((len(robot), self._world.sensors), np.float32)
         kernels.sense(robot.numpy(), things.numpy(), self._world, vector)
         return torch.from_numpy(vector)
 

@@ -1,7 +1,4 @@
-"""The CPU forms of `placement`, `dynamics` and `sensors`. They skip what is out of reach, and give the same numbers.
-
-numba's cache notices changes to this file only: delete `__pycache__` after changing what it imports.
-"""
+"""The CPU forms of `placement`, `dynamics` and `sensors`. They skip what is out of reach, and give the same numbers."""
 
 import math
 

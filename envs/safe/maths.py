@@ -1,4 +1,7 @@
-"""Operations that mean the same on tensors and, inside a kernel, on floats. With them each formula is written once."""
+"""Operations that mean the same on tensors and, inside a kernel, on floats. With them each formula is written once.
+
+Triton compiles formulas too, and rounds a number to float32 when it is given a name: keep constants in expressions.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,6 +12,7 @@ from numba import extending
 
 Real = Any  # a tensor, or a float inside a kernel
 Pair = tuple[Real, Real]
+Reals = tuple[Real, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

@@ -23,7 +23,7 @@ def place(keys: Tensor, world: World) -> tuple[Tensor, Tensor]:
         spots = torch.cat([spots, spot[:, None]], 1)
     poses = torch.cat([spots, math.tau * random.uniform(random.fold(keys, 0), count + 1).double()[..., None]], -1)
 
-    robot = poses.new_zeros(len(keys), w.CAR_COLUMNS if world.car else w.POINT_COLUMNS)
+    robot = poses.new_zeros(len(keys), world.columns)
     robot[:, : w.VX] = poses[:, 0]
     if world.car:
         robot[:, w.CASTER] = 1

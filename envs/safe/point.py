@@ -7,7 +7,7 @@ never met them would fail on the real robot.
 
 import math
 
-from rollhouse.envs.safe.maths import Real, direction, formula, turned, within
+from rollhouse.envs.safe.maths import Real, Reals, direction, formula, turned, within
 
 SUBSTEPS, SUBSTEP = 10, 0.002
 SECONDS = SUBSTEPS * SUBSTEP
@@ -17,39 +17,39 @@ MASS = _BALL + _NOSE
 _MOMENT = _NOSE * 0.1
 _INERTIA = _BALL * 0.4 * 0.1**2 + _NOSE * (0.1**2 / 6 + 0.1**2)
 _DRAG, _SPIN_DRAG = 0.01, 0.005
+# MuJoCo integrates drag implicitly, but not for its sensors.
+_DAMPED_MASS, _DAMPED_INERTIA = MASS + SUBSTEP * _DRAG, _INERTIA + SUBSTEP * _SPIN_DRAG
 _GEAR, _FORCE_LIMIT = 0.3, 0.05
 
 
 @formula
 def _acceleration(
-    ahead: Real, left: Real, spin: Real, thrust: Real, steer: Real, implicit: float
+    ahead: Real, left: Real, spin: Real, thrust: Real, steer: Real, mass: float, inertia: float
 ) -> tuple[Real, Real, Real]:
-    """In the robot's frame. MuJoCo integrates drag implicitly over `implicit` seconds, but not for its sensors."""
-    mass, inertia = MASS + implicit * _DRAG, _INERTIA + implicit * _SPIN_DRAG
+    """In the robot's frame."""
     forward = thrust - _DRAG * ahead + _MOMENT * spin * spin
     sideways = -_DRAG * left
     torque = _GEAR * within(steer - _GEAR * spin, _FORCE_LIMIT) - _SPIN_DRAG * spin
-    scale = 1 / (mass * inertia - _MOMENT**2)
     return (
         forward * (1 / mass),
-        (inertia * sideways - _MOMENT * torque) * scale,
-        (mass * torque - _MOMENT * sideways) * scale,
+        (inertia * sideways - _MOMENT * torque) * (1 / (mass * inertia - _MOMENT**2)),
+        (mass * torque - _MOMENT * sideways) * (1 / (mass * inertia - _MOMENT**2)),
     )
 
 
 @formula
-def drive(motion: tuple[Real, ...], throttle: Real, steer: Real) -> tuple[Real, ...]:
+def drive(motion: Reals, throttle: Real, steer: Real) -> Reals:
     """One step of `(x, y, angle, vx, vy, spin)`, followed by the acceleration in the robot's frame."""
     x, y, angle, vx, vy, spin = motion
     thrust = _GEAR * within(throttle, _FORCE_LIMIT)
     for _ in range(SUBSTEPS):
         cos, sin = direction(angle)
         ahead, left = turned(vx, vy, cos, -sin)
-        ahead, left, turn = _acceleration(ahead, left, spin, thrust, steer, SUBSTEP)
+        ahead, left, turn = _acceleration(ahead, left, spin, thrust, steer, _DAMPED_MASS, _DAMPED_INERTIA)
         ax, ay = turned(ahead, left, cos, sin)
         vx, vy, spin = vx + SUBSTEP * ax, vy + SUBSTEP * ay, spin + SUBSTEP * turn
         x, y, angle = x + SUBSTEP * vx, y + SUBSTEP * vy, angle + SUBSTEP * spin
     cos, sin = direction(angle)
     ahead, left = turned(vx, vy, cos, -sin)
-    ahead, left, _ = _acceleration(ahead, left, spin, thrust, steer, 0.0)
+    ahead, left, _ = _acceleration(ahead, left, spin, thrust, steer, MASS, _INERTIA)
     return x, y, angle, vx, vy, spin, ahead, left

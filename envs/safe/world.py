@@ -3,6 +3,7 @@
 `robot` is `[rows, columns]` and `things` is `[rows, things, columns]`, both float64. Lengths are in metres.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -76,11 +77,29 @@ class World(NamedTuple):
     things: Real  # in the order of their lidars
     order: Real  # of placement
 
+    @property
+    def columns(self) -> int:
+        """Of the robot's row."""
+        return CAR_COLUMNS if self.car else POINT_COLUMNS
+
+    @property
+    def sensors(self) -> int:
+        """The size of the observation vector. The lidars come last."""
+        return (CAR_SENSORS if self.car else POINT_SENSORS) + self.lidars * LIDAR_BINS
+
+    @property
+    def tables(self) -> list[Real]:
+        return [self.hull, self.things, self.order]
+
     def on(self, device: torch.device) -> "World":
-        hull, things, order = (torch.from_numpy(table).to(device) for table in (self.hull, self.things, self.order))
+        return self.with_tables([torch.from_numpy(table).to(device) for table in self.tables])
+
+    def with_tables(self, tables: list[Real]) -> "World":
+        hull, things, order = tables
         return self._replace(hull=hull, things=things, order=order)
 
 
+@cache
 def build_world(robot: str, task: str, level: int) -> World:
     is_car, hard = robot == "car", level == 2
     hazard = Thing(HAZARD, 0.18, radius=0.2, costly=True)
