@@ -30,6 +30,9 @@ def load_demonstrations(
     episodes = list(_prepared(dataset, policy, env.device, sequence_steps))
     if not episodes:
         raise InputError(f"the dataset {dataset_id} has no steps")
+    if masks := [episode["action_mask"] for episode in episodes if "action_mask" in episode]:
+        for episode in episodes:  # an env may begin to give masks late
+            episode.setdefault("action_mask", masks[0].new_ones(len(episode["first"]), masks[0].shape[1]))
     # Whole episodes, spread through the dataset, since neighbouring steps are nearly the same.
     held = [int((index + 1) * held_out_share) > int(index * held_out_share) for index in range(len(episodes))]
     steps = _joined(dataset_id, [episode for episode, out in zip(episodes, held, strict=True) if not out])
@@ -71,5 +74,6 @@ def _prepared(dataset: "Dataset", policy: ActorCritic, device: torch.device, seq
         elapsed = torch.arange(len(choice), device=device)
         fields = {"choice": choice, "first": elapsed == 0, "sequence_start": elapsed % sequence_steps == 0}
         if episode.action_mask is not None:
-            fields["action_mask"] = torch.tensor(episode.action_mask[: len(choice)], dtype=torch.bool, device=device)
+            # What was played is learned, even where the player disobeyed its mask.
+            fields["action_mask"] = torch.tensor(episode.action_mask, device=device) | (taken > 0)
         yield prefixed("input", policy.prepare(obs, memory if sees_last_action else {})) | fields

@@ -2,7 +2,6 @@
 
 import warnings
 import weakref
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -170,7 +169,7 @@ class OutsideEnv(BatchedEnv):
 
     def _take_reports(self) -> None:
         self._marks = self._arrays["reported"].tobytes()
-        marked = set(compress(REPORTS, self._arrays["reported"].any(0)))
+        marked = {REPORTS[column] for column in self._arrays["reported"].nonzero()[1]}
         self.expect(*marked)
         if BAD_COST in marked and "cost" in self.reported and not self._has_warned:
             self._has_warned = True

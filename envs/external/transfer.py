@@ -24,7 +24,7 @@ class Transfer:
             for name, (start, stop, layout) in places.items()
         }
         self._received: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
-        self._event = torch.cuda.Event() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._event = torch.cuda.Event() if device.type == "cuda" else None
 
     def upload(self, size: int) -> None:
         """Start copying the first `size` bytes. Work that is queued on the device afterwards sees them."""

@@ -103,7 +103,7 @@ def check_action_space(space: Space) -> None:
 
 def bounded(space: spaces.Box) -> NDArray[np.bool_]:
     """Where a Box has both bounds, however far apart. The extremes of a wide dtype stand for none."""
-    dtype = np.dtype(space.dtype)
+    dtype = space.low.dtype
     limit = np.iinfo(dtype).max if dtype.kind in "iu" and dtype.itemsize >= 4 else _NO_BOUND
     return np.maximum(np.abs(space.low.astype(np.float64)), np.abs(space.high.astype(np.float64))) < float(limit)
 

@@ -130,7 +130,7 @@ def _byte_images_only(space: Space) -> Space:
         return spaces.Tuple(map(_byte_images_only, space))
     if not isinstance(space, spaces.Box):
         return space
-    marked = ByteImagesBox(space.low, space.high, space.shape, np.dtype(space.dtype).type)
+    marked = ByteImagesBox(space.low, space.high, space.shape, space.low.dtype.type)
     return space if picture(marked) == picture(space) else marked
 
 

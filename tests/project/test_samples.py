@@ -37,6 +37,7 @@ KEEPERS = {
     "rollhouse/data/codecs/frames.py": "datasets.tar.xz",
     "rollhouse/data/codecs/fsar.py": "datasets.tar.xz",
     "rollhouse/data/dataset.py": "datasets.tar.xz",
+    "rollhouse/engine/spec.py": "run-ppo.tar.xz",
     "rollhouse/runs/checkpoints.py": "run-ppo.tar.xz",
     "rollhouse/runs/config.py": "run-ppo.tar.xz",
     "rollhouse/runs/metrics.py": "run-ppo.tar.xz",
