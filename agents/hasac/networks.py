@@ -64,6 +64,15 @@ class SquashedGaussian(Continuous):
         return mean, log_std.clamp(LEAST_LOG_STD, MOST_LOG_STD)
 
 
+class _Choices(distributions.Categorical):
+    """Torch's own KL divergence of categoricals has a boolean index, which no graph can hold."""
+
+
+@distributions.register_kl(_Choices, _Choices)
+def _divergence(first: _Choices, second: _Choices) -> Tensor:
+    return (first.probs * (first.logits - second.logits)).sum(-1)
+
+
 class GumbelCategorical(Categorical):
     def sample(self, outputs: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
         """A choice as one-hot features, and its log-probability, with straight-through Gumbel-softmax gradients."""
@@ -77,7 +86,7 @@ class GumbelCategorical(Categorical):
         return self.choose(torch.zeros(*key.shape, self.input_size, device=key.device), mask, key, greedy=False)
 
     def distribution(self, outputs: Tensor, mask: Tensor | None) -> distributions.Distribution:
-        parts = distributions.Categorical(logits=self.logits(outputs, mask), validate_args=False)
+        parts = _Choices(logits=self.logits(outputs, mask), validate_args=False)
         return distributions.Independent(parts, 1)
 
     def target_entropy(self, share: float) -> float:
