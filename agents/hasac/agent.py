@@ -105,6 +105,7 @@ class HASAC(CooperativeAgent):
         self._store, self._sample = self.captured(self.store), self.captured(self.sample)
         self._fit_critics, self._take_turn = self.captured(self.fit_critics), self.captured(self.take_turn)
         self._prepare_turns, self._tune = self.captured(self.prepare_turns), self.captured(self.tune_temperatures)
+        self._metrics = self.captured(self.metrics)
         self._learn = self.captured(self.learn) if len(policy.members) <= SMALL_TEAM else self.learn
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
@@ -125,24 +126,26 @@ class HASAC(CooperativeAgent):
         return prefixed("next.input", self.policy.prepare(step.next_obs)) | view
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        config, metrics = self.config, {}
+        config = self.config
         logged = self._store(rollout.fields)
         if not self.warmed_up(steps):
             return {**logged}
         self.exploring.fill_(False)
+        if not config.updates:
+            return {**logged}
         self.kernels.review()
         for old in self.old_actors:
             old.follow()
         rates = [self.rate_factor(steps) * rate for rate in (config.learning_rate, config.actor_learning_rate)]
         for batch, order in zip(self._batches(steps), self._orders(steps), strict=True):
-            metrics = self._learn(batch, *rates, order=order if steps >= config.critic_warmup_steps else ())
-        return {**logged, **metrics}
+            results = self._learn(batch, *rates, order=order if steps >= config.critic_warmup_steps else ())
+        return {**logged, **self._metrics(results)}
 
     def learn(self, batch: Tensors, critic_rate: Rate, actor_rate: Rate, *, order: tuple[int, ...]) -> Tensors:
-        """One gradient step for the critics and then, in `order`, for the actors. Returns what to log."""
-        metrics = self._fit_critics(batch, critic_rate)
+        """One gradient step for the critics and then, in `order`, for the actors. Returns results for `metrics`."""
+        results = self._fit_critics(batch, critic_rate)
         if not order:
-            return metrics
+            return results
         # Update the actors in sequence; each best-responds to those already updated.
         features, actions = self._prepare_turns(batch, first=order[0])
         actions, entropies, keys = [*actions], {}, batch["actor_keys"]
@@ -151,7 +154,7 @@ class HASAC(CooperativeAgent):
             actions[agent], entropies[agent], keys = self._take_turn(
                 batch, features, others, keys, actor_rate, agent=agent, last=agent == order[-1]
             )
-        return metrics | self._tune([entropies[agent] for agent in self._agents])
+        return results | {"entropy": self._tune([entropies[agent] for agent in self._agents])}
 
     def temperatures(self) -> Tensor:
         """Each actor's and then the critics', in scaled rewards."""
@@ -164,7 +167,7 @@ class HASAC(CooperativeAgent):
         loss = self._differentiate_critics(batch, target)
         self.critic_optimizer.step(rate)
         self.targets.follow(self.config.target_rate)
-        return {"loss/value": loss / 2, "policy/value": target.mean() / self.reward_factor()}
+        return {"loss": loss, "target": target}
 
     @torch.no_grad()
     @fused
@@ -239,14 +242,23 @@ class HASAC(CooperativeAgent):
         entropy = torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
         return _mean(loss, alive), entropy
 
-    def tune_temperatures(self, entropies: list[Tensor]) -> Tensors:
-        """Move each temperature towards its target entropy. Returns what to log."""
-        entropy, temperature = torch.stack(entropies), self.temperatures()[:-1].mean() / self.reward_factor()
+    def tune_temperatures(self, entropies: list[Tensor]) -> Tensor:
+        """Move each temperature towards its target entropy. Returns the actors' entropies as one tensor."""
+        entropy = torch.stack(entropies)
         if self.config.tune_temperature:
             excess = entropy - self.target_entropy
             torch.cat([excess, excess.sum(0, keepdim=True)], out=self.temperature_optimizer.gradient)
             self.temperature_optimizer.step(self.config.temperature_learning_rate)
-        return {"policy/entropy": entropy.mean(), "policy/temperature": temperature}
+        return entropy
+
+    @fused
+    def metrics(self, results: Tensors) -> Tensors:
+        """What to log of an update's last gradient step."""
+        metrics = {"loss/value": results["loss"] / 2, "policy/value": results["target"].mean() / self.reward_factor()}
+        if "entropy" in results:
+            metrics["policy/entropy"] = results["entropy"].mean()
+            metrics["policy/temperature"] = self.temperatures()[:-1].mean() / self.reward_factor()
+        return metrics
 
     def store(self, fields: Tensors) -> Tensors:
         """Put a rollout in the replay and in the statistics. Returns what to log."""
@@ -254,10 +266,7 @@ class HASAC(CooperativeAgent):
         kept = ("input.", "state.", "next.", "mask", "acting", "actions", "terminated", "truncated")
         fields = {name: fields[name] for name in fields if name.startswith(kept)} | {"reward": reward}
         self.replay.add(fields)
-        flat = {name: values.flatten(0, 1) for name, values in fields.items()}
-        self.critics.encoder.update_statistics(central(flat))
-        for agent, actor in enumerate(self.policy.members):
-            actor.encoder.update_statistics(inputs_of(agent, flat), flat["acting"][:, agent])
+        self._update_statistics(fields)
         return logged
 
     @fused
@@ -343,6 +352,13 @@ class HASAC(CooperativeAgent):
             alive = torch.ones(rows, len(self._agents), dtype=torch.bool, device=self.env.device)
         view["acting"] = alive
         return {prefix + name: values for name, values in view.items()}
+
+    @fused
+    def _update_statistics(self, fields: Tensors) -> None:
+        flat = {name: values.flatten(0, 1) for name, values in fields.items()}
+        self.critics.encoder.update_statistics(central(flat))
+        for agent, actor in enumerate(self.policy.members):
+            actor.encoder.update_statistics(inputs_of(agent, flat), flat["acting"][:, agent])
 
     def _batches(self, steps: int) -> Iterator[Tensors]:
         """Small ones are read several at a time, which costs little more than one."""

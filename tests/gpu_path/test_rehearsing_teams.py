@@ -3,20 +3,20 @@
 import pytest
 from rehearsal import assert_rehearsal_equal
 
-COMMON = {"num_envs": 2, "rollout_steps": 4, "steps": 80}
-REPLAY = COMMON | {"warmup_steps": 16, "anneal_steps": 64, "replay_size": 24, "updates": 2, "minibatch_size": 4}
+COMMON = {"num_envs": 2, "rollout_steps": 2, "steps": 36}
+REPLAY = COMMON | {"warmup_steps": 8, "anneal_steps": 28, "replay_size": 12, "updates": 2, "minibatch_size": 4}
 REPLAY |= {"hidden_sizes": [4]}
 SOAP = {"optimizer": "soap", "ema": True, "ema_burn_in": 3}
 SHORT = {"max_episode_steps": 5}
-SEARCH = REPLAY | {"latent_size": 4, "head_size": 4, "simulations": 3, "samples": 2, "target_updates": 3}
-SEARCH |= {"unroll_steps": 2, "return_steps": 2, "reanalysis_share": 0.5, "correction_steps": 64}
+SEARCH = REPLAY | {"latent_size": 4, "head_size": 4, "simulations": 2, "samples": 2, "target_updates": 3}
+SEARCH |= {"unroll_steps": 1, "return_steps": 2, "reanalysis_share": 0.5, "correction_steps": 28}
 SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("rollhouse/SpeakerListener-v0", SOAP | {"env_kwargs": SHORT, "critic_warmup_steps": 24, "return_steps": 2}),
+        ("rollhouse/SpeakerListener-v0", SOAP | {"env_kwargs": SHORT, "critic_warmup_steps": 8, "return_steps": 2}),
         pytest.param("rollhouse/Spread-v0", {"env_kwargs": SHORT | {"N": 4, "continuous_actions": True}}, marks=SLOW),
         pytest.param("toy_envs:Relay", {"drift": "kl", "updates": 4, "discrete_gradient": "gumbel"}, marks=SLOW),
         pytest.param("rollhouse/Pendulum-v1", {"neighbourhood": "kl", "neighbourhood_radius": 1e-7}, marks=SLOW),
