@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollhouse.engine import random
+from rollhouse.engine.random_triton import fold
 from rollhouse.envs.rearrange import dynamics, kernels, world
 from rollhouse.envs.rearrange.kernels import State
 from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS
@@ -32,7 +32,6 @@ APARTMENTS, UNNAMED, AXIS = map(tl.constexpr, (len(TRAIN_APARTMENTS), NO_CATEGOR
 SUCCESS_REWARD, PROGRESS_UNITS = tl.constexpr(dynamics.SUCCESS_REWARD), tl.constexpr(dynamics.PROGRESS_UNITS)
 UNIT_REWARD = tl.constexpr(dynamics.PROGRESS_REWARD / dynamics.PROGRESS_UNITS)
 STEP_PENALTY, INVALID_PENALTY = tl.constexpr(dynamics.STEP_PENALTY), tl.constexpr(dynamics.INVALID_PENALTY)
-GAMMA, FIRST, SECOND = (tl.constexpr(value % 2**64) for value in (random._GAMMA, random._FIRST, random._SECOND))
 
 
 def begin(results: list[Tensor], key: Tensor, task: Tensor | None, *parts: Any) -> None:
@@ -72,18 +71,18 @@ def _begin(
     """`Dynamics.begin`."""
     row, axis = tl.program_id(0).to(tl.int64), tl.arange(0, AXIS)
     key = tl.load(keys + row)
-    task = _modulo(_fold(key, 0), count)
+    task = _modulo(fold(key, 0), count)
     if tasks is not None:
         asked = tl.load(tasks + row).to(tl.int64)
         task = tl.where(asked >= 0, tl.minimum(asked, count - 1), task)
-    apartment, spot = tl.load(table.apartment + task), _modulo(_fold(key, 2), START_POSES) + SPOTS
+    apartment, spot = tl.load(table.apartment + task), _modulo(fold(key, 2), START_POSES) + SPOTS
     slots, door, place = load_slots(table.slots, task), doors_by_place(maps), tl.load(maps.place_of_spot + spot)
     opened = tl.load(table.open + task * DOORS + door, door >= 0, 0)
-    draws = _fold(key, 3 + tl.arange(0, SLOTS))
+    draws = fold(key, 3 + tl.arange(0, SLOTS))
     rank = tl.sum((draws[None, :] < draws[:, None]).to(tl.int32), 1)
 
     tl.store(state.task + row, task)
-    tl.store(state.apartment + row, tl.where(apartment >= 0, apartment, _modulo(_fold(key, 1), APARTMENTS)))
+    tl.store(state.apartment + row, tl.where(apartment >= 0, apartment, _modulo(fold(key, 1), APARTMENTS)))
     tl.store(state.spot + row, spot)
     tl.store(state.held + row, 0)
     tl.store(state.open + row * DOORS + door, opened, door >= 0)
@@ -119,7 +118,7 @@ def _advance(
     choices = tl.sum(candidates.to(tl.int32))
     picks, places = (category >= 0) & (held == 0), (receptacle == place) & (held > 0)
     moves = (picks | places) & (choices > 0)
-    rank = tl.where(places, _modulo(_fold(tl.load(keys + row), 0), tl.maximum(choices, 1)), 0)
+    rank = tl.where(places, _modulo(fold(tl.load(keys + row), 0), tl.maximum(choices, 1)), 0)
     slot = moves & candidates & (tl.cumsum(candidates.to(tl.int32), 0) == rank + 1)
     toggled = (axis == place) & (door >= 0) & (door == tl.where(opened, to_close, to_open))
     invalid = ~(moves | any_along(toggled, 0) | (destination >= 0) | (action == STOP))
@@ -246,15 +245,6 @@ def real_counts(S: tl.constexpr) -> tl.tensor:
 @triton.jit
 def any_along(flags: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     return tl.max(flags.to(tl.int32), AXIS) > 0
-
-
-@triton.jit
-def _fold(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
-    """`random.fold`."""
-    value = key.to(tl.uint64) + tl.cast(counter + 1, tl.uint64) * GAMMA
-    value = (value ^ (value >> 30)) * FIRST
-    value = (value ^ (value >> 27)) * SECOND
-    return (value ^ (value >> 31)).to(tl.int64)
 
 
 @triton.jit

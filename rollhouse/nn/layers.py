@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from rollhouse.engine.capture import capturing, fused, loop
 from rollhouse.engine.overrides import hooked, unchanged
@@ -17,6 +18,7 @@ from rollhouse.nn.recurrence import MOST_STATE, UnrollGRU, gates
 from rollhouse.nn.stacks import run_as_one
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
+_AFFINE = {"weight", "bias"}
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -60,7 +62,13 @@ def _in_turn(layers: Collection[Any], input: Tensor) -> Tensor:
     if not on_host(input) and capturing() and (output := run_as_one(layers, input)) is not None:
         return output
     for layer in layers:
-        input = layer(input) if hooked(layer) else layer.forward(input)  # a call costs as much as a small layer
+        # A module's call, and even its lookup of a parameter, cost as much as a small layer.
+        if hooked(layer):
+            input = layer(input)
+        elif type(layer) is nn.Linear and (own := layer._parameters).keys() == _AFFINE and "forward" not in vars(layer):
+            input = functional.linear(input, own["weight"], own["bias"])  # type: ignore[arg-type]
+        else:
+            input = layer.forward(input)
     return input
 
 

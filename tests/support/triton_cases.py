@@ -18,6 +18,7 @@ import torch
 from off_host import off_host
 from random_scenes import moved_to, random_scenes, rows_of
 from rearrange_reference import random_task
+from safe_cases import navigating
 from torch.testing import assert_close
 from triton.runtime.jit import KernelInterface
 
@@ -54,9 +55,9 @@ def hashing(device, capacity=130):
         same(WordHasher().to(device)(text.to(device)), expected)
 
 
-def reading(device, size=48, tolerance=2e-5):
-    ids = WordHasher()(torch.from_numpy(encode_text(TEXTS, 300)))[torch.tensor([[0, 1], [0, 2], [3, 2]])]
-    grounding, upstream = Grounding(1, 4, 4, size, None), torch.randn(3, 2, 8, size)
+def reading(device, size=48, texts=((0, 1), (0, 2), (3, 2)), tolerance=2e-5):
+    ids = WordHasher()(torch.from_numpy(encode_text(TEXTS, 300)))[torch.tensor(texts)]
+    grounding, upstream = Grounding(1, 4, 4, size, None), torch.randn(*ids.shape[:2], 8, size)
     expected = with_gradients(grounding.read({"text0": ids}, True), upstream, [*grounding.reader.parameters()])
     grounding = copy.deepcopy(grounding).to(device)
     with off_host(), mock.patch("rollhouse.nn.reading_triton._BACKWARD_PROGRAMS", 2):
@@ -146,10 +147,12 @@ CASES = {
     "frames with geometry": partial(frames, resolution=25, every=2, depth=True, segmentation=True, boxes=True),
     "seeing": seeing,
     "rearranging": rearranging,
+    "navigating": partial(navigating, steps=1),
 }
 LONGER = {
     "hashing short texts": partial(hashing, capacity=20),
     "rearranging by other rules": partial(rearranging, rules=(True, True, True), seed=1),
+    "reading one text": partial(reading, texts=((0,),)),
     "reading wide vectors": partial(reading, size=128),
     "reading narrow vectors": partial(reading, size=5),
     "the largest stack": partial(stack, inputs=128, widths=(128,) * 3, outputs=128, of_input=True, tolerance=2e-4),
@@ -157,6 +160,10 @@ LONGER = {
     "the default gru": partial(recurrence, size=128, shape=(32, 16)),
     "the largest gru": partial(recurrence, size=256, shape=(1, 1)),
     "frames from every spot": partial(frames, every=1),
+    "rearranging one task": partial(rearranging, envs=1, steps=2),
+    "navigating among buttons": partial(navigating, robot="car", task="button"),
+    "navigating with a box": partial(navigating, robot="car", task="push", level=2),
+    "navigating among vases": partial(navigating, level=2, envs=2, steps=1),
     "much rearranging": partial(rearranging, rules=(False, True, False), envs=8, steps=12, seed=2),
 }
 
