@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and it covers all that is registered."""
 
+import dataclasses
 import itertools
 import re
 import shlex
@@ -8,11 +9,12 @@ from urllib.parse import unquote, urlsplit
 import checkout
 import manual
 import pytest
+import yaml
 from forked import run_script
 from markdown_it import MarkdownIt
 
 import rollhouse
-from rollhouse.agents.registry import AGENTS, MODELS
+from rollhouse.agents.registry import AGENTS, MODELS, agent_class
 from rollhouse.cli import COMMANDS
 from rollhouse.envs.wrappers import WRAPPERS
 from rollhouse.ids import NATIVE_ENVS
@@ -20,8 +22,10 @@ from rollhouse.ids import NATIVE_ENVS
 PAGES = [checkout.ROOT / "README.md", *sorted((checkout.ROOT / "docs").rglob("*.md"))]
 NOT_RUN = "<!-- not run -->"
 MARKDOWN = MarkdownIt("commonmark").enable("table")
+SITE = yaml.safe_load((checkout.ROOT / "mkdocs.yml").read_text())
+TUTORIALS = [name.removesuffix(".md") for section in SITE["nav"] for name in section.get("Tutorials", ())]
 # `make test` runs these pages' commands, and only parses the others', which `make test-all` runs.
-QUICK = ("bilevel", "dpnets", "envs", "extending", "forgetting", "good-at", "quick-start", "training", "tuning")
+QUICK = ("README", *TUTORIALS, "bilevel", "dpnets", "envs", "forgetting", "good-at", "training", "tuning")
 
 
 def examples(text):
@@ -83,9 +87,10 @@ def page_name(page):
     return str(page.relative_to(checkout.ROOT))
 
 
-WITH_PYTHON = [page for page in PAGES if page.stem not in QUICK and examples(page.read_text())]
 WITH_SHELL = [page for page in PAGES if any(commands(page.read_text()))]
 WITH_OURS = [page for page in PAGES if any(manual.runs_here(line) for _, line in commands(page.read_text()))]
+FOLLOWED = [page for page in WITH_OURS if page.stem in QUICK]
+WITH_PYTHON = [page for page in PAGES if page not in FOLLOWED and examples(page.read_text())]
 
 
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=page_name)
@@ -95,7 +100,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=() if page.stem in QUICK else pytest.mark.slow) for page in WITH_OURS],
+    [pytest.param(page, marks=() if page in FOLLOWED else pytest.mark.slow) for page in WITH_OURS],
     ids=page_name,
 )
 def test_a_page_can_be_followed_with_small_budgets(page, tmp_path, monkeypatch):
@@ -132,8 +137,24 @@ def test_a_command_may_span_lines_and_end_in_a_comment():
     assert list(commands(page)) == [(3, "make a"), (4, "rollhouse c --d '#e f'"), (6, "make g")]
 
 
-def test_the_readme_links_to_every_page():
-    assert [page_name(page) for page in PAGES[1:] if f"({page_name(page)})" not in PAGES[0].read_text()] == []
+def test_the_index_links_to_every_page():
+    index = checkout.ROOT / "docs/index.md"
+    assert [page.name for page in index.parent.glob("*.md") if f"({page.name})" not in index.read_text()] == [
+        index.name
+    ]
+
+
+def test_the_reference_has_every_module_that_an_example_imports_from():
+    text = "\n".join(page.read_text() for page in PAGES)
+    shown = set(re.findall(r"^::: (\S+)", text, re.M))
+    for module, first in re.findall(r"^from (rollhouse\S*) import (\w+)", text, re.M):
+        assert shown & {module, f"{module}.{first}"}, module
+
+
+def test_the_table_for_sb3_users_names_settings_that_exist():
+    ours = {field.name for agent in ("ppo", "hasac") for field in dataclasses.fields(agent_class(agent).Config)}
+    rows = re.findall(r"^\|.*\|(.*)\|$", (checkout.ROOT / "docs/from-sb3.md").read_text(), re.M)
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) - ours == {"ppo", "hasac"}
 
 
 def test_every_command_agent_model_wrapper_and_extra_is_in_the_manual():
