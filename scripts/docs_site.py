@@ -29,6 +29,8 @@ class Fields(griffe.Extension):
     """Describe a field by the help of its `setting(default, help)`, or by the comment that ends its line."""
 
     def on_attribute_instance(self, *, node: Any, attr: griffe.Attribute, agent: Any, **_: Any) -> None:
+        if isinstance(node, ast.FunctionDef):  # a property
+            return
         line = agent.code.splitlines()[node.end_lineno - 1]
         text = line.partition("  # ")[2]
         match node.value:
