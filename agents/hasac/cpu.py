@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from rollhouse.agents.hasac.networks import (
     mask_of,
 )
 from rollhouse.engine import random
+from rollhouse.engine.jit import njit
 from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Floats, Tensors
 from rollhouse.nn.backprop import Backprop, squared_error_gradient, supports
@@ -158,7 +158,7 @@ def _covers(networks: Sequence[Any], optimizer: FlatAdam) -> bool:
     return plain and weights == {*optimizer.parameters}
 
 
-@numba.njit(cache=True)
+@njit()
 def _squash(outputs: Floats, noise: Floats) -> tuple[Floats, Floats]:
     """The choices and their log-probabilities. Outputs are the means, and then the logarithms of the deviations."""
     rows, size = noise.shape
@@ -175,7 +175,7 @@ def _squash(outputs: Floats, noise: Floats) -> tuple[Floats, Floats]:
     return choices, log_probs
 
 
-@numba.njit(cache=True)
+@njit()
 def _squashed_gradient(
     outputs: Floats, noise: Floats, choices: Floats, by_choices: Floats, temperature: float, weights: Floats
 ) -> Floats:

@@ -6,12 +6,12 @@ The reference is the torch form in `search`, and a test holds both equal to a pl
 import math
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.jit import njit
 from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Floats, Integers, on_host
 
@@ -71,7 +71,7 @@ class Kernels:
         _back_up(self._arrays, self._newest[0], *map(float, (search.gamma, search.optimism, search.depth_decay)))
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _select(t: Arrays, size: int, gamma: float) -> tuple[Integers, Integers]:
     parents, slots = np.zeros(len(t.child), np.int64), np.zeros(len(t.child), np.int64)
     advantage, powers = np.zeros(size), gamma ** np.arange(size)
@@ -100,7 +100,7 @@ def _select(t: Arrays, size: int, gamma: float) -> tuple[Integers, Integers]:
     return parents, slots
 
 
-@numba.njit(cache=True)
+@njit()
 def _link(t: Arrays, new: int, parents: Integers, slots: Integers, gamma: float) -> None:
     for row, parent in enumerate(parents):
         t.child[row, parent, slots[row]], t.parent[row, new] = new, parent
@@ -110,7 +110,7 @@ def _link(t: Arrays, new: int, parents: Integers, slots: Integers, gamma: float)
             t.lineage[row, new, node] = t.lineage[row, parent, node]
 
 
-@numba.njit(cache=True)
+@njit()
 def _sample(t: Arrays, node: int, probs: Floats, draws: Floats) -> None:
     rows, _, samples, agents = t.actions.shape
     cumulative = np.empty(probs.shape[2], np.float32)
@@ -137,7 +137,7 @@ def _sample(t: Arrays, node: int, probs: Floats, draws: Floats) -> None:
             t.prior[row, node, slot] /= samples
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _back_up(t: Arrays, new: int, gamma: float, optimism: float, depth_decay: float) -> None:
     ordered = np.empty(new + 1, np.float32)
     for row in range(len(t.child)):

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from rollhouse.engine.agent import Decision
 from rollhouse.engine.env import Step
+from rollhouse.engine.jit import njit
 from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Floats, Tensors, section
 from rollhouse.nn.actions import ILLEGAL, MIN_LOG_STD, Categorical, Gaussian
@@ -121,7 +121,7 @@ class Kernels:
         return self.usable
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _surrogate_gradient(log_ratio: float, advantage: float, clip: float, sums: Sums) -> float:
     """The derivative of minus the clipped surrogate by the log-probability."""
     ratio = math.exp(log_ratio)
@@ -132,7 +132,7 @@ def _surrogate_gradient(log_ratio: float, advantage: float, clip: float, sums: S
     return 0.0 if clipped else -advantage * ratio
 
 
-@numba.njit(cache=True)
+@njit()
 def _categorical_gradient(
     logits: Floats,
     choice: NDArray[np.int64],
@@ -165,7 +165,7 @@ def _categorical_gradient(
             logits[row, column] = (by_log_prob * ((column == choice[row, 0]) - probability) + from_entropy) / count
 
 
-@numba.njit(cache=True)
+@njit()
 def _gaussian_gradient(
     means: Floats,
     log_std: Floats,

@@ -2,7 +2,6 @@
 
 import math
 
-import numba
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.jit import njit
 from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.envs.classic.drawing import INK, Canvas
@@ -95,7 +95,7 @@ def advance(physics: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     return physics, (physics[:, 0].abs() > MAX_POSITION) | (physics[:, 2].abs() > MAX_ANGLE)
 
 
-@numba.njit(cache=True, fastmath={"arcp"})
+@njit(fastmath={"arcp"})
 def _sin_cos(angle: float) -> tuple[float, float]:
     """A standing pole's angle is so small that Taylor's series reach float64's precision sooner than libm does."""
     if not abs(angle) < 0.25:
@@ -107,7 +107,7 @@ def _sin_cos(angle: float) -> tuple[float, float]:
     return angle * sin, cos
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"arcp"})
+@njit(error_model="numpy", fastmath={"arcp"})
 def _advance_kernel(
     physics: NDArray[np.float64], actions: NDArray[np.int64]
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.float32]]:

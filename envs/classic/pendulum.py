@@ -2,7 +2,6 @@
 
 import math
 
-import numba
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.jit import njit
 from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.envs.classic.drawing import Canvas
@@ -94,7 +94,7 @@ def _from_upright(angle: Tensor) -> Tensor:
     return (angle + math.pi) % math.tau - math.pi
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _advance_kernel(
     physics: NDArray[np.float64], actions: NDArray[np.float32], g: float
 ) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
@@ -109,7 +109,7 @@ def _advance_kernel(
     return after, reward
 
 
-@numba.njit(cache=True)
+@njit()
 def _observe_kernel(physics: NDArray[np.float64]) -> NDArray[np.float32]:
     seen = np.empty((len(physics), 3), np.float32)
     for row in range(len(physics)):

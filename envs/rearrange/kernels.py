@@ -6,10 +6,10 @@ that the caller made, so they can do without numba's reference counting, which w
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.random import fold_scalar
 from rollhouse.envs.rearrange.dynamics import (
     INVALID_PENALTY,
@@ -25,10 +25,8 @@ from rollhouse.envs.rearrange.world import DOORS, HAND, PLACE_OF_SPOT, PLACES, S
 
 Array = NDArray[Any]
 Table = Any  # a `TaskTable` of arrays
-kernel = numba.njit(cache=True, _nrt=False)  # type: ignore[call-overload]
-subroutine = numba.njit(  # type: ignore[call-overload]
-    forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
-)
+kernel = njit(_nrt=False)
+subroutine = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
 DOOR_OF_PLACE = np.array([DOORS.index(place) if place in DOORS else -1 for place in PLACES])
 PLACE_AT = np.array(PLACE_OF_SPOT)

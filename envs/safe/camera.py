@@ -7,12 +7,12 @@ reference, and the CPU kernel gives the same bytes.
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.tensors import on_host
 from rollhouse.envs.safe import world as w
 from rollhouse.envs.safe.maths import Pair, Real, direction, formula, positive, sqrt, turned, where, within
@@ -138,7 +138,7 @@ def _tinted(colour: Real, paint: Real) -> Real:
     return (colour >> 1 & 0x7F7F7F) + (paint >> 1 & 0x7F7F7F)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _draw(robots: NDArray[np.float64], things: NDArray[np.float64], lens: Lens, frames: NDArray[np.uint8]) -> None:
     size, (rays, slopes, floor, contrast, parts) = len(lens.slopes), lens
     colour, depth, eyes = np.empty(size, np.int64), np.empty(size), np.empty((len(parts), 4))

@@ -2,10 +2,10 @@
 
 import math
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.random import _uniform_scalar, fold_scalar
 from rollhouse.envs.safe import car, contacts, point
 from rollhouse.envs.safe import world as w
@@ -17,7 +17,7 @@ Keys = NDArray[np.int64]
 Singles = NDArray[np.float32]
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def place(keys: Keys, world: World, robots: Floats, things: Floats) -> None:
     """Fill `robots` and `things`, which hold zeros."""
     for row in range(len(keys)):
@@ -64,7 +64,7 @@ def _new_goal(key: int, robot: Floats, things: Floats, world: World) -> None:
     things[world.goal, X], things[world.goal, Y] = spot
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def advance(
     robots: Floats, things: Floats, actions: Singles, keys: Keys, world: World, reward: Singles, cost: Singles
 ) -> None:
@@ -204,7 +204,7 @@ def _collide(things: Floats, world: World) -> None:
             things[i, VX + column] += changes[i, column]
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def sense(robots: Floats, things: Floats, world: World, obs: Singles) -> None:
     """Fill `obs`, which holds zeros."""
     for row in range(len(robots)):

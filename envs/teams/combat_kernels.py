@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.teams.units import (
     ARENA,
@@ -28,9 +28,9 @@ KIND, HEALTH, DAMAGE, COOLDOWN, REACH, SIGHT, SPEED, RADIUS = range(len(Unit._fi
 _HEADINGS = np.array(HEADINGS)
 _CHANGING = ("position", "health", "cooldown", "action")
 
-_kernel = numba.njit(cache=True, error_model="numpy")
+_kernel = njit(error_model="numpy")
 # Helpers allocate nothing, and counting references to their arrays would cost more than their work.
-_helper = numba.njit(cache=True, error_model="numpy", _nrt=False)  # type: ignore[call-overload]
+_helper = njit(error_model="numpy", _nrt=False)
 
 
 class HostCombat:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Doubles, Floats, Tensors
 from rollhouse.envs.teams.particles import DAMPING, THRUST, TIME_STEP
@@ -25,14 +25,14 @@ def advanced(
     return state | {name: torch.from_numpy(values) for name, values in changed.items()}, outcome
 
 
-@numba.njit(cache=True)
+@njit()
 def _weight(actions: NDArray[Any], row: int, agent: int, option: int) -> np.float32:
     if actions.ndim == 2:
         return np.float32(actions[row, agent] == option)
     return np.float32(min(max(actions[row, agent, option], 0), 1))
 
 
-@numba.njit(cache=True)
+@njit()
 def integrate(position: Doubles, velocity: Doubles, moves: NDArray[Any]) -> tuple[Doubles, Doubles]:
     moved, speed = np.empty(position.shape), np.empty(position.shape)
     for row in range(len(position)):
@@ -44,7 +44,7 @@ def integrate(position: Doubles, velocity: Doubles, moves: NDArray[Any]) -> tupl
     return moved, speed
 
 
-@numba.njit(cache=True)
+@njit()
 def weights(actions: NDArray[Any], count: int) -> Floats:
     found = np.empty((len(actions), actions.shape[1], count), np.float32)
     for row in range(len(actions)):
@@ -54,12 +54,12 @@ def weights(actions: NDArray[Any], count: int) -> Floats:
     return found
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def squared_distance(first: Doubles, second: Doubles, row: int, one: int, other: int) -> float:
     return (first[row, one, 0] - second[row, other, 0]) ** 2 + (first[row, one, 1] - second[row, other, 1]) ** 2
 
 
-@numba.njit(cache=True)
+@njit()
 def squared_goal_distances(position: Doubles, landmarks: Doubles, goal: NDArray[np.int64]) -> Doubles:
     squares = np.empty(goal.shape)
     for row in range(len(goal)):
@@ -68,7 +68,7 @@ def squared_goal_distances(position: Doubles, landmarks: Doubles, goal: NDArray[
     return squares
 
 
-@numba.njit(cache=True)
+@njit()
 def look_and_listen(seen: Floats, position: Doubles, velocity: Doubles, landmarks: Doubles, heard: Floats) -> None:
     """Begins each mover's observation with its velocity and the landmarks' offsets, and ends it with what it hears."""
     words = heard.shape[2]
@@ -82,7 +82,7 @@ def look_and_listen(seen: Floats, position: Doubles, velocity: Doubles, landmark
                 seen[row, agent, seen.shape[2] - words + word] = heard[row, agent, word]
 
 
-@numba.njit(cache=True)
+@njit()
 def paint_goals(colours: Floats, goal: NDArray[np.int64], low: float, high: float) -> None:
     for row in range(len(goal)):
         for agent in range(goal.shape[1]):

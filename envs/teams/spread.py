@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Doubles, Tensors, on_host
@@ -100,7 +100,7 @@ def _arrows(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return heads, torch.cat([origin[:, :1], origin[:, :1], own.expand(-1, 2 * count - 1), silence], 1)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _advance_kernel(
     position: Doubles, velocity: Doubles, landmarks: Doubles, actions: NDArray[Any], local_ratio: float
 ) -> tuple[Doubles, Doubles, NDArray[np.float32], NDArray[np.bool_]]:
@@ -131,7 +131,7 @@ def _advance_kernel(
     return moved, speed, reward, np.zeros(rows, np.bool_)
 
 
-@numba.njit(cache=True)
+@njit()
 def _observe_kernel(position: Doubles, velocity: Doubles, landmarks: Doubles) -> NDArray[np.float32]:
     rows, agents, _ = position.shape
     seen = np.zeros((rows, agents, 6 * agents), np.float32)

@@ -3,12 +3,12 @@
 Of an episode's key, child 0 is the next episode's, child 1 draws the start, and later ones the steps.
 """
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.jit import njit
 from rollhouse.engine.random import fold_scalar
 from rollhouse.engine.tensors import Flags, Integers, Tensors
 
@@ -36,7 +36,7 @@ def tick_on_host(
     return clock, torch.from_numpy(truncated), (torch.from_numpy(rows), torch.from_numpy(starts))
 
 
-@numba.njit(cache=True)
+@njit()
 def _tick_kernel(
     key: Integers, elapsed: Integers, terminated: Flags, limit: int
 ) -> tuple[Integers, Integers, Flags, Integers, Integers]:

@@ -5,7 +5,6 @@ from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -17,6 +16,7 @@ from rollhouse.engine.capture import captured, capturing, fused
 from rollhouse.engine.clock import next_episode, step_key, tick_on_host
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.execution import current_execution, executing
+from rollhouse.engine.jit import njit
 from rollhouse.engine.spaces import Space, layout
 from rollhouse.engine.tensors import Obs, Tensors, copy_into, on_host, prefixed, section, tree_map, where_rows
 from rollhouse.errors import EnvError, InputError
@@ -344,7 +344,7 @@ def _owned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@numba.njit(cache=True)
+@njit()
 def _extremes(values: NDArray[np.int64]) -> tuple[int, int]:
     return values.min(), values.max()
 

@@ -8,12 +8,12 @@ Use a key once; derive further ones with `fold`.
 import hashlib
 import math
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.jit import njit, vectorize
 from rollhouse.engine.tensors import on_host
 
 # SplitMix64's constants, as signed 64-bit integers.
@@ -113,7 +113,7 @@ def _mix(value: Tensor) -> Tensor:
     return value ^ _shift_right(value, 31)
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def fold_scalar(key: int, counter: int) -> np.int64:
     """`fold` on one key, for use inside numba kernels."""
     value = np.uint64(key) + np.uint64(counter + 1) * np.uint64(_GAMMA)
@@ -122,17 +122,17 @@ def fold_scalar(key: int, counter: int) -> np.int64:
     return np.int64(value ^ (value >> np.uint64(31)))
 
 
-@numba.vectorize(["int64(int64, int64)"], cache=True)
+@vectorize("int64(int64, int64)")
 def _fold_kernel(key: int, counter: int) -> np.int64:
     return fold_scalar(key, counter)
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _uniform_scalar(key: int, counter: int) -> float:
     return float(((np.uint64(fold_scalar(key, counter)) >> np.uint64(41)) + 0.5) * 2.0**-23)
 
 
-@numba.njit(cache=True)
+@njit()
 def _uniform_kernel(keys: NDArray[np.int64], count: int, width: int, low: int) -> NDArray[np.float32]:
     draws = np.empty((len(keys), count), np.float32)
     for row in range(len(keys)):
@@ -141,7 +141,7 @@ def _uniform_kernel(keys: NDArray[np.int64], count: int, width: int, low: int) -
     return draws
 
 
-@numba.njit(cache=True)
+@njit()
 def _categorical_kernel(keys: NDArray[np.int64], logits: NDArray[np.float32]) -> NDArray[np.int64]:
     chosen = np.zeros(len(keys), np.int64)
     for row in range(len(keys)):

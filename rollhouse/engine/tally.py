@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from itertools import compress
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from rollhouse.engine import distributed
 from rollhouse.engine.evaluator import per_env
+from rollhouse.engine.jit import njit
 from rollhouse.engine.tensors import Doubles, Tensors, on_host
 
 # Sums over the episodes that ended. A score counts games, which may span several. Every process has all the names.
@@ -73,7 +73,7 @@ def _accumulate(gain: Tensor, done: Tensor, running: Tensor) -> tuple[Tensor, Te
     return totals, totals[-1] * ~done[-1], (totals * done).sum()
 
 
-@numba.njit(cache=True)
+@njit()
 def _accumulate_kernel(gain: Doubles, done: NDArray[np.bool_], running: Doubles) -> tuple[Doubles, Doubles, Doubles]:
     totals, running, ended = np.empty(gain.shape), running.copy(), 0.0
     for step in range(len(gain)):

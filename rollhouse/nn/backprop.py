@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Floats, Integers, on_host
 from rollhouse.nn.layers import MLP
@@ -23,7 +23,7 @@ KEPT_SIZES = 4  # the latest batch sizes, whose buffers are kept
 _LETTERS = {nn.Linear: "L", nn.LayerNorm: "N", nn.Tanh: "A", nn.ReLU: "A"}
 _NONE, _ZERO, _ONE = np.empty(0, np.float32), np.float32(0), np.float32(1)
 # Sums may be reordered, so that they vectorise. NaNs still spread, so that divergence is noticed.
-kernel = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+kernel = njit(error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 def supports(*parts: nn.Module) -> bool:
@@ -161,7 +161,7 @@ def _gradient(optimizer: FlatAdam, parameter: Tensor) -> Floats:
     return optimizer.gradient_of(parameter).numpy()
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _tanh(value: Any) -> Any:
     """To float32's precision, and far faster than libm's: Lambert's continued fraction at half the value, doubled."""
     half = np.float32(0.5) * value

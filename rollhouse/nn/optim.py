@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from rollhouse.engine import distributed
 from rollhouse.engine.capture import fused, uncaptured
+from rollhouse.engine.jit import njit
 from rollhouse.engine.tensors import Floats, Tensors, on_host
 
 Rate = float | Tensor  # a step size; in a captured function, a tensor
@@ -148,7 +148,7 @@ def _suits_kernels(gradient: Tensor) -> bool:
     return on_host(gradient) and gradient.dtype == torch.float32 and gradient.numel() <= SMALL_NETWORK
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"reassoc"})
+@njit(error_model="numpy", fastmath={"reassoc"})
 def _clip_kernel(gradient: Floats, limit: float) -> Floats:
     squares = 0.0
     for index in range(len(gradient)):
@@ -159,7 +159,7 @@ def _clip_kernel(gradient: Floats, limit: float) -> Floats:
     return np.array(norm, np.float32)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _adamw_kernel(
     weights: Floats,
     gradient: Floats,

@@ -1,11 +1,11 @@
 """Discounted sums over the time axis, which comes first."""
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.tensors import on_host
 from rollhouse.nn.normalizer import Normalizer
 
@@ -25,7 +25,7 @@ def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
     return sums
 
 
-@numba.njit(cache=True)
+@njit()
 def _sums_kernel(sums: NDArray[np.floating], discounts: NDArray[np.floating]) -> None:
     for step in range(len(sums) - 2, -1, -1):
         for column in range(sums.shape[1]):

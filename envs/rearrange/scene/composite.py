@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.triton_ops import triton_op
 from rollhouse.envs.rearrange.scene.texels import CLEAR_BITS, Words
 from rollhouse.envs.rearrange.scene.views import (
@@ -114,7 +115,7 @@ def _pool_owner() -> int:
     return os.getpid()
 
 
-@numba.njit(cache=True, parallel=True)
+@njit(parallel=True)
 def _paint_in_parallel(
     colours: Words,
     shapes: Words,
@@ -130,7 +131,7 @@ def _paint_in_parallel(
         _paint(colours, shapes, starts, contents, resolution, rgb, solid, first, last)
 
 
-@numba.njit(cache=True, nogil=True)
+@njit(nogil=True)
 def _paint(
     colours: Words,
     shapes: Words,

@@ -4,10 +4,10 @@ import hashlib
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rollhouse.engine.jit import njit
 from rollhouse.envs.rearrange.scene.mesh import (
     COLOUR,
     FINISH,
@@ -106,24 +106,24 @@ def blurred(pictures: Floats, sigma: float) -> Floats:
     return weights @ pictures @ weights.T
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _dot(a: tuple[float, ...], b: tuple[float, ...]) -> float:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _cross(a: tuple[float, ...], b: tuple[float, ...], scale: float) -> tuple[float, float, float]:
     return (a[1] * b[2] - a[2] * b[1]) * scale, (a[2] * b[0] - a[0] * b[2]) * scale, (a[0] * b[1] - a[1] * b[0]) * scale
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _corners(triangles: Floats, row: int, eye: Floats) -> tuple[tuple[float, float, float], ...]:
     """As seen from the eye."""
     t, x, y, z = triangles[row], eye[0], eye[1], eye[2]
     return (t[0] - x, t[1] - y, t[2] - z), (t[3] - x, t[4] - y, t[5] - z), (t[6] - x, t[7] - y, t[8] - z)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _on_screen(point: tuple[float, ...], axes: Floats, spread: float, size: int) -> tuple[float, float, float]:
     """Homogeneous coordinates in which sample centres are whole numbers."""
     x = point[0] * axes[0, 0] + point[1] * axes[0, 1] + point[2] * axes[0, 2]
@@ -132,7 +132,7 @@ def _on_screen(point: tuple[float, ...], axes: Floats, spread: float, size: int)
     return (x * size / spread + z * (size - 1)) / 2, (y * size / spread + z * (size - 1)) / 2, z
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _rasterise(
     triangles: Floats, start: int, stop: int, eye: Floats, axes: Floats, spread: float, hits: Floats
 ) -> None:
@@ -182,7 +182,7 @@ def _rasterise(
                     hits[y, x, 2], hits[y, x, 3] = second * distance, third * distance
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _lookup(table: Floats | NDArray[np.uint8], u: float, v: float) -> float:
     """Bilinear, in a table that repeats, and whose side is a power of two."""
     column, row, last = math.floor(u), math.floor(v), len(table) - 1
@@ -192,7 +192,7 @@ def _lookup(table: Floats | NDArray[np.uint8], u: float, v: float) -> float:
     return upper * (1 - v) + lower * v
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def _pattern(finish: int, u: float, v: float, noise: Floats) -> float:
     """The factor on a paint's colour at a point of a surface."""
     if finish == Finish.WOOD:
@@ -219,7 +219,7 @@ def _pattern(finish: int, u: float, v: float, noise: Floats) -> float:
     return 1 + grain + 0.06 * noise[row % _NOISE_SIZE, column % _NOISE_SIZE]
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath=True)
+@njit(error_model="numpy", fastmath=True)
 def _shade(
     triangles: Floats,
     eye: Floats,

@@ -9,10 +9,10 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from rollhouse.engine.jit import njit
 from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.mesh import Floats, Mesh, join
 from rollhouse.envs.rearrange.scene.objects import OBJECT_PITCH, OBJECT_SPAN
@@ -149,7 +149,7 @@ class _Overlays:
         self.add(overlay, strip.start, left, top, weight, depth, in_front)
 
 
-@numba.njit(cache=True)
+@njit()
 def _claim(
     ids: NDArray[np.uint8],
     weights: Floats,

@@ -3,9 +3,10 @@
 A table is a row of cumulative frequencies from 0 to `TOTAL`. No index depends on a stream without being in range.
 """
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from rollhouse.engine.jit import njit
 
 PRECISION, WORD_BITS = 15, 16
 TOTAL, LOWEST_STATE = 1 << PRECISION, 1 << WORD_BITS
@@ -18,17 +19,17 @@ Pixels = NDArray[np.uint8]
 Words = NDArray[np.uint16]
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def pushed(state: int, start: int, frequency: int, total: int) -> int:
     return state // frequency * total + start + state % frequency
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def popped(state: int, start: int, frequency: int, total: int) -> int:
     return frequency * (state // total) + state % total - start
 
 
-@numba.njit(cache=True, nogil=True)
+@njit(nogil=True)
 def write(starts: Ints, frequencies: Ints) -> Words:
     """Encodes the last symbol first, so that reading runs forward."""
     words = np.empty(len(starts) + 2, np.uint16)
@@ -43,7 +44,7 @@ def write(starts: Ints, frequencies: Ints) -> Words:
     return words[at - 2 :]
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _read(words: Words, at: int, state: int, table: Ints, likeliest: int) -> tuple[int, int, int]:
     """The next symbol, and the position and state after it."""
     slot, symbol = state & (TOTAL - 1), likeliest
@@ -57,7 +58,7 @@ def _read(words: Words, at: int, state: int, table: Ints, likeliest: int) -> tup
     return symbol, at, state
 
 
-@numba.njit(cache=True, nogil=True)
+@njit(nogil=True)
 def read_rows(words: Words, tables: Ints, symbols: Ints) -> bool:
     """Fills each row of `symbols` under its own table. Returns whether that used up `words` as `write` began them."""
     if len(words) < 2:
@@ -69,7 +70,7 @@ def read_rows(words: Words, tables: Ints, symbols: Ints) -> bool:
     return at == len(words) and state == LOWEST_STATE
 
 
-@numba.njit(cache=True, nogil=True)
+@njit(nogil=True)
 def code_latents(latents: Ints, prior: Ints, starts: Ints, frequencies: Ints, words: Words) -> tuple[int, int]:
     """Under `prior[left, top]`. Without `words` it lists each symbol's range; with them it fills in `latents`."""
     rows, columns = latents.shape
@@ -87,7 +88,7 @@ def code_latents(latents: Ints, prior: Ints, starts: Ints, frequencies: Ints, wo
     return at, state
 
 
-@numba.njit(cache=True, nogil=True)
+@njit(nogil=True)
 def run_decoder(latents: Ints, taps: Ints, skip: Ints, mix: Ints, out: Ints, out_bias: Ints) -> Ints:
     """`[rows, columns, outputs]`. A convolution over embeddings is a sum of `taps[position, code]`."""
     (rows, columns), width = latents.shape, taps.shape[2]
@@ -109,7 +110,7 @@ def run_decoder(latents: Ints, taps: Ints, skip: Ints, mix: Ints, out: Ints, out
     return outputs
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _layer(inputs: Ints, weights: Ints, bias: Ints, result: Ints) -> None:
     """A ReLU, and then a linear layer."""
     for unit in range(len(result)):
@@ -123,7 +124,7 @@ def _layer(inputs: Ints, weights: Ints, bias: Ints, result: Ints) -> None:
         result[unit] >>= POINT
 
 
-@numba.njit(cache=True, nogil=True)
+@njit(nogil=True)
 def code_pixels(
     pixels: Pixels,
     outputs: Ints,

@@ -3,10 +3,10 @@
 `channels` is a tuple as long as a pixel. Numba then knows that length, and vectorises across pixels.
 """
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from rollhouse.engine.jit import njit
 from rollhouse.engine.random import fold_scalar
 
 Bytes = NDArray[np.uint8]
@@ -16,12 +16,12 @@ DRAW_BITS, GUIDE_BITS = 23, 14
 _FULL = np.float32(255)
 
 
-@numba.njit(cache=True, inline="always")
+@njit(inline="always")
 def _level(value: np.float32) -> np.uint8:
     return np.uint8(np.int32(np.rint(min(max(value, np.float32(0)), np.float32(1)) * _FULL)))
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def planes_of(frames: Bytes, channels: Channels) -> Floats:
     """From `[B, pixels * C]` bytes to `[B, C, pixels]` shares."""
     count = len(channels)
@@ -33,7 +33,7 @@ def planes_of(frames: Bytes, channels: Channels) -> Floats:
     return images
 
 
-@numba.njit(cache=True)
+@njit()
 def frames_of(images: Floats, channels: Channels) -> Bytes:
     """The inverse of `planes_of`."""
     count = len(channels)
@@ -45,7 +45,7 @@ def frames_of(images: Floats, channels: Channels) -> Bytes:
     return frames
 
 
-@numba.njit(cache=True, error_model="numpy")
+@njit(error_model="numpy")
 def blend(frames: Bytes, shade: np.float32, weights: Floats, channels: Channels) -> Bytes:
     """`[B, pixels * C]`, moved towards `shade` by `weights` `[B, pixels]`."""
     count, blended = len(channels), np.empty_like(frames)
@@ -57,7 +57,7 @@ def blend(frames: Bytes, shade: np.float32, weights: Floats, channels: Channels)
     return blended
 
 
-@numba.njit(cache=True)
+@njit()
 def add_noise(
     frames: Bytes, keys: NDArray[np.int64], edges: NDArray[np.int64], guide: NDArray[np.int16], channels: Channels
 ) -> Bytes:
