@@ -1,7 +1,7 @@
 """What the agents that train a team on one reward share: pooling the agents' rewards, and taking their units out."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -32,7 +32,7 @@ class CooperativeAgent(OffPolicyAgent):
 
     config: CooperativeConfig
     supports_teams = True
-    checkpointed = ("rewards", "conflict")
+    checkpointed: ClassVar[tuple[str, ...]] = ("rewards", "conflict")
 
     def __init__(
         self, config: CooperativeConfig, policy: Any, env: BatchedEnv, window: int, rewards: RewardScale

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -38,8 +39,8 @@ class ModelPolicy(Policy):
 class ModelLearner(OffPolicyAgent):
     config: ModelConfig
     policy: ModelPolicy
-    checkpointed = ("model_optimizer",)
-    transient = ("faults",)
+    checkpointed: ClassVar[tuple[str, ...]] = ("model_optimizer",)
+    transient: ClassVar[tuple[str, ...]] = ("faults",)
 
     def __init__(self, config: ModelConfig, policy: ModelPolicy, env: BatchedEnv) -> None:
         # `update` returns these with its metrics, so that `check` sees them without a read of its own.

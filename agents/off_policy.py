@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -40,7 +40,7 @@ class OffPolicyAgent(Agent):
 
     config: OffPolicyConfig
     supports_data_parallel = True
-    checkpointed = ("replay",)
+    checkpointed: ClassVar[tuple[str, ...]] = ("replay",)
 
     def __init__(self, config: OffPolicyConfig, policy: Any, env: BatchedEnv, window: int) -> None:
         super().__init__(config, policy, env)

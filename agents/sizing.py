@@ -9,7 +9,8 @@ import torch
 from rollhouse.agents.registry import AGENTS, MODELS, PRETRAINED
 from rollhouse.engine import distributed
 from rollhouse.engine.memory import counting_weights, require_memory
-from rollhouse.engine.spaces import is_image, layout, leaves
+from rollhouse.engine.pictures import picture
+from rollhouse.engine.spaces import layout, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.runs.config import Config
 
@@ -41,6 +42,6 @@ def _step_bytes(config: Config, spec: EnvSpec | None) -> int:
     if spec is None:
         return BARE_STEP
     shrinks_images = getattr(config, "vision", "") or hasattr(config, "image_size")
-    kept = [layout(leaf) for leaf in leaves(spec.observation_space).values() if not (shrinks_images and is_image(leaf))]
+    kept = [layout(leaf) for leaf in leaves(spec.observation_space).values() if not (shrinks_images and picture(leaf))]
     observation = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kept)
     return math.prod(spec.agent_shape) * (BARE_STEP + observation)

@@ -33,7 +33,6 @@ class Corridor(NativeEnv):
     With `scattered`, episodes begin in any cell, so that random play meets every caption.
     """
 
-    has_success = True
     max_episode_steps = 80
     action_names = ("left", "right", "use", "wait")
     render_modes = ("ansi",)

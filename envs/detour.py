@@ -20,7 +20,6 @@ class Detour(NativeEnv):
     lies away from it, and noise of deviation 0.1.
     """
 
-    has_success = True
     max_episode_steps = 30
     action_names = ("up", "down", "left", "right")
 

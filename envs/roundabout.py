@@ -35,7 +35,6 @@ class Roundabout(NativeEnv):
     """Drive anticlockwise among four vehicles without touching one. Each object's track is a row of the observation."""
 
     max_episode_steps = 40
-    has_cost = True
     render_modes = ("rgb_array",)
     render_fps = 10
     object_names = tuple(COLOURS)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -53,8 +54,8 @@ class PPO(ActorCriticAgent):
     Config = PPOConfig
     config: PPOConfig
     signal_count = 1
-    checkpointed = ("optimizer", "reward_scaler")
-    transient = ("_discount",)
+    checkpointed: ClassVar[tuple[str, ...]] = ("optimizer", "reward_scaler")
+    transient: ClassVar[tuple[str, ...]] = ("_discount",)
 
     def __init__(self, config: PPOConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)

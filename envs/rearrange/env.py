@@ -41,7 +41,6 @@ class LangRearrange(NativeEnv):
     docs/rearrange.md describes the arguments, the observations and the rewards.
     """
 
-    has_success = True
     max_episode_steps = MAX_STEPS
     render_modes = ("rgb_array", "top_down", "ansi")
     render_fps = 2

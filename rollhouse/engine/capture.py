@@ -244,9 +244,8 @@ def _compiling(execution: Execution) -> Iterator[None]:
 
     # One function is compiled anew for each network that a search tries. What fails to compile runs eagerly, which
     # for a backward pass is possible only if it is compiled along with its forward one.
-    limits = {"recompile_limit": 4096, "accumulated_recompile_limit": 4096}
     with (
-        config.patch(suppress_errors=not execution.rehearse, **limits),
+        config.patch(suppress_errors=not execution.rehearse, recompile_limit=4096, accumulated_recompile_limit=4096),
         autograd_config.patch(force_non_lazy_backward_lowering=True),
         inductor_config.patch(INDUCTOR_OPTIONS),
     ):

@@ -14,7 +14,8 @@ from rollhouse.engine import distributed
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.execution import Execution, current_execution
-from rollhouse.engine.spaces import is_image, leaves
+from rollhouse.engine.pictures import picture
+from rollhouse.engine.spaces import leaves
 from rollhouse.errors import InputError
 from rollhouse.runs.config import Config
 
@@ -100,4 +101,4 @@ def _setting(owner: Any, name: str, value: bool) -> Iterator[None]:
 
 
 def _has_frames_or_text(env: BatchedEnv) -> bool:
-    return any(is_image(leaf) or isinstance(leaf, spaces.Text) for leaf in leaves(env.observation_space).values())
+    return any(picture(leaf) or isinstance(leaf, spaces.Text) for leaf in leaves(env.observation_space).values())

@@ -45,7 +45,7 @@ class WeightAverage:
 
     def rate(self, count: Any) -> Any:
         """The weight of the new iterate in update number `count`, from 1: a number, or a tensor of one."""
-        at_least = torch.clamp_min if isinstance(count, Tensor) else max
+        at_least: Any = torch.clamp_min if isinstance(count, Tensor) else max
         return at_least(at_least(count - self.burn_in, 1) ** -self.power, self.floor)
 
     @fused

@@ -28,7 +28,7 @@ kernel = njit(error_model="numpy", fastmath={"reassoc", "contract"})
 
 def supports(*parts: nn.Module) -> bool:
     """Whether these `MLP`s and layers, in a row, are exactly what `Backprop` computes, in float32 on the CPU."""
-    layers = [layer for part in parts for layer in (part if unchanged(part, MLP, "forward") else [part])]  # type: ignore[attr-defined]
+    layers = [layer for part in parts for layer in (part if unchanged(part, MLP, "forward") else [part])]  # type: ignore[union-attr]
     kinds = "".join(_LETTERS.get(type(layer), "?") for layer in layers)
     if not re.fullmatch("(LN?A)*L", kinds) or not all(unchanged(layer, type(layer), "forward") for layer in layers):
         return False

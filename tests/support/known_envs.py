@@ -60,8 +60,6 @@ ANSWERS = {
 class Signal(NativeEnv):
     """One of two signs, and a reward for the action that goes with it. With a `delay`, only the first step shows it."""
 
-    has_success = True
-
     def __init__(self, num_envs=1, device="cpu", seed=0, sign="vector", answer="discrete", delay=0):
         super().__init__(num_envs, device, seed)
         (seen, signs), (self.action_space, answers) = SIGNS[sign], ANSWERS[answer]
@@ -93,8 +91,6 @@ class Signal(NativeEnv):
 
 class Toll(NativeEnv):
     """Eight steps. At each, the fast lane pays 1 and costs `price`; with continuous actions, by the share taken."""
-
-    has_cost = True
 
     def __init__(self, num_envs=1, device="cpu", seed=0, continuous=False, price=1.0):
         super().__init__(num_envs, device, seed, 8)

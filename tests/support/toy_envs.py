@@ -17,7 +17,6 @@ class Corridor(NativeEnv):
     """Walk to the end that the text names. The walker sometimes slips, and standing still has a cost."""
 
     max_episode_steps = 7
-    has_cost = has_success = True
     task_splits = ("english", "german", "japanese")
     action_names = ("left", "wait", "right")
     render_modes = ("rgb_array", "ansi", "top_down")
@@ -68,7 +67,6 @@ class Relay(NativeEnv):
     """Three agents with unequal spaces. Each leaves when its fuel is spent, and the last may run out of time."""
 
     max_episode_steps = 5
-    has_cost = True
 
     def __init__(self, num_envs=1, device="cpu", seed=0, max_episode_steps=None):
         super().__init__(num_envs, device, seed, max_episode_steps)

@@ -21,7 +21,7 @@ QUICK |= {"replay_size": 20_000, "rollout_steps": 20}
 class Decay(rollhouse.NativeEnv):
     """x′ = 0.8 x + push · a + 0.6 noise, whose eigenvalues are the powers of 0.8. A step pays x and costs 1."""
 
-    max_episode_steps, has_cost = 25, True
+    max_episode_steps = 25
 
     def __init__(self, num_envs=1, device="cpu", seed=0, push=0.0, hazard=0.0):
         super().__init__(num_envs, device, seed)
