@@ -58,17 +58,18 @@ def stored(name: str) -> dict[str, Any]:
 
 
 def methods_table() -> str:
+    """Each method's verdicts. The figures stand on its own page."""
     rows = []
     for name, (title, page, claimed) in METHODS.items():
         result = stored(name)
         parts = [part for part in [result | {"name": result["claim"]}, *result["parts"]] if part["holds"] is not None]
         verdicts = [part["holds"] for part in parts]
-        about, metric, figure, aim, holds = claim_cells(
-            next(p for p in parts if p["name"].endswith(NEAREST.get(name, "")))
-        )
-        ours = f"{about} ({metric}): {figure}"
-        rows.append([f"[{title}]({page}.md)", claimed, ours, aim, holds, f"{sum(verdicts)} of {len(verdicts)}"])
-    return markdown(["Method", "The paper claims", "Our test of it", "Aim", "Holds", "All that hold"], rows)
+        nearest = next(part for part in parts if part["name"].endswith(NEAREST.get(name, "")))
+        about, metric, _, aims, holds = claim_cells(nearest)
+        ours = f"{about} ({metric.replace(' (success)', '')})"
+        aim = "; ".join(one.partition(":")[0] for one in aims.split("; "))
+        rows.append([f"[{title}]({page}.md)", claimed, ours, aim, holds, f"{sum(verdicts)}/{len(verdicts)}"])
+    return markdown(["Method", "The paper claims", "Our closest test", "Aim", "Holds", "Tests that hold"], rows)
 
 
 def with_current_tables(page: str) -> str:
