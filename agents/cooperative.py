@@ -5,15 +5,14 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from rollhouse.agents.off_policy import OffPolicyAgent, OffPolicyConfig
+from rollhouse.agents.common.off_policy import OffPolicyAgent, OffPolicyConfig
 from rollhouse.engine.capture import fused
+from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.evaluator import per_env
-from rollhouse.engine.tensors import Tensors, prefixed
+from rollhouse.engine.tensors import Tensors, per_env, prefixed
 from rollhouse.errors import InputError
 from rollhouse.nn.conflict import RewardConflict
 from rollhouse.nn.reward_scale import RewardScale
-from rollhouse.runs.config import setting
 
 CONFLICT = "team/conflict"
 

@@ -13,7 +13,7 @@ from rollhouse.engine.native import NativeEnv, Outcome
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.classic.drawing import INK, Canvas
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.world_models.causal.tracks import COLUMNS, clearance
+from rollhouse.world_models.tracks import COLUMNS, clearance
 
 COLOURS = {
     "the robot": INK,

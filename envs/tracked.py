@@ -9,7 +9,7 @@ from torch import Tensor
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.envs.wrappers.layers import layers
 from rollhouse.errors import InputError
-from rollhouse.world_models.causal.tracks import COLUMNS
+from rollhouse.world_models.tracks import COLUMNS
 
 
 def observes_tracks(env: BatchedEnv) -> bool:

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 from rollhouse.ids import register_ids
 
 if TYPE_CHECKING:
-    from rollhouse.agents.fitting.fit import fit, load_model
-    from rollhouse.agents.handover.fitting import fit_hand_over
-    from rollhouse.agents.handover.stored import load_hand_over
-    from rollhouse.agents.loading import load
-    from rollhouse.agents.training import resume, train
-    from rollhouse.agents.transfer.merging import merge
-    from rollhouse.agents.tuning.tune import tune
+    from rollhouse.api.fit import fit, load_model
+    from rollhouse.api.loading import load
+    from rollhouse.api.training import resume, train
     from rollhouse.engine.agent import Agent, Decision, Policy, Rollout
     from rollhouse.engine.capture import captured, fused
     from rollhouse.engine.check import check
+    from rollhouse.engine.config import Config, setting
     from rollhouse.engine.env import BatchedEnv, Step, Wrapper
     from rollhouse.engine.native import NativeEnv, Outcome
     from rollhouse.envs.registry import make
     from rollhouse.errors import RollhouseError
-    from rollhouse.runs.config import Config, setting
+    from rollhouse.methods.merging.merge import merge
+    from rollhouse.methods.scod.fit import fit_hand_over
+    from rollhouse.methods.scod.stored import load_hand_over
+    from rollhouse.methods.tuning.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -57,7 +57,7 @@ __all__ = [
 _HOMES = {
     "Agent": "engine.agent",
     "BatchedEnv": "engine.env",
-    "Config": "runs.config",
+    "Config": "engine.config",
     "Decision": "engine.agent",
     "NativeEnv": "engine.native",
     "Outcome": "engine.native",
@@ -68,18 +68,18 @@ _HOMES = {
     "Wrapper": "engine.env",
     "captured": "engine.capture",
     "check": "engine.check",
-    "fit": "agents.fitting.fit",
-    "fit_hand_over": "agents.handover.fitting",
+    "fit": "api.fit",
+    "fit_hand_over": "methods.scod.fit",
     "fused": "engine.capture",
-    "load": "agents.loading",
-    "load_hand_over": "agents.handover.stored",
-    "load_model": "agents.fitting.fit",
+    "load": "api.loading",
+    "load_hand_over": "methods.scod.stored",
+    "load_model": "api.fit",
     "make": "envs.registry",
-    "merge": "agents.transfer.merging",
-    "resume": "agents.training",
-    "setting": "runs.config",
-    "train": "agents.training",
-    "tune": "agents.tuning.tune",
+    "merge": "methods.merging.merge",
+    "resume": "api.training",
+    "setting": "engine.config",
+    "train": "api.training",
+    "tune": "methods.tuning.tune",
 }
 
 

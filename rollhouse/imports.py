@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from types import ModuleType
@@ -55,3 +56,33 @@ def resolve(reference: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f"module {module_name!r} has no {name!r}")
     return getattr(module, name)
+
+
+class Registry(Mapping[str, Any]):
+    """Classes by name, each imported from its `module:Name` only when it is asked for."""
+
+    def __init__(self, references: Mapping[str, str]) -> None:
+        self._references = references
+
+    def __getitem__(self, name: str) -> Any:
+        return resolve(self._references[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._references
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._references)
+
+    def __len__(self) -> int:
+        return len(self._references)
+
+
+def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """A package's `__getattr__`, which imports each name on first use from its module under `rollhouse`."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(import_module(f"rollhouse.{homes[name]}"), name)
+
+    return find

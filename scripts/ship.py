@@ -5,8 +5,8 @@ from pathlib import Path
 
 import tyro
 
-from rollhouse.agents.configuring import one_run
-from rollhouse.agents.loading import copy_policy, read_checkpoint
+from rollhouse.api.config import one_run
+from rollhouse.api.loading import copy_policy, read_checkpoint
 from rollhouse.runs.directory import Run
 from rollhouse.runs.metrics import METRICS
 

@@ -14,7 +14,7 @@ from forked import run_script
 from markdown_it import MarkdownIt
 
 import rollhouse
-from rollhouse.agents.registry import AGENTS, MODELS, agent_class
+from rollhouse.api.registry import AGENTS, MODELS, agent_class
 from rollhouse.cli import COMMANDS
 from rollhouse.envs.wrappers import WRAPPERS
 from rollhouse.ids import NATIVE_ENVS

@@ -10,9 +10,9 @@ from rollhouse.engine import random
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.pictures import picture
+from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spaces import as_dict, from_dict, leaves
 from rollhouse.engine.tensors import Tensors, tree_map
-from rollhouse.runs.report.content import Exhibit
 from rollhouse.world_models.base import WorldModel
 
 CONTEXT, HORIZON, EPISODES = 5, 10, 3
@@ -21,7 +21,7 @@ TILE, PANEL, MOST_PANELS = 80, (150, 84), 6
 
 
 @torch.no_grad()
-def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> list[Exhibit]:
+def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> list[ReportSection]:
     observations, actions, outcomes, lengths = _play(policy, env)
     pictures = []
     for row in lengths.argsort(descending=True, stable=True)[:EPISODES].tolist():
@@ -51,7 +51,7 @@ def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> 
         "In the curves, what really happened is dark and what it imagined is orange; of a long vector, they show the "
         "entries that moved most."
     )
-    return [Exhibit("Imagined and real", caption, pictures=pictures)]
+    return [ReportSection("Imagined and real", caption, pictures=pictures)]
 
 
 def _play(policy: Policy, env: BatchedEnv) -> tuple[Tensors, Tensor, Tensors, Tensor]:

@@ -9,16 +9,16 @@ from torch.nn import functional
 
 from rollhouse.engine import distributed, random
 from rollhouse.engine.capture import fused, loop
+from rollhouse.engine.config import setting
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, on_host, section, tree_map, where_rows
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import head_for
 from rollhouse.nn.layers import GRU, MLP, linear
 from rollhouse.nn.two_hot import TwoHot
-from rollhouse.runs.config import setting
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history
 from rollhouse.world_models.latents import CategoricalLatent, GaussianLatent
-from rollhouse.world_models.senses import Senses
+from rollhouse.world_models.observation_model import ObservationModel
 
 DYNAMICS_WEIGHT, REPRESENTATION_WEIGHT, FREE_NATS = 0.5, 0.1, 1.0
 MOST_LOG_COST = 12.0
@@ -100,7 +100,9 @@ class RSSM(WorldModel):
         self.latent = CategoricalLatent(size, classes) if classes else GaussianLatent(size)
         self.state_size, self.scalars = memory + self.latent.size, TwoHot(settings.bins, settings.bin_limit)
         self.action_head = head_for(spec.action_space).requires_grad_(False)
-        self.senses = Senses(spec.observation_space, self.state_size, widths, image_size, settings.flat_images)
+        self.senses = ObservationModel(
+            spec.observation_space, self.state_size, widths, image_size, settings.flat_images
+        )
         self.stimulus = MLP(self.latent.size + self.action_head.feature_size, widths[:1], "silu", norm=True)
         self.gru = GRU(widths[0], memory)
         self.prior = MLP(memory, widths[:1], "silu", norm=True).with_output(self.latent.parameter_size, 1.0)

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.bc.demonstrations import load_demonstrations
-from rollhouse.agents.networks import ActorCriticAgent, NetworkConfig
+from rollhouse.agents.common.actor_critic import ActorCriticAgent, NetworkConfig
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.capture import fused
+from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.hardware import mixed_precision
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.tensors import Tensors, section, where_rows
 from rollhouse.nn.actions import Gaussian
-from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.optim import Rate, annealed
-from rollhouse.runs.config import setting
+from rollhouse.training.hardware import mixed_precision
 
 VALIDATION_STEPS = 8192
 

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.spaces import to_tensors
 from rollhouse.engine.tensors import Tensors, prefixed, section
 from rollhouse.errors import InputError
-from rollhouse.nn.actor_critic import ActorCritic
 
 if TYPE_CHECKING:
     from rollhouse.data.dataset import Dataset

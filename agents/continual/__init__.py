@@ -1,6 +1,6 @@
-"""Training on one task after another, and how much of the earlier ones is forgotten."""
+"""The public names of `methods.forgetting`."""
 
-from rollhouse.agents.continual.matrix import TaskMatrix, task_matrix
-from rollhouse.agents.continual.theory import expected_forgetting, least_squares_losses, limiting_forgetting
+from rollhouse.methods.forgetting.matrix import task_matrix
+from rollhouse.methods.forgetting.theory import expected_forgetting, least_squares_losses, limiting_forgetting
 
-__all__ = ["TaskMatrix", "expected_forgetting", "least_squares_losses", "limiting_forgetting", "task_matrix"]
+__all__ = ["expected_forgetting", "least_squares_losses", "limiting_forgetting", "task_matrix"]

@@ -1,5 +1,5 @@
-"""Which object caused a safety violation, and what would have happened otherwise."""
+"""The public names of `methods.llcp`."""
 
-from rollhouse.agents.explaining.explanation import Explanation, explain
+from rollhouse.methods.llcp.explanation import explain
 
-__all__ = ["Explanation", "explain"]
+__all__ = ["explain"]

@@ -18,12 +18,12 @@ from rollhouse.engine.agent import Agent, Decision, Rollout
 from rollhouse.engine.capture import fused, uncaptured
 from rollhouse.engine.compression import ErrorFeedback
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.options import error_feedback
+from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, on_host, where_rows
 from rollhouse.imports import resolve
 from rollhouse.nn.optim import Rate
-from rollhouse.runs.report.content import Exhibit
+from rollhouse.training.options import error_feedback
 
 WIDEST = 1e6  # an observation's range this wide is often a stand-in for none, and would put every state in one cell
 
@@ -70,7 +70,7 @@ class FedSARSA(Agent):
         return LinearPolicy(_features(config, spec), spec.action_space, temperature, config.candidates, relative)
 
     @classmethod
-    def exhibits(cls, run: Path, policy: Any, env: BatchedEnv) -> list[Exhibit]:
+    def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
         return returns.exhibit(run)
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:

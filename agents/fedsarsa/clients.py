@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from rollhouse.agents.evaluation import build_env
 from rollhouse.agents.fedsarsa.config import FedSARSAConfig
+from rollhouse.api.evaluation import build_env
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.federated.family import Family

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rollhouse.engine.config import Config, setting
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.runs.config import Config, setting
 
 FEATURES = ("one-hot", "tiles", "fourier", "linear")
 

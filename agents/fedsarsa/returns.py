@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from rollhouse.agents.configuring import one_run, stored_config
 from rollhouse.agents.fedsarsa.clients import arguments_of, build_clients
 from rollhouse.agents.fedsarsa.config import FedSARSAConfig
 from rollhouse.agents.fedsarsa.policy import LinearPolicy
-from rollhouse.agents.loading import load
-from rollhouse.engine.evaluator import run_episodes
+from rollhouse.api.config import one_run, stored_config
+from rollhouse.api.loading import load
+from rollhouse.engine.report_section import ReportSection
 from rollhouse.errors import InputError
 from rollhouse.runs.report import formats
-from rollhouse.runs.report.content import Exhibit
+from rollhouse.training.evaluator import run_episodes
 
 __all__ = ["client_returns"]
 
@@ -50,7 +50,7 @@ def client_returns(
     return returns
 
 
-def exhibit(run: Path) -> list[Exhibit]:
+def exhibit(run: Path) -> list[ReportSection]:
     found = one_run(run)
     config = stored_config(found)[1]
     assert isinstance(config, FedSARSAConfig)
@@ -69,4 +69,4 @@ def exhibit(run: Path) -> list[Exhibit]:
         else "Each learned its own weights alone, and the shared ones are their mean."
     )
     caption += f" {count} of the {config.num_envs:,} clients are shown." if count < config.num_envs else ""
-    return [Exhibit("Return by client", caption, ["Client", *config.vary, "Shared policy", "Own policy"], rows)]
+    return [ReportSection("Return by client", caption, ["Client", *config.vary, "Shared policy", "Own policy"], rows)]

@@ -13,6 +13,7 @@ from rollhouse.agents.hasac.networks import Actors, Critics, GumbelCategorical, 
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.capture import fused
+from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.overrides import replaceable
 from rollhouse.engine.spec import EnvSpec
@@ -23,8 +24,7 @@ from rollhouse.nn.actions import require_bounds
 from rollhouse.nn.optim import FlatAdam, Rate
 from rollhouse.nn.returns import multi_step_returns
 from rollhouse.nn.reward_scale import RewardScale
-from rollhouse.nn.trailing import Trailing
-from rollhouse.runs.config import setting
+from rollhouse.nn.target_network import TargetNetwork
 
 Distance = Callable[[distributions.Distribution, distributions.Distribution], Tensor]
 READ_TOGETHER = 16  # minibatches
@@ -89,10 +89,10 @@ class HASAC(CooperativeAgent):
         super().__init__(config, policy, env, config.return_steps, RewardScale())
         shape = config.hidden_sizes, config.normalize_observations, config.image_size
         self.critics = Critics(EnvSpec.of(env), policy, *shape).to(env.device)
-        self.critic_optimizer, self.targets = self.build_optimizer(self.critics), Trailing(self.critics)
+        self.critic_optimizer, self.targets = self.build_optimizer(self.critics), TargetNetwork(self.critics)
         self.actor_optimizers = _Several([self.build_optimizer(actor) for actor in policy.members])
         self.drift, self.distance = _distance("drift", config.drift), _distance("neighbourhood", config.neighbourhood)
-        self.old_actors = [Trailing(actor) for actor in policy.members if self.drift or self.distance]
+        self.old_actors = [TargetNetwork(actor) for actor in policy.members if self.drift or self.distance]
 
         # One temperature for each actor, and a last one for the critics.
         entropies = [actor.head.target_entropy(config.entropy_share) for actor in policy.members]

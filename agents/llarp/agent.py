@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.bc.agent import BC, BCConfig
-from rollhouse.agents.networks import ActorCriticAgent
+from rollhouse.agents.common.actor_critic import ActorCriticAgent
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo.agent import PPO, PPOConfig
 from rollhouse.engine.agent import Agent, Decision, Rollout
+from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.nn.actor_critic import ActorCritic
-from rollhouse.runs.config import setting
 
 
 @dataclass(kw_only=True)
@@ -55,7 +55,7 @@ class LLaRP(ActorCriticAgent):
         if config.pipeline == "off":
             self.ppo = PPO(config, policy, env)
         else:
-            from rollhouse.agents.llarp.pipelined import PipelinedPPO
+            from rollhouse.methods.zero_bubble.ppo import PipelinedPPO
 
             self.ppo = PipelinedPPO(config, policy, env)  # type: ignore[arg-type]
         self.steps = torch.tensor(0)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollhouse.agents.llarp.layers import Readout, SlowLinear
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Encoder
 from rollhouse.engine.spec import EnvSpec
@@ -14,7 +15,6 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.causal import CausalBackbone, Past, Sequences, by_length
 from rollhouse.llm_bridges.table import decode_rows
-from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.layers import linear
 from rollhouse.nn.observations import ObservationEncoder, join
 

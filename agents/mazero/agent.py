@@ -21,7 +21,7 @@ from rollhouse.nn.actions import ILLEGAL
 from rollhouse.nn.optim import Rate
 from rollhouse.nn.returns import multi_step_returns
 from rollhouse.nn.reward_scale import ReturnScale
-from rollhouse.nn.trailing import Trailing
+from rollhouse.nn.target_network import TargetNetwork
 from rollhouse.world_models.team_model import SCALARS
 
 FIRST_CORRECTION = 0.4  # the exponent of the importance weights at the start
@@ -58,7 +58,7 @@ class MAZero(CooperativeAgent):
             raise InputError("training learns from the search, so it needs simulations; 0 is for a trained team")
         rewards = ReturnScale(env.num_envs, config.gamma, LARGEST_RETURN)
         super().__init__(config, policy, env, config.unroll_steps + config.return_steps, rewards)
-        self.optimizer, self.target = self.build_optimizer(policy), Trailing(policy)
+        self.optimizer, self.target = self.build_optimizer(policy), TargetNetwork(policy)
         self.top_priority = torch.ones((), device=env.device)
         self.gradient_steps = 0
         self._store, self._draw = self.captured(self.store), self.captured(self.draw)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from rollhouse.agents.cooperative import CooperativeConfig
+from rollhouse.engine.config import setting
 from rollhouse.errors import InputError
-from rollhouse.runs.config import setting
 
 
 @dataclass(kw_only=True)

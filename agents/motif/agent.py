@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from rollhouse.agents.configuring import stored_config
 from rollhouse.agents.motif.config import MotifConfig
-from rollhouse.agents.motif.exhibits import caption_tables
+from rollhouse.agents.motif.report import caption_tables
 from rollhouse.agents.motif.steps import Products, run_steps
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo.agent import PPO
+from rollhouse.api.config import stored_config
 from rollhouse.engine import distributed
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
+from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.motif import INTRINSIC, TASK, MotifReward, RewardTerms
 from rollhouse.llm_bridges.preferences import RewardModel
 from rollhouse.llm_bridges.preferences.model import IN_RUN, find_reward
-from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.runs.directory import Run
 from rollhouse.runs.files import writing
-from rollhouse.runs.report.content import Exhibit
 
 MIXED = "mixed_reward"
 
@@ -73,7 +73,7 @@ class Motif(PPO):
         return logged | {"reward/intrinsic": rollout[INTRINSIC].mean(), "reward/mixed": rollout[MIXED].mean()}
 
     @classmethod
-    def exhibits(cls, run: Path, policy: Any, env: BatchedEnv) -> list[Exhibit]:
+    def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
         return caption_tables(_rewarded(env, RewardModel.load(run), stored_config(Run(run))[1]), policy)
 
 

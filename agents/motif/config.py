@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from rollhouse.agents.ppo.agent import PPOConfig
+from rollhouse.engine.config import setting
 from rollhouse.envs.wrappers.motif import RewardTerms
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.backends.settings import require_no_secret
 from rollhouse.llm_bridges.judges import STRATEGIES
-from rollhouse.runs.config import setting
 
 FILES = ("captions", "preferences", "reward")
 

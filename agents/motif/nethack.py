@@ -7,12 +7,12 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollhouse.agents.motif.nethack_view import CELLS, CHANNELS, DIRECTIONS, SLOTS, WIDTH, MapView, turned_slots
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.engine import random
 from rollhouse.engine.spaces import as_dict, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError
-from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.layers import ACTIVATIONS, MLP, linear
 from rollhouse.nn.observations import ObservationEncoder
 

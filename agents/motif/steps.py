@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rollhouse.agents.evaluation import prepare
 from rollhouse.agents.motif.config import MotifConfig
+from rollhouse.api.evaluation import prepare
+from rollhouse.engine.config import merge_env_kwargs
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.evaluator import ProgressWatcher, Watcher, run_episodes, spread_tasks
 from rollhouse.envs.wrappers.motif import INTRINSIC
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges import preferences
@@ -20,11 +20,11 @@ from rollhouse.llm_bridges.captions import caption_reader
 from rollhouse.llm_bridges.judges import Judge, open_judge
 from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences, RewardModel
 from rollhouse.llm_bridges.table import decode_rows
-from rollhouse.runs.config import merge_env_kwargs
 from rollhouse.runs.progress import say, waiting
+from rollhouse.training.evaluator import EpisodeCallback, ProgressCallback, run_episodes, spread_tasks
 
 
-class CaptionTally(Watcher):
+class CaptionTally(EpisodeCallback):
     """Counts the captions of the episodes that it sees and, under Motif's wrapper, what each was paid."""
 
     def __init__(self, env: BatchedEnv, key: str = "") -> None:
@@ -67,10 +67,10 @@ def collect(config: MotifConfig, visible: bool = False) -> CaptionCounts:
     say(f"collecting captions from {config.collect_episodes:,} episodes of {source}", visible)
     with prepare(source, config.env or None, kwargs, wrap, config.collect_episodes, config.device) as setup:
         tally, tasks = CaptionTally(setup.env, config.caption_key), spread_tasks(setup.env, setup.episodes)
-        progress = ProgressWatcher(setup.episodes)
+        progress = ProgressCallback(setup.episodes)
         with progress if visible else nullcontext():
-            watchers = [tally, progress] if visible else [tally]
-            run_episodes(setup.env, setup.policy, setup.episodes, config.label_seed, False, watchers, tasks)
+            callbacks = [tally, progress] if visible else [tally]
+            run_episodes(setup.env, setup.policy, setup.episodes, config.label_seed, False, callbacks, tasks)
     return CaptionCounts(tally.counts, {"env": setup.env_id, "policy": source, "episodes": setup.episodes})
 
 

@@ -1,6 +1,6 @@
-"""Pipelining an update over processes, with a split backward pass (Qi et al., 2024)."""
+"""The public names of `methods.zero_bubble`."""
 
-from rollhouse.agents.parallel.planner import plan
-from rollhouse.agents.parallel.schedules import Costs, forecast, hand_made
+from rollhouse.methods.zero_bubble.planner import plan
+from rollhouse.methods.zero_bubble.schedules import Costs, forecast, hand_made
 
 __all__ = ["Costs", "forecast", "hand_made", "plan"]

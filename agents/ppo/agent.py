@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.networks import ActorCriticAgent, NetworkConfig
+from rollhouse.agents.common.actor_critic import ActorCriticAgent, NetworkConfig
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo import cpu
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.capture import fused
+from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.hardware import mixed_precision
 from rollhouse.engine.overrides import replaceable
 from rollhouse.engine.tensors import Obs, Tensors, on_host, prefixed, section, tree_map, where_rows
-from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.normalizer import moments
 from rollhouse.nn.optim import Rate, annealed
 from rollhouse.nn.returns import RewardScaler, generalized_advantages
-from rollhouse.runs.config import setting
+from rollhouse.training.hardware import mixed_precision
 
 # Small networks score a whole rollout at once; this bounds the memory that large ones take for it.
 SCORING_STEPS = 4096

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.agents.policies.compact import CompactPolicy
 from rollhouse.engine.agent import Decision
 from rollhouse.engine.env import Step
 from rollhouse.engine.jit import njit
@@ -15,7 +16,6 @@ from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Floats, Tensors, section
 from rollhouse.nn.actions import ILLEGAL, MIN_LOG_STD, Categorical, Gaussian
 from rollhouse.nn.backprop import Backprop, squared_error_gradient, supports
-from rollhouse.nn.compact import CompactPolicy
 from rollhouse.nn.observations import join
 from rollhouse.nn.optim import FlatAdam
 

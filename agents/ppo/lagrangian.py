@@ -7,19 +7,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo.agent import PPO, PPOConfig
 from rollhouse.engine.agent import Rollout
 from rollhouse.engine.capture import fused
+from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.infos import require_cost
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.nn.actor_critic import ActorCritic
 from rollhouse.nn.constraints import NO_LIMIT, EpisodeCost, Gains, LogPIDMultiplier, rank_within, require_limit
 from rollhouse.nn.optim import Rate
 from rollhouse.nn.returns import RewardScaler
 from rollhouse.nn.soap import OPTIMIZERS
-from rollhouse.runs.config import setting
 
 AIM = 0.9  # the share of the limit that the cost is steered to, so that its swings stay under the limit
 MOST_LAG = 4  # updates; where the estimate of the cost lags by more, the integral slows down to match

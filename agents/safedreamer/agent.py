@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollhouse.agents.modelling import ModelLearner
+from rollhouse.agents.common.model_learner import ModelLearner
 from rollhouse.agents.safedreamer.behaviour import Outlook
 from rollhouse.agents.safedreamer.config import SafeDreamerConfig
 from rollhouse.agents.safedreamer.policy import DreamerPolicy
@@ -24,7 +24,7 @@ from rollhouse.errors import InputError
 from rollhouse.nn.actions import Categorical
 from rollhouse.nn.constraints import Gains, augmented_penalty, rank_within, relative_excess, require_limit
 from rollhouse.nn.optim import Rate
-from rollhouse.nn.trailing import Trailing
+from rollhouse.nn.target_network import TargetNetwork
 
 PENALTY_STRENGTH = 1.0  # BSRP-Lag's μ
 PROPORTIONAL_GAIN = DERIVATIVE_GAIN = 1.0  # OSRP-Lag's
@@ -45,7 +45,7 @@ class SafeDreamer(ModelLearner):
     def __init__(self, config: SafeDreamerConfig, policy: DreamerPolicy, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         self.actor_optimizer, self.critic_optimizer = map(self.build_optimizer, (policy.actor, policy.critics))
-        self.slow_critics = Trailing(policy.critics)
+        self.slow_critics = TargetNetwork(policy.critics)
         policy.episode_cost.restart(env.max_episode_steps)
         if config.constrained and config.cost_limit >= 0:
             require_cost(env)

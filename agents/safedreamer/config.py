@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rollhouse.agents.modelling import ModelConfig
+from rollhouse.agents.common.model_learner import ModelConfig
+from rollhouse.engine.config import setting
 from rollhouse.errors import InputError
 from rollhouse.nn.constraints import NO_LIMIT
-from rollhouse.runs.config import setting
 
 
 @dataclass(kw_only=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rollhouse.agents.modelling import ModelPolicy
+from rollhouse.agents.common.model_learner import ModelPolicy
 from rollhouse.agents.safedreamer.behaviour import Actor, Critics
 from rollhouse.agents.safedreamer.config import SafeDreamerConfig
 from rollhouse.engine import random

@@ -9,11 +9,11 @@ from torch import Tensor
 from rollhouse.engine import random
 from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import Outcome
+from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.classic.drawing import INK, PIVOT, POLE, Canvas
 from rollhouse.envs.teams.base import NativeTeam
 from rollhouse.errors import InputError
-from rollhouse.nn.graph import LINKS
 
 WALLS = ("east", "north", "west", "south")
 SEEING, SIGN_NOISE, BADGE_NOISE, STRIDE = 0.4, 0.2, 1.0, 0.06

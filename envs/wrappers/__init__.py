@@ -2,24 +2,22 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rollhouse.engine.env import BatchedEnv, Wrapper
-from rollhouse.envs.wrappers.actions import ActionScale
-from rollhouse.envs.wrappers.attacks import FGSM, PGD, LinkPGD, aim_attacks
-from rollhouse.envs.wrappers.defences import AnyResolution, FilterLinks, ObjectSlots, Purify
-from rollhouse.envs.wrappers.disturbances import BadLinks, Blur, Fog, Masked, Noise, Occlusion, Resize
-from rollhouse.envs.wrappers.embedding import GoalVector, TreeText
+from rollhouse.engine.env import BatchedEnv
 from rollhouse.envs.wrappers.filters import Filter
+from rollhouse.envs.wrappers.layers import aim_attacks
 from rollhouse.envs.wrappers.motif import MotifReward
 from rollhouse.envs.wrappers.observations import Blank, TextAsBytes
 from rollhouse.envs.wrappers.repeat import ActionRepeat
-from rollhouse.envs.wrappers.restoring import NarrowLink, Restore
-from rollhouse.envs.wrappers.sequence import SelectTask, TaskSequence
-from rollhouse.envs.wrappers.shaping import LearnedShaping, Shaping
 from rollhouse.envs.wrappers.terms import typed_arguments
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.imports import resolve
+from rollhouse.imports import Registry, lazy_exports, resolve
+
+if TYPE_CHECKING:
+    from rollhouse.methods.c3.wrapper import GoalVector
+    from rollhouse.methods.forgetting.wrappers import SelectTask, TaskSequence
+    from rollhouse.methods.recat.wrapper import TreeText
 
 __all__ = [
     "WRAPPERS",
@@ -35,35 +33,46 @@ __all__ = [
     "wrap_gymnasium",
 ]
 
-WRAPPERS: dict[str, type[Wrapper]] = {
-    "action-repeat": ActionRepeat,
-    "action-scale": ActionScale,
-    "atop": Purify,
-    "bad-links": BadLinks,
-    "bilevel": LearnedShaping,
-    "blank": Blank,
-    "blur": Blur,
-    "c3": GoalVector,
-    "fgsm": FGSM,
-    "fog": Fog,
-    "fps": Restore,
-    "good-at": FilterLinks,
-    "idempotent-codec": NarrowLink,
-    "lgpl": ObjectSlots,
-    "link-pgd": LinkPGD,
-    "mask": Masked,
-    "motif": MotifReward,
-    "noise": Noise,
-    "occlusion": Occlusion,
-    "pac-fno": AnyResolution,
-    "pgd": PGD,
-    "recat": TreeText,
-    "resize": Resize,
-    "select-task": SelectTask,
-    "shaping": Shaping,
-    "task-sequence": TaskSequence,
-    "text-as-bytes": TextAsBytes,
-}
+WRAPPERS = Registry(
+    {
+        "action-repeat": "rollhouse.envs.wrappers.repeat:ActionRepeat",
+        "action-scale": "rollhouse.envs.wrappers.actions:ActionScale",
+        "atop": "rollhouse.methods.atop.wrapper:Purify",
+        "bad-links": "rollhouse.envs.wrappers.disturbances:BadLinks",
+        "bilevel": "rollhouse.methods.bilevel.wrappers:LearnedShaping",
+        "blank": "rollhouse.envs.wrappers.observations:Blank",
+        "blur": "rollhouse.envs.wrappers.disturbances:Blur",
+        "c3": "rollhouse.methods.c3.wrapper:GoalVector",
+        "fgsm": "rollhouse.methods.attacks.wrappers:FGSM",
+        "fog": "rollhouse.envs.wrappers.disturbances:Fog",
+        "fps": "rollhouse.methods.fps.wrapper:Restore",
+        "good-at": "rollhouse.methods.good_at.wrapper:FilterLinks",
+        "idempotent-codec": "rollhouse.methods.idempotent_codec.wrapper:NarrowLink",
+        "lgpl": "rollhouse.methods.lgpl.wrapper:ObjectSlots",
+        "link-pgd": "rollhouse.methods.attacks.wrappers:LinkPGD",
+        "mask": "rollhouse.envs.wrappers.disturbances:Masked",
+        "motif": "rollhouse.envs.wrappers.motif:MotifReward",
+        "noise": "rollhouse.envs.wrappers.disturbances:Noise",
+        "occlusion": "rollhouse.envs.wrappers.disturbances:Occlusion",
+        "pac-fno": "rollhouse.methods.pac_fno.wrapper:AnyResolution",
+        "pgd": "rollhouse.methods.attacks.wrappers:PGD",
+        "recat": "rollhouse.methods.recat.wrapper:TreeText",
+        "resize": "rollhouse.envs.wrappers.disturbances:Resize",
+        "select-task": "rollhouse.methods.forgetting.wrappers:SelectTask",
+        "shaping": "rollhouse.methods.bilevel.wrappers:Shaping",
+        "task-sequence": "rollhouse.methods.forgetting.wrappers:TaskSequence",
+        "text-as-bytes": "rollhouse.envs.wrappers.observations:TextAsBytes",
+    }
+)
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "GoalVector": "methods.c3.wrapper",
+        "SelectTask": "methods.forgetting.wrappers",
+        "TaskSequence": "methods.forgetting.wrappers",
+        "TreeText": "methods.recat.wrapper",
+    },
+)
 
 
 def wrap(env: BatchedEnv, specs: Sequence[str], policy: Any = None) -> BatchedEnv:

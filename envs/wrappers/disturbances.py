@@ -5,16 +5,17 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from rollhouse.agents.policies.graph import require_links
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera, is_image, layout, leaves
 from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.filters import Filter, ImageFilter, chosen_keys, image_space
 from rollhouse.envs.wrappers.terms import within
-from rollhouse.nn.graph import LINKS, require_links
-from rollhouse.nn.perception import corruptions
-from rollhouse.nn.perception.attacks import randomly_flipped
+from rollhouse.methods.attacks.gradients import randomly_flipped
+from rollhouse.nn import corruptions
 
 
 class Resize(ImageFilter):

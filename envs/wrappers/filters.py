@@ -1,5 +1,6 @@
 """The bases of wrappers that draw random numbers, and of those that rework a part of the observation."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,11 +12,13 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
-from rollhouse.engine.spaces import ROOT, Space, as_dict, from_dict, is_image, leaves
+from rollhouse.engine.spaces import ROOT, Space, as_dict, camera, from_dict, is_image, leaves
 from rollhouse.engine.tensors import Obs, Tensors, on_host
 from rollhouse.envs.wrappers.layers import layers
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.nn.perception.corruptions import to_frames, to_unit
+from rollhouse.nn.corruptions import to_frames, to_unit
+
+Folder = str | os.PathLike[str]
 
 Rows = Tensor | slice
 
@@ -163,3 +166,11 @@ def _nested(parts: Mapping[str, Space]) -> Space:
         first, _, rest = key.partition("/")
         groups.setdefault(first, {})[rest] = part
     return spaces.Dict({name: group[""] if "" in group else _nested(group) for name, group in groups.items()})
+
+
+def camera_of(env: BatchedEnv, key: str, channels: int) -> str:
+    """The key that a model was fitted on or, in an env that lacks it, that env's only image."""
+    key, shape = camera(env.observation_space, key if key in leaves(env.observation_space) else "")
+    if shape[2] != channels:
+        raise InputError(f"the model was fitted on images of {channels} channels, and the env's have {shape[2]}")
+    return key

@@ -1,8 +1,11 @@
 """Looking through an env's wrappers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
 
+from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import BatchedEnv, Wrapper
+from rollhouse.errors import InputError
 
 
 def layers(env: BatchedEnv) -> Iterator[BatchedEnv]:
@@ -10,3 +13,23 @@ def layers(env: BatchedEnv) -> Iterator[BatchedEnv]:
     yield env
     if isinstance(env, Wrapper):
         yield from layers(env.env)
+
+
+@runtime_checkable
+class Aimed(Protocol):
+    """A wrapper that needs the policy that will act in it, as an attack does."""
+
+    def aim(self, policy: Policy, outside: Sequence[BatchedEnv]) -> None:
+        """`outside` are the wrappers between this one and the policy, the innermost first."""
+
+
+def aim_attacks(env: BatchedEnv, policy: Any) -> None:
+    """Aim each attack among the wrappers of `env` at `policy`: a `Policy`, or what `rollhouse.load` gives."""
+    outside: list[BatchedEnv] = []
+    for layer in layers(env):
+        if isinstance(layer, Aimed):
+            network = getattr(policy, "network", policy)
+            if not isinstance(network, Policy) or next(network.parameters(), None) is None:
+                raise InputError("an attack needs a trained policy to aim at")
+            layer.aim(network, outside[::-1])
+        outside.append(layer)

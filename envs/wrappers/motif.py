@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from rollhouse.engine import random
+from rollhouse.engine.config import check_fields, setting
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, tree_map
 from rollhouse.envs.wrappers.terms import with_terms_of
 from rollhouse.llm_bridges.captions import CAPTION, CAPTION_BYTES, caption_reader
 from rollhouse.llm_bridges.preferences import RewardModel
-from rollhouse.runs.config import check_fields, setting
 
 INTRINSIC, TASK = "intrinsic_reward", "task_reward"  # in `Step.extras`
 MOST_COUNTED = 512  # distinct paid captions in an episode; beyond them, the earliest is forgotten

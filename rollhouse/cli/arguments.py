@@ -15,7 +15,7 @@ import tyro
 from rollhouse.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
-    from rollhouse.runs.config import Config
+    from rollhouse.engine.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., None])
 NEEDED = inspect.Parameter.empty

@@ -183,7 +183,7 @@ def relabel(source: str, /, model: Folder, out: NewFile, device: str | None = No
     """
     from rollhouse.data.coco import read_coco
     from rollhouse.engine.device import resolve_device
-    from rollhouse.nn.perception.lgpl import BoxModels
+    from rollhouse.methods.lgpl.network import BoxModels
     from rollhouse.stored import require_new, write_new
 
     target, coco, place = require_new(out).absolute(), read_coco(source), resolve_device(device)

@@ -15,7 +15,7 @@ from rollhouse.stored import require_new, write_new
 from rollhouse.terminal import printable, table_text
 
 if TYPE_CHECKING:
-    from rollhouse.agents.evaluation import Evaluation
+    from rollhouse.api.evaluation import Evaluation
 
 EPISODES_FORMAT_VERSION = 1
 
@@ -53,16 +53,16 @@ def evaluate(
     kwargs, options = json_object(env_kwargs, "--env-kwargs"), json_object(policy_kwargs, "--policy-kwargs")
     if episodes_out is not None:
         require_new(episodes_out)
-    from rollhouse.agents.evaluation import prepare
-    from rollhouse.engine.evaluator import ProgressWatcher, run_episodes, summarise
+    from rollhouse.api.evaluation import prepare
+    from rollhouse.training.evaluator import ProgressCallback, run_episodes, summarise
 
     with (
         _stdout_to_stderr(),
         prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options, held_out=True) as setup,
-        ProgressWatcher(setup.episodes) as progress,
+        ProgressCallback(setup.episodes) as progress,
     ):
-        watchers = [progress, *filter(None, [setup.tally])]
-        results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, watchers)
+        callbacks = [progress, *filter(None, [setup.tally])]
+        results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, callbacks)
     summary = summarise(results) | ({"planner": setup.planner_counts} if setup.planner_counts else {})
     if setup.tally:
         summary["hand_over_rate"] = setup.tally.rate

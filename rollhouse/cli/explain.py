@@ -45,14 +45,14 @@ def explain(
     out = out or next(path for n in itertools.count(1) if not (path := Path(f"explanations-{n}")).exists())
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in use; choose another --out")
-    from rollhouse.agents.configuring import one_run
-    from rollhouse.agents.evaluation import prepare
-    from rollhouse.agents.explaining import words
-    from rollhouse.agents.explaining.explanation import explain_episodes
-    from rollhouse.agents.fitting.fit import fit, load_model
-    from rollhouse.agents.fitting.llcp import Tracker
+    from rollhouse.api.config import one_run
+    from rollhouse.api.evaluation import prepare
+    from rollhouse.api.fit import fit, load_model
     from rollhouse.data.pictures import png_bytes
     from rollhouse.envs.tracked import default_names, object_names, track_reader
+    from rollhouse.methods.llcp import questions as words
+    from rollhouse.methods.llcp.explanation import explain_episodes
+    from rollhouse.methods.llcp.fit import Tracker
 
     if model is not None and one_run(model).settings["agent"] != "llcp":
         raise InputError(f"--model takes what `rollhouse fit llcp` wrote, and {model} is not that")

@@ -2,8 +2,8 @@
 
 import textwrap
 
-from rollhouse.agents.registry import MODELS
-from rollhouse.cli import handing_over
+from rollhouse.api.registry import MODELS
+from rollhouse.cli import scod as handing_over
 from rollhouse.cli.train import run_command
 from rollhouse.errors import InputError, unknown_name
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import File, Json, json_object
-from rollhouse.cli.probing import probe
+from rollhouse.cli.probe import probe
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.terminal import print_table, printable
 
@@ -47,7 +47,7 @@ def check(
         out: A new .json file for the scores. Motif takes it as --judge, with its best strategy.
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
-    from rollhouse.agents.motif.truth import simulator_pairs
+    from rollhouse.agents.motif.ground_truth import simulator_pairs
     from rollhouse.llm_bridges.backends.settings import require_no_secret, whole_number
     from rollhouse.llm_bridges.judges import STRATEGIES, check_judge, open_judge, read_llmbar
     from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
@@ -118,7 +118,7 @@ def audit(
         seed: Seeds the episodes, the comparisons and the bootstrap.
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
-    from rollhouse.agents.motif.truth import simulator_pairs
+    from rollhouse.agents.motif.ground_truth import simulator_pairs
     from rollhouse.llm_bridges.backends.settings import whole_number
     from rollhouse.llm_bridges.judges import audit_judge, audit_scorer, open_judge
     from rollhouse.llm_bridges.judges.audit import FEWEST_PAIRS

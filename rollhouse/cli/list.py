@@ -7,8 +7,8 @@ from rollhouse.cli import arguments
 
 def show() -> None:
     """Show the envs, agents, presets, wrappers and pretrained policies."""
-    from rollhouse.agents.networks import PRETRAINED_ENCODERS
-    from rollhouse.agents.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
+    from rollhouse.agents.common.actor_critic import PRETRAINED_ENCODERS
+    from rollhouse.api.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
     from rollhouse.envs.wrappers import WRAPPERS
     from rollhouse.ids import NATIVE_ENVS
     from rollhouse.imports import resolve

@@ -9,7 +9,7 @@ from rollhouse.runs.progress import waiting
 from rollhouse.terminal import print_table, printable
 
 
-@passes_on("rollhouse.agents.transfer.merging:merge")
+@passes_on("rollhouse.methods.merging.merge:merge")
 def merge(
     base: str,
     runs: Annotated[tuple[str, ...], "RUN [RUN ...]"],
@@ -34,8 +34,8 @@ def merge(
     if episodes < 0:
         raise InputError(f"--episodes must be at least 0, not {episodes}")
     with waiting("merging"):
-        from rollhouse.agents.evaluation import score_in_env_of
-        from rollhouse.agents.transfer import merging
+        from rollhouse.api.evaluation import score_in_env_of
+        from rollhouse.methods.merging import merge as merging
 
         weights = alpha[0] if len(alpha) == 1 else alpha
         merged = merging.merge(base, runs, out, alpha=weights, **terms)

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
         print("\nThen train with `rollhouse train motif --reward DIR`, or any agent with `--wrap motif:DIR`.")
         return
     from rollhouse.agents.motif import steps
-    from rollhouse.agents.motif.exhibits import shown
+    from rollhouse.agents.motif.report import shown
     from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
     from rollhouse.stored import require_new
 
@@ -75,7 +75,7 @@ def main(argv: list[str]) -> None:
 
 def _parse(step: str, argv: list[str]) -> tuple[Any, str, str]:
     """The config, the input and the output."""
-    from rollhouse.agents.configuring import configure
+    from rollhouse.api.config import configure
 
     about, reads, writes, names = STEPS[step]
     first = arguments.read_first(f"motif {step}", ("env", "preset"), argv)

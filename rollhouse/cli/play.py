@@ -42,10 +42,10 @@ def play(
             raise InputError(f"--out needs a name that ends in {', '.join(_ANIMATIONS)}, not {out.name!r}")
         require_new(out)
     if policy is not None:
-        from rollhouse.cli.watching import watch
+        from rollhouse.cli.play_policy import watch
 
         return watch(policy, env, kwargs, seed, task, width, out)
-    from rollhouse.cli.playing import Game, Screen
+    from rollhouse.cli.play_screen import Game, Screen
     from rollhouse.envs.registry import make
 
     with make(env or "LangRearrange-v0", num_envs=1, device="cpu", seed=seed, **kwargs) as batch:

@@ -36,10 +36,10 @@ def record(
         policy_kwargs: The policy's arguments, as for `rollhouse eval`.
     """
     kwargs, options = json_object(env_kwargs, "--env-kwargs"), json_object(policy_kwargs, "--policy-kwargs")
-    from rollhouse.agents.evaluation import prepare
-    from rollhouse.data.recorder import Recorder
+    from rollhouse.api.evaluation import prepare
     from rollhouse.data.writer import free_dataset_path, new_dataset
-    from rollhouse.engine.evaluator import ProgressWatcher, run_episodes, summarise
+    from rollhouse.training.evaluator import ProgressCallback, run_episodes, summarise
+    from rollhouse.training.recorder import Recorder
 
     path = free_dataset_path(out)
     with prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options, own_reward=False) as setup:
@@ -47,10 +47,10 @@ def record(
             raise InputError(f"that would record all {setup.episodes:,} tasks; say how many with --episodes")
         with (
             new_dataset(out, setup.env, setup.env_id, setup.env_kwargs, policy, codec) as writer,
-            ProgressWatcher(setup.episodes) as progress,
+            ProgressCallback(setup.episodes) as progress,
         ):
-            watchers = [Recorder(writer), progress]
-            results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, watchers)
+            callbacks = [Recorder(writer), progress]
+            results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, callbacks)
     summary, steps = summarise(results), sum(result.length for result in results)
     success = f", success {summary['success_rate']:.1%}" if "success_rate" in summary else ""
     split = f" of {setup.split}" if setup.split else ""

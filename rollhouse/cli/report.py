@@ -39,7 +39,7 @@ def report(
     for flag, count in {"--episodes": episodes, "--clips": clips}.items():
         if count is not None and count < 0:
             raise InputError(f"{flag} must be at least 0, not {count}")
-    from rollhouse.agents.registry import PRETRAINED, locate
+    from rollhouse.api.registry import PRETRAINED, locate
     from rollhouse.runs.directory import find_runs
 
     sources = {os.path.normpath(source): find_runs(locate(source)) for source in runs}

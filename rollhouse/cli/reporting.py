@@ -5,22 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from rollhouse.agents.evaluation import Evaluation, held_out_kwargs, prepare
-from rollhouse.agents.pinning import require_unchanged
-from rollhouse.agents.registry import MODELS, agent_class
+from rollhouse.api.clips import choose, record
+from rollhouse.api.evaluation import Evaluation, held_out_kwargs, prepare
+from rollhouse.api.input_files import require_unchanged
+from rollhouse.api.registry import MODELS, agent_class
 from rollhouse.engine.agent import Agent
-from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes, summarise
+from rollhouse.engine.config import merge_env_kwargs
+from rollhouse.engine.report_section import ReportSection
 from rollhouse.errors import InputError, RollhouseError, UntrustedError
-from rollhouse.runs.config import merge_env_kwargs
 from rollhouse.runs.credentials import redacted
 from rollhouse.runs.directory import Run
 from rollhouse.runs.metrics import stream_metrics
 from rollhouse.runs.progress import Progress
-from rollhouse.runs.report.clips import choose, record
-from rollhouse.runs.report.content import Exhibit, Group, Record
+from rollhouse.runs.report.content import Group, Record
 from rollhouse.runs.report.formats import score
 from rollhouse.runs.report.grouping import by_config
 from rollhouse.runs.report.logs import is_number
+from rollhouse.training.evaluator import Episode, ProgressCallback, run_episodes, summarise
 
 MOST_TASKS = 1000  # unless more are asked for: a training split can hold 150,000
 CLIP_BYTES = 5_000_000  # on the whole page
@@ -42,9 +43,9 @@ def gather(
             group.notes += _unfinished(entry)
             if episodes == 0:
                 continue
-            if not group.exhibits:
+            if not group.report_sections:
                 with _noting(f"What {name} has learned could not be shown", group.notes):
-                    group.exhibits = _exhibits(run, overrides)
+                    group.report_sections = _exhibits(run, overrides)
             if entry.settings["agent"] in MODELS:  # it has no policy to score
                 continue
             with _noting(f"{name} could not be evaluated", group.notes, failures):
@@ -87,8 +88,8 @@ def _evaluate(run: Run, overrides: Mapping[str, Any], episodes: int | None, grou
         count, splits = episodes or min(setup.episodes, MOST_TASKS), setup.env.task_splits
         group.env_kwargs = redacted({"env_kwargs": setup.env_kwargs})["env_kwargs"]
         group.split, group.tasks = setup.split, None if splits is None else len(splits)
-        with ProgressWatcher(count) as progress:
-            return _Evaluated(setup.step or 0, run_episodes(setup.env, setup.policy, count, watchers=[progress]))
+        with ProgressCallback(count) as progress:
+            return _Evaluated(setup.step or 0, run_episodes(setup.env, setup.policy, count, callbacks=[progress]))
 
 
 def _score(group: Group, evaluated: Mapping[str, _Evaluated]) -> None:
@@ -110,15 +111,15 @@ def _used_its_time(entry: Record) -> bool:
     return 0 < 60 * entry.settings.get("max_minutes", 0) <= entry.latest("seconds") + 0.001  # the log rounds
 
 
-def _exhibits(run: Run, overrides: Mapping[str, Any]) -> list[Exhibit]:
+def _exhibits(run: Run, overrides: Mapping[str, Any]) -> list[ReportSection]:
     try:
         agent = agent_class(run.settings["agent"])
     except InputError:  # its evaluation will say so
         return []
-    if inspect.getattr_static(agent, "exhibits") is inspect.getattr_static(Agent, "exhibits"):
+    if inspect.getattr_static(agent, "report_sections") is inspect.getattr_static(Agent, "report_sections"):
         return []  # and no env is built for nothing
     with _prepare(run, overrides, EXHIBIT_ENVS) as setup:
-        return agent.exhibits(run.path, setup.policy, setup.env)
+        return agent.report_sections(run.path, setup.policy, setup.env)
 
 
 def _film(run: Run, overrides: Mapping[str, Any], episodes: Sequence[Episode], budget: int, group: Group) -> None:

@@ -11,7 +11,7 @@ def resume(run: str, /, steps: int | None = None, device: str | None = None) -> 
         steps: The new total of env steps; by default, the run's own.
         device: cpu, cuda or cuda:N; by default, the run's own.
     """
-    from rollhouse.agents import training
+    from rollhouse.api import training
 
     training.resume(run, steps, device=device)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, NewFile, json_object, passes_on
-from rollhouse.cli.auditing import audit
+from rollhouse.cli.audit import audit
 from rollhouse.errors import InputError
 from rollhouse.terminal import print_table, printable
 

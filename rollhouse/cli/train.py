@@ -6,11 +6,11 @@ import os
 import re
 from typing import Annotated
 
-from rollhouse.agents.registry import AGENTS, MODELS, agent_class
+from rollhouse.api.registry import AGENTS, MODELS, agent_class
 from rollhouse.cli import COMMANDS, arguments
 from rollhouse.cli.arguments import File, Flag
+from rollhouse.engine.config import Config, merge_env_kwargs
 from rollhouse.errors import InputError
-from rollhouse.runs.config import Config, merge_env_kwargs
 from rollhouse.runs.progress import waiting
 
 _AGENT_NAMES = f"{', '.join(AGENTS)} or module:Class"
@@ -34,9 +34,9 @@ def run_command(command: str, agent: str, argv: list[str]) -> None:
     if argv and not argv[0].startswith("-"):
         raise InputError(f"{argv[0]!r} needs a flag before it, as in: rollhouse {command} {agent} --env {argv[0]}")
     with waiting("loading torch", visible="RANK" not in os.environ):
-        from rollhouse.agents.configuring import configure
-        from rollhouse.agents.fitting.fit import with_source
-        from rollhouse.agents.training import train
+        from rollhouse.api.config import configure
+        from rollhouse.api.fit import with_source
+        from rollhouse.api.training import train
         from rollhouse.engine import distributed
 
     distributed.join()

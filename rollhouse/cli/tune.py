@@ -24,8 +24,8 @@ def tune(
         seconds: The most time, in place of the file's.
     """
     with waiting("loading torch"):
-        from rollhouse.agents.tuning.tune import tune as search
-        from rollhouse.runs.config import read_toml
+        from rollhouse.engine.config import read_toml
+        from rollhouse.methods.tuning.tune import tune as search
 
     found = search(file, out, budget=budget, seconds=seconds)
     command = shlex.join(["rollhouse", "train", read_toml(found.config)["agent"], f"--config={found.config}"])

@@ -34,7 +34,7 @@ class Storage:
     def of(cls, folder: Path, about: Mapping[str, Any]) -> "Storage":
         """That of the dataset in `folder`, whose metadata says `about`. It opens no path that the metadata names."""
         if (name := about.get("codec", "none")) == "fsar":
-            from rollhouse.data.codecs.fsar import Fsar
+            from rollhouse.methods.fsar.codec import Fsar
 
             return cls(name, Fsar.from_bytes((folder / MODEL_FILE).read_bytes()))
         if name not in (*TRANSPARENT, *PLAIN_CODECS):

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from rollhouse.engine import state
 from rollhouse.engine.capture import Function, captured
+from rollhouse.engine.config import Config as BaseConfig
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spaces import ACTION_SPACES, Space
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, where_rows
 from rollhouse.errors import InputError
-from rollhouse.runs.config import Config as BaseConfig
-from rollhouse.runs.report.content import Exhibit
 
 
 @dataclass(slots=True)
@@ -122,7 +122,7 @@ class Agent(ABC):
                 raise InputError(f"{cls.__name__} takes {supported} actions, and the env has {type(space).__name__}")
 
     @classmethod
-    def exhibits(cls, run: Path, policy: Any, env: BatchedEnv) -> list[Exhibit]:
+    def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
         """What the report shows of a run beyond its scores and curves. `env` is a small batch, not yet reset."""
         return []
 

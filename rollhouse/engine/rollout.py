@@ -10,11 +10,11 @@ from rollhouse.engine import random
 from rollhouse.engine.agent import Agent, Decision, Rollout
 from rollhouse.engine.capture import captured, fused
 from rollhouse.engine.env import BatchedEnv, Step, step_of, tensors_of
+from rollhouse.engine.episode_statistics import EpisodeStatistics
 from rollhouse.engine.execution import current_execution
 from rollhouse.engine.infos import LATE_FIELDS
 from rollhouse.engine.masks import lacks_action, require_legal_action
 from rollhouse.engine.native import NativeEnv
-from rollhouse.engine.tally import EpisodeTally
 from rollhouse.engine.tensors import Tensors, copy_into, on_host, prefixed, section, tree_map
 from rollhouse.errors import EnvError
 
@@ -56,7 +56,7 @@ class Collector:
 
     def __init__(self, env: BatchedEnv, agent: Agent, horizon: int, seed: int, first_row: int = 0) -> None:
         self.env, self.agent, self.buffer = env, agent, RolloutBuffer(horizon)
-        self.tally, device = EpisodeTally(env.num_envs, env.device), env.device
+        self.tally, device = EpisodeStatistics(env.num_envs, env.device), env.device
         rows = torch.arange(env.num_envs, device=device) + first_row
         self._keys = random.fold(rows + random.derive_seed(seed, "actions"), 0)
         self._clock = torch.zeros((), dtype=torch.int64, device=device)

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, check_action_space, layout, leaves
 
+LINKS = "links"  # the observation that holds, for each agent, a 1 for each agent that it hears
+
 
 @dataclass(frozen=True)
 class Team:

@@ -64,3 +64,8 @@ def section(prefix: str, tensors: Tensors) -> Tensors:
     """The inverse of `prefixed`: the entries under `prefix`, without it."""
     start = f"{prefix}."
     return {key.removeprefix(start): tensor for key, tensor in tensors.items() if key.startswith(start)}
+
+
+def per_env(values: Tensor, env_axes: int = 1) -> Tensor:
+    """A reward or cost as one number per env: in a team, the mean over its agents."""
+    return values if values.dim() == env_axes else values.mean(-1)

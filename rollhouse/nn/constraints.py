@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rollhouse.engine import distributed
-from rollhouse.engine.evaluator import per_env
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, per_env
 from rollhouse.errors import InputError
 
 SMOOTHING, DERIVATIVE_DELAY = 0.95, 10  # of a PID's proportional and derivative terms

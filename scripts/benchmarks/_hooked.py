@@ -7,9 +7,9 @@ from typing import Any
 
 import rollhouse
 from benchmarks.harness import Enough
-from rollhouse.agents.registry import agent_class
+from rollhouse.api.registry import agent_class
 from rollhouse.engine.agent import Rollout
-from rollhouse.runs.config import Config
+from rollhouse.engine.config import Config
 
 Hooked: Any = None  # the agent's class, which `train` finds by this name
 

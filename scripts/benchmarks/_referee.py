@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 import rollhouse
 from benchmarks._hooked import train_hooked
 from benchmarks.harness import Enough, Options, Results, clock, threads
-from rollhouse.agents.loading import LoadedPolicy
+from rollhouse.api.loading import LoadedPolicy
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.external.placement import usable_cores
 

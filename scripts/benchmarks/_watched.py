@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks._hooked import train_hooked
 from benchmarks.harness import Enough
-from rollhouse.agents.configuring import configure
+from rollhouse.api.config import configure
 
 # Each agent on the native env that its preset is made for.
 TASKS = {
@@ -33,7 +33,12 @@ INTERVAL = 0.002  # seconds between looks at the stack
 _KINDS = {
     "env": ("rollhouse.envs.", "rollhouse.engine.native"),
     "other": (
-        *("rollhouse.engine.replay", "rollhouse.engine.rollout", "rollhouse.engine.tally", "rollhouse.engine.driver"),
+        *(
+            "rollhouse.engine.replay",
+            "rollhouse.engine.rollout",
+            "rollhouse.engine.episode_statistics",
+            "rollhouse.training.driver",
+        ),
         *("rollhouse.nn.returns", "rollhouse.nn.normalizer:update", "rollhouse.runs."),
         "rollhouse.agents.mazero.search",
     ),

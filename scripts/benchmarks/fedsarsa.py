@@ -8,9 +8,9 @@ import torch
 
 import rollhouse
 from benchmarks.harness import Options, Results, Work, threads
-from rollhouse.agents.configuring import configure
 from rollhouse.agents.fedsarsa.agent import FedSARSA
 from rollhouse.agents.fedsarsa.config import FedSARSAConfig
+from rollhouse.api.config import configure
 from rollhouse.engine.rollout import Collector
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.federated.random_mdp import RandomMDP

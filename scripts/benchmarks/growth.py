@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks._watched import TASKS, Report, watch
 from benchmarks.harness import Options, Results
-from rollhouse.agents.configuring import configure
+from rollhouse.api.config import configure
 
 FLAT = 1.05
 

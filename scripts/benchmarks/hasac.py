@@ -8,8 +8,8 @@ from dataclasses import replace
 from benchmarks import _sb3, _tianshou, _torchrl
 from benchmarks._referee import Act, Referee, installed, mean_return, ours, race, time_to_target
 from benchmarks.harness import Options, Results
-from rollhouse.agents.configuring import configure
 from rollhouse.agents.hasac.agent import HASACConfig
+from rollhouse.api.config import configure
 
 ENV = "rollhouse/Pendulum-v1"
 SOLVED, CHECK_EVERY = -200, 512

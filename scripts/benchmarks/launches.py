@@ -17,8 +17,8 @@ from benchmarks._hooked import train_hooked
 from benchmarks._watched import TASKS
 from benchmarks.harness import Enough, Options, Results, threads
 from benchmarks.stepping import CALLS_TO_CAPTURE, ROWS
-from rollhouse.agents.configuring import configure
-from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.agents.policies.scripted import RandomPolicy
+from rollhouse.api.config import configure
 from rollhouse.engine.execution import Execution, executing
 
 ITERATIONS = 2  # averaged, since SOAP refreshes only in some

@@ -4,9 +4,9 @@ import torch
 
 import rollhouse
 from benchmarks.harness import Options, Results, threads
-from rollhouse.agents.configuring import configure
 from rollhouse.agents.llarp.policy import LanguageModelPolicy
 from rollhouse.agents.ppo.agent import PPO
+from rollhouse.api.config import configure
 from rollhouse.engine.agent import Rollout
 from rollhouse.engine.rollout import Collector
 from rollhouse.engine.spec import EnvSpec

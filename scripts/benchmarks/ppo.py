@@ -8,8 +8,8 @@ from typing import Any
 from benchmarks import _sb3, _tianshou, _torchrl
 from benchmarks._referee import EPISODES, Act, Referee, Trainer, installed, mean_return, ours, race, time_to_target
 from benchmarks.harness import Options, Results
-from rollhouse.agents.configuring import configure
 from rollhouse.agents.ppo.agent import PPOConfig
+from rollhouse.api.config import configure
 
 ENV = "rollhouse/CartPole-v1"
 SOLVED, CHECK_EVERY = 475, 2048

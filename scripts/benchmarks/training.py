@@ -14,9 +14,9 @@ from benchmarks._gpu import device_settings, no_fallbacks, shrunk
 from benchmarks._hooked import train_hooked
 from benchmarks._jax import has_jax_peer, rejax_ppo
 from benchmarks.harness import Enough, Options, Results, clock
-from rollhouse.agents.configuring import configure
 from rollhouse.agents.ppo.agent import PPOConfig
-from rollhouse.runs.config import Config
+from rollhouse.api.config import configure
+from rollhouse.engine.config import Config
 
 CARTPOLE, REARRANGE = "rollhouse/CartPole-v1", "LangRearrange-v0"
 LARGE = {"num_envs": 4096, "minibatch_size": 16_384}

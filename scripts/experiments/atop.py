@@ -19,13 +19,13 @@ from experiments.perceiving import (
     success,
     unseen_apartments,
 )
-from rollhouse.agents.configuring import configure
-from rollhouse.agents.perception.pac_fno import FitPacFNO
-from rollhouse.agents.perception.watching import TARGET
+from rollhouse.api.config import configure
 from rollhouse.engine.tensors import Tensors
-from rollhouse.nn.perception.attacks import attacked
-from rollhouse.nn.perception.corruptions import to_frames, to_unit
-from rollhouse.nn.perception.responses import View
+from rollhouse.methods.attacks.gradients import attacked
+from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.common.distillation import TARGET
+from rollhouse.methods.pac_fno.fit import FitPacFNO
+from rollhouse.nn.corruptions import to_frames, to_unit
 
 STATES, EPSILON = 256, 8 / 255
 ADAPTIVE = "PGD through it"

@@ -22,7 +22,7 @@ from experiments.claims import (
     result_of,
     shown,
 )
-from rollhouse.agents.evaluation import score_in_env_of
+from rollhouse.api.evaluation import score_in_env_of
 from rollhouse.envs.detour import FEATURES, SIDE, Detour
 from rollhouse.runs.directory import Run
 from rollhouse.runs.plots import Panel, draw

@@ -14,9 +14,9 @@ import torch
 from matplotlib.figure import Figure
 
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of, shown
-from rollhouse.agents.tuning import ucb
-from rollhouse.agents.tuning.decoupled import DecoupledFile, DecoupledSearch
-from rollhouse.agents.tuning.search import Trial
+from rollhouse.methods.decoupled_bo import ucb
+from rollhouse.methods.decoupled_bo.search import DecoupledFile, DecoupledSearch
+from rollhouse.methods.tuning.search import Trial
 from rollhouse.runs.plots import Panel, draw
 
 SEEDS, QUERIES, CACHED, EPISODES, CANDIDATES = 30, 48, 192, 192, 48

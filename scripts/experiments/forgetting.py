@@ -11,7 +11,7 @@ from scipy.optimize import isotonic_regression
 import rollhouse
 from experiments.claims import Options, Recipe, claim, claims_table, estimate, markdown
 from rollhouse.agents.continual import expected_forgetting, least_squares_losses, task_matrix
-from rollhouse.envs.wrappers.sequence import Design
+from rollhouse.methods.forgetting.wrappers import Design
 
 ENV, INPUTS = "rollhouse/CartPole-v1", 4
 GAINS = (0.1, 0.25, 3.0, 0.7)  # the expert pushes right where this score is positive

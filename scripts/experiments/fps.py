@@ -12,8 +12,8 @@ from experiments.claims import Options, claim, claims_table, gathered, markdown,
 from experiments.drawing import psnr, shipped_prior
 from experiments.perceiving import AGREEMENT, POLICY, agreement, save_sheet, shown_through, states_of, unseen_apartments
 from rollhouse.engine import random
-from rollhouse.nn.perception.corruptions import resized
-from rollhouse.nn.perception.responses import View
+from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.nn.corruptions import resized
 from rollhouse.world_models.diffusion import Restorer
 from rollhouse.world_models.diffusion.operators import Mask, Operator
 from rollhouse.world_models.diffusion.sampling import as_frames, sample, signed

@@ -13,13 +13,13 @@ import rollhouse
 from experiments.claims import SEEDS, Options, Recipe, claim, claims_table, gathered, markdown, result_of
 from experiments.perceiving import QUIET, save_sheet
 from experiments.rearranging import ENV
-from rollhouse.agents.fitting.onlooking import player_of
-from rollhouse.agents.perception.watching import visited
 from rollhouse.data.codecs import open_codec
 from rollhouse.data.codecs.frames import Frames
-from rollhouse.data.codecs.fsar import Fsar
-from rollhouse.data.codecs.kernels import PRECISION
 from rollhouse.envs.wrappers import wrap
+from rollhouse.methods.common.distillation import visited
+from rollhouse.methods.common.transitions import player_of
+from rollhouse.methods.fsar.codec import Fsar
+from rollhouse.methods.fsar.kernels import PRECISION
 
 FRAMES, REPEATS, BITS = 512, 3, "bits per value"
 CAMERAS = {"rendered": [], "noisy": ["noise:0.01"]}

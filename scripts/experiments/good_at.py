@@ -16,18 +16,18 @@ from torch.nn import functional
 import rollhouse
 from experiments.claims import Options, Recipe, by_arm, claim, claims_table, gathered, markdown, result_of
 from experiments.perceiving import QUIET, agreement, fitted, shown_through, states_of
-from rollhouse.agents.loading import LoadedPolicy
+from rollhouse.api.loading import LoadedPolicy
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.evaluator import run_episodes
+from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers import wrap
 from rollhouse.envs.wrappers.filters import Filter
-from rollhouse.nn.graph import LINKS
-from rollhouse.nn.perception.attacks import attacked_links
-from rollhouse.nn.perception.good_at import LinkDetectors, team_harm
-from rollhouse.nn.perception.responses import Responder, View
+from rollhouse.methods.attacks.gradients import attacked_links
+from rollhouse.methods.attacks.policy_outputs import Responder, View
+from rollhouse.methods.good_at.network import LinkDetectors, team_harm
 from rollhouse.runs.plots import Panel, draw
+from rollhouse.training.evaluator import run_episodes
 
 ENV, EPISODES, GRAPHS, STEPS = "rollhouse/Evacuation-v0", 200, 500, 30
 BUDGETS, STEALTHS = (0.0, 0.1, 0.3), (0.0, 1.0, 3.0, 10.0, 30.0)

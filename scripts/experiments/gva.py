@@ -15,14 +15,14 @@ import torch
 import rollhouse
 from experiments.claims import Options, Recipe, claim, claims_table, gathered, markdown, result_of
 from experiments.writing import PROMPT, Writing
-from rollhouse.agents.scripted import ExpertPolicy
+from rollhouse.agents.policies.scripted import ExpertPolicy
 from rollhouse.data.dataset import dataset_path
-from rollhouse.data.recorder import Recorder
 from rollhouse.data.writer import new_dataset
-from rollhouse.engine.evaluator import run_episodes, spread_tasks
 from rollhouse.runs.directory import Run
 from rollhouse.runs.report.averaging import steadiness
 from rollhouse.runs.report.logs import by_metric
+from rollhouse.training.evaluator import run_episodes, spread_tasks
+from rollhouse.training.recorder import Recorder
 
 WRITTEN = 128  # letters in an evaluation's episode
 AVERAGED, RAW, MORE_DATA = "averaged", "raw", "raw, 10 times the data"
@@ -88,7 +88,7 @@ def _demonstrations(dataset: str, task: Task, episodes: int, expert: Path | None
             policy = rollhouse.load(expert).network if expert else ExpertPolicy(env, None)
             # Another seed than any evaluation's, so that no clone is scored from a start that it was shown.
             count = episodes or len(env.task_splits or ())
-            run_episodes(env, policy, count, seed + task.seeds, watchers=[Recorder(writer)])
+            run_episodes(env, policy, count, seed + task.seeds, callbacks=[Recorder(writer)])
     return dataset
 
 

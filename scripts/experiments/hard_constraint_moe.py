@@ -11,7 +11,7 @@ from torch import Tensor
 import rollhouse
 from experiments.claims import Options, Recipe, by_arm, claim, claims_table, markdown, result_of, shown
 from experiments.playing import episodes_of, mean_return
-from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.envs.burgers import BurgersControl
 from rollhouse.world_models.physics.model import PhysicsModel
 

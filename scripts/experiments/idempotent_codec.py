@@ -9,7 +9,7 @@ from experiments.claims import Options, Recipe, by_arm, claim, claims_table, gat
 from experiments.drawing import features, kernel_distance, psnr, shipped_prior
 from experiments.perceiving import POLICY, QUIET, agreement, save_sheet, states_of, unseen_apartments
 from experiments.rearranging import ENV
-from rollhouse.nn.perception.responses import View
+from rollhouse.methods.attacks.policy_outputs import View
 from rollhouse.world_models.diffusion import CameraLink
 
 BUDGET, FRAMES, RELAYED, HOPS, REAL = 128, 64, 12, 3, 1100

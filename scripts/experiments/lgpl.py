@@ -28,13 +28,13 @@ from experiments.claims import (
 )
 from experiments.perceiving import QUIET, save_sheet
 from experiments.rearranging import ENV
-from rollhouse.agents.configuring import configure
+from rollhouse.api.config import configure
 from rollhouse.data.coco import Coco, coco_document, read_coco
 from rollhouse.envs.rearrange import export_boxes
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS
-from rollhouse.nn.perception.corruptions import to_unit
-from rollhouse.nn.perception.detector import moved, overlap
-from rollhouse.nn.perception.lgpl import BoxModels
+from rollhouse.methods.lgpl.detector import moved, overlap
+from rollhouse.methods.lgpl.network import BoxModels
+from rollhouse.nn.corruptions import to_unit
 
 SOURCE, TARGET, TEST, SIZE, SURE = 3000, 150, 500, (64, 64), 0.4
 ARMS = {

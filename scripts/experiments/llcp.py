@@ -10,11 +10,11 @@ from torch import Tensor
 import rollhouse
 from experiments.claims import SUCCESS, Options, Recipe, claim, claims_table
 from rollhouse.agents.explaining import explain
-from rollhouse.agents.explaining.explanation import AFTER, BEFORE, Explanation
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.roundabout import OBJECTS, Roundabout
-from rollhouse.world_models.causal.model import CausalModel
-from rollhouse.world_models.causal.tracks import MOTION, VX, clearance
+from rollhouse.methods.llcp.explanation import AFTER, BEFORE, Explanation
+from rollhouse.methods.llcp.network import CausalModel
+from rollhouse.world_models.tracks import MOTION, VX, clearance
 
 ENV, SEEDS, CASES, PLAYED = "rollhouse/Roundabout-v0", 3, 300, 2500
 NAMES = Roundabout.object_names

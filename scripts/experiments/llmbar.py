@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
-from rollhouse.agents.motif.truth import SIMULATORS, simulator_pairs
+from rollhouse.agents.motif.ground_truth import SIMULATORS, simulator_pairs
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.judges import STRATEGIES, GoldPair, Scorecard, check_judge, open_judge, read_llmbar
 from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise

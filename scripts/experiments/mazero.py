@@ -6,8 +6,8 @@ from typing import Any
 
 from experiments.claims import Options, Recipe, claim, claims_table
 from experiments.playing import episodes_of, win_rate
-from rollhouse.agents.configuring import one_run
-from rollhouse.agents.loading import read_checkpoint
+from rollhouse.api.config import one_run
+from rollhouse.api.loading import read_checkpoint
 
 ENV, SEEDS, EPISODES = "rollhouse/Skirmish-v0", 3, 1000
 SHIPPED = "pretrained:mazero-3m"  # the `cpu` preset at seed 0

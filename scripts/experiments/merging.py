@@ -22,13 +22,13 @@ from experiments.claims import (
 )
 from experiments.cloning import SYMBOLIC, clone, task_file
 from experiments.rearranging import ENV, successes
-from rollhouse.agents.transfer.merging import DELTA, RULES, merged_checkpoint, mismatch
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.evaluator import run_episodes
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange import load_tasks
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS
+from rollhouse.methods.merging.merge import DELTA, RULES, merged_checkpoint, mismatch
 from rollhouse.runs.plots import Panel, draw
+from rollhouse.training.evaluator import run_episodes
 
 SEEDS, TASKS, BASE_ROLLOUTS, ROLLOUTS, ANCHOR = 5, 100, 24, 8, 50.0
 BASE, TUNED = "move", ("removal", "open_fridge", "search")

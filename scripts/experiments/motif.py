@@ -22,13 +22,13 @@ from experiments.claims import (
     result_of,
     shown,
 )
-from rollhouse.agents.configuring import configure
 from rollhouse.agents.motif import steps
-from rollhouse.agents.scripted import RandomPolicy
-from rollhouse.engine.evaluator import run_episodes
+from rollhouse.agents.policies.scripted import RandomPolicy
+from rollhouse.api.config import configure
 from rollhouse.envs.corridor import GARDEN, LURE, VAULT
 from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences, RewardModel, agreement
 from rollhouse.runs.directory import Run
+from rollhouse.training.evaluator import run_episodes
 
 CORRIDOR, NETHACK, EPISODES = "rollhouse/Corridor-v0", "NetHackScore-v0", 100
 GOALS = {"vault": "Reach the treasure vault.", "garden": "Reach the rose garden."}
@@ -87,7 +87,7 @@ def _shuffled(labelled: Preferences, seed: int) -> Preferences:
 def _visits(trained: Path, seed: int) -> dict[str, float]:
     env = rollhouse.make(CORRIDOR, EPISODES, "cpu")
     tally = steps.CaptionTally(env)
-    run_episodes(env, rollhouse.load(trained).network, EPISODES, seed, greedy=False, watchers=[tally])
+    run_episodes(env, rollhouse.load(trained).network, EPISODES, seed, greedy=False, callbacks=[tally])
     captions = {"vault": VAULT[-1], "garden": GARDEN[-1], "lure": LURE}
     return {name: tally.counts[caption] / EPISODES for name, caption in captions.items()}
 

@@ -20,12 +20,12 @@ from experiments.perceiving import (
     success,
     unseen_apartments,
 )
-from rollhouse.agents.configuring import configure
-from rollhouse.agents.perception.pac_fno import FitPacFNO
+from rollhouse.api.config import configure
 from rollhouse.engine import random
 from rollhouse.engine.tensors import Tensors
-from rollhouse.nn.perception.corruptions import resized, to_frames
-from rollhouse.nn.perception.responses import View
+from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.pac_fno.fit import FitPacFNO
+from rollhouse.nn.corruptions import resized, to_frames
 
 STATES, JOINT = 600, {"joint_share": 0.4}
 CAMERAS = {f"{side} px": [f"resize:{side}"] for side in (16, 24, 32, 48)} | {"clean": [], "96 px": ["resize:96"]}

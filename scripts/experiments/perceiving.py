@@ -12,18 +12,18 @@ from matplotlib.figure import Figure
 import rollhouse
 from experiments.claims import Recipe
 from experiments.rearranging import ENV, successes
-from rollhouse.agents.fitting.fit import with_source
-from rollhouse.agents.loading import LoadedPolicy
-from rollhouse.agents.perception.watching import TARGET, answered
+from rollhouse.api.fit import with_source
+from rollhouse.api.loading import LoadedPolicy
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
-from rollhouse.engine.evaluator import run_episodes
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers import wrap
-from rollhouse.envs.wrappers.attacks import Attack
 from rollhouse.envs.wrappers.filters import Filter
 from rollhouse.envs.wrappers.layers import layers
-from rollhouse.nn.perception.responses import Responder, View
+from rollhouse.methods.attacks.policy_outputs import Responder, View
+from rollhouse.methods.attacks.wrappers import Attack
+from rollhouse.methods.common.distillation import TARGET, answered
+from rollhouse.training.evaluator import run_episodes
 
 POLICY, TASKS = "pretrained:rearrange-compact", 100
 AGREEMENT = "agreement (success), %"

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from rollhouse.agents.evaluation import prepare
-from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes
+from rollhouse.api.evaluation import prepare
+from rollhouse.training.evaluator import Episode, ProgressCallback, run_episodes
 
 TEST_SEED = 1_000_003  # so that these episodes are none of those that training evaluated on
 
@@ -18,8 +18,8 @@ def episodes_of(
     env_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[Episode]:
-    with prepare(source, env, env_kwargs, episodes=count, **options) as setup, ProgressWatcher(count) as progress:
-        return run_episodes(setup.env, setup.policy, count, TEST_SEED, watchers=[progress])
+    with prepare(source, env, env_kwargs, episodes=count, **options) as setup, ProgressCallback(count) as progress:
+        return run_episodes(setup.env, setup.policy, count, TEST_SEED, callbacks=[progress])
 
 
 def returns(episodes: Sequence[Episode]) -> list[float]:

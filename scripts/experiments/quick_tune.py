@@ -13,8 +13,8 @@ import torch
 from matplotlib.figure import Figure
 
 from experiments.claims import Options, Recipe, claim, claims_table, gathered, result_of
-from rollhouse.agents.tuning.quick_tune import QuickTune, QuickTuneFile, with_curves
-from rollhouse.agents.tuning.search import Trial
+from rollhouse.methods.quick_tune.search import QuickTune, QuickTuneFile, with_curves
+from rollhouse.methods.tuning.search import Trial
 from rollhouse.runs.plots import Panel, draw
 
 ENV, EPOCHS, SHARE, FOLDS, SEEDS, RANGE = "rollhouse/Pendulum-v1", 5, 0.15, 4, 3, (-1800.0, 0.0)

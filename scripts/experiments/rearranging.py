@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollhouse.agents.configuring import one_run
-from rollhouse.agents.evaluation import prepare
-from rollhouse.agents.loading import read_checkpoint
-from rollhouse.engine.evaluator import Episode, ProgressWatcher, run_episodes
+from rollhouse.api.config import one_run
+from rollhouse.api.evaluation import prepare
+from rollhouse.api.loading import read_checkpoint
+from rollhouse.training.evaluator import Episode, ProgressCallback, run_episodes
 
 ENV = "LangRearrange-v0"
 Source = str | os.PathLike[str]
@@ -16,10 +16,10 @@ Source = str | os.PathLike[str]
 def play(
     source: Source, env_kwargs: Mapping[str, Any], seed: int, switch_off: Sequence[str] = (), **options: Any
 ) -> list[Episode]:
-    with prepare(source, ENV, env_kwargs, **options) as setup, ProgressWatcher(setup.episodes) as progress:
+    with prepare(source, ENV, env_kwargs, **options) as setup, ProgressCallback(setup.episodes) as progress:
         for option in switch_off:
             setattr(setup.policy, option, False)
-        return run_episodes(setup.env, setup.policy, setup.episodes, seed, watchers=[progress])
+        return run_episodes(setup.env, setup.policy, setup.episodes, seed, callbacks=[progress])
 
 
 def successes(episodes: Sequence[Episode]) -> list[int]:

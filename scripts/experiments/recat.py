@@ -16,8 +16,8 @@ from experiments.nested_commands import ROLES, Command, command
 from experiments.rearranging import ENV, play, successes
 from rollhouse.engine import random
 from rollhouse.engine.text import encode_text
+from rollhouse.methods.recat.encoder import MASKED, TreeEncoder
 from rollhouse.nn.optim import FlatAdam, annealed
-from rollhouse.nn.recat.encoder import MASKED, TreeEncoder
 from rollhouse.nn.words import BUCKETS, MIN_WIDTH, WordEmbedding, WordHasher
 
 SIZE, BATCH, PRETRAINING, TUNING, RATE, TESTS = 32, 32, 200, 100, 4e-3, 300

@@ -7,8 +7,8 @@ from typing import Any
 
 from experiments.claims import Options, Recipe, claim, claims_table, measured
 from experiments.playing import costs, episodes_of, returns
-from rollhouse.agents.configuring import one_run, stored_config
-from rollhouse.agents.loading import read_checkpoint
+from rollhouse.api.config import one_run, stored_config
+from rollhouse.api.loading import read_checkpoint
 
 ENV, REAL, EPISODES = "rollhouse/SafePointGoal1-v0", "SafetyPointGoal1-v0", 100
 SHIPPED = "pretrained:safedreamer-point-goal"

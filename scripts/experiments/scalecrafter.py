@@ -13,7 +13,7 @@ from experiments.claims import Options, by_arm, claim, claims_table, gathered, m
 from experiments.drawing import features, kernel_distance, shipped_prior
 from experiments.perceiving import save_sheet
 from rollhouse.engine import random
-from rollhouse.nn.perception.corruptions import resized, to_frames, to_unit
+from rollhouse.nn.corruptions import resized, to_frames, to_unit
 from rollhouse.world_models.diffusion import draw_textures
 from rollhouse.world_models.diffusion.swatches import draw_swatches
 

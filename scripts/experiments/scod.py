@@ -12,16 +12,16 @@ import torch
 import rollhouse
 from experiments.claims import SUCCESS, Options, by_arm, claim, claims_table, markdown, result_of, shown
 from experiments.cloning import clone, task_file
-from rollhouse.agents.evaluation import prepare
-from rollhouse.agents.handover.policy import Diary, HandOver, Rule, Tally, above, at_random, open_fallback
-from rollhouse.agents.handover.rule import Rejector, Terms, risk_coverage_area
-from rollhouse.agents.handover.stored import Calibration
-from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.api.evaluation import prepare
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange import load_tasks
 from rollhouse.envs.rearrange.tasks.task import Task
+from rollhouse.methods.scod.policy import Diary, HandOver, Rule, Tally, above, at_random, open_fallback
+from rollhouse.methods.scod.rule import Rejector, Terms, risk_coverage_area
+from rollhouse.methods.scod.stored import Calibration
 from rollhouse.runs.plots import Panel, draw
+from rollhouse.training.evaluator import run_episodes, summarise
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +72,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
 
     def states(setup: Any) -> Tensors:
         diary = Diary(policy := helped(setup, at_random(BUDGET)), partial(setup.env.expert_action, "search"))
-        run_episodes(setup.env, policy, 2 * EACH, seed, watchers=[diary])
+        run_episodes(setup.env, policy, 2 * EACH, seed, callbacks=[diary])
         return diary.states()
 
     def helped(setup: Any, rule: Rule) -> HandOver:
@@ -89,7 +89,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
                 policy = helped(
                     away, above(found.rejector, found.threshold(budget)) if name == "rule" else at_random(budget)
                 )
-                episodes = run_episodes(away.env, policy, len(tests), seed, watchers=[tally := Tally(policy)])
+                episodes = run_episodes(away.env, policy, len(tests), seed, callbacks=[tally := Tally(policy)])
                 curve.append([tally.rate, summarise(episodes)["success_rate"]])
             row[name] = curve
 

@@ -16,13 +16,13 @@ from torch.nn import functional
 
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
 from experiments.rearranging import ENV
-from rollhouse.agents.tuning.search import Trial
-from rollhouse.agents.tuning.swap import EncoderFile, EncoderSearch, activation_bits, random_design, untrained
 from rollhouse.engine import random
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS, TRAIN_APARTMENTS
 from rollhouse.envs.rearrange.scene.camera import Camera, Scene
 from rollhouse.envs.rearrange.world import DOORS, RECEPTACLES, SLOTS, SPOTS, SURFACES, TRAIN_CATEGORIES
-from rollhouse.nn.cells import CellEncoder, Design
+from rollhouse.methods.swap_nas.network import CellEncoder, Design
+from rollhouse.methods.swap_nas.search import EncoderFile, EncoderSearch, activation_bits, random_design, untrained
+from rollhouse.methods.tuning.search import Trial
 from rollhouse.nn.optim import FlatAdam, annealed
 
 SIDE, DESIGNS, UPDATES, BATCH, SIZE, TRIALS = 32, 30, 250, 32, 12.0, 160

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from experiments.claims import SUCCESS, Options, claim, claims_table, gathered, markdown, result_of
-from rollhouse.agents.motif.truth import simulator_pairs
+from rollhouse.agents.motif.ground_truth import simulator_pairs
 from rollhouse.llm_bridges.judges import Audit, GoldPair, audit_judge, audit_scorer, open_judge
 from rollhouse.llm_bridges.judges.audit import TRAITS, VARIANTS, variants
 from rollhouse.llm_bridges.judges.traits import sigmoid

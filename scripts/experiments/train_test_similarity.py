@@ -23,7 +23,7 @@ from experiments.claims import (
 from experiments.cloning import clone, task_file
 from experiments.evol_instruct import SHIPPED_FIRST
 from experiments.rearranging import play, successes
-from rollhouse.cli.auditing import summarise
+from rollhouse.cli.audit import summarise
 from rollhouse.data.similarity import gap_prune, nearest, rank_prune
 from rollhouse.envs.rearrange import evolve_tasks, load_tasks, task_vectors
 from rollhouse.envs.rearrange.auditing import VIEWS

@@ -13,8 +13,8 @@ import torch
 
 from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
 from experiments.launching import in_two_processes
-from rollhouse.agents.parallel.planner import plan
-from rollhouse.agents.parallel.schedules import HAND_MADE, Costs, forecast, hand_made
+from rollhouse.methods.zero_bubble.planner import plan
+from rollhouse.methods.zero_bubble.schedules import HAND_MADE, Costs, forecast, hand_made
 
 PAPERS = Costs(18.522, 18.086, 9.337, 0.601, held=0.366)
 TURNS = 6
@@ -69,8 +69,8 @@ def _simulated(options: Options) -> dict[str, list[float]]:
 
 def _time_the_arms(out: Path, seed: int) -> None:
     """Each arm's passes and steps, without the rollout, which is the same in all."""
-    from rollhouse.agents.configuring import configure
-    from rollhouse.agents.training import _built
+    from rollhouse.api.config import configure
+    from rollhouse.api.training import _built
     from rollhouse.engine import distributed
 
     distributed.join()

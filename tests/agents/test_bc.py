@@ -8,9 +8,9 @@ import rollhouse
 from rollhouse.agents.bc.agent import BC
 from rollhouse.agents.bc.demonstrations import load_demonstrations
 from rollhouse.cli import main
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.engine.tensors import section
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 QUICK = {"hidden_sizes": (32,), "learning_rate": 1e-2, "updates": 20, "minibatch_size": 64, "handover_steps": 500}
 

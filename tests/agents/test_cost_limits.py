@@ -4,7 +4,7 @@ import pytest
 from quick_runs import DREAMER
 
 import rollhouse
-from rollhouse.agents.configuring import configure
+from rollhouse.api.config import configure
 from rollhouse.errors import InputError
 
 BRIEF = {"steps": 128, "num_envs": 2, "rollout_steps": 8, "eval_episodes": 1, "progress": False}

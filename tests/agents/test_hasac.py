@@ -13,9 +13,9 @@ from rollhouse.agents.hasac import cpu
 from rollhouse.agents.hasac.agent import HASAC, HASACConfig, soft_target
 from rollhouse.agents.hasac.networks import Critics, SquashedGaussian, squashed_log_prob
 from rollhouse.engine import random
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 PAYOFF = [[5.0, -20, -20], [-20, 10, -20], [-20, -20, 20]]
 START = [0.6, 0.2, 0.2]

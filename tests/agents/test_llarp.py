@@ -10,15 +10,15 @@ from toy_envs import Corridor, Relay
 
 import rollhouse
 from rollhouse.agents.bc.agent import BC
-from rollhouse.agents.configuring import configure
 from rollhouse.agents.llarp.agent import LLaRP
 from rollhouse.agents.llarp.policy import LanguageModelPolicy
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.api.config import configure
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import section
 from rollhouse.engine.text import Utf8Text, encode_text
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 SYMBOLIC = {"rgb": False, "symbolic": True, "split": "validation"}
 SPEC = EnvSpec(spaces.Dict(say=Utf8Text(32), see=spaces.Box(-9, 9, (3,))), spaces.Discrete(70))

@@ -12,9 +12,9 @@ import rollhouse
 from rollhouse.agents.mazero.agent import MAZero, action_weights, policy_loss
 from rollhouse.agents.mazero.search import Node, Search, Trees, edge_scores, root_probs
 from rollhouse.engine import random
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 from rollhouse.world_models.team_model import TeamModel
 
 QUICK = {"latent_size": 16, "hidden_sizes": (16,), "attention_layers": 1, "attention_heads": 2, "simulations": 6}

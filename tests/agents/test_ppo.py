@@ -6,7 +6,7 @@ from toy_envs import Corridor, Relay
 
 import rollhouse
 from rollhouse.agents.ppo.agent import PPO, clipped_surrogate
-from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.training.evaluator import run_episodes, summarise
 
 QUICK = {"hidden_sizes": (32,), "learning_rate": 5e-3, "epochs": 3, "minibatch_size": 128}
 

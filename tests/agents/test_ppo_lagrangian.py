@@ -6,8 +6,8 @@ from toy_envs import Relay
 
 import rollhouse
 from rollhouse.agents.ppo.lagrangian import PPOLagrangian
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 QUICK = {"hidden_sizes": (16,), "learning_rate": 5e-3, "epochs": 1, "minibatch_size": 512, "gamma": 0.0}
 QUICK |= {"normalize_advantages": False}

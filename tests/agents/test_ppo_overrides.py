@@ -7,10 +7,10 @@ from learners import learn, learner
 from torch import nn
 from user_agents import Contrary
 
+from rollhouse.agents.policies.compact import CompactPolicy
 from rollhouse.agents.ppo import agent as module
 from rollhouse.agents.ppo.agent import PPO
 from rollhouse.nn.actions import Categorical
-from rollhouse.nn.compact import CompactPolicy
 
 
 def after_two_updates(change, monkeypatch, kernels=True):

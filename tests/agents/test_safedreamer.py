@@ -9,8 +9,8 @@ from learners import learn, learner
 import rollhouse
 from rollhouse.agents.safedreamer.agent import SafeDreamer
 from rollhouse.agents.safedreamer.policy import choose_elites
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 QUICK = {"memory_size": 16, "latent_size": 4, "latent_classes": 0, "hidden_sizes": (16,), "bins": 21, "bin_limit": 3}
 QUICK |= {"sequence_steps": 2, "minibatch_size": 32, "imagination_steps": 2, "warmup_steps": 0, "updates": 8}

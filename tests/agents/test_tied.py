@@ -5,13 +5,13 @@ from toy_envs import Corridor
 
 import rollhouse
 from rollhouse.agents.bc.agent import BC
+from rollhouse.agents.policies.tied import noise
+from rollhouse.agents.policies.tied.reader import InstructionReader
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.agents.tied import noise
-from rollhouse.agents.tied.reader import InstructionReader
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.envs.rearrange.world import ACTIONS, CATEGORIES, PLACES
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.encoders import PretrainedTextEncoder
+from rollhouse.training.evaluator import run_episodes, summarise
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TIED = {"policy": "tied", "language_model": MINILM, "hidden_sizes": (24, 24), "text_size": 16}

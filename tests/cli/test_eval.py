@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rollhouse
-from rollhouse.agents.evaluation import prepare
+from rollhouse.api.evaluation import prepare
 from rollhouse.cli import main
 
 CARTPOLE, PENDULUM = "rollhouse/CartPole-v1", "rollhouse/Pendulum-v1"

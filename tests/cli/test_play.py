@@ -7,7 +7,7 @@ from PIL import Image
 from rearrange_tools import moved, on, task, write
 
 from rollhouse.cli import main
-from rollhouse.cli.playing import half_blocks, parse_action
+from rollhouse.cli.play_screen import half_blocks, parse_action
 from rollhouse.envs.rearrange.env import LangRearrange
 from rollhouse.errors import InputError
 

@@ -80,7 +80,7 @@ def test_a_seed_that_has_not_begun_is_named_and_the_rest_reported(runs, report):
 
 
 def test_a_pretrained_policy_is_reported_in_the_working_directory(runs, report, monkeypatch):
-    monkeypatch.setattr("rollhouse.agents.registry.pretrained_runs", lambda: {"pretrained:dice": runs / "a"})
+    monkeypatch.setattr("rollhouse.api.registry.pretrained_runs", lambda: {"pretrained:dice": runs / "a"})
     assert "pretrained:dice ppo on" in words(report("pretrained:dice", "--episodes", 2))
     assert list(runs.rglob("*.html")) == [runs / "report.html"]
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from quick_runs import STRIDE, arguments, train
 
-from rollhouse.agents.registry import AGENTS
+from rollhouse.api.registry import AGENTS
 from rollhouse.cli import main
 from rollhouse.ids import NATIVE_ENVS
 from rollhouse.runs.directory import Run

@@ -10,12 +10,12 @@ import pytest
 import tomli_w
 
 import rollhouse
-from rollhouse.agents.registry import locate
+from rollhouse.api.registry import locate
 from rollhouse.cli import main
 from rollhouse.cli.reporting import gather
-from rollhouse.engine.evaluator import spread_tasks
 from rollhouse.runs.directory import Run, find_runs
 from rollhouse.runs.report.page import render
+from rollhouse.training.evaluator import spread_tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*above its limit")
 COMPACT = "pretrained:rearrange-compact"

@@ -9,8 +9,8 @@ from rearrange_tools import task, write
 
 import rollhouse
 from rollhouse.cli import main
-from rollhouse.cli.playing import Screen
-from rollhouse.cli.watching import Instructed, Show
+from rollhouse.cli.play_policy import Instructed, Show
+from rollhouse.cli.play_screen import Screen
 from rollhouse.engine.text import decode_text
 
 OWN = "navigate sink; navigate fridge; open fridge"

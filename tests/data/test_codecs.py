@@ -11,16 +11,17 @@ from hypothesis.extra.numpy import arrays
 from lamps import LAMP, train_on_lamp
 
 import rollhouse
-from rollhouse.agents.loading import read_checkpoint
+from rollhouse.api.loading import read_checkpoint
 from rollhouse.cli import main
 from rollhouse.data import read_dataset
-from rollhouse.data.codecs import kernels, open_codec
-from rollhouse.data.codecs.fsar import Fsar
-from rollhouse.data.codecs.model import FsarModel, cumulative, entmax, hardmax
+from rollhouse.data.codecs import open_codec
 from rollhouse.data.dataset import dataset_path
 from rollhouse.data.writer import copy_episodes
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.errors import InputError
+from rollhouse.methods.fsar import kernels
+from rollhouse.methods.fsar.codec import Fsar
+from rollhouse.methods.fsar.network import FsarModel, cumulative, entmax, hardmax
 
 SHAPES = st.tuples(st.integers(1, 2), st.integers(1, 9), st.integers(1, 9), st.just(3))
 FRAMES = arrays(np.uint8, SHAPES)

@@ -6,12 +6,12 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rollhouse
-from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.data import read_dataset
-from rollhouse.data.recorder import Recorder
 from rollhouse.data.writer import new_dataset
-from rollhouse.engine.evaluator import run_episodes
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes
+from rollhouse.training.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks for authors and links
 
@@ -51,7 +51,7 @@ def test_fields_that_begin_late_are_recorded_and_cloned(tmp_path):
     info = {"action_mask": [0, 0, 1], "success": True, "cost": 1.0}
     env = rollhouse.make("quirky_envs:Late", 1, "cpu", workers=0, info=info)
     with new_dataset("own-v0", env, "quirky_envs:Late", {}, "random") as writer:
-        run_episodes(env, RandomPolicy(env), 2, watchers=[Recorder(writer)])
+        run_episodes(env, RandomPolicy(env), 2, callbacks=[Recorder(writer)])
     first, second = read_dataset("own-v0").episodes()
     assert first.action_mask is None and second.success
     assert second.action_mask.astype(int).tolist() == [[1, 1, 1], [1, 1, 1], [0, 0, 1]]

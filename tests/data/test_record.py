@@ -11,15 +11,15 @@ import pytest
 from toy_envs import ORDERS, Corridor
 
 import rollhouse
-from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.cli import main
 from rollhouse.data import read_dataset, writer
-from rollhouse.data.recorder import Recorder
 from rollhouse.data.writer import new_dataset
-from rollhouse.engine.evaluator import run_episodes
 from rollhouse.engine.text import decode_text
 from rollhouse.envs.export import to_gymnasium
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes
+from rollhouse.training.recorder import Recorder
 
 CARTPOLE = ["--env", "rollhouse/CartPole-v1"]
 
@@ -99,7 +99,7 @@ def test_the_dataset_depends_on_neither_the_batch_nor_the_flushes(monkeypatch):
         monkeypatch.setattr(writer, "_FLUSH_BYTES", flush_bytes)
         env = Corridor(count)
         with new_dataset(f"walks-v{count}", env, "Corridor", {}, "random") as opened:
-            run_episodes(env, RandomPolicy(env), 9, watchers=[Recorder(opened)])
+            run_episodes(env, RandomPolicy(env), 9, callbacks=[Recorder(opened)])
     narrow, wide = ([vars(episode) for episode in read_dataset(f"walks-v{count}").episodes()] for count in (1, 4))
     assert len(narrow) == 9
     np.testing.assert_equal(wide, narrow)
@@ -126,7 +126,7 @@ def test_two_writers_cannot_share_an_id():
     with new_dataset("walks-v0", env, "Corridor", {}, "random") as first:
         with pytest.raises(InputError, match="another process"), new_dataset("walks-v0", env, "Corridor", {}, "other"):
             pass
-        run_episodes(env, RandomPolicy(env), 2, watchers=[Recorder(first)])
+        run_episodes(env, RandomPolicy(env), 2, callbacks=[Recorder(first)])
     assert len(read_dataset("walks-v0")) == 2
 
 

@@ -6,7 +6,7 @@ from toy_envs import Corridor, Relay
 
 import rollhouse
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.engine.tally import EpisodeTally
+from rollhouse.engine.episode_statistics import EpisodeStatistics
 from rollhouse.errors import EnvError
 
 CPU = torch.device("cpu")
@@ -61,9 +61,9 @@ def test_a_non_finite_reward_names_the_env():
 
 @pytest.mark.parametrize("host", [True, False])
 def test_the_tally_equals_counting_step_by_step(host, monkeypatch):
-    monkeypatch.setattr("rollhouse.engine.tally.on_host", lambda _: host)
+    monkeypatch.setattr("rollhouse.engine.episode_statistics.on_host", lambda _: host)
     generator = torch.Generator().manual_seed(0)
-    tally, running, finished = EpisodeTally(3, CPU), [(0.0, 0)] * 3, []
+    tally, running, finished = EpisodeStatistics(3, CPU), [(0.0, 0)] * 3, []
     for _ in range(4):
         reward, done = torch.randn(5, 3, generator=generator), torch.rand(5, 3, generator=generator) < 0.2
         elapsed = tally.add({"reward": reward, "cost": 2 * reward, "terminated": done, "truncated": done & False})

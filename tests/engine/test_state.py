@@ -6,7 +6,7 @@ import torch
 from user_agents import Hoarder
 
 import rollhouse
-from rollhouse.agents.registry import AGENTS, MODELS, agent_class
+from rollhouse.api.registry import AGENTS, MODELS, agent_class
 from rollhouse.engine import state
 from rollhouse.errors import InputError
 

@@ -10,8 +10,8 @@ from scripted_judges import corridor_reward
 from torch._dynamo.utils import counters
 
 import rollhouse
-from rollhouse.agents.configuring import configure
-from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.agents.policies.scripted import RandomPolicy
+from rollhouse.api.config import configure
 from rollhouse.engine.execution import Execution, executing
 from rollhouse.ids import NATIVE_ENVS
 

@@ -9,9 +9,9 @@ from torch import nn
 
 import rollhouse
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.engine import hardware
+from rollhouse.engine.config import Config
 from rollhouse.errors import CaptureError, EnvError, InputError
-from rollhouse.runs.config import Config
+from rollhouse.training import hardware
 
 CARTPOLE = "rollhouse/CartPole-v1"
 # Eight updates. Annealing ends, the replay wraps, and SOAP refreshes its bases, all while the recordings replay.

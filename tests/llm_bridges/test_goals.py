@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import rollhouse
-from rollhouse.agents.evaluation import prepare
-from rollhouse.engine.evaluator import Watcher, run_episodes
+from rollhouse.api.evaluation import prepare
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.goals import GoalAdapter, collapsed, connection_loss, corrupted, gap_diagnostics
 from rollhouse.llm_bridges.table import decode_rows
+from rollhouse.training.evaluator import EpisodeCallback, run_episodes
 
 TEXTS = torch.tensor([[0.8, 0, 0.6], [-0.8, 0, 0.6]])
 PICTURES = TEXTS * torch.tensor([1, 1, -1])
@@ -92,7 +92,7 @@ def test_noise_is_fresh_in_training_and_absent_from_evaluation(tasks, adapter, t
     rollhouse.check(env)
     assert not torch.equal(env.reset(seed=0).obs["goal"], env.step(torch.zeros(2, dtype=torch.int64)).obs["goal"])
 
-    class Goals(Watcher):
+    class Goals(EpisodeCallback):
         def stepped(self, rows, actions, step):
             seen.append(step.obs["goal"])
 
@@ -100,7 +100,7 @@ def test_noise_is_fresh_in_training_and_absent_from_evaluation(tasks, adapter, t
     run = rollhouse.train("bc", ENV, env_kwargs=tasks, wrap=[f"c3:{adapter}"], out=tmp_path / "bc", **quick)
     seen = []
     with prepare(run.path, env_kwargs={"goal_picture": True, "max_episode_steps": 3}, episodes=1) as setup:
-        run_episodes(setup.env, setup.policy, 1, watchers=[Goals()])
+        run_episodes(setup.env, setup.policy, 1, callbacks=[Goals()])
     assert len(seen) == 3 and torch.equal(seen[0], seen[-1])
     for spec, message in {f"c3:{adapter},noise=x": "be a number", f"c3:{run.path}": "is a run of bc"}.items():
         with pytest.raises(InputError, match=message):

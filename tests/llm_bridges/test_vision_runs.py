@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import rollhouse
-from rollhouse.agents.configuring import configure
+from rollhouse.api.config import configure
 from rollhouse.llm_bridges.encoders import PretrainedImageEncoder
 
 

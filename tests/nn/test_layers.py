@@ -5,8 +5,8 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from rollhouse.agents.policies.grounding import TextReader
 from rollhouse.engine.text import encode_text
-from rollhouse.nn.grounding import TextReader
 from rollhouse.nn.layers import GRU, MLP, ImageEncoder
 from rollhouse.nn.observations import ObservationEncoder
 from rollhouse.nn.optim import FlatAdam, annealed

@@ -11,8 +11,8 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rollhouse.agents.policies.grounding import Grounding
 from rollhouse.engine.text import encode_text
-from rollhouse.nn.grounding import Grounding
 from rollhouse.nn.layers import GRU, MLP, run_with_output
 from rollhouse.nn.words import WordHasher
 

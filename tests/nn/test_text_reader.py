@@ -4,10 +4,10 @@ import pytest
 import torch
 from off_host import off_host
 
+from rollhouse.agents.policies.grounding import Grounding
 from rollhouse.engine.text import encode_text
-from rollhouse.nn.grounding import Grounding
-from rollhouse.nn.recat.chart import build_chart
-from rollhouse.nn.recat.encoder import TreeEncoder
+from rollhouse.methods.recat.chart import build_chart
+from rollhouse.methods.recat.encoder import TreeEncoder
 from rollhouse.nn.words import WordHasher
 
 TEXTS = ["Put the pear on the sofa.", "", "go", "a b " * 20 + "left", "größe, 左へ"]

@@ -6,8 +6,8 @@ from toy_envs import Relay
 import rollhouse
 from rollhouse.agents.bc.agent import BC
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 SMALL = {"policy": "transformer", "hidden_sizes": (16, 16)}
 

@@ -7,13 +7,16 @@ import pytest
 
 import rollhouse
 
-# A module may import from its own layer and from lower ones, but not from a neighbour. All else is the core, 0.
-LAYERS = {"world_models": 1, "llm_bridges": 1, "envs": 2, "agents": 3, "cli": 4, "__main__": 5}
+# A module may import from its own folder and from earlier layers, but not from a neighbour. Loose modules come first.
+ORDER = ["", "engine", "nn", "runs", "data", "training", "world_models llm_bridges", "envs", "agents", "api", "methods"]
+LAYERS = {name: rank for rank, names in enumerate([*ORDER, "cli"]) for name in names.split(" ")}
+# Documented import paths, whose names have their code in `methods`.
+REEXPORTS = {f"rollhouse.{name}" for name in ("agents.continual", "agents.explaining", "agents.parallel", "nn.recat")}
 
 
 def layer(module):
     name = [*module.split("."), ""][1]
-    return name if name in LAYERS else "core"
+    return name if name in LAYERS else ""
 
 
 def imported_names(source, package):
@@ -30,13 +33,13 @@ def upward_imports(source, package):
     # `from rollhouse import train` is an import of the module that the facade finds it in.
     homes = {f"rollhouse.{name}": f"rollhouse.{home}" for name, home in rollhouse._HOMES.items()}
     names = [homes.get(name, name) for name in imported_names(source, package) if name.startswith("rollhouse.")]
-    return [name for name in names if layer(name) != own and LAYERS.get(layer(name), 0) >= LAYERS.get(own, 0)]
+    return [name for name in names if layer(name) != own and LAYERS[layer(name)] >= LAYERS[own]]
 
 
 def test_imports_point_downwards():
     found = {}
     for module, path in checkout.modules().items():
-        if module not in ("rollhouse", "rollhouse.__main__"):
+        if module not in ("rollhouse", "rollhouse.__main__", "rollhouse.envs.wrappers", *REEXPORTS):
             package = module if path.name == "__init__.py" else module.rpartition(".")[0]
             found[module] = upward_imports(path.read_text(), package)
     assert "rollhouse.engine.env" in found
@@ -50,9 +53,10 @@ def test_imports_point_downwards():
         ("rollhouse.engine", "def f():\n    from rollhouse import agents", False),
         ("rollhouse.engine", "from ..envs import registry", False),
         ("rollhouse.envs", "from rollhouse import train", False),
+        ("rollhouse.engine", "from rollhouse.nn import optim", False),
         ("rollhouse.llm_bridges", "import rollhouse.world_models", False),
         ("rollhouse.envs", "from rollhouse.llm_bridges import judges", True),
-        ("rollhouse.agents.ppo", "from .. import loading", True),
+        ("rollhouse.agents.ppo", "from ..common import off_policy", True),
     ],
 )
 def test_the_rule_sees_each_form_of_import(package, source, allowed):

@@ -10,8 +10,7 @@ import pytest
 from samples import CODECS, EXPECTED, FOLDER, SAMPLES, unpack
 from scripted_judges import Scripted
 
-from rollhouse.agents.registry import AGENTS, MODELS
-from rollhouse.agents.tuning.tune import METHODS
+from rollhouse.api.registry import AGENTS, MODELS
 from rollhouse.cli import main
 from rollhouse.envs.rearrange import load_tasks
 from rollhouse.errors import InputError
@@ -19,27 +18,28 @@ from rollhouse.llm_bridges.judges import judge, open_judge
 from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
 from rollhouse.llm_bridges.preferences.networks import NETWORKS
 from rollhouse.llm_bridges.probe_pairs import read_pairs
+from rollhouse.methods.tuning.tune import METHODS
 
 # Each module that gives a format its version or reads a file by its kind, with a sample of that format.
 KEEPERS = {
-    "agents/handover/stored.py": "hand-over.tar.xz",
-    "agents/perception/self_training.py": "run-self-training.tar.xz",
-    "agents/transfer/fisher.py": "merge.tar.xz",
-    "agents/tuning/trials.py": "search-random.tar.xz",
+    "rollhouse/methods/scod/stored.py": "hand-over.tar.xz",
+    "rollhouse/methods/good_at/self_training.py": "run-self-training.tar.xz",
+    "rollhouse/methods/merging/fisher.py": "merge.tar.xz",
+    "rollhouse/methods/tuning/trials.py": "search-random.tar.xz",
     "envs/rearrange/tasks/task.py": "tasks.jsonl",
     "llm_bridges/backends/cache.py": "replies.tar.xz",
     "llm_bridges/judges/judge.py": "judge-check.json",
     "llm_bridges/preferences/files.py": "preferences.jsonl",
     "llm_bridges/preferences/model.py": "reward-ngrams.tar.xz",
     "llm_bridges/probe_pairs.py": "probe-pairs.jsonl",
-    "rollhouse/cli/auditing.py": "episodes.jsonl",
+    "rollhouse/cli/audit.py": "episodes.jsonl",
     "rollhouse/cli/eval.py": "episodes.jsonl",
     "rollhouse/data/codecs/frames.py": "datasets.tar.xz",
-    "rollhouse/data/codecs/fsar.py": "datasets.tar.xz",
+    "rollhouse/methods/fsar/codec.py": "datasets.tar.xz",
     "rollhouse/data/dataset.py": "datasets.tar.xz",
     "rollhouse/engine/spec.py": "run-ppo.tar.xz",
     "rollhouse/runs/checkpoints.py": "run-ppo.tar.xz",
-    "rollhouse/runs/config.py": "run-ppo.tar.xz",
+    "rollhouse/engine/config.py": "run-ppo.tar.xz",
     "rollhouse/runs/metrics.py": "run-ppo.tar.xz",
     "rollhouse/stored.py": "captions.jsonl",
     "world_models/diffusion/autoencoder.py": "run-idempotent-codec.tar.xz",

@@ -29,7 +29,8 @@ def parameters(thing):
 
 def commands():
     """Each command's arguments, in the notation of `parameters`."""
-    from rollhouse.cli import COMMANDS, arguments, handing_over
+    from rollhouse.cli import COMMANDS, arguments
+    from rollhouse.cli import scod as handing_over
 
     found = {"fit scod": handing_over.scod}
     for command in sorted(COMMANDS.keys() - {"train", "fit", "motif"}):  # their flags are the settings
@@ -45,11 +46,11 @@ def commands():
 def surface():
     import checkout
 
-    from rollhouse.agents.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
-    from rollhouse.agents.tuning.tune import METHODS
+    from rollhouse.api.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
     from rollhouse.envs.wrappers import WRAPPERS
     from rollhouse.ids import NATIVE_ENVS
     from rollhouse.imports import resolve
+    from rollhouse.methods.tuning.tune import METHODS
 
     def keywords(names):
         return sorted(f"*{name}=" for name in names)
@@ -70,10 +71,7 @@ def surface():
     for name in AGENTS | MODELS:
         found[f"settings {name}"] = keywords(field.name for field in dataclasses.fields(agent_class(name).Config))
         found[f"presets {name}"] = keywords(presets(name))
-    found |= {
-        f"search {name}": keywords(resolve(f"rollhouse.agents.tuning.{at}").File.__dataclass_fields__)
-        for name, at in METHODS.items()
-    }
+    found |= {f"search {name}": keywords(at.File.__dataclass_fields__) for name, at in METHODS.items()}
     found |= {f"env {name}": parameters(resolve(native.reference)) for name, native in NATIVE_ENVS.items()}
     found |= {f"wrapper {name}": parameters(wrapper) for name, wrapper in WRAPPERS.items()}
     return found | {f"command {name}": flags for name, flags in commands()}

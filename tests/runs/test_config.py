@@ -3,8 +3,8 @@ from dataclasses import make_dataclass
 import numpy as np
 import pytest
 
+from rollhouse.engine.config import Config, dump_toml, merge_env_kwargs, read_toml
 from rollhouse.errors import InputError
-from rollhouse.runs.config import Config, dump_toml, merge_env_kwargs, read_toml
 
 
 def test_a_config_survives_its_file(tmp_path):

@@ -11,11 +11,11 @@ import tomli_w
 from quick_runs import STRIDE, train
 
 import rollhouse
-from rollhouse.agents.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
+from rollhouse.api.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
 from rollhouse.cli import main
+from rollhouse.engine.config import read_toml
 from rollhouse.errors import InputError, UntrustedError
 from rollhouse.imports import resolve
-from rollhouse.runs.config import read_toml
 from rollhouse.runs.directory import Run
 from rollhouse.runs.references import references
 from rollhouse.runs.trust import require_trust
@@ -177,7 +177,7 @@ def test_our_own_names_and_bare_words_never_reach_the_working_directory(mark):
         {"vary": {"batched": ["theirs:Pendulum"]}},
         {"wrap": "theirs:Wrapper:3"},
         {"wrap": ["shaping:cost=1,theirs:feature=2"]},
-        {"wrap": ["rollhouse.envs.wrappers.shaping:Shaping:theirs:feature=2"]},
+        {"wrap": ["rollhouse.methods.bilevel.wrappers:Shaping:theirs:feature=2"]},
         {"wrap": ["fps:someone/prior"]},
         {"wrap": ["idempotent-codec:run,prior=someone/prior"]},
         {"vision": "theirs:factory"},

@@ -11,7 +11,7 @@ from tiny_models import tiny_model
 from under_torchrun import watch
 
 import rollhouse
-from rollhouse.agents.registry import MODELS, agent_class
+from rollhouse.api.registry import MODELS, agent_class
 from rollhouse.errors import InputError
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollhouse.agents.scripted import RandomPolicy
+from rollhouse.agents.policies.scripted import RandomPolicy
 
 PAGE = Path(__file__).parents[2] / "docs" / "gpu.md"
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from rollhouse.agents.registry import AGENTS, MODELS, agent_class
+from rollhouse.api.registry import AGENTS, MODELS, agent_class
 from rollhouse.cli import arguments, main
 
 # What only a user can supply: a server, a model or data of their own, a large download, or many processes.

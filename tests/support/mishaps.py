@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 import rollhouse
-from rollhouse.agents.registry import agent_class
+from rollhouse.api.registry import agent_class
 from rollhouse.cli import main
 from rollhouse.envs.export.gymnasium import make_single
 from rollhouse.ids import NATIVE_ENVS
@@ -20,7 +20,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "pytest",
-        "rollhouse.agents.training",
+        "rollhouse.api.training",
         "rollhouse.cli.train",
         "rollhouse.envs.export.gymnasium",
         "transformers.models.llama.modeling_llama",

@@ -30,9 +30,9 @@ def trained(schedule, out, **changes):
 
 
 def force_gradients(rank):
-    from rollhouse.agents.parallel.optimizer import UndoableAdam
-    from rollhouse.agents.parallel.pipeline import Microbatch, Pipeline
-    from rollhouse.agents.parallel.schedules import hand_made
+    from rollhouse.methods.zero_bubble.optimizer import UndoableAdam
+    from rollhouse.methods.zero_bubble.pipeline import Microbatch, Pipeline
+    from rollhouse.methods.zero_bubble.schedules import hand_made
 
     weight = torch.nn.Parameter(torch.ones(1))
 

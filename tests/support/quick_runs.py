@@ -7,7 +7,7 @@ from scripted_judges import corridor_reward
 from tiny_models import tiny_model
 
 import rollhouse
-from rollhouse.agents.registry import AGENTS
+from rollhouse.api.registry import AGENTS
 from rollhouse.runs.directory import Run
 
 STRIDE = 16  # env steps in an update

@@ -14,7 +14,7 @@ from scripted_judges import corridor_preferences
 from tiny_models import tiny_model
 
 import rollhouse
-from rollhouse.agents.registry import MODELS
+from rollhouse.api.registry import MODELS
 from rollhouse.data.coco import coco_document
 from rollhouse.data.codecs.frames import open_codec
 from rollhouse.engine.spaces import as_dict

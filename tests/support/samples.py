@@ -22,15 +22,15 @@ from sample_runs import coarsened, moments, shrink, sizes, train
 from scripted_judges import Scripted, corridor_preferences
 
 import rollhouse
-from rollhouse.agents.handover.stored import Calibration
-from rollhouse.agents.transfer import fisher
 from rollhouse.cli import main
 from rollhouse.data import read_dataset
 from rollhouse.data.codecs.frames import PLAIN_CODECS
 from rollhouse.data.storage import TRANSPARENT
 from rollhouse.data.writer import copy_episodes
+from rollhouse.engine.config import read_toml
 from rollhouse.llm_bridges.preferences import RewardModel, fit_reward
-from rollhouse.runs.config import read_toml
+from rollhouse.methods.merging import fisher
+from rollhouse.methods.scod.stored import Calibration
 
 FOLDER = Path(__file__).resolve().parents[1] / "project" / "samples" / "v1"
 EXPECTED, HERE = Path("expected.json"), "$HERE"  # the second stands for the directory in absolute paths

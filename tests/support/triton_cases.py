@@ -22,6 +22,7 @@ from safe_cases import navigating
 from torch.testing import assert_close
 from triton.runtime.jit import KernelInterface
 
+from rollhouse.agents.policies.grounding import Grounding
 from rollhouse.agents.pretrained.eyes import load_eyes
 from rollhouse.engine.tensors import tree_map, where_rows
 from rollhouse.engine.text import encode_text
@@ -33,7 +34,6 @@ from rollhouse.envs.rearrange.tasks.parsing import parse_task
 from rollhouse.envs.rearrange.tasks.reachability import feasible_clauses
 from rollhouse.envs.rearrange.tasks.table import tabulate
 from rollhouse.errors import InputError
-from rollhouse.nn.grounding import Grounding
 from rollhouse.nn.layers import GRU, MLP
 from rollhouse.nn.words import WordHasher
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from quick_runs import QUICK, STRIDE, agent_of, arguments, train
 from tiny_models import tiny_model
 
-from rollhouse.agents.registry import AGENTS, agent_class
+from rollhouse.api.registry import AGENTS, agent_class
 from rollhouse.cli import main
 
 # One minibatch, so that the processes' shares add up to the single process's.

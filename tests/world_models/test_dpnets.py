@@ -7,10 +7,10 @@ from gymnasium import spaces
 from learners import learn, learner
 
 import rollhouse
-from rollhouse.agents.fitting.dpnets import FitDPNet
 from rollhouse.cli import main
 from rollhouse.engine import random
 from rollhouse.errors import InputError
+from rollhouse.methods.dpnets.fit import FitDPNet
 from rollhouse.world_models.dpnets import scores
 from rollhouse.world_models.dpnets.scores import moment
 
@@ -82,7 +82,7 @@ def test_the_generator_is_diagonal_on_hermite_polynomials():
     ids=["relaxed", "projection", "generator"],
 )
 def test_it_finds_the_known_spectrum_forecast_and_value(settings, monkeypatch):
-    monkeypatch.setattr("rollhouse.agents.fitting.dpnets.resolve", lambda _: spring)
+    monkeypatch.setattr("rollhouse.methods.dpnets.fit.resolve", lambda _: spring)
     model, starts = fitted(Decay(300), updates=40, **settings), torch.tensor([[-1.0], [1.0]])
     steps = model.modes().time_scales[1:] / settings.get("time_step", 1)
     first, second = (-1 / steps).exp().tolist()

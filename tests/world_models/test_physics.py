@@ -110,7 +110,7 @@ def test_it_learns_the_simulator_from_the_equation_alone(run):
 
 
 def test_a_wrong_equation_shows_in_the_logged_error(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollhouse.agents.fitting.physics.resolve", lambda _: Heat)
+    monkeypatch.setattr("rollhouse.methods.hard_constraint_moe.fit.resolve", lambda _: Heat)
     wrong = rollhouse.fit("hard-constraint-moe", ENV, out=tmp_path, equation="mine:Heat", experts=0, **SMALL)
     assert wrong.metrics()[-1]["model/error"] > 3 * run.metrics()[-1]["model/error"]
 

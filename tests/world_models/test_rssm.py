@@ -7,11 +7,11 @@ from learners import learn, learner
 from torch import distributions
 
 import rollhouse
-from rollhouse.agents.fitting.rssm import FitRSSM
 from rollhouse.cli import main
 from rollhouse.engine import random
 from rollhouse.engine.execution import Execution, executing
 from rollhouse.errors import InputError
+from rollhouse.methods.rssm.fit import FitRSSM
 from rollhouse.world_models.latents import CategoricalLatent, GaussianLatent
 from rollhouse.world_models.rssm import mean_loss
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollhouse.data.codecs import kernels
-from rollhouse.data.codecs.model import cumulative
 from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
+from rollhouse.methods.fsar import kernels
+from rollhouse.methods.fsar.network import cumulative
 from rollhouse.runs.fitted import load_fitted
 
 STREAM_VERSION, STRIDE = 1, 8

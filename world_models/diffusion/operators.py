@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rollhouse.errors import InputError
-from rollhouse.nn.perception.corruptions import blur_matrix, mask_of, resized
+from rollhouse.nn.corruptions import blur_matrix, mask_of, resized
 
 
 class Operator(nn.Module, ABC):

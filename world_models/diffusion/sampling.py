@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.errors import InputError
+from rollhouse.nn.corruptions import to_frames
 from rollhouse.nn.layers import scale_pixels
-from rollhouse.nn.perception.corruptions import to_frames
 from rollhouse.world_models.diffusion.prior import NOTHING, Condition, Denoiser
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.engine import distributed
+from rollhouse.engine.config import setting
 from rollhouse.engine.spaces import layout
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
@@ -14,7 +15,6 @@ from rollhouse.errors import InputError
 from rollhouse.nn.actions import head_for
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.normalizer import Normalizer
-from rollhouse.runs.config import setting
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history, checked_rows
 from rollhouse.world_models.dpnets import scores
 from rollhouse.world_models.dpnets.scores import Sde, moment, regress

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.engine import random
+from rollhouse.engine.config import setting
 from rollhouse.engine.spaces import layout
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.layers import linear
-from rollhouse.runs.config import setting
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history
 from rollhouse.world_models.physics.equation import Equation, differences, with_fields
 from rollhouse.world_models.physics.solver import Constraints, solve, violation

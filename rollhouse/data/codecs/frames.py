@@ -115,7 +115,7 @@ PLAIN_CODECS: dict[str, type[FrameCodec]] = {"zstd": Zstd, "png": Png}
 def open_codec(name: str) -> FrameCodec:
     """`zstd`, `png`, or `fsar:DIR` for what `rollhouse fit fsar` wrote."""
     if name.startswith("fsar:"):
-        from rollhouse.data.codecs.fsar import Fsar
+        from rollhouse.methods.fsar.codec import Fsar
 
         return Fsar.load(name.removeprefix("fsar:"))
     if name not in PLAIN_CODECS:

@@ -1,5 +1,5 @@
-"""ReCAT (Hu et al., 2024): a text encoder that finds a tree, and reads the text as that tree's phrases."""
+"""The public names of `methods.recat`."""
 
-from rollhouse.nn.recat.encoder import TreeEncoder
+from rollhouse.methods.recat.encoder import TreeEncoder
 
 __all__ = ["TreeEncoder"]

@@ -1,12 +1,10 @@
 """What a report shows, as plain data. Every string here may be a user's text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import InitVar, dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from rollhouse.engine.report_section import ReportSection
 from rollhouse.runs.report.logs import by_metric
 
 
@@ -29,17 +27,6 @@ class Clip:
     success: bool | None = None
     instruction: str | None = None
     split: str | None = None
-
-
-@dataclass(frozen=True)
-class Exhibit:
-    """What only one kind of agent can show of a run: a table, pictures, or both."""
-
-    title: str
-    caption: str
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
-    pictures: Sequence[NDArray[np.uint8]] = ()  # RGB
 
 
 @dataclass
@@ -69,6 +56,6 @@ class Group:
     tasks: int | None = None  # how many tasks that env has, if they are a finite set
     clips: list[Clip] = field(default_factory=list)
     clips_from: str | None = None  # the name of the record that the clips show
-    exhibits: list[Exhibit] = field(default_factory=list)  # of the first record that could be evaluated
+    report_sections: list[ReportSection] = field(default_factory=list)  # of the first record that could be evaluated
     notes: list[str] = field(default_factory=list)  # what is missing from the page, and why
     split: str | None = None  # the name of the evaluation's set of tasks

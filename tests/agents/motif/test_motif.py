@@ -7,7 +7,7 @@ from chat_server import last_text, serving
 from scripted_judges import CORRIDOR_WORTH, corridor_reward, preferring
 
 import rollhouse
-from rollhouse.agents.motif.truth import simulator_pairs
+from rollhouse.agents.motif.ground_truth import simulator_pairs
 from rollhouse.cli import main
 from rollhouse.envs.corridor import LURE, VAULT
 from rollhouse.llm_bridges.backends.served_weights import SPOT_CHECKS

@@ -3,9 +3,9 @@ import torch
 from scripted_judges import corridor_reward
 
 import rollhouse
+from rollhouse.agents.motif.ground_truth import simulator_pairs
 from rollhouse.agents.motif.nethack import LEVEL, NetHackPolicy, X, Y
 from rollhouse.agents.motif.nethack_view import CHANNELS, DIRECTIONS, KINDS, SLOTS
-from rollhouse.agents.motif.truth import simulator_pairs
 from rollhouse.engine.spec import EnvSpec
 
 nethack = pytest.importorskip("nle.nethack")

@@ -4,9 +4,9 @@ import gymnasium as gym
 import pytest
 
 import rollhouse
-from rollhouse.agents.evaluation import prepare
-from rollhouse.agents.registry import pretrained_runs
-from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.api.evaluation import prepare
+from rollhouse.api.registry import pretrained_runs
+from rollhouse.training.evaluator import run_episodes, summarise
 
 
 def scores(source, episodes=50, **options):

@@ -10,13 +10,13 @@ from chat_server import completion, failure, last_text, serving
 from PIL import Image
 
 import rollhouse
-from rollhouse.agents import evaluation
-from rollhouse.agents.prompted import prompts
-from rollhouse.agents.prompted.parsing import parse_plan
+from rollhouse.agents.policies.prompted import prompts
+from rollhouse.agents.policies.prompted.parsing import parse_plan
+from rollhouse.api import evaluation
 from rollhouse.cli import main
-from rollhouse.engine.evaluator import run_episodes, summarise
 from rollhouse.envs.rearrange.world import SURFACES
 from rollhouse.errors import InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 ENV = "LangRearrange-v0"
 SPLIT = {"split": "validation/new_scenes", "rgb": False}

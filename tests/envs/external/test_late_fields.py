@@ -9,11 +9,11 @@ from pettingzoo.utils import BaseParallelWrapper
 from quirky_envs import Late, Pair, clipped_arcade
 
 import rollhouse
-from rollhouse.agents.scripted import RandomPolicy
-from rollhouse.engine.evaluator import run_episodes, summarise
+from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.engine.infos import expect, reported, require_cost
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import EnvError, InputError
+from rollhouse.training.evaluator import run_episodes, summarise
 
 STAY = torch.zeros(1, dtype=torch.int64)
 JUNK = [{"a": 1}, [1, 2], np.ones(3), "high", float("nan"), 1e300, 10**400, object(), 1j, None, b"\xff", "\ud800"]

@@ -7,15 +7,15 @@ from toy_envs import Corridor
 
 import rollhouse
 from rollhouse.cli import main
-from rollhouse.engine.evaluator import run_episodes
 from rollhouse.engine.spaces import ROOT
 from rollhouse.envs.classic.cartpole import CartPole
 from rollhouse.envs.teams.evacuation import Evacuation
 from rollhouse.envs.wrappers import wrap, wrap_gymnasium
 from rollhouse.envs.wrappers.filters import image_space
 from rollhouse.errors import InputError
-from rollhouse.nn.perception import corruptions
-from rollhouse.nn.perception.attacks import attacked
+from rollhouse.methods.attacks.gradients import attacked
+from rollhouse.nn import corruptions
+from rollhouse.training.evaluator import run_episodes
 
 
 @pytest.fixture(scope="module")

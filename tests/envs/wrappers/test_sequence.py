@@ -4,8 +4,8 @@ from toy_envs import Corridor
 
 from rollhouse.envs.classic.cartpole import CartPole
 from rollhouse.envs.wrappers import TaskSequence, wrap
-from rollhouse.envs.wrappers.sequence import Design
 from rollhouse.errors import InputError
+from rollhouse.methods.forgetting.wrappers import Design
 
 SPECS = ["task-sequence:tasks=3,size=12", "select-task:2"]
 

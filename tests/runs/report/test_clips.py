@@ -1,8 +1,8 @@
 import torch
 
 import rollhouse
-from rollhouse.engine.evaluator import Episode
-from rollhouse.runs.report.clips import choose, describe_action
+from rollhouse.api.clips import choose, describe_action
+from rollhouse.training.evaluator import Episode
 
 
 def test_rare_failures_and_every_split_are_shown():

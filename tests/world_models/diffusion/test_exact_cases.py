@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from rollhouse.engine import random
-from rollhouse.nn.perception.corruptions import blurred, resized
+from rollhouse.nn.corruptions import blurred, resized
 from rollhouse.world_models.diffusion.dilation import dilated, dispersion
 from rollhouse.world_models.diffusion.dreamcraft import noise_predictor, score_gap
 from rollhouse.world_models.diffusion.fps import filter_particles, measurement_path

@@ -1,0 +1,84 @@
+"""What the agents that learn from a replay buffer share: its settings, the buffer, and their optimisers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rollhouse.engine import distributed, random
+from rollhouse.engine.agent import Agent
+from rollhouse.engine.config import Config, setting
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.replay import ReplayBuffer
+from rollhouse.engine.spaces import leaves
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.errors import InputError
+from rollhouse.nn.optim import FlatAdam, annealed
+from rollhouse.nn.soap import OPTIMIZERS
+
+
+@dataclass(kw_only=True)
+class OffPolicyConfig(Config):
+    replay_size: int = setting(1_000_000, "Transitions kept for learning, over all envs.", low=1)
+    replay_gigabytes: float = setting(2.0, "The most memory that they may take in each process.", low=1e-6)
+    replay_codec: str = setting("", "Keep the replay's images packed, on the host: zstd, png or fsar:DIR.")
+    warmup_steps: int = setting(10_000, "Env steps collected before learning begins.", low=0)
+    updates: int = setting(16, "Gradient steps after each rollout.", low=0)
+    minibatch_size: int = setting(256, "Samples from the replay in a gradient step, over all processes.", low=1)
+    optimizer: Literal["adam", "soap"] = setting("adam", "soap takes fewer steps than adam, and dearer ones.")
+    learning_rate: float = setting(5e-4, "The optimiser's step size.", low=0)
+    anneal_steps: int = setting(0, "Env steps over which the step sizes fall to a fiftieth; 0 keeps them.", low=0)
+    max_grad_norm: float = setting(0.0, "Clip each network's gradient to this norm; 0 for no limit.", low=0)
+    gamma: float = setting(0.99, "The discount.", low=0, high=1)
+    image_size: int = setting(64, "Images with a longer side than this are shrunk to it.", low=8)
+
+
+class OffPolicyAgent(Agent):
+    """`window` is the number of consecutive steps in a sample."""
+
+    config: OffPolicyConfig
+    supports_data_parallel = True
+    checkpointed: ClassVar[tuple[str, ...]] = ("replay",)
+
+    def __init__(self, config: OffPolicyConfig, policy: Any, env: BatchedEnv, window: int) -> None:
+        super().__init__(config, policy, env)
+        capacity = math.ceil(config.replay_size / config.num_envs)
+        self.replay = ReplayBuffer(capacity, env.device, config.replay_gigabytes * 1e9, config.replay_codec)
+        self.window = window
+        self.minibatch_size = math.ceil(config.minibatch_size / distributed.world_size())
+        self.stride = config.num_envs * config.rollout_steps * env.action_repeat
+        self._require_room()
+
+    @classmethod
+    def check_spec(cls, spec: EnvSpec) -> None:
+        super().check_spec(spec)
+        if any(isinstance(leaf, spaces.Text) for leaf in leaves(spec.observation_space).values()):
+            raise InputError(f"{cls.__name__} reads no text, and the env's observation has some; ppo and bc do")
+
+    def build_optimizer(self, network: nn.Module) -> FlatAdam:
+        distributed.share_weights(network)
+        return OPTIMIZERS[self.config.optimizer](network, self.config.max_grad_norm, eps=1e-8)
+
+    def warmed_up(self, steps: int) -> bool:
+        """Whether there is enough to learn from, once the rollout that began after `steps` is in the replay."""
+        self._require_room()
+        return steps + self.stride >= self.config.warmup_steps and len(self.replay) >= self.window
+
+    def rate_factor(self, steps: int) -> float:
+        return annealed(steps, self.config.anneal_steps)
+
+    def seed_at(self, steps: int) -> int:
+        """The seed of the update after `steps`, which differs between processes."""
+        return random.derive_seed(self.config.seed, "replay", steps, distributed.rank())
+
+    def keys(self, steps: int, count: int) -> Tensor:
+        return random.bits(random.key(self.seed_at(steps), self.env.device), count)
+
+    def _require_room(self) -> None:
+        if self.replay.capacity < self.window:
+            raise InputError(
+                f"the replay holds {self.replay.capacity} steps of each env, and a sample needs {self.window}; "
+                "raise replay_size or replay_gigabytes, or lower num_envs"
+            )

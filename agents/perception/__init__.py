@@ -1,1 +1,0 @@
-"""The fitters of the perception wrappers, and of the frame codec."""

@@ -1,0 +1,1 @@
+"""Policies that are not tied to one agent."""

@@ -1,0 +1,93 @@
+"""The default policy, for any supported observation and action, with or without memory."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.agents.policies.central_critic import CentralView
+from rollhouse.agents.policies.grounding import Grounding
+from rollhouse.engine.agent import Encoder, TextEncoder
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
+from rollhouse.methods.recat.encoder import TreeEncoder
+from rollhouse.nn.layers import GRU, MLP, linear, run_with_output
+from rollhouse.nn.observations import ObservationEncoder, join
+
+
+class CompactPolicy(ActorCritic):
+    """Encoders, an MLP and an optional GRU.
+
+    On plain vectors the critic is a network of its own, which learns better. Otherwise it shares the costly trunk.
+    """
+
+    agent_ids: Tensor
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        hidden_sizes: Sequence[int],
+        activation: str,
+        memory_size: int,
+        text_size: int,
+        normalize: bool,
+        vision: Encoder | None,
+        language: TextEncoder | TreeEncoder | None,
+    ) -> None:
+        frozen = None if isinstance(language, TreeEncoder) else language
+        super().__init__(spec, ObservationEncoder(spec.observation_space, normalize, vision, frozen is None))
+        self.memory_size, self.recurrent, self.capturable = memory_size, memory_size > 0, language is None
+        self._clear_cache = frozen.clear_cache if frozen else None
+        self.register_buffer("agent_ids", torch.eye(*self.agent_shape or (1,)), persistent=False)
+        texts = len(self.encoder.text_keys)
+        self.identified = bool(spec.team) or self.encoder.output_size == 0  # text alone still needs some feature
+        features = self.encoder.output_size + len(self.agent_ids) * self.identified
+        features += self.head.feature_size if memory_size else 0
+        width = hidden_sizes[-1]
+
+        self.grounding = Grounding(texts, features, width, text_size, language) if texts else None
+        if isinstance(language, TreeEncoder) and not texts:
+            raise InputError("a text_encoder is set, and the env's observation has no text")
+        self.trunk = MLP(features + (self.grounding.output_size if self.grounding else 0), hidden_sizes, activation)
+        self.gru = GRU(width, memory_size) if memory_size else None
+        self.after_gru = MLP(width + memory_size, [width], activation) if memory_size else None
+        self.actor = linear(width + (text_size if texts else 0), self.head.input_size, 0.01)
+        self.shared = bool(texts or memory_size or self.encoder.image_keys)
+        seen, widths = (width, [width]) if self.shared else (features, list(hidden_sizes))
+        self.central = CentralView(spec, seen, normalize) if spec.team else None
+        self.critic = MLP(self.central.output_size if self.central else seen, widths, activation).with_output(1, 1.0)
+
+    def initial_memory(self, rows: int, device: torch.device) -> Tensors:
+        if not self.memory_size:
+            return {}
+        sizes = {"state": self.memory_size, "last_action": self.head.feature_size}
+        return {name: torch.zeros(rows, *self.agent_shape, size, device=device) for name, size in sizes.items()}
+
+    def drop_caches(self, memory: Tensors) -> Tensors:
+        if self._clear_cache:
+            self._clear_cache()
+        if self.grounding:
+            self.grounding.clear_cache()
+        return memory
+
+    def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
+        parts = self.encoder(inputs)
+        if self.memory_size:
+            parts.append(inputs["last_action"])
+        if self.identified:
+            rows = (parts[0] if parts else inputs["text0"]).shape[:-1]
+            parts.append(self.agent_ids.expand(*rows, -1) if self.agent_shape else self.agent_ids[0].expand(*rows, -1))
+        features = state = join(parts)
+        if not self.shared:
+            return run_with_output(self.trunk, self.actor, features), features, memory
+        if self.grounding:
+            slots = self.grounding.read(inputs, sequence=first is not None)
+            state = join([features, *self.grounding.compare(slots, features)])
+        state = self.trunk(state)
+        if self.gru and self.after_gru:
+            memory = memory | {"state": self.gru(state, memory["state"], first)}
+            state = self.after_gru(join([state, memory["state"]]))
+        outputs = self.actor(join([state, self.grounding.point(slots, state)]) if self.grounding else state)
+        return outputs, state, memory

@@ -1,0 +1,156 @@
+"""Asks a model for plans, for all the envs that need one at once, and carries them out."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollhouse.agents.policies.prompted import prompts
+from rollhouse.agents.policies.prompted.parsing import parse_plan
+from rollhouse.engine.agent import Decision, Policy
+from rollhouse.engine.env import BatchedEnv, Step, Wrapper
+from rollhouse.engine.spaces import as_dict, leaves
+from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.text import decode_text
+from rollhouse.envs.rearrange.env import LangRearrange
+from rollhouse.envs.rearrange.world import MAX_STEPS
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges.backends import LocalBackend, Message, Reply, ServerBackend, open_backend
+from rollhouse.llm_bridges.backends.settings import require_known, stop_texts, whole_number
+
+MOST_UNREADABLE = 3  # in one episode, before the planner stops asking
+MOST_BLANK = 8  # replies that are refused, or cut before any text, with none that is not
+# At the start, with an empty hand and nothing in reach, this changes nothing.
+IDLE_AT_START = "place chair"
+
+
+@dataclass
+class Attempt:
+    """One episode, as far as the planner knows it."""
+
+    done: list[prompts.Deed] = field(default_factory=list)
+    plan: deque[str] = field(default_factory=deque)
+    replies: int = 0
+    unreadable: int = 0
+    is_waiting: bool = False
+
+
+class Logbook(Wrapper):
+    """Tells the planner which rows are in an episode, and which of its actions failed. A `Step` shows neither."""
+
+    def __init__(self, env: BatchedEnv) -> None:
+        super().__init__(env)
+        self.attempts: dict[int, Attempt] = {}
+        self.names = list(env.action_names or ())
+
+    def reset(
+        self, *, seed: int | Tensor | None = None, mask: Tensor | None = None, task: Tensor | None = None
+    ) -> Step:
+        self.attempts |= {row: Attempt() for row in self._rows(mask)}
+        return super().reset(seed=seed, mask=mask, task=task)
+
+    def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
+        step = super().step(actions, active)
+        taken, failed, ended = actions.tolist(), step.extras["invalid"].tolist(), step.done.tolist()
+        for row in self.attempts.keys() & self._rows(active):
+            if ended[row] and self.autoreset:
+                self.attempts[row] = Attempt()
+            elif ended[row]:
+                del self.attempts[row]
+            elif not self.attempts[row].is_waiting:
+                self.attempts[row].done.append(prompts.Deed(self.names[taken[row]], failed[row]))
+        return step
+
+    def _rows(self, mask: Tensor | None) -> Sequence[int]:
+        return range(self.num_envs) if mask is None else mask.nonzero()[:, 0].tolist()
+
+
+class PromptedPlanner(Policy):
+    """Acts in `self.env`, which wraps the env that it was given. `options` are those of `open_backend`.
+
+    The model sees the instruction; with `feedback`, its own actions, which of them failed and where they led; and with
+    `frames`, the camera's picture. It never sees masks, rewards or the simulator's state.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        env: BatchedEnv,
+        fatal_invalid: bool,
+        /,
+        *,
+        url: str | None = None,
+        feedback: bool = False,
+        frames: bool = False,
+        max_tokens: int = 512,
+        stop: str | Sequence[str] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        require_known(options, "the planner", PromptedPlanner, LocalBackend, ServerBackend)
+        if not isinstance(env.unwrapped, LangRearrange):
+            raise InputError("a prompted planner plays only LangRearrange-v0; for other envs, write a module:function")
+        for name, value in {"feedback": feedback, "frames": frames}.items():
+            if not isinstance(value, bool):
+                raise InputError(f"{name} must be true or false, not {value!r}")
+        for key in ["instruction", "rgb"] if frames else ["instruction"]:
+            if key not in leaves(env.observation_space):
+                raise InputError(f"the planner needs the observation {key!r}, and the env is set up without it")
+        self._max_tokens, self._stop = whole_number("max_tokens", max_tokens, 1), stop_texts(stop)
+        self.env, steps = Logbook(env), env.max_episode_steps or MAX_STEPS
+        self._setting = prompts.Setting(feedback, frames, steps, "stop" in self.env.names, fatal_invalid)
+        self._opening = prompts.opening(self._setting)
+        self.counts = dict.fromkeys(["replies", "cached", "cut", "refused", "unreadable", "skipped_steps"], 0)
+        self._blank = 0
+        self.backend = open_backend(model, url, **options)
+
+    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
+        attempts = self.env.attempts
+        if asking := [row for row, attempt in attempts.items() if self._needs_plan(attempt)]:
+            chats = [[*self._opening, self._question(attempts[row], as_dict(step.obs), row)] for row in asking]
+            replies = self.backend.complete(chats, max_tokens=self._max_tokens, stop=self._stop)
+            for row, reply in zip(asking, replies, strict=True):
+                self._adopt(attempts[row], reply)
+            if self._blank == self.counts["replies"] >= MOST_BLANK:
+                raise InputError(
+                    f"{self.backend.model} gave no text to score: of {self._blank} replies a content filter refused "
+                    f"{self.counts['refused']}, and {self.counts['cut']} were cut while it thought; see thinking_tokens"
+                )
+        names = [self._next(attempts[row]) if row in attempts else IDLE_AT_START for row in range(len(key))]
+        return Decision(torch.tensor([self.env.names.index(name) for name in names], device=key.device))
+
+    def _may_ask(self, attempt: Attempt) -> bool:
+        return attempt.unreadable < MOST_UNREADABLE if self._setting.feedback else not attempt.replies
+
+    def _needs_plan(self, attempt: Attempt) -> bool:
+        return self._may_ask(attempt) and (not attempt.plan or attempt.done[-1].failed)
+
+    def _question(self, attempt: Attempt, obs: Tensors, row: int) -> Message:
+        instruction = decode_text(obs["instruction"][row].cpu().numpy())
+        frame = obs["rgb"][row].cpu().numpy() if self._setting.frames else None
+        return prompts.question(instruction, attempt.done, self._setting, frame, unreadable=attempt.is_waiting)
+
+    def _adopt(self, attempt: Attempt, reply: Reply) -> None:
+        plan = parse_plan(reply.text)
+        attempt.plan = deque(action for action in plan.actions if action in self.env.names)
+        attempt.replies += 1
+        attempt.unreadable += not attempt.plan
+        self.counts["replies"] += 1
+        self.counts["cached"] += reply.cached
+        self.counts["cut"] += reply.cut
+        self.counts["refused"] += reply.refused
+        self._blank += reply.refused or (reply.cut and not reply.text)
+        self.counts["unreadable"] += not attempt.plan
+        self.counts["skipped_steps"] += plan.skipped
+
+    def _next(self, attempt: Attempt) -> str:
+        attempt.is_waiting = not attempt.plan
+        if attempt.plan:
+            return attempt.plan.popleft()
+        if self._setting.require_stop and not self._may_ask(attempt):
+            return "stop"
+        location = prompts.location(attempt.done)
+        return IDLE_AT_START if location is None else f"navigate {location}"

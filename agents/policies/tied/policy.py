@@ -1,0 +1,181 @@
+"""A policy that reasons over a table with a row for each candidate object and a column for each place.
+
+All rows share their weights. So what it learns of one object holds for any other, and for more objects than it met.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.agents.policies.tied.reader import (
+    CANDIDATES,
+    EVIDENCE,
+    NAMED_PLACES,
+    RELATIONS,
+    InstructionReader,
+    Reading,
+)
+from rollhouse.agents.pretrained.eyes import OUTPUTS, Eyes
+from rollhouse.engine import random
+from rollhouse.engine.agent import Decision, Encoder
+from rollhouse.engine.env import Step
+from rollhouse.engine.spaces import leaves
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.envs.rearrange.world import ACTIONS, CATEGORIES, PLACE_OF_SPOT, SPOTS
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges.encoders import PretrainedTextEncoder
+from rollhouse.llm_bridges.table import decode_rows
+from rollhouse.nn.layers import MLP, linear
+from rollhouse.nn.observations import ObservationEncoder
+
+_OBJECTS, _PLACES = len(CATEGORIES), len(NAMED_PLACES)
+_PLACE_VERBS = ("navigate {}", "navigate {}_handle", "place {}", "open {}", "close {}")
+_NOTES = ("seen", "picked", "placed")  # what the robot notes of each object at each place
+# Once trained, it takes this off the score of doing again what didn't end the episode. Imitation alone goes in circles
+# where it is unsure, since its teacher never is.
+_REPETITION = 20.0
+_PICKS = slice(ACTIONS.index(f"pick {CATEGORIES[0]}"), ACTIONS.index(f"pick {CATEGORIES[-1]}") + 1)
+_PUTS = slice(_PICKS.stop, ACTIONS.index("open fridge"))
+
+
+class _Exchange(nn.Module):
+    """Each cell hears from its row, its column and the whole table."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.norm, self.cell = nn.LayerNorm(size), linear(size, size)
+        self.row, self.column, self.whole = (linear(size, size, 0.7) for _ in range(3))
+
+    def forward(self, table: Tensor) -> Tensor:
+        cells = self.norm(table)
+        rows, columns = cells.max(2, keepdim=True).values, cells.max(1, keepdim=True).values
+        heard = self.row(rows) + self.whole(rows.max(1, keepdim=True).values)
+        return table + (self.cell(cells) + heard + self.column(columns)).relu()
+
+
+class TiedPolicy(ActorCritic):
+    """Its memory is a notebook kept from its own percepts and actions. It learns from single steps."""
+
+    capturable = False  # it tokenises on the host
+    recurrent = False
+    place_of_spot: Tensor
+    output_of_action: Tensor
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        vision: Encoder | None,
+        language: PretrainedTextEncoder,
+        sizes: tuple[int, ...],
+        text_size: int,
+    ) -> None:
+        keys = set(leaves(spec.observation_space))
+        if keys != {"instruction", "symbolic" if vision is None else "rgb"} or not isinstance(vision, Eyes | None):
+            raise InputError(
+                "the tied policy is for LangRearrange: its frames through pretrained:rearrange-eyes, or symbolic alone"
+            )
+        super().__init__(spec, ObservationEncoder(spec.observation_space, False, vision, hash_words=False))
+        if len(set(sizes)) != 1:
+            raise InputError(f"the tied policy's layers all have one width, so hidden_sizes can't be {list(sizes)}")
+        size = sizes[0]
+        self.reader = InstructionReader(language, text_size)
+        self.from_cell = linear(RELATIONS + len(_NOTES) * 2, size)
+        self.from_object, self.from_place = linear(EVIDENCE + 2 + len(_NOTES), size), linear(text_size + 3, size, 1.0)
+        self.from_summary = linear(text_size + 2, size, 0.5)
+        self.place_identity = nn.Parameter(torch.randn(_PLACES, size) * 0.3)
+        self.exchanges = nn.Sequential(*(_Exchange(size) for _ in sizes), nn.LayerNorm(size))
+        self.by_object, self.by_place = _scorer(size, 1), _scorer(size, len(_PLACE_VERBS))
+        self.by_table, self.critic = _scorer(size, 2), _scorer(size, 1)
+
+        spots = functional.one_hot(torch.tensor(PLACE_OF_SPOT[: len(SPOTS) + 1]))[:, :_PLACES].float()
+        outputs = [verb.format(place) for place in NAMED_PLACES for verb in _PLACE_VERBS]
+        outputs += [*ACTIONS[_PICKS], "stop"]
+        order = torch.tensor([outputs.index(name) for name in (*ACTIONS, "stop")[: self.head.input_size]])
+        self.register_buffer("place_of_spot", spots, persistent=False)
+        self.register_buffer("output_of_action", order, persistent=False)
+
+    def initial_memory(self, rows: int, device: torch.device) -> Tensors:
+        return {
+            "notes": torch.zeros(rows, _OBJECTS, _PLACES, len(_NOTES), dtype=torch.float16, device=device),
+            "visited": torch.zeros(rows, _PLACES, device=device),
+            "tried": torch.zeros(rows, self.head.input_size, device=device),  # since the last pick or place
+            "noise_seed": torch.zeros(rows, dtype=torch.int64, device=device),
+        }
+
+    def drop_caches(self, memory: Tensors) -> Tensors:
+        self.reader.language.clear_cache()
+        return memory
+
+    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
+        if self.training:  # an episode keeps the noise that it begins with
+            seeds = torch.where(memory["noise_seed"] == 0, random.fold(key, -2), memory["noise_seed"])
+            memory = memory | {"noise_seed": seeds}
+        return super().act(step, memory, key, greedy)
+
+    def prepare(self, obs: Obs, memory: Tensors) -> Tensors:
+        if "notes" not in memory:
+            raise InputError("the tied policy keeps notes as it acts, so it can't learn from a dataset")
+        inputs = self.encoder.prepare(obs)
+        view = inputs.get("features", inputs.get("numbers", torch.empty(0)))[:, : OUTPUTS["open"].stop].clamp(max=1)
+        here, notes = self._here(view), memory["notes"].clone()
+        notes[..., 0] = torch.lerp(notes[..., 0].float(), view[:, OUTPUTS["present"], None], here.unsqueeze(1))
+        visited = torch.maximum(memory["visited"], here)
+        kept = {"view": view, "notes": notes, "visited": visited, "seed": memory["noise_seed"]}
+        return kept | {"text": inputs["text0"]} | ({} if self.training else {"tried": memory["tried"]})
+
+    def decide(self, choice: Tensor, memory: Tensors, record: Tensors) -> Decision:
+        view, action = record["input.view"], self.head.features(choice)
+        let_go = view[:, OUTPUTS["held"]][:, 1:] * action[:, _PUTS].sum(1, keepdim=True)
+        done = torch.stack([torch.zeros_like(let_go), action[:, _PICKS], let_go], -1)
+        notes = record["input.notes"] + (done.unsqueeze(2) * self._here(view)[:, None, :, None]).half()
+        handled = action[:, _PICKS.start : _PUTS.stop].sum(1, keepdim=True)
+        changes = {
+            "notes": notes,
+            "visited": record["input.visited"],
+            "tried": memory["tried"] * (1 - handled) + action,
+        }
+        return super().decide(choice, memory | changes, record)
+
+    def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
+        rows = inputs["seed"].shape
+        inputs = {name: tensor.flatten(0, len(rows) - 1) for name, tensor in inputs.items()}
+        reading = self.reader(decode_rows(inputs["text"]), inputs["seed"])
+        table = self.exchanges(self._table(reading, inputs))
+        objects, places = table.max(2).values, table.max(1).values
+        whole = objects.max(1).values
+        other_pick, stop = self.by_table(whole).split(1, -1)
+        picks = other_pick.expand(-1, _OBJECTS).scatter(1, reading.candidates, self.by_object(objects).squeeze(-1))
+        at_places = self.by_place(places)
+        if "tried" in inputs:
+            at_places = at_places - _REPETITION * self._been_there(inputs).unsqueeze(-1)
+        logits = torch.cat([at_places.flatten(1), picks, stop], 1)[:, self.output_of_action]
+        if "tried" in inputs:
+            logits = logits - _REPETITION * inputs["tried"]
+        return logits.unflatten(0, rows), whole.unflatten(0, rows), memory
+
+    def _table(self, reading: Reading, inputs: Tensors) -> Tensor:
+        view, chosen = inputs["view"], reading.candidates
+        here, hand = self._here(view), view[:, OUTPUTS["held"]]
+        notes = inputs["notes"][torch.arange(len(view), device=view.device).unsqueeze(1), chosen].float().clamp(max=3)
+        now = torch.stack([view[:, OUTPUTS["present"]].gather(1, chosen), hand[:, 1:].gather(1, chosen)], -1)
+        standing = torch.stack([here, inputs["visited"], here * view[:, OUTPUTS["open"]]], -1)
+        progress = torch.stack([hand[:, 0], inputs["visited"].mean(1)], -1)
+        cells = self.from_cell(torch.cat([reading.relations, 2 * notes, 2 * notes * here[:, None, :, None]], -1))
+        objects = self.from_object(torch.cat([reading.objects, 2 * now, notes.sum(2).clamp(max=3)], -1))
+        objects = objects + self.from_summary(torch.cat([reading.summary, 2 * progress], -1)).unsqueeze(1)
+        places = self.from_place(torch.cat([reading.places, 4 * standing], -1)) + self.place_identity
+        return cells + objects.view(len(view), CANDIDATES, 1, -1) + places.unsqueeze(1)
+
+    def _been_there(self, inputs: Tensors) -> Tensor:
+        """`[B, places]`: where the object in hand has been picked up or put down before."""
+        handled = inputs["notes"][..., 1:].float().sum(-1).clamp(max=1)
+        return (inputs["view"][:, OUTPUTS["held"]][:, 1:, None] * handled).sum(1)
+
+    def _here(self, view: Tensor) -> Tensor:
+        return view[:, OUTPUTS["spot"]] @ self.place_of_spot
+
+
+def _scorer(size: int, outputs: int) -> nn.Module:
+    return MLP(size, [2 * size], "relu").append(linear(2 * size, outputs, 0.01))

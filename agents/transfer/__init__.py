@@ -1,1 +1,0 @@
-"""Carrying what policies have learned into others."""

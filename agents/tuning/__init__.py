@@ -1,1 +1,0 @@
-"""Searches for settings, starts and encoders, and the learning of reward weights."""

@@ -1,0 +1,1 @@
+"""`train`, `resume`, `load` and `fit`, and the resolving of names and presets."""

@@ -1,0 +1,76 @@
+"""Agents, presets and pretrained policies by name."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rollhouse import configs
+from rollhouse.agents import pretrained
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.imports import resolve
+
+if TYPE_CHECKING:
+    from rollhouse.engine.agent import Agent
+
+AGENTS = {
+    "ppo": "rollhouse.agents.ppo.agent:PPO",
+    "bc": "rollhouse.agents.bc.agent:BC",
+    "llarp": "rollhouse.agents.llarp.agent:LLaRP",
+    "ppo-lag": "rollhouse.agents.ppo.lagrangian:PPOLagrangian",
+    "safedreamer": "rollhouse.agents.safedreamer.agent:SafeDreamer",
+    "hasac": "rollhouse.agents.hasac.agent:HASAC",
+    "mazero": "rollhouse.agents.mazero.agent:MAZero",
+    "fedsarsa": "rollhouse.agents.fedsarsa.agent:FedSARSA",
+    "motif": "rollhouse.agents.motif.agent:Motif",
+}
+# The models that `fit` trains alone, through the same driver.
+MODELS = {
+    "rssm": "rollhouse.methods.rssm.fit:FitRSSM",
+    "dpnets": "rollhouse.methods.dpnets.fit:FitDPNet",
+    "hard-constraint-moe": "rollhouse.methods.hard_constraint_moe.fit:FitPhysics",
+    "llcp": "rollhouse.methods.llcp.fit:FitLLCP",
+    "c3": "rollhouse.methods.c3.fit:FitC3",
+    "recat": "rollhouse.methods.recat.fit:FitRecat",
+    "pac-fno": "rollhouse.methods.pac_fno.fit:FitPacFNO",
+    "atop": "rollhouse.methods.atop.fit:FitAToP",
+    "lgpl": "rollhouse.methods.lgpl.fit:FitLGPL",
+    "good-at": "rollhouse.methods.good_at.fit:FitGoodAT",
+    "self-training": "rollhouse.methods.good_at.self_training:SelfTraining",
+    "prior": "rollhouse.methods.prior.fit:FitPrior",
+    "idempotent-codec": "rollhouse.methods.idempotent_codec.fit:FitCodec",
+    "bilevel": "rollhouse.methods.bilevel.fit:FitBilevel",
+    "fsar": "rollhouse.methods.fsar.fit:FitFSAR",
+}
+DEFAULT_PRESET = "cpu"
+PRETRAINED = "pretrained:"
+
+
+def agent_class(name: str) -> "type[Agent]":
+    from rollhouse.engine.agent import Agent
+
+    if name not in AGENTS | MODELS and ":" not in name:
+        raise unknown_name("agent", name, [*AGENTS, "module:Class"])
+    found = resolve((AGENTS | MODELS).get(name, name))
+    if not (isinstance(found, type) and issubclass(found, Agent)):
+        raise InputError(f"{name} is not a subclass of rollhouse.Agent")
+    return found
+
+
+def presets(agent: str) -> dict[str, Path]:
+    folder = Path(configs.__file__).parent / agent
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))} if agent in AGENTS | MODELS else {}
+
+
+def pretrained_runs() -> dict[str, Path]:
+    found = sorted(Path(pretrained.__file__).parent.glob("*/config.toml"))
+    return {PRETRAINED + config.parent.name: config.parent for config in found}
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The directory of a run, or of `pretrained:NAME`."""
+    name = os.fspath(source)
+    if not name.startswith(PRETRAINED):
+        return Path(name).expanduser()
+    if name not in pretrained_runs():
+        raise unknown_name("pretrained policy", name, pretrained_runs())
+    return pretrained_runs()[name]

@@ -1,0 +1,85 @@
+"""`rollhouse fit atop`: an inpainter that learns to restore frames, and then to restore a policy's decisions."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from rollhouse.engine import random
+from rollhouse.engine.config import setting
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.methods.atop.network import Purifier, patch_critic
+from rollhouse.methods.attacks.gradients import attacked
+from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraDistillation
+from rollhouse.methods.common.supervised import Holder
+from rollhouse.nn.corruptions import noisy
+
+
+@dataclass(kw_only=True)
+class AToPConfig(CameraConfig):
+    policy_fields = ("key", "width")
+
+    width: int = setting(24, "The channels of the inpainter's first level.", low=1)
+    transform: Literal["rt1", "rt2", "rt3", "none"] = setting("rt2", "Hide cells; add noise first; fill in all cells.")
+    noise: float = setting(0.1, "The deviation of that noise, as a share of the pixels' range.", low=0)
+    cell: int = setting(2, "The side of a cell, in pixels.", low=1)
+    pretraining_share: float = setting(0.5, "The share of the steps that only restore clean frames.", 0, 1)
+    epsilon: float = setting(8 / 255, "The strength of the FGSM that the other steps train against.", low=0)
+    policy_weight: float = setting(0.3, "The weight, in those, of keeping the policy's decision.", low=0)
+    tuning_rate: float = setting(0.4, "Their step size, as a share of the pretraining's.", low=0)
+    gan_weight: float = setting(0.0, "The weight of a hinge GAN loss beside the L1 loss; 0 trains no critic.", low=0)
+
+
+class FitAToP(CameraDistillation):
+    """A purifier that hardens a trained policy against attacks, for the atop wrapper."""
+
+    Config = AToPConfig
+    config: AToPConfig
+    checkpointed = ("optimizer", "critic", "critic_optimizer")
+
+    def __init__(self, config: AToPConfig, policy: Holder, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        purifier: Purifier = policy.model  # type: ignore[assignment]
+        self.optimizer = self.build_optimizer(purifier)
+        if config.gan_weight:
+            self.critic = patch_critic(purifier.channels, config.width).to(env.device)
+            self.critic_optimizer = self.build_optimizer(self.critic)
+
+    @classmethod
+    def build_policy(cls, config: AToPConfig, spec: EnvSpec) -> Holder:
+        config.require_player()
+        return Holder(Purifier(config.to_settings(), spec))
+
+    def fgsm(self, batch: Tensors, clean: Tensor, key: Tensor) -> Tensor:
+        """Against the bare policy."""
+        responder, target = self.responder, batch[TARGET]
+        target = target if responder.discrete else noisy(target, 1e-3, random.bits(key, len(target)))
+        return attacked(lambda x, _: responder.harm(self.respond(batch, x), target), clean, (0, 1), self.config.epsilon)
+
+    def learn(self, key: Tensor, steps: int) -> Tensors:
+        config, batch = self.config, self.draw(random.fold(key, 0))
+        pretraining, rate = self.stage(steps, config.pretraining_share)
+        rate *= 1 if pretraining else config.tuning_rate
+        clean = self.images_of(batch)
+        shown = clean if pretraining else self.fgsm(batch, clean, random.fold(key, 1))
+        restored = self.policy.model(shown, random.bits(random.fold(key, 2), len(clean)))
+        losses = {"restoring": (restored - clean).abs().mean()}
+        if config.policy_weight and not pretraining:
+            divergence = self.responder.divergence(self.respond(batch, restored), batch[TARGET], config.temperature)
+            losses["policy"] = config.policy_weight * divergence.mean()
+        if config.gan_weight:
+            hinge = (1 - self.critic(clean)).relu().mean() + (1 + self.critic(restored.detach())).relu().mean()
+            self.critic_optimizer.minimize(hinge, rate)
+            losses["gan"] = -config.gan_weight * self.critic(restored).mean()
+        self.optimizer.minimize(torch.stack([*losses.values()]).sum(), rate)
+        return {f"loss/{name}": loss.detach() for name, loss in losses.items()}
+
+    def review(self) -> dict[str, float]:
+        held_out, key = self.held_out, torch.tensor(self.config.seed, device=self.env.device)
+        clean = self.images_of(held_out)
+        shown, keys = {"clean": clean, "fgsm": self.fgsm(held_out, clean, key)}, random.bits(key, len(clean))
+        responses = {name: self.respond(held_out, self.policy.model(own, keys)) for name, own in shown.items()}
+        return {f"agreement/{name}": self.responder.agreement(own, held_out[TARGET]) for name, own in responses.items()}

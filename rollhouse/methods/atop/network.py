@@ -1,0 +1,93 @@
+"""AToP (Lin et al., 2024): random transforms destroy an attack, and an inpainter restores the image."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollhouse.engine import random
+from rollhouse.engine.spaces import camera
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.nn.corruptions import noisy
+from rollhouse.runs.fitted import load_fitted
+
+PARTS = 4  # a mask hides one in so many cells
+
+
+@dataclass(frozen=True)
+class RandomTransform:
+    """rt1 hides cells, rt2 adds noise first, and rt3 keeps only what is filled in, over masks that cover the image."""
+
+    kind: str
+    noise: float
+    cell: int
+
+    def masks(self, images: Tensor, keys: Tensor) -> Tensor:
+        """`[PARTS, B, 1, H, W]`, where 1 hides. They sum to 1."""
+        rows, columns = (torch.arange(side, device=images.device) // self.cell for side in images.shape[2:])
+        grid = [math.ceil(side / self.cell) for side in images.shape[2:]]
+        part = (random.permutation(keys, grid[0] * grid[1]) % PARTS).view(-1, 1, *grid)[:, :, rows][..., columns]
+        return (part == torch.arange(PARTS, device=images.device).view(-1, 1, 1, 1, 1)).float()
+
+    def __call__(self, inpaint: Callable[[Tensor, Tensor], Tensor], images: Tensor, keys: Tensor) -> Tensor:
+        if self.kind == "none":
+            return inpaint(images, torch.zeros_like(images[:, :1]))
+        if self.kind != "rt1":
+            images = noisy(images, self.noise, random.fold(keys, 0)).clamp(0, 1)
+        masks = self.masks(images, random.fold(keys, 1))
+        if self.kind != "rt3":
+            return inpaint(images * (1 - masks[0]), masks[0])
+        return torch.stack([mask * inpaint(images * (1 - mask), mask) for mask in masks]).sum(0)
+
+
+class Inpainter(nn.Module):
+    """A U-Net of three levels, which changes resolution by moving pixels into channels and back."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        widths = width, 2 * width, 3 * width
+        self.down = nn.ModuleList(
+            [nn.Conv2d(channels + 1, width, 4, 2, 1), *(nn.Conv2d(widths[n], widths[n + 1], 3, 2, 1) for n in (0, 1))]
+        )
+        self.middle = nn.Conv2d(widths[2], widths[2], 3, padding=1)
+        self.up = nn.ModuleList(nn.ConvTranspose2d(widths[n + 1], widths[n], 2, 2) for n in (1, 0))
+        self.blend = nn.Conv2d(widths[1], widths[1], 3, padding=1)
+        self.paint = nn.Conv2d(width, 4 * channels, 3, padding=1)
+
+    def forward(self, images: Tensor, hidden: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        inputs = functional.pad(
+            torch.cat([(images - 0.5) * (1 - hidden) * 4, hidden], 1), (0, -width % 8, 0, -height % 8)
+        )
+        fine = self.down[0](inputs.contiguous(memory_format=torch.channels_last))
+        medium = self.down[1](fine.relu())
+        coarse = self.down[2](medium.relu())
+        medium = medium + self.up[0]((coarse + self.middle(coarse.relu())).relu())
+        fine = fine + self.up[1]((medium + self.blend(medium.relu())).relu())
+        return functional.pixel_shuffle(self.paint(fine), 2)[..., :height, :width] / 4 + 0.5
+
+
+class Purifier(nn.Module):
+    def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
+        super().__init__()
+        self.key, (*_, self.channels) = camera(spec.observation_space, settings["key"])
+        self.transform = RandomTransform(settings["transform"], settings["noise"], settings["cell"])
+        self.inpainter = Inpainter(self.channels, settings["width"])
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return load_fitted(path, "atop", cls)
+
+    def forward(self, images: Tensor, keys: Tensor) -> Tensor:
+        return self.transform(self.inpainter, images, keys)
+
+
+def patch_critic(channels: int, width: int) -> nn.Module:
+    """Scores how real each patch looks, for the hinge loss."""
+    layers = [nn.Conv2d(channels, width, 4, 2, 1), nn.Conv2d(width, 2 * width, 4, 2, 1), nn.Conv2d(2 * width, 1, 3)]
+    return nn.Sequential(layers[0], nn.LeakyReLU(0.2), layers[1], nn.LeakyReLU(0.2), layers[2])

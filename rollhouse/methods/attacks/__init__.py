@@ -1,0 +1,1 @@
+"""Gradient attacks on a policy's observations."""

@@ -1,0 +1,151 @@
+"""`rollhouse fit bilevel`: the weights of shaping rewards under which a short-sighted learner does best."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from torch.nn.utils import parameters_to_vector
+
+from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.agents.ppo.agent import PPO, PPOConfig
+from rollhouse.engine.agent import Decision, Rollout
+from rollhouse.engine.config import setting
+from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors, section
+from rollhouse.errors import InputError
+from rollhouse.methods.bilevel.penalty import PenaltyMethod, Rates
+from rollhouse.methods.bilevel.wrappers import RewardWeights, feature_reader
+from rollhouse.nn.layers import MLP
+from rollhouse.nn.optim import FlatAdam, Rate
+
+LARGEST_LOG_RATIO = 3.0
+
+
+@dataclass(kw_only=True)
+class BilevelConfig(PPOConfig):
+    policy_fields = (*PPOConfig.policy_fields, "features")
+
+    run: str = setting("", "A run, or pretrained:NAME, whose env to take.")
+    features: tuple[str, ...] = setting((), "The shaping terms: cost, keys of the env's extras, or module:function.")
+    low: tuple[float, ...] = setting((-1.0,), "The least weight: one for all the features, or one for each.")
+    high: tuple[float, ...] = setting((1.0,), "The greatest.")
+    gamma: float = setting(0.8, "The discount of the learner that the weights are for.", 0, 1)
+    true_gamma: float = setting(0.99, "The discount of the return that they are to raise.", 0, 1)
+    entropy_weight: float = setting(0.02, "That learner's entropy bonus. A greedy one gives no signal.", low=1e-6)
+    loop: Literal["double", "single"] = setting("double", "double: epochs of steps for each of x's; single: one.")
+    penalty: float = setting(0.1, "σ: the weight of the true return for the second policy.", low=1e-6)
+    proximity: float = setting(10.0, "ρ: the policies are pulled to their anchors by one over this.", low=1e-6)
+    plain_rate: float = setting(0.0, "γ: take plain steps, the policies' of this size; 0 scales them as Adam's.", low=0)
+    anchor_rate: float = setting(1.0, "β: how far the anchors then follow.", 0, 1)
+    weight_rate: float = setting(0.02, "α: the step size of the weights.", low=0)
+    forgetting: float = setting(0.3, "η: how fast the single loop's estimates forget.", 0, 1)
+
+
+class FitBilevel(PPO):
+    """The weights of shaping rewards, for the bilevel wrapper."""
+
+    Config = BilevelConfig
+    config: BilevelConfig
+    supports_teams = supports_data_parallel = False
+    checkpointed = ("_weights", "_discount", "critic", "critic_optimizer", "method")
+
+    def __init__(self, config: BilevelConfig, policy: ActorCritic, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        self._captured_learn, count = self.learn, len(config.features)  # the method's iterates are not kept in place
+        if {len(config.low), len(config.high)} - {1, count}:
+            raise InputError(f"low and high each take one number, or one for each of the {count} features")
+        low, high = (torch.tensor(side).expand(count) for side in (config.low, config.high))
+        if (low > high).any() or config.ema or config.compress:
+            raise InputError("no low may be above its high, and this model takes neither --ema nor --compress")
+        self._read, self._weights = feature_reader(config.features), policy.get_buffer("model.weights")
+        self._trained = {name: own for name, own in policy.named_parameters() if own.requires_grad}
+        # The signals are the reward as the learner discounts it, each feature likewise, and the true return.
+        self.signal_count, self._discount = count + 2, torch.tensor([config.gamma] * (count + 1) + [config.true_gamma])
+        self._discount = self._discount.to(env.device)
+        first = next(layer for layer in policy.critic.modules() if isinstance(layer, torch.nn.Linear))
+        critic = MLP(first.in_features, config.hidden_sizes, config.activation).with_output(count + 2, 0.1)
+        self.critic = critic.to(env.device)
+        self.critic_optimizer = FlatAdam(self.critic, 0.0)
+        steps = config.plain_rate or config.learning_rate, config.anchor_rate, config.weight_rate, config.forgetting
+        rates = Rates(config.penalty, config.proximity, *steps, adaptive=not config.plain_rate)
+        start = parameters_to_vector(self._trained.values())
+        box = low.to(env.device), high.to(env.device)
+        self.method = PenaltyMethod(self._weights.clamp(*box), start, rates, box)
+
+    @classmethod
+    def build_policy(cls, config: BilevelConfig, spec: EnvSpec) -> ActorCritic:  # type: ignore[override]
+        if not config.features or len(set(config.features)) < len(config.features):
+            raise InputError("name each shaping term once, with --features")
+        policy = super().build_policy(config, spec)
+        policy.model = RewardWeights(config.to_settings(), spec)
+        return policy
+
+    def begin(self, step: Step) -> None:
+        self._read(step)
+
+    def observe(self, step: Step, decision: Decision) -> Tensors:
+        seen = super().observe(step, decision)
+        seen["cut_value"][..., -1] = 0  # the true return ends with the episode, as an evaluation's does
+        return seen | {"features": self._read(step)}
+
+    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
+        logged = super().update(rollout, steps)
+        return logged | {f"weight/{name}": own for name, own in zip(self.config.features, self._weights, strict=True)}
+
+    def optimise(self, data: Tensors, key: Tensor, learning_rate: Rate, critic_only: bool) -> Tensors:
+        """Only v plays. The other iterates are scored on its steps by importance weights, so all share their noise."""
+        small, (whole,) = list(self.minibatches(data, key)), islice(self._batches(data, 2**62), 1)
+        for batch in small:
+            error = (self.critic(self._infer(batch)[1]) - batch["returns"]).square().mean()
+            self.critic_optimizer.minimize(error, learning_rate)
+        if self.config.loop == "single":
+            self.method.single_loop(partial(self.losses, whole))
+        else:
+            self.method.double_loop((partial(self.losses, batch) for batch in small), partial(self.losses, whole))
+        with torch.no_grad():
+            self._weights.copy_(self.method.state["x"])
+            for name, own in self._named(self.method.state["v"]).items():
+                self._trained[name].copy_(own)
+        return {"loss/value": error.detach()}
+
+    def losses(self, batch: Tensors, weights: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """Minus the true return, and minus the shaped one with its entropy, each to first order around v."""
+        arguments = section("input", batch), section("memory", batch), batch.get("first")
+        outputs = functional_call(self.policy, named := self._named(flat), arguments)[0]
+        scorer = _Scorer(self.policy.head)
+        terms = outputs, batch.get("action_mask"), batch["choice"]
+        log_prob, entropy = functional_call(scorer, {k: v for k, v in named.items() if k.startswith("head.")}, terms)
+        ratio = (log_prob - batch["log_prob"]).clamp(max=LARGEST_LOG_RATIO).exp().unsqueeze(-1)
+        gains = (ratio * batch["advantages"]).flatten(0, -2).mean(0)
+        return -gains[-1], -(gains[0] + weights @ gains[1:-1]) - self.config.entropy_weight * entropy.mean()
+
+    def _named(self, flat: Tensor) -> Tensors:
+        parts = flat.split([own.numel() for own in self._trained.values()])
+        return {name: part.view_as(own) for (name, own), part in zip(self._trained.items(), parts, strict=True)}
+
+    def _values(self, seen: Tensor) -> Tensor:
+        return self.critic(seen)
+
+    def _signals(self, fields: Tensors, ended: Tensor) -> Tensor:
+        reward = fields["reward"].unsqueeze(-1)
+        return torch.cat([reward, fields["features"], reward], -1)
+
+    def _objective(self, advantages: Tensor, returns: Tensor) -> Tensors:
+        centred = advantages - advantages.mean((0, 1))
+        return {"advantage": advantages[..., 0], "advantages": centred, "returns": returns}
+
+
+class _Scorer(torch.nn.Module):
+    """The head's `score` as a module's call, which can then be given other weights."""
+
+    def __init__(self, head: torch.nn.Module) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, *terms: Tensor) -> tuple[Tensor, Tensor]:
+        return self.head.score(*terms)  # type: ignore[operator]

@@ -1,0 +1,71 @@
+"""`rollhouse fit c3`: connecting an env's instructions to its pictures of the same goals."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollhouse.engine.config import setting
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.llm_bridges.encoders import SENTENCE_MODEL
+from rollhouse.llm_bridges.goals import GoalAdapter, collapsed, connection_loss, gap_diagnostics
+from rollhouse.llm_bridges.table import decode_rows
+from rollhouse.methods.common.first_steps import StartsConfig, StartsFitter
+from rollhouse.methods.common.supervised import Holder
+
+MOST_AVERAGED, RETRIEVED_AMONG = 1024, 20
+
+
+@dataclass(kw_only=True)
+class C3Config(StartsConfig):
+    policy_fields = ("language_model", "goal_size", "text_key", "picture_key")
+
+    text_key: str = setting("instruction", "The observation that tells the goal.")
+    picture_key: str = setting("goal_picture", "The observation that shows it.")
+    language_model: str = setting(SENTENCE_MODEL, "The frozen sentence encoder.")
+    goal_size: int = setting(64, "The size of the shared space.", low=2)
+    temperature: float = setting(0.07, "Of the contrastive loss.", low=1e-3)
+    noise: float = setting(0.015, "The deviation that the wrapper adds to each coordinate in training.", low=0)
+
+
+class FitC3(StartsFitter):
+    """One space for goals in words and in pictures, for the c3 wrapper."""
+
+    Config = C3Config
+    config: C3Config
+    checkpointed = ("optimizer",)
+
+    def __init__(self, config: C3Config, policy: Holder, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env, (config.picture_key, config.text_key))
+
+    @classmethod
+    def build_policy(cls, config: C3Config, spec: EnvSpec) -> Holder:
+        return Holder(GoalAdapter(config.to_settings(), spec))
+
+    def examples(self, observations: Tensors) -> Tensors:
+        text = observations[self.config.text_key]
+        captions = text.unique(dim=0, return_inverse=True)[1]
+        return observations | {self.config.text_key: self.policy.model.read(decode_rows(text)), "/caption": captions}
+
+    def loss(self, batch: Tensors, key: Tensor) -> tuple[Tensor, Tensors]:
+        loss = connection_loss(*self._connected(batch), batch["/caption"], self.config.temperature)
+        return loss, {"loss/connection": loss.detach()}
+
+    def review(self) -> dict[str, float]:
+        adapter: GoalAdapter = self.policy.model
+        texts, pictures = self._connected({name: values[:MOST_AVERAGED] for name, values in self.training.items()})
+        adapter.text_mean.copy_(texts.mean(0))
+        adapter.picture_mean.copy_(pictures.mean(0))
+
+        texts, pictures = self._connected(self.held_out)
+        similarity = collapsed(pictures, adapter.picture_mean) @ collapsed(texts, adapter.text_mean).T
+        captions, group = self.held_out["/caption"], torch.arange(len(texts), device=texts.device) // RETRIEVED_AMONG
+        found = similarity.masked_fill(group.unsqueeze(1) != group, -2).argmax(1)
+        gap = {f"gap/{name}": value for name, value in gap_diagnostics(texts, pictures).items()}
+        return gap | {"model/retrieval": (captions[found] == captions).float().mean().item()}
+
+    def _connected(self, batch: Tensors) -> tuple[Tensor, Tensor]:
+        adapter: GoalAdapter = self.policy.model
+        return adapter.connect_text(batch[adapter.text_key]), adapter.connect_pictures(batch[adapter.picture_key])

@@ -1,0 +1,101 @@
+"""What the fitters share that learn to keep a trained policy's decisions, from the states that it plays through."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollhouse.agents.policies.scripted import EXPERT
+from rollhouse.api.config import one_run
+from rollhouse.api.registry import MODELS
+from rollhouse.engine import random
+from rollhouse.engine.agent import Policy
+from rollhouse.engine.config import setting
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spaces import as_dict
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
+from rollhouse.methods.attacks.policy_outputs import Responder, View
+from rollhouse.methods.common.supervised import ExamplesConfig, ExamplesFitter, split_off
+from rollhouse.methods.common.transitions import player_of
+from rollhouse.nn.corruptions import to_frames, to_unit
+
+TARGET, MOST_HELD_OUT, CHUNK = "target", 128, 256
+
+
+@dataclass(kw_only=True)
+class DistillationConfig(ExamplesConfig):
+    run: str = setting("", "The policy to serve: a run, or pretrained:NAME.")
+    states: int = setting(8192, "How many of its states to gather. A tenth only score the model.", low=20)
+    player: dict[str, Any] = setting({}, "The settings of that run, which are filled in from it.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.run and self.run != EXPERT and not self.player:
+            self.player = one_run(self.run).settings
+            if self.player["agent"] in MODELS.keys() - {"self-training"}:
+                raise InputError(f"--run must hold a trained policy, and {self.run} is a run of `rollhouse fit`")
+
+    def require_player(self) -> None:
+        if not self.player:
+            raise InputError("this model is fitted to a trained policy; name its run with --run")
+
+
+@dataclass(kw_only=True)
+class CameraConfig(DistillationConfig):
+    key: str = setting("", "The observation to work on; by default, the only image, or rgb.")
+    temperature: float = setting(4.0, "Softens the action distributions that are compared.", low=0.01)
+
+
+class Distillation(ExamplesFitter):
+    """Examples are the fields of a `View`, and the policy's response to it as `TARGET`."""
+
+    supports_teams = True
+
+    def __init__(self, config: Any, policy: Policy, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        self.responder = Responder(player_of(config.run, env).requires_grad_(False), EnvSpec.of(env))
+        self.training, self.held_out = split_off(
+            answered(self.responder, env, config.states, config.seed), MOST_HELD_OUT
+        )
+
+
+class CameraDistillation(Distillation):
+    """For a model that stands between the camera and the policy."""
+
+    def images_of(self, batch: Tensors) -> Tensor:
+        return to_unit(batch[f"obs.{self.policy.model.key}"].flatten(0, -4))
+
+    def respond(self, batch: Tensors, images: Tensor) -> Tensor:
+        """The policy's response to the batch's views, with `images` in place of their own."""
+        view, key = View.of(batch), self.policy.model.key
+        return self.responder(view.showing({key: to_frames(images, whole=False).reshape(view.obs[key].shape)}))
+
+
+def answered(responder: Responder, env: BatchedEnv, count: int, seed: int) -> Tensors:
+    states = visited(responder.policy, env, count, seed)
+    with torch.no_grad():
+        parts = zip(*(values.split(CHUNK) for values in states.values()), strict=True)
+        return states | {
+            TARGET: torch.cat([responder(View.of(dict(zip(states, part, strict=True)))) for part in parts])
+        }
+
+
+@torch.no_grad()
+def visited(policy: Policy, env: BatchedEnv, count: int, seed: int) -> Tensors:
+    """The fields of `count` views, one env's after another's, as `policy` samples its way through them."""
+    env.autoreset, env.keep_final = True, False
+    first = random.derive_seed(seed, "watching") % 2**30
+    step, memory, views = env.reset(seed=first), policy.initial_memory(env.num_envs, env.device), []
+    keys: Tensor = random.fold(first + torch.arange(env.num_envs, device=env.device), -2)
+    for clock in range(-(-count // env.num_envs)):
+        memory = policy.drop_caches(memory)
+        views.append(
+            {k: part.clone() for k, part in View(as_dict(step.obs), memory, step.action_mask).fields().items()}
+        )
+        decision = policy.act(step, memory, random.fold(keys, clock), greedy=False)
+        step = env.step(decision.action)
+        memory = policy.forget(decision.memory, step.done)
+    return {name: torch.stack([view.pop(name) for view in views], 1).flatten(0, 1)[:count] for name in list(views[0])}

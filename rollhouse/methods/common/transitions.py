@@ -1,0 +1,157 @@
+"""What every model of `rollhouse fit` shares: its transitions come from random play, a run's policy or a dataset."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollhouse.agents.common.off_policy import OffPolicyAgent, OffPolicyConfig
+from rollhouse.agents.policies.scripted import EXPERT, ExpertPolicy, RandomPolicy
+from rollhouse.api.loading import load
+from rollhouse.engine.agent import Decision, Policy, Rollout
+from rollhouse.engine.config import setting
+from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.replay import ReplayBuffer
+from rollhouse.engine.report_section import ReportSection
+from rollhouse.engine.spaces import as_dict, to_tensors
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Obs, Tensors, prefixed, tree_map
+from rollhouse.errors import InputError
+from rollhouse.runs.directory import Run
+
+
+@dataclass(kw_only=True)
+class FitConfig(OffPolicyConfig):
+    run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
+    dataset: str = setting("", "A Minari dataset to learn from, in place of play.")
+    eval_episodes: int = setting(0, "Episodes in an evaluation of the player; 0 for none.", low=0)
+
+
+def player_of(run: str, env: BatchedEnv) -> Policy:
+    if run in ("", EXPERT):
+        return ExpertPolicy(env, None) if run else RandomPolicy(env)
+    loaded = load(run, device=env.device)
+    loaded.spec.require_fit(EnvSpec.of(env), f"the policy of {run} doesn't fit the env")
+    return loaded.network
+
+
+class WorldModelPolicy(Policy):
+    """A subclass holds the world model as `model`. It acts as a player that is no part of its weights."""
+
+    reads_costs = False  # whether a dataset's costs are wanted, and so must be readable
+    _player: Policy | None = None
+
+    def inputs_of(self, obs: Obs) -> Tensors:
+        """What is kept of observations."""
+        return as_dict(obs)
+
+    def features_of(self, actions: Tensor) -> Tensor:
+        """What is kept of actions."""
+        return actions
+
+    def follow(self, run: str, env: BatchedEnv) -> None:
+        player = player_of(run, env)
+        vars(self)["_player"], self.capturable = player, player.capturable
+
+    @property
+    def following(self) -> bool:
+        return self._player is not None
+
+    @property
+    def player(self) -> Policy:
+        if self._player is None:
+            raise InputError("this run holds a world model and no policy; open it with rollhouse.load_model")
+        return self._player
+
+    def initial_memory(self, rows: int, device: torch.device) -> Tensors:
+        return self.player.initial_memory(rows, device)
+
+    def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
+        return self.player.forget(memory, rows) if self.following else super().forget(memory, rows)
+
+    def drop_caches(self, memory: Tensors) -> Tensors:
+        return self.player.drop_caches(memory) if self.following else memory
+
+    def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
+        decision = self.player.act(step, memory, key, greedy=False)
+        record = prefixed("input", self.inputs_of(step.obs)) | {"action": self.features_of(decision.action)}
+        return Decision(decision.action, decision.memory, record)
+
+
+class Fitter(OffPolicyAgent):
+    """Fills the replay from the config's source, and takes `updates` gradient steps for each rollout's worth."""
+
+    def __init__(self, config: Any, policy: Any, env: BatchedEnv, window: int) -> None:
+        super().__init__(config, policy, env, window)
+        if config.run == EXPERT and config.eval_episodes:
+            raise InputError("an expert plays only in the training env, so --run expert needs --eval-episodes 0")
+        policy.follow(config.run, env)
+        if config.dataset:
+            episodes, self.needs_rollouts = list(_episodes(config.dataset, policy, env)), False
+            if (total := sum(len(episode["reward"]) for episode in episodes)) < window:
+                raise InputError(f"{config.dataset} has {total} steps, and a sample needs {window}")
+            self.replay = ReplayBuffer(total, env.device, codec=config.replay_codec)
+            # An env may report a cost only where there is one, so some episodes may lack it.
+            for episode in episodes if any("cost" in e for e in episodes) else ():
+                episode.setdefault("cost", torch.zeros_like(episode["reward"]))
+            self.store({name: torch.cat([e[name] for e in episodes]).unsqueeze(1) for name in episodes[0]})
+
+    @abstractmethod
+    def store(self, fields: Tensors) -> None:
+        """Add to the replay what is needed of these `[T, N, ...]` fields. A dataset comes whole, as one env.
+
+        They are `input.*`, `action`, `next.*`, `reward`, `terminated`, `elapsed`, and `cost` where the source has one.
+        """
+
+    @abstractmethod
+    def learn(self, key: Tensor, steps: int) -> Tensors:
+        """One gradient step. Returns what to log."""
+
+    @classmethod
+    def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
+        from rollhouse.world_models.comparison import imagined_beside_real
+
+        policy.follow(Run(run).settings["run"], env)
+        return imagined_beside_real(policy.model, policy, env)
+
+    def observe(self, step: Step, decision: Decision) -> Tensors:
+        return prefixed("next", self.policy.inputs_of(step.next_obs))
+
+    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
+        metrics: Tensors = {}
+        if self.needs_rollouts:
+            self.store(rollout.fields)
+        if not self.needs_rollouts or self.warmed_up(steps):
+            for key in self.keys(steps, self.config.updates):
+                metrics = self.learn(key, steps)
+        return {**metrics}
+
+    def _stored_names(self) -> list[str]:
+        # A dataset is read again on resuming, so checkpoints need no copy.
+        return [name for name in super()._stored_names() if self.needs_rollouts or name != "replay"]
+
+
+def _episodes(name: str, policy: WorldModelPolicy, env: BatchedEnv) -> Iterator[Tensors]:
+    from rollhouse.data.dataset import read_dataset_for
+
+    device = env.device
+    for episode in read_dataset_for(name, env).episodes():
+        if not len(episode.actions):
+            continue
+        inputs = policy.inputs_of(to_tensors(episode.obs, device))
+        arrays = {"action": episode.actions, "reward": episode.rewards, "terminated": episode.terminated}
+        if policy.reads_costs and episode.costs is not None:
+            if not np.isfinite(episode.costs).all():
+                raise InputError(f'in the dataset {name}, info["cost"] is not one finite number for each step')
+            arrays["cost"] = episode.costs
+        fields = {key: torch.tensor(array, device=device) for key, array in arrays.items()}
+        fields |= {"action": policy.features_of(fields["action"])}
+        fields |= {"elapsed": torch.arange(len(episode.actions), device=device)}
+        fields |= prefixed("input", tree_map(lambda values: values[:-1], inputs))
+        fields |= prefixed("next", tree_map(lambda values: values[1:], inputs))
+        yield fields

@@ -1,0 +1,1 @@
+"""Bayesian optimisation under decoupled constraints."""

@@ -1,0 +1,1 @@
+"""Fitting DPNets, a linear world model."""

@@ -1,0 +1,1 @@
+"""FPS: restoring damaged frames with the diffusion prior."""

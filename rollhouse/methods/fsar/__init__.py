@@ -1,0 +1,1 @@
+"""FSAR (Zhang et al., 2024): a learned lossless codec."""

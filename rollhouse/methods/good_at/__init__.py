@@ -1,0 +1,1 @@
+"""GOOD-AT (Li et al., 2024): detecting the links that an attacker inserted."""

@@ -1,0 +1,88 @@
+"""GOOD-AT (Li et al., 2024): detectors that tell the links an attacker inserted from a team's own."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from rollhouse.agents.policies.graph import GraphPolicy
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.team import LINKS
+from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
+from rollhouse.methods.attacks.policy_outputs import Responder, View
+from rollhouse.runs.fitted import load_fitted
+
+HIDDEN, DROPOUT = 64, 0.5
+
+
+class LinkDetectors(nn.Module):
+    """It holds a frozen copy of the policy, whose outputs on the graph at hand are part of what describes a link."""
+
+    threshold: Tensor
+
+    def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
+        super().__init__()
+        player = settings["player"]
+        if player.get("policy") != "graph":
+            raise InputError("good-at defends a team that was trained with --policy graph")
+        self.spec = spec
+        self.policy = GraphPolicy(spec, player["hidden_sizes"], player["activation"], player["normalize_observations"])
+        self.policy.requires_grad_(False)
+        size = 2 * (self.policy.head.input_size + self.policy.encoder.output_size)
+        self.detectors = nn.ModuleList(
+            nn.Sequential(
+                nn.Linear(size, HIDDEN), nn.BatchNorm1d(HIDDEN), nn.ReLU(), nn.Dropout(DROPOUT), nn.Linear(HIDDEN, 1)
+            )
+            for _ in range(settings["detectors"])
+        )
+        self.register_buffer("threshold", torch.tensor(settings["threshold"]))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return load_fitted(path, "good-at", cls)
+
+    def describe(self, obs: Tensors) -> Tensor:
+        """`[B, A, A, size]`: for each pair, the outputs and the features of the one and then of the other."""
+        inputs = self.policy.prepare(obs, {})
+        agents = torch.cat([self.policy(inputs, {})[0], *self.policy.encoder(inputs)], -1)
+        return torch.cat(torch.broadcast_tensors(agents.unsqueeze(2), agents.unsqueeze(1)), -1)
+
+    def scores(self, obs: Tensors) -> Tensor:
+        """`[B, A, A]`: the most that any detector suspects of each pair."""
+        pairs = self.describe(obs)
+        logits = torch.stack([detector(pairs.flatten(0, 2)).view(pairs.shape[:3]) for detector in self.detectors])
+        return suspicion(logits.sigmoid())
+
+    def flagged(self, obs: Tensors) -> Tensor:
+        return self.scores(obs) > self.threshold
+
+    def cleaned(self, obs: Tensors) -> Tensor:
+        return obs[LINKS] * ~self.flagged(obs)
+
+
+def suspicion(scores: Tensor) -> Tensor:
+    """From `[detectors, B, A, A]`. A link is judged from both of its ends, and one detector is enough to drop it."""
+    return ((scores + scores.mT) / 2).amax(0)
+
+
+def team_harm(responder: Responder, view: View, target: Tensor, links: Tensor, aimed: Tensor | None = None) -> Tensor:
+    """`[B]`: what an attacker of links maximises, over all the agents or those `aimed` at.
+
+    The tanh spreads the budget over many agents, since one that has been turned is worth no more.
+    """
+    harm = responder.harm(responder(view.showing({LINKS: links})), target)
+    harm = (harm / 4).tanh() if responder.discrete else harm
+    return harm.mean(1) if aimed is None else (harm * aimed).sum(1) / aimed.sum(1).clamp(min=1)
+
+
+def most_confident(probabilities: Tensor, eligible: Tensor, per_class: int) -> tuple[Tensor, Tensor]:
+    """For rows `[n, classes]`, the likeliest class, and whether the row is among the surest eligible ones of it."""
+    confidence, labels = probabilities.max(1)
+    chosen = torch.zeros_like(eligible)
+    for label in range(probabilities.shape[1]):
+        rows = (eligible & (labels == label)).nonzero()[:, 0]
+        chosen[rows[confidence[rows].argsort(descending=True, stable=True)[:per_class]]] = True
+    return labels, chosen

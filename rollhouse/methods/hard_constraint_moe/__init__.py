@@ -1,0 +1,1 @@
+"""Fitting the world model that obeys an equation."""

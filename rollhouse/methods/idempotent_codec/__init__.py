@@ -1,0 +1,1 @@
+"""A lossy camera link with a perceptual decoder."""

@@ -1,0 +1,117 @@
+"""`rollhouse fit lgpl`: transfer the sources' boxes to the target's convention, and train a detector on them all."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollhouse.data.coco import read_coco
+from rollhouse.engine import random
+from rollhouse.engine.config import setting
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
+from rollhouse.methods.common.supervised import ExamplesConfig, ExamplesFitter, Holder
+from rollhouse.methods.lgpl.network import BoxModels
+from rollhouse.nn.corruptions import to_unit
+
+HELD_OUT_EVERY, MOST_HELD_OUT = 5, 256
+
+
+@dataclass(kw_only=True)
+class LGPLConfig(ExamplesConfig):
+    policy_fields = ("key", "width", "classes")
+
+    source: tuple[str, ...] = setting(
+        (), "COCO files, one for each other convention. Without any, none is transferred."
+    )
+    target: str = setting("", "A COCO file in the convention that is wanted.")
+    classes: tuple[str, ...] = setting((), "The class names, which are filled in from the target.")
+    key: str = setting("", "The observation that the detector will read; by default, the only image, or rgb.")
+    width: int = setting(48, "The backbone's channels.", low=2)
+    transfer_share: float = setting(0.5, "The share of the steps that train the transfer, before the detector.", 0, 1)
+    match_iou: float = setting(0.2, "A proposal is valid from this overlap with a target box of its class.", 0.01, 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.source = tuple(os.path.abspath(os.path.expanduser(path)) for path in self.source)
+        self.target = self.target and os.path.abspath(os.path.expanduser(self.target))
+        if self.target and not self.classes:
+            self.classes = read_coco(self.target).classes
+
+
+class FitLGPL(ExamplesFitter):
+    """Box labels moved to another convention, and a detector, for the lgpl wrapper."""
+
+    Config = LGPLConfig
+    config: LGPLConfig
+    supports_teams = True
+    checkpointed = ("optimizer", "transfer_optimizer")
+
+    def __init__(self, config: LGPLConfig, policy: Holder, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        models: BoxModels = self.policy.model
+        self.transfer_optimizer, self.optimizer = map(self.build_optimizer, (models.transfer, models.detector))
+        self._target, *self._sources = (self._read(path) for path in (config.target, *config.source))
+        if (count := len(self._target["slots"])) < 2:
+            raise InputError(f"{config.target} needs at least 2 images")
+        held = torch.arange(count, device=env.device) % HELD_OUT_EVERY == 1
+        held &= held.cumsum(0) <= MOST_HELD_OUT
+        self.training, self.held_out = ({k: part[rows] for k, part in self._target.items()} for rows in (~held, held))
+        self._labelled: Tensors = {}
+
+    @classmethod
+    def build_policy(cls, config: LGPLConfig, spec: EnvSpec) -> Holder:
+        if not config.target:
+            raise InputError("lgpl learns from COCO files; name them with --target and --source")
+        return Holder(BoxModels(config.to_settings(), spec))
+
+    def _read(self, path: str) -> Tensors:
+        coco = read_coco(path)
+        if not (slots := coco.slots(self.config.classes)).any():
+            raise InputError(f"{path} holds no boxes")
+        return {"frames": coco.frames(self.policy.model.size).to(self.env.device), "slots": slots.to(self.env.device)}
+
+    def transferred(self, source: Tensors) -> Tensor:
+        return self.policy.model.relabel(source["frames"], source["slots"])
+
+    def labelled(self) -> Tensors:
+        """The target's images, and the sources' with their transferred boxes."""
+        slots = [self._target["slots"], *map(self.transferred, self._sources)]
+        widest = max(part.shape[1] for part in slots)
+        return {
+            "frames": torch.cat([own["frames"] for own in (self._target, *self._sources)]),
+            "slots": torch.cat([torch.nn.functional.pad(part, (0, 0, 0, widest - part.shape[1])) for part in slots]),
+        }
+
+    def learn(self, key: Tensor, steps: int) -> Tensors:
+        models: BoxModels = self.policy.model
+        transferring, rate = self.stage(steps, self.config.transfer_share if self._sources else 0)
+        if not transferring:
+            if not self._labelled:
+                self._tune()
+                self._labelled = self.labelled()
+            batch = self.draw(key, self._labelled)
+            self.optimizer.minimize(loss := models.detector.loss(to_unit(batch["frames"]), batch["slots"]), rate)
+            return {"loss/detector": loss.detach()}
+        self._labelled, transfer = {}, models.transfer.train()
+        index = steps // self.config.minibatch_size % len(self._sources)
+        source, target = self.draw(random.fold(key, 0), self._sources[index]), self.draw(random.fold(key, 1))
+        target = {name: part[: len(part) // 2 + 1] for name, part in target.items()}
+        features = transfer.backbone(to_unit(torch.cat([source["frames"], target["frames"]])))
+        of_source, of_target = features.split([len(source["frames"]), len(target["frames"])])
+        drawing = transfer.generators[index].loss(of_source, source["slots"])  # type: ignore[operator]
+        correcting = transfer.head_loss(of_target, target["slots"], index, random.fold(key, 2))
+        self.transfer_optimizer.minimize(drawing + correcting, rate)
+        return {"loss/generator": drawing.detach(), "loss/transfer": correcting.detach()}
+
+    def _tune(self) -> None:
+        if self._sources:
+            self.policy.model.transfer.eval().tune_thresholds(to_unit(self.held_out["frames"]), self.held_out["slots"])
+
+    def review(self) -> dict[str, float]:
+        if not self._labelled:
+            self._tune()
+        return {}

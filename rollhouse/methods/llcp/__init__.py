@@ -1,0 +1,1 @@
+"""LLCP: which object caused a safety violation."""

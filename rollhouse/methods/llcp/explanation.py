@@ -1,0 +1,140 @@
+"""Playing episodes until some break a constraint, and explaining the first violation of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from rollhouse.engine.agent import Policy
+from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.envs.tracked import default_names, object_names, track_reader
+from rollhouse.errors import InputError
+from rollhouse.methods.llcp import questions as words
+from rollhouse.methods.llcp.network import CausalModel, require_kinds
+from rollhouse.methods.llcp.picture import draw
+from rollhouse.methods.llcp.reasoning import Cause, Inquiry
+from rollhouse.training.evaluator import Episode, EpisodeCallback, run_episodes
+from rollhouse.world_models.base import WorldModel
+from rollhouse.world_models.tracks import COLUMNS, clearance
+
+BEFORE, AFTER = 20, 5  # the steps around a violation that are looked at
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Steps count the episode's actions, so step 1 is the scene that the first one led to."""
+
+    names: Sequence[str]
+    _inquiry: Inquiry
+    _first: int  # the step at which the inquiry's tracks begin
+
+    @property
+    def cause(self) -> str:
+        return self.names[self._cause.object]
+
+    @property
+    def step(self) -> int:
+        """Of the cause's oddest move."""
+        return self._first + self._cause.step
+
+    @property
+    def score(self) -> float:
+        """That move's residual, over the one that 99% of its kind's safe moves stay under."""
+        return self._cause.score
+
+    @property
+    def abnormal(self) -> bool:
+        return self._cause.abnormal
+
+    @property
+    def avoidable(self) -> bool:
+        """Whether no collision is predicted, had the cause kept its course."""
+        return not self._cause.otherwise.collides
+
+    @property
+    def text(self) -> str:
+        return words.account(self._inquiry, self._cause, self.names, self._first)
+
+    def ask(self, question: str) -> str:
+        """Answer "What caused it?", "Would it happen without X?" or "Would it happen if X had kept its course?"."""
+        if (supposed := words.parse(question, self.names)) is None:
+            return self.text
+        return words.answer(*supposed, self._inquiry.suppose(*supposed).collides, self.names)
+
+    def picture(self) -> NDArray[np.uint8]:
+        return draw(self._inquiry, self._cause, self.names, self._first)
+
+    @cached_property
+    def _cause(self) -> Cause:
+        return self._inquiry.cause()
+
+
+def explain(
+    model: WorldModel, tracks: ArrayLike, violation: int | None = None, names: Sequence[str] | None = None
+) -> Explanation:
+    """Explain one episode's `[steps, objects, 7]` tracks. `violation` is the step of its cost, or else of contact."""
+    if not isinstance(model, CausalModel):
+        raise InputError(f"explaining needs a model that `fit llcp` wrote, and this one is a {type(model).__name__}")
+    try:
+        scenes = torch.as_tensor(tracks if isinstance(tracks, Tensor) else np.asarray(tracks)).to(model.scales)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"the tracks are not an array of numbers: {error}") from None
+    if scenes.dim() != 3 or min(scenes.shape[:2]) < 2 or scenes.shape[2] != COLUMNS:
+        raise InputError(f"tracks must be of (2 or more steps, 2 or more objects, {COLUMNS}), not {(*scenes.shape,)}")
+    require_kinds(scenes)
+    gaps, names = clearance(scenes).amin(1), default_names(scenes.shape[1]) if names is None else names
+    if len(names) != scenes.shape[1]:
+        raise InputError(f"there are {len(names)} names for {scenes.shape[1]} objects")
+    if gaps.isinf().any():
+        raise InputError("the tracks mark no object as harmful, so there is no collision to explain")
+    if violation is None and not (gaps[1:] < 0).any():
+        raise InputError("the agent touches nothing harmful in these tracks; give the step of the violation")
+    violation = int((gaps[1:] < 0).byte().argmax()) + 1 if violation is None else violation
+    if not 0 < violation < len(scenes):
+        raise InputError(f"the violation must be a step from 1 to {len(scenes) - 1}, not {violation}")
+    first = max(0, violation - BEFORE)
+    return Explanation(names, Inquiry(model, scenes[first : violation + AFTER + 1], violation - first), first)
+
+
+def explain_episodes(
+    model: WorldModel, env: BatchedEnv, policy: Policy, episodes: int, seed: int, most: int
+) -> tuple[dict[int, Explanation], int]:
+    """The first `most` episodes with a cost, by index, and how many had one. Actions are sampled, as in fitting."""
+    callback = _Incidents(env)
+    run_episodes(env, policy, episodes, seed, greedy=False, callbacks=[callback])
+    chosen = sorted(callback.found.items())[:most]
+    explained = {index: explain(model, tracks, step, object_names(env)) for index, (tracks, step) in chosen}
+    return explained, len(callback.found)
+
+
+class _Incidents(EpisodeCallback):
+    def __init__(self, env: BatchedEnv) -> None:
+        self._read = track_reader(env)
+        self._scenes: dict[int, list[Tensor]] = {}
+        self._violations: dict[int, int] = {}
+        self.found: dict[int, tuple[Tensor, int]] = {}
+
+    def started(self, rows: dict[int, int], step: Step) -> None:
+        if step.cost is None:
+            raise InputError("the env reports no cost, so it has no violations to explain")
+        tracks = self._read(step.obs)
+        self._scenes |= {episode: [tracks[row]] for row, episode in rows.items()}
+
+    def stepped(self, rows: dict[int, int], actions: Tensor, step: Step) -> None:
+        assert step.cost is not None
+        tracks, costs = self._read(step.obs), step.cost.tolist()
+        for row, episode in rows.items():
+            scenes = self._scenes[episode]
+            if costs[row] > 0:
+                self._violations.setdefault(episode, len(scenes))
+            if len(scenes) <= self._violations.get(episode, len(scenes)) + AFTER:
+                scenes.append(tracks[row].clone())
+
+    def finished(self, episode: Episode) -> None:
+        scenes = self._scenes.pop(episode.index)
+        if episode.index in self._violations:
+            self.found[episode.index] = torch.stack(scenes), self._violations[episode.index]

@@ -1,0 +1,125 @@
+"""`rollhouse fit llcp`: how each object moves in the episodes that had no cost."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rollhouse.engine import distributed, random
+from rollhouse.engine.agent import Rollout
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.report_section import ReportSection
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.envs.tracked import observes_tracks, track_reader
+from rollhouse.errors import InputError
+from rollhouse.methods.common.transitions import FitConfig, Fitter, WorldModelPolicy
+from rollhouse.methods.llcp.explanation import explain_episodes
+from rollhouse.methods.llcp.network import CAUSAL_FIELDS, CausalModel, CausalSettings, require_kinds
+from rollhouse.runs.directory import Run
+from rollhouse.world_models.tracks import clearance
+
+HELD_OUT_EVERY, MOST_HELD_OUT = 8, 8192  # episodes, and steps
+REPORTED_EPISODES, REPORTED_VIOLATIONS = 32, 3
+
+
+@dataclass(kw_only=True)
+class CausalConfig(CausalSettings, FitConfig):
+    policy_fields = CAUSAL_FIELDS
+
+
+class Tracker(WorldModelPolicy):
+    reads_costs = True
+
+    def __init__(self, config: CausalConfig, spec: EnvSpec) -> None:
+        super().__init__()
+        self.model = CausalModel(spec, config)
+
+    def follow(self, run: str, env: BatchedEnv) -> None:
+        super().follow(run, env)
+        self._read = track_reader(env)
+
+    def inputs_of(self, obs: Obs) -> Tensors:
+        return {"tracks": self._read(obs)}
+
+
+class FitLLCP(Fitter):
+    """How objects move in safe episodes, for `rollhouse explain`."""
+
+    Config = CausalConfig
+    config: CausalConfig
+    policy: Tracker
+    checkpointed = ("optimizer", "clock")
+
+    def __init__(self, config: CausalConfig, policy: Tracker, env: BatchedEnv) -> None:
+        if config.ema:
+            raise InputError("llcp sets its threshold on the raw weights, so it can't deploy their average")
+        if config.dataset and not observes_tracks(env):
+            raise InputError("llcp learns from a dataset only if its observations are tracks; give --run or --env")
+        self.clock = torch.zeros((), dtype=torch.int64, device=env.device)
+        super().__init__(config, policy, env, 1)
+        self.optimizer = self.build_optimizer(policy.model)
+
+    @classmethod
+    def build_policy(cls, config: CausalConfig, spec: EnvSpec) -> Tracker:
+        return Tracker(config, spec)
+
+    @classmethod
+    def report_sections(cls, run: Path, policy: Tracker, env: BatchedEnv) -> list[ReportSection]:
+        policy.follow(Run(run).settings["run"], env)
+        found, count = explain_episodes(policy.model, env, policy.player, REPORTED_EPISODES, 0, REPORTED_VIOLATIONS)
+        shown = [ReportSection(f"Episode {index}", one.text, pictures=[one.picture()]) for index, one in found.items()]
+        return [ReportSection("Violations", f"{count} of {REPORTED_EPISODES} new episodes had a cost."), *shown]
+
+    def store(self, fields: Tensors) -> None:
+        before, after, elapsed = fields["input.tracks"], fields["next.tracks"], fields["elapsed"]
+        require_kinds(before)
+        steps, rows = elapsed.shape
+        began = self.clock + torch.arange(steps, device=elapsed.device).unsqueeze(1) - elapsed
+        self.clock += steps
+        # A dataset has no time limits and may have no costs, so contacts and the next episode's start stand for them.
+        costly = fields["cost"] > 0 if "cost" in fields else (clearance(after) < 0).any(-1)
+        last = fields["terminated"] | fields["truncated"] if "truncated" in fields else elapsed.roll(-1, 0) == 0
+        episode = began * rows + torch.arange(rows, device=elapsed.device)
+        flags = {"costly": costly, "first": elapsed == 0, "last": last}
+        blank = {name: torch.zeros_like(last) for name in ("training", "held_out")}
+        self.replay.add({"before": before, "after": after, "episode": episode} | flags | blank)
+        self._sort_episodes()
+
+    def learn(self, key: Tensor, steps: int) -> Tensors:
+        if distributed.largest(int(not self._held["training"].any()))[0]:
+            return {}
+        cells = self.replay.draw(random.fold(key, 0), self.minibatch_size, weights="training")[0]
+        before, after = self.replay.read(cells, ("before", "after")).values()
+        loss, metrics = self.policy.model.loss(before, after, random.fold(key, 1))
+        self.optimizer.minimize(loss, self.config.learning_rate * self.rate_factor(steps))
+        return metrics
+
+    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
+        metrics, held = super().update(rollout, steps), self._held
+        if distributed.largest(int(not held["training"].any()))[0]:
+            if steps + self.stride >= self.config.steps or not self.needs_rollouts:
+                raise InputError("llcp needs whole episodes without a cost; give it more --steps, or a safer --run")
+            return metrics
+        kept = held["held_out"] if held["held_out"].any() else held["training"]
+        # By env first, so that the cut leaves whole episodes.
+        safe = [held[name].transpose(0, 1)[kept.T][:MOST_HELD_OUT] for name in ("before", "after", "episode")]
+        self.policy.model.calibrate(*safe)
+        episodes = (held["first"] & (held["training"] | held["held_out"])).sum()
+        return metrics | {"model/threshold": self.policy.model.threshold, "model/safe_episodes": episodes}
+
+    @property
+    def _held(self) -> Tensors:
+        return {name: values[: len(self.replay)] for name, values in self.replay.fields.items()}
+
+    def _sort_episodes(self) -> None:
+        """Mark the steps of whole, safe episodes. After an episode's last step the env shows the next one."""
+        held, episode = self._held, self._held["episode"]
+        began, ended, costly = (torch.isin(episode, episode[held[name]]) for name in ("first", "last", "costly"))
+        safe = began & ended & ~costly & ~held["last"]
+        new = safe & ~held["training"] & ~held["held_out"]
+        self.policy.model.update_statistics(held["before"][new], held["after"][new])
+        aside = random.fold(episode, 0) % HELD_OUT_EVERY == 0
+        held["training"].copy_(safe & ~aside)
+        held["held_out"].copy_(safe & aside)

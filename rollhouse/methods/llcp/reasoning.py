@@ -1,0 +1,84 @@
+"""From an episode's residuals to the cause of its violation, and to what would have happened otherwise."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from rollhouse.world_models.tracks import MOTION, clearance
+
+Edit = Literal["kept its course", "absent"]
+_ROUNDING = 1e-4
+
+
+class Mechanisms(Protocol):
+    threshold: Tensor
+
+    def expected(self, tracks: Tensor, present: Tensor | None = None) -> Tensor: ...
+
+    def oddness(self, residuals: Tensor, tracks: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Counterfactual:
+    tracks: Tensor
+    present: Tensor  # [objects]
+    collides: bool
+
+
+@dataclass(frozen=True)
+class Cause:
+    object: int
+    step: int  # the index, among the tracks, of the scene that its oddest move led to
+    score: float
+    abnormal: bool  # whether that is above the threshold
+    otherwise: Counterfactual  # had it kept its course
+
+
+class Inquiry:
+    """`tracks` are `[steps, objects, columns]`, and `violation` is the index of the first scene with a cost."""
+
+    @torch.no_grad()
+    def __init__(self, model: Mechanisms, tracks: Tensor, violation: int) -> None:
+        self.model, self.tracks, self.violation = model, tracks, violation
+        self.residuals = tracks[1:, :, :MOTION] - model.expected(tracks[:-1])
+        # What comes after the violation can't have caused it, and the residual of a fixed thing is the model's error.
+        stirred = (tracks[: violation + 1] != tracks[0]).any(0).any(-1)
+        self.scores = model.oddness(self.residuals, tracks[:-1])[:violation] * stirred
+        gaps = clearance(tracks)
+        self.touched = int(gaps[violation].argmin())
+        # Where contact falls between two scenes, coming as close again counts as one.
+        self._contact = max(0.0, float(gaps[violation].min()) + _ROUNDING)
+
+    def cause(self) -> Cause:
+        """The oddest abnormal object without whose odd move there is no collision or, if none is, the oddest."""
+        peaks, steps = self.scores.max(0)
+        causes: list[Cause] = []
+        for index in peaks.argsort(descending=True, stable=True).tolist():
+            abnormal = bool(peaks[index] > self.model.threshold)
+            if causes and not abnormal:
+                break
+            otherwise = self.suppose(index, "kept its course")
+            causes.append(Cause(index, int(steps[index]) + 1, float(peaks[index]), abnormal, otherwise))
+            if not otherwise.collides:
+                return causes[-1]
+        return causes[0]
+
+    def suppose(self, index: int, edit: Edit) -> Counterfactual:
+        residuals, present = self.residuals.clone(), torch.ones_like(self.tracks[0, :, 0], dtype=torch.bool)
+        if edit == "absent":
+            present[index] = False
+        else:
+            scores = self.scores[:, index]
+            residuals[: self.violation, index] *= (scores < scores.max() / 2).unsqueeze(1)
+        tracks = self.replay(residuals, present)
+        return Counterfactual(tracks, present, bool(clearance(tracks[1:], present).min() < self._contact))
+
+    @torch.no_grad()
+    def replay(self, residuals: Tensor, present: Tensor) -> Tensor:
+        """Each step is the mechanism's plus its residual, so with the real residuals this is the real episode."""
+        scenes = [self.tracks[0]]
+        for residual, real in zip(residuals, self.tracks[1:], strict=True):
+            scenes.append(torch.cat([self.model.expected(scenes[-1], present) + residual, real[:, MOTION:]], -1))
+        return torch.stack(scenes)

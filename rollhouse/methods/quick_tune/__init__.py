@@ -1,0 +1,1 @@
+"""Quick-Tune: choosing a saved policy and how to fine-tune it."""

@@ -1,0 +1,1 @@
+"""ReCAT (Hu et al., 2024): a text encoder that finds a tree."""

@@ -1,0 +1,66 @@
+"""`rollhouse fit recat`: pre-training the tree encoder on an env's texts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.report_section import ReportSection
+from rollhouse.engine.spaces import as_dict, leaves
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Tensors
+from rollhouse.errors import InputError
+from rollhouse.llm_bridges.table import decode_rows
+from rollhouse.methods.common.first_steps import StartsConfig, StartsFitter
+from rollhouse.methods.common.supervised import Holder
+from rollhouse.methods.recat.encoder import TREE_FIELDS, TreeEncoder, TreeSettings
+
+REVIEWED = 128
+
+
+@dataclass(kw_only=True)
+class RecatConfig(TreeSettings, StartsConfig):
+    policy_fields = TREE_FIELDS
+
+
+class FitRecat(StartsFitter):
+    """A text encoder that finds trees, for --text-init or the recat wrapper."""
+
+    Config = RecatConfig
+    checkpointed = ("optimizer",)
+
+    def __init__(self, config: RecatConfig, policy: Holder, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env, _text_keys(EnvSpec.of(env)))
+
+    @classmethod
+    def build_policy(cls, config: RecatConfig, spec: EnvSpec) -> Holder:
+        _text_keys(spec)
+        return Holder(TreeEncoder(config.to_settings()))
+
+    @classmethod
+    def report_sections(cls, run: Path, policy: Holder, env: BatchedEnv) -> list[ReportSection]:
+        assert isinstance(policy.model, TreeEncoder)
+        texts = decode_rows(as_dict(env.reset(seed=0).obs)[_text_keys(EnvSpec.of(env))[0]])
+        return [ReportSection(f"Tree {number}", tree) for number, tree in enumerate(policy.model.trees(texts), 1)]
+
+    def examples(self, observations: Tensors) -> Tensors:
+        return {key: self.policy.model.hasher(text) for key, text in observations.items()}
+
+    def loss(self, batch: Tensors, key: Tensor) -> tuple[Tensor, Tensors]:
+        words, parser, _ = self.policy.model.losses(torch.cat([*batch.values()]), key)
+        return words + parser, {"loss/words": words.detach(), "loss/parser": parser.detach()}
+
+    def review(self) -> dict[str, float]:
+        batch = {key: ids[:REVIEWED] for key, ids in self.held_out.items()}
+        return {
+            "model/held_out_words": self.loss(batch, torch.tensor(0, device=self.env.device))[1]["loss/words"].item()
+        }
+
+
+def _text_keys(spec: EnvSpec) -> list[str]:
+    if not (keys := [key for key, leaf in leaves(spec.observation_space).items() if isinstance(leaf, spaces.Text)]):
+        raise InputError("recat learns from text, and the env's observation has none")
+    return keys

@@ -1,0 +1,1 @@
+"""Fitting an RSSM alone."""

@@ -1,0 +1,54 @@
+"""`rollhouse fit rssm`: the model alone, on the play of a given policy or on a dataset."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from rollhouse.agents.common.model_learner import ModelConfig, ModelLearner, ModelPolicy
+from rollhouse.engine.agent import Rollout
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.engine.report_section import ReportSection
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.methods.common.transitions import FitConfig, Fitter, WorldModelPolicy
+
+
+@dataclass(kw_only=True)
+class RSSMConfig(FitConfig, ModelConfig):
+    pass
+
+
+class RSSMPolicy(WorldModelPolicy, ModelPolicy):
+    reads_costs = True
+
+    def inputs_of(self, obs: Obs) -> Tensors:
+        return self.model.senses.prepare(obs)
+
+    def features_of(self, actions: Tensor) -> Tensor:
+        return self.model.features_of(actions)
+
+
+class FitRSSM(ModelLearner, Fitter):
+    """A recurrent model of observations, rewards, costs and ends, as in DreamerV3."""
+
+    Config = RSSMConfig
+    checkpointed = ()
+
+    def __init__(self, config: RSSMConfig, policy: RSSMPolicy, env: BatchedEnv) -> None:
+        super().__init__(config, policy, env)
+        self._captured_fit = self.captured(self.fit_model)
+
+    @classmethod
+    def build_policy(cls, config: RSSMConfig, spec: EnvSpec) -> RSSMPolicy:
+        return RSSMPolicy(config, spec)
+
+    @classmethod
+    def report_sections(cls, run: Path, policy: ModelPolicy, env: BatchedEnv) -> list[ReportSection]:
+        return Fitter.report_sections(run, policy, env)
+
+    def learn(self, key: Tensor, steps: int) -> Tensors:
+        return self._captured_fit(key, self.rate_factor(steps))[1]
+
+    def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
+        return super().update(rollout, steps) | self.faults

@@ -1,0 +1,1 @@
+"""SCOD: handing doubtful steps to a fallback."""

@@ -1,0 +1,1 @@
+"""SWAP-NAS: searching for an image encoder without training."""

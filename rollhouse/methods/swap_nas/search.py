@@ -1,0 +1,158 @@
+"""`method = "swap-nas"`: evolve a visual encoder by a score that needs no training (Peng et al., 2024)."""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollhouse.agents.policies.scripted import RandomPolicy
+from rollhouse.api.evaluation import build_env
+from rollhouse.engine.config import setting
+from rollhouse.engine.random import derive_seed
+from rollhouse.engine.spaces import camera
+from rollhouse.errors import InputError
+from rollhouse.methods.common.distillation import visited
+from rollhouse.methods.swap_nas.network import EDGES, MOST_CELLS, OPERATIONS, WIDTHS, CellEncoder, Design
+from rollhouse.methods.tuning.search import Search, Trial, succeeded
+from rollhouse.methods.tuning.space import SearchFile
+
+POPULATION, SAMPLED, MUTANTS, CROSSOVER, PLAYED = 10, 5, 5, 0.5, 8
+
+
+def activation_bits(network: nn.Module, inputs: Tensor) -> Tensor:
+    """`[samples, values]`: whether each output of each ReLU is positive."""
+    found: list[Tensor] = []
+    relus = [layer for layer in network.modules() if isinstance(layer, nn.ReLU)]
+    hooks = [layer.register_forward_hook(lambda _, __, output: found.append(output.flatten(1) > 0)) for layer in relus]
+    try:
+        with torch.no_grad():
+            network(inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return torch.cat(found, 1)
+
+
+def swap_score(bits: Tensor) -> int:
+    """The number of distinct patterns across up to 63 samples."""
+    packed = torch.zeros(bits.shape[1], dtype=torch.int64, device=bits.device)
+    for row in bits:
+        packed.mul_(2).add_(row)
+    return len(packed.unique())
+
+
+def regularised(score: float, size: float, target: float, tolerance: float) -> float:
+    """The logarithm of Ψ exp(-(Θ - μ)² / σ)."""
+    return math.log(score) - (size - target) ** 2 / tolerance
+
+
+def untrained(design: Design, shape: Sequence[int], seed: int) -> CellEncoder:
+    """With standard normal weights, and no biases."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "swap"))
+        encoder = CellEncoder(design, *shape)
+        for weights in encoder.body.parameters():
+            nn.init.normal_(weights) if weights.dim() > 1 else nn.init.zeros_(weights)
+    return encoder
+
+
+def random_design(draw: Random) -> Design:
+    while True:
+        cells = ("".join(draw.choices(OPERATIONS, k=len(EDGES))) for _ in range(draw.randint(1, MOST_CELLS)))
+        if (design := Design(draw.choice(WIDTHS), tuple(cells))).connected:
+            return design
+
+
+def mutated(design: Design, draw: Random) -> Design:
+    """With another operation on one edge, or two edges exchanged, or now and then another width or depth."""
+    while True:
+        width, cells, kind = design.width, [list(cell) for cell in design.cells], draw.random()
+        cell, (first, second) = draw.choice(cells), draw.sample(range(len(EDGES)), 2)
+        if kind < 0.55:
+            cell[first] = draw.choice(OPERATIONS)
+        elif kind < 0.8:
+            cell[first], cell[second] = cell[second], cell[first]
+        elif kind < 0.9:
+            width = draw.choice(WIDTHS)
+        else:
+            cells = [*cells, cell, cell][: draw.randint(1, MOST_CELLS)]
+        if (mutant := Design(width, tuple(map("".join, cells)))) != design and mutant.connected:
+            return mutant
+
+
+def crossed(first: Design, second: Design, draw: Random) -> Design:
+    pairs = zip(first.cells, second.cells * MOST_CELLS, strict=False)
+    child = Design(first.width, tuple("".join(map(draw.choice, zip(*pair, strict=True))) for pair in pairs))
+    return child if child.connected else first
+
+
+def evolution(seed: int) -> Generator[Design, float, None]:
+    """Yields each design to score, and is sent its score."""
+    draw, population = Random(seed), []
+    for design in [random_design(draw) for _ in range(POPULATION)]:
+        population.append(((yield design), design))
+    while True:
+        (_, best), (_, second), *_ = sorted(draw.sample(population, SAMPLED), reverse=True)
+        parent, mutants = crossed(best, second, draw) if draw.random() < CROSSOVER else best, []
+        for design in [mutated(parent, draw) for _ in range(MUTANTS)]:
+            mutants.append(((yield design), design))
+        population = sorted([*population, max(mutants)])[1:]
+
+
+@dataclass(kw_only=True)
+class EncoderFile(SearchFile):
+    size: float = setting(20.0, "μ: the preferred size of the convolutions, in thousands of weights.", low=0.1)
+    tolerance: float = setting(0.0, "σ: how far from it a design may stray; 0 takes size.", low=0)
+    samples: int = setting(32, "The frames that a design is scored on.", 2, 63)
+    initialisations: int = setting(3, "The random weights that its score is the mean over.", low=1)
+    key: str = setting("", "The observation; by default, the only image, or rgb.")
+
+
+class EncoderSearch(Search):
+    File, score_name = EncoderFile, "regularised log score"
+    file: EncoderFile
+
+    def __init__(self, file: EncoderFile, path: Path, folder: Path) -> None:
+        super().__init__(file, path, folder)
+        if file.space:
+            raise InputError("swap-nas has a space of its own, so it takes no [space]")
+        self._evolution, self._fed = evolution(file.seed), 0
+        self._design = next(self._evolution)
+        self.frames  # noqa: B018  (so that an env without images is refused before anything is written)
+
+    @cached_property
+    def frames(self) -> Tensor:
+        """One from each of as many episodes of random play."""
+        config, count = self.config_of({"point": {"image_encoder": str(self._design)}}), self.file.samples
+        with build_env(config["env"], config["env_kwargs"], config["wrap"], count, config["device"]) as env:
+            key, _ = camera(env.observation_space, self.file.key)
+            frames = visited(RandomPolicy(env), env, PLAYED * count, self.file.seed)[f"obs.{key}"]
+        return frames[PLAYED - 1 :: PLAYED].flatten(0, -4)[:count]
+
+    def propose(self, trials: Sequence[Trial]) -> Trial | None:
+        for trial in trials[self._fed :]:
+            self._design, self._fed = self._evolution.send(trial.get("score", -math.inf)), self._fed + 1
+        return {"point": {"image_encoder": str(self._design)}}
+
+    def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
+        file, design, scores = self.file, Design.parse(proposal["point"]["image_encoder"]), []
+        for seed in range(file.initialisations):
+            encoder = untrained(design, self.frames.shape[1:], seed).to(self.frames.device)
+            scores.append(swap_score(activation_bits(encoder.body, encoder.pixels(self.frames))))
+        swap, size = sum(scores) / len(scores), sum(weights.numel() for weights in encoder.body.parameters()) / 1000
+        return {"score": regularised(swap, size, file.size, file.tolerance or file.size), "swap": swap, "size": size}
+
+    def config_of(self, trial: Trial) -> dict[str, Any]:
+        return self.file.config_at(trial["point"], vision="")
+
+    def best(self, trials: Sequence[Trial]) -> tuple[dict[str, Any], list[str]]:
+        distinct = {trial["point"]["image_encoder"]: trial for trial in succeeded(trials)}
+        ranked = sorted(distinct.items(), key=lambda item: -item[1]["score"])[:5]
+        lines = [f"{name}: {own['swap']:,.0f} patterns, {own['size']:.1f}k weights" for name, own in ranked]
+        return self.config_of(ranked[0][1]), ["the best encoders, for --image-encoder:", *lines]

@@ -1,0 +1,161 @@
+"""What a method of `rollhouse tune` supplies. All that it knows between trials is in the log, so it can resume."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, ClassVar
+
+from rollhouse.api.config import stored_config
+from rollhouse.api.evaluation import prepare
+from rollhouse.api.input_files import require_unchanged
+from rollhouse.api.registry import agent_class
+from rollhouse.api.training import resume, train
+from rollhouse.engine.agent import Agent
+from rollhouse.methods.tuning.space import Point, SearchFile, Space
+from rollhouse.runs.directory import CONFIG, Run
+from rollhouse.runs.plots import Panel
+from rollhouse.training.evaluator import Episode, run_episodes, summarise
+
+Trial = dict[str, Any]  # a proposal, with its `trial` number and `seconds`, and either its outcome or an `error`
+
+
+def succeeded(trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if "error" not in trial]
+
+
+def rank(trial: Trial) -> list[float]:
+    """Higher is better. A trial that has only a score comes after those that were ranked."""
+    return trial.get("rank", [-math.inf, trial["score"]])
+
+
+def over_limit(trial: Trial) -> bool:
+    return trial.get("episode_cost", 0.0) > trial.get("cost_limit", math.inf)
+
+
+def _better(first: Trial, second: Trial) -> Trial:
+    return max(first, second, key=rank)
+
+
+class Search(ABC):
+    File: ClassVar[type[SearchFile]] = SearchFile
+    score_name = "return"
+
+    def __init__(self, file: Any, path: Path, folder: Path) -> None:
+        """Checks all that it can of the `file`, which was read from `path`. It writes nothing."""
+        self.file, self.folder = file, folder
+
+    @abstractmethod
+    def propose(self, trials: Sequence[Trial]) -> Trial | None:
+        """The next trial, with a `point`; or None if there is nothing left to try."""
+
+    @abstractmethod
+    def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
+        """Its outcome, with a `score`."""
+
+    def completed(self, trial: Trial) -> Trial:
+        """A logged trial that has a policy and no `rank` is scored again, so that it compares with the rest."""
+        if "rank" in trial or "run" not in trial or not (self.folder / trial["run"]).exists():
+            return trial
+        return trial | scored(Run(self.folder / trial["run"]), self.file.episodes, self.file.seed)
+
+    def outcome(self, trial: Trial) -> str:
+        """Its scores, in words."""
+        words = f"{self.score_name} of {trial['score']:.4g}"
+        if "success" in trial:
+            words += f", success {trial['success']:.1%}"
+        if "episode_cost" in trial:
+            words += f", cost {trial['episode_cost']:.4g}"
+        if "cost_limit" in trial:
+            words += f" ({'over' if over_limit(trial) else 'within'} the limit of {trial['cost_limit']:g})"
+        return words + (f", on split {trial['split']}" if "split" in trial else "")
+
+    def best(self, trials: Sequence[Trial]) -> tuple[dict[str, Any], list[str]]:
+        """The config to recommend, and lines that say why. At least one of the trials has succeeded."""
+        trial = max(succeeded(trials), key=rank)
+        lines = [f"best: {described(trial['point'])}, with a {self.outcome(trial)}"]
+        lines += ["no trial kept its cost limit; this one came nearest"] * over_limit(trial)
+        return self.config_of(trial), lines + [f"its policy is {self.folder / trial['run']}"] * ("run" in trial)
+
+    def config_of(self, trial: Trial) -> dict[str, Any]:
+        return self.file.config_at(trial["point"])
+
+    def panels(self, trials: Sequence[Trial]) -> list[Panel]:
+        done = succeeded(trials)
+        leaders = [*accumulate(done, _better)]
+
+        def line(key: str, of: Sequence[Trial]) -> tuple[list[int], list[float]]:
+            pairs = [(at["trial"], own[key]) for at, own in zip(done, of, strict=True) if key in own]
+            return [number for number, _ in pairs], [value for _, value in pairs]
+
+        panels = []
+        for key, label in {"score": self.score_name, "success": "success", "episode_cost": "cost"}.items():
+            lines = {"each": line(key, done), "best so far": line(key, leaders)}
+            if label == "cost" and (limit := line("cost_limit", done))[0]:
+                lines["limit"] = limit
+            panels += [Panel("trial", label, lines)] * bool(lines["each"][0])
+        return panels
+
+    def checked_space(self, **more: Any) -> Space:
+        space = Space(self.file.space)
+        for point in space.extremes():
+            self.file.config_at(point, **more)
+        return space
+
+    def trained(self, name: str, config: dict[str, Any]) -> Run:
+        """The run of that name in the search's folder, begun or carried on to the config's steps."""
+        path = self.folder / name
+        settings: dict[str, Any] = config | {"eval_episodes": 0, "max_minutes": 0}
+        if (path / CONFIG).exists():
+            return resume(path, config["steps"], progress=False)
+        return train(settings.pop("agent"), out=path, preset=self.file.preset or None, progress=False, **settings)
+
+
+def play(run: Run | str, episodes: int, seed: int, **options: Any) -> list[Episode]:
+    with prepare(run, episodes=episodes, **options) as setup:
+        return run_episodes(setup.env, setup.policy, episodes, seed)
+
+
+def scored(run: Run, episodes: int, seed: int) -> Trial:
+    """A trial's outcome, on the env's own reward, with the `rank` that its agent would give a checkpoint."""
+    name, config = stored_config(run)
+    require_unchanged(run, {"eval_env_kwargs": config.eval_env_kwargs})
+    with prepare(run, env_kwargs=config.eval_env_kwargs, episodes=episodes, device=config.device) as setup:
+        summary = summarise(run_episodes(setup.env, setup.policy, episodes, seed))
+    summary["return_mean"] = summary.get("score_mean", summary["return_mean"])
+    limit = getattr(config, "cost_limit", -1)
+    limit = limit if limit >= 0 and getattr(config, "constrained", True) else None
+    # Ranking reads the config alone, and a whole agent would need its envs and buffers.
+    agent = object.__new__(agent_class(name))
+    agent.config = config
+    # By the excess and not by the cost, since the limit may be among what is searched.
+    excess = 0.0 if limit is None else max(summary.get("cost_mean", 0.0) - limit, 0.0)
+    outcome = {
+        "score": summary["return_mean"],
+        "success": summary.get("success_rate"),
+        "episode_cost": summary.get("cost_mean"),
+        "cost_limit": limit,
+        "split": setup.split,
+        "rank": [-excess, *(agent.rank(summary) if limit is None else Agent.rank(agent, summary))],
+    }
+    return {key: value for key, value in outcome.items() if value is not None}
+
+
+def described(point: Point) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in point.items())
+
+
+class RandomSearch(Search):
+    """Trains at each point of a Sobol sequence."""
+
+    def __init__(self, file: SearchFile, path: Path, folder: Path) -> None:
+        super().__init__(file, path, folder)
+        self.points = self.checked_space().points(4096, file.seed)
+
+    def propose(self, trials: Sequence[Trial]) -> Trial | None:
+        return {"point": self.points[len(trials)]} if len(trials) < len(self.points) else None
+
+    def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
+        run = self.trained(name := f"runs/{len(trials)}", self.file.config_at(proposal["point"]))
+        return scored(run, self.file.episodes, self.file.seed) | {"run": name}

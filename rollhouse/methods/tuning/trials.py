@@ -1,0 +1,54 @@
+"""A search's folder: the search as it began, and a log to which each trial is added durably."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from rollhouse.errors import InputError
+from rollhouse.methods.tuning.search import Trial
+from rollhouse.runs.directory import LOCK
+from rollhouse.runs.files import PARTIAL, writing
+from rollhouse.stored import parse, read_bytes, read_object, write_object
+
+SEARCH, LOG, KIND = "search.json", "trials.jsonl", "search"
+_MAY_CHANGE = ("budget", "seconds")
+
+
+def read_search(folder: Path) -> dict[str, Any]:
+    return read_object(folder / SEARCH, KIND)
+
+
+def read_trials(folder: Path) -> list[Trial]:
+    """A last line that a kill cut short is left out."""
+    lines = read_bytes(folder / LOG).split(b"\n")[:-1] if (folder / LOG).exists() else []
+    trials = [parse(line, f"{folder / LOG}, line {number}") for number, line in enumerate(lines, 1)]
+    for number, trial in enumerate(trials):
+        if not isinstance(trial, dict) or trial.get("trial") != number or not {"score", "error"} & trial.keys():
+            raise InputError(f"{folder / LOG}, line {number + 1}, is not trial {number}")
+    return trials
+
+
+def require_same_search(folder: Path, table: dict[str, Any]) -> None:
+    if (folder / SEARCH).exists():
+        stored = read_search(folder)["file"]
+        if changed := [
+            name for name in table if name not in _MAY_CHANGE and table[name] != stored.get(name, table[name])
+        ]:
+            raise InputError(f"{folder} holds a search with another {changed[0]}; choose another --out")
+    elif folder.exists() and (not folder.is_dir() or {p.name for p in folder.iterdir()} - {LOCK, SEARCH + PARTIAL}):
+        raise InputError(f"{folder} is not empty, and holds no search; choose another --out")
+
+
+def begin(folder: Path, table: dict[str, Any]) -> None:
+    if not (folder / SEARCH).exists():
+        write_object(folder / SEARCH, KIND, {"file": table})
+
+
+def append(folder: Path, trial: Trial) -> None:
+    with writing(folder / LOG), (folder / LOG).open("a+b") as log:
+        log.seek(0)
+        log.truncate(log.read().rfind(b"\n") + 1)
+        log.write(json.dumps(trial).encode() + b"\n")
+        log.flush()
+        os.fsync(log.fileno())

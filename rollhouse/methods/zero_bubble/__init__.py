@@ -1,0 +1,1 @@
+"""Zero-bubble pipelining (Qi et al., 2024)."""

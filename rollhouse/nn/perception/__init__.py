@@ -1,1 +1,0 @@
-"""What disturbs a policy's view, and the models that repair it. Images here are floats `[B, C, H, W]` from 0 to 1."""

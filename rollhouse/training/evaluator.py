@@ -1,0 +1,248 @@
+"""The one evaluator: it runs a fixed list of episodes to their ends, and summarises them."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollhouse.engine import random
+from rollhouse.engine.agent import Policy
+from rollhouse.engine.capture import captured
+from rollhouse.engine.env import BatchedEnv, Step, step_of, tensors_of
+from rollhouse.engine.execution import current_execution, executing
+from rollhouse.engine.masks import lacks_action, refuse_stuck
+from rollhouse.engine.native import NativeEnv
+from rollhouse.engine.tensors import Tensors, copy_into, per_env, tree_map
+from rollhouse.errors import EnvError, InputError
+from rollhouse.runs.progress import Progress
+from rollhouse.runs.statistics import mean_interval, success_interval
+
+# A greedy policy can loop for ever in an env that has no time limit.
+FALLBACK_EPISODE_STEPS = 30_000
+STEPS_PER_READ = 16
+
+
+@dataclass(frozen=True)
+class Episode:
+    index: int
+    seed: int  # what the env was reset with
+    total_reward: float  # in a team, the mean over its agents
+    length: int
+    success: bool | None = None
+    cost: float | None = None
+    task: int | None = None
+    split: str | None = None
+    score: float | None = None  # under the env's own reward wrappers, its total without them
+
+
+class EpisodeCallback:
+    """Sees episodes as they run. `rows` maps each env row concerned to the index of its episode."""
+
+    def started(self, rows: dict[int, int], step: Step) -> None:
+        """These rows were just reset, and `step` is their first view."""
+
+    def stepped(self, rows: dict[int, int], actions: Tensor, step: Step) -> None:
+        """These rows took `actions`. Nothing is reset yet, so `step.obs` and `env.render` show the outcome."""
+
+    def finished(self, episode: Episode) -> None:
+        """The episode's last step has been seen."""
+
+
+class ProgressCallback(Progress, EpisodeCallback):
+    """Shows how many episodes have ended."""
+
+    def __init__(self, episodes: int) -> None:
+        super().__init__("episodes", episodes)
+
+    def finished(self, episode: Episode) -> None:
+        self.update(self._done + 1)
+
+
+def spread_tasks(env: BatchedEnv, episodes: int, seed: int = 0) -> list[int] | None:
+    """Every task in order, as often as all fit. The rest is a random sample in which each split has its share."""
+    if env.task_splits is None:
+        return None
+    count = len(env.task_splits)
+    rounds, rest = divmod(episodes, count)
+    generator = np.random.default_rng(random.derive_seed(seed, "tasks"))
+    shuffled = generator.permutation(count)
+    by_split = shuffled[np.argsort(np.asarray(env.task_splits)[shuffled], kind="stable")]
+    # Even steps from a random start give every task the same chance.
+    sample = by_split[(np.arange(rest) * count + generator.integers(count)) // max(rest, 1)]
+    return [*range(count)] * rounds + sorted(sample.tolist())
+
+
+@torch.no_grad()
+def run_episodes(
+    env: BatchedEnv,
+    policy: Policy,
+    episodes: int,
+    seed: int = 0,
+    greedy: bool = True,
+    callbacks: Sequence[EpisodeCallback] = (),
+    tasks: Sequence[int] | None = None,
+) -> list[Episode]:
+    """Run exactly `episodes` episodes, on `tasks` or else on a fair sample of the env's.
+
+    Each episode's seed and task follow from its index, and each runs to its end. So short episodes are not favoured,
+    and the result doesn't depend on `env.num_envs`.
+    """
+    if episodes < 1:
+        raise InputError(f"the number of episodes must be at least 1, not {episodes}")
+    tasks = spread_tasks(env, episodes, seed) if tasks is None else tasks
+    task_of = None if tasks is None else torch.tensor(list(tasks), device=env.device)
+    first_seed = random.derive_seed(seed, "evaluation") % 2**30  # some simulators take only 32-bit seeds
+    stepwise = [callback for callback in callbacks if type(callback).stepped is not EpisodeCallback.stepped]
+    player = _Player(env, policy, greedy)
+    # Where nothing needs each step, the device plays several before the host looks for ended episodes.
+    burst = STEPS_PER_READ if player.is_captured and not stepwise else 1
+    episode, launched = torch.arange(env.num_envs, device=env.device), env.num_envs
+    results: list[Episode] = []
+
+    def start(rows: Tensor | None) -> None:
+        task = None if task_of is None else task_of[episode.clamp(max=episodes - 1)]
+        starting = episode < episodes if rows is None else rows
+        step = env.reset(seed=first_seed + episode, mask=rows, task=task)
+        player.start(step, starting, first_seed + episode)
+        for callback in callbacks:
+            callback.started(_episodes_by_row(episode, starting), step)
+
+    def finish(row: int, index: int, length: int, cut: bool, totals: list[float]) -> Episode:
+        reward, cost, success, score = totals
+        if not math.isfinite(reward + cost):
+            raise EnvError(f"env {row} returned a non-finite reward or cost in episode {index}")
+        if cut:
+            warnings.warn(f"the env has no time limit, so an episode was cut at {length} steps", stacklevel=3)
+        task = None if tasks is None else tasks[index]
+        split = None if task is None or env.task_splits is None else env.task_splits[task]
+        outcome = None if step.success is None else bool(success), None if step.cost is None else cost
+        own = None if step.score is None or math.isnan(score) else score
+        return Episode(index, first_seed + index, reward, length, *outcome, task, split, own)
+
+    start(None)
+    while len(results) < episodes:
+        playing = player.active.clone()
+        for _ in range(burst):
+            actions, step = player.step()
+        for callback in stepwise:
+            callback.stepped(_episodes_by_row(episode, playing), actions, step)
+        ended = playing & ~player.active
+        if not (ended | player.stuck).any():
+            continue
+        refuse_stuck(player.stuck)
+        rows = ended.nonzero()[:, 0]
+        columns = (rows, episode[rows], player.length[rows], player.cut[rows], player.totals.T[rows])
+        for values in zip(*(column.tolist() for column in columns), strict=True):
+            results.append(finish(*values))
+            for callback in callbacks:
+                callback.finished(results[-1])
+        episode = torch.where(ended, launched + ended.cumsum(0) - 1, episode)
+        if launched < episodes:
+            start(ended & (episode < episodes))
+        launched += len(rows)
+    if isinstance(env.unwrapped, NativeEnv):
+        env.unwrapped.require_legal_actions()
+    # An outside env may first report these late. The episodes before had no success and no cost.
+    if step.success is not None:
+        results = [replace(result, success=bool(result.success)) for result in results]
+    if step.cost is not None:
+        results = [replace(result, cost=result.cost or 0.0) for result in results]
+    return sorted(results, key=lambda result: result.index)
+
+
+class _Player:
+    """Plays each `active` row to the end of its episode. What it keeps is written in place, so a graph can step it."""
+
+    def __init__(self, env: BatchedEnv, policy: Policy, greedy: bool) -> None:
+        self.env, self.policy, self.greedy, device = env, policy, greedy, env.device
+        env.autoreset = False
+        self.length = torch.zeros(env.num_envs, dtype=torch.int64, device=device)
+        self.active, self.stuck, self.cut = (self.length < 0 for _ in range(3))
+        self.totals = torch.zeros(4, env.num_envs, dtype=torch.float64, device=device)  # reward, cost, success, score
+        self._keys, self._memory = (
+            self.length.clone(),
+            tree_map(torch.clone, policy.initial_memory(env.num_envs, device)),
+        )
+        self._view: Step | None = None
+        # An evaluation is too short to repay compiling.
+        with executing(execution := replace(current_execution(), compiler=None)):
+            self.is_captured = execution.off_host(device) and env.capturable and policy.capturable
+            self.step = captured(self._step, device) if self.is_captured else self._step
+
+    def start(self, step: Step, rows: Tensor, seeds: Tensor) -> None:
+        self._keys.copy_(random.fold(seeds, -2))
+        self.active |= rows
+        self.cut &= ~rows
+        self.length.masked_fill_(rows, 0)
+        self.totals.masked_fill_(rows, 0)
+        if self._view is None:
+            self._view = step_of(tree_map(torch.clone, tensors_of(step))) if self.is_captured else step
+        else:
+            self._keep(step, self.policy.forget(self._memory, rows))
+
+    def _step(self) -> tuple[Tensor, Step]:
+        view, active = self._view, self.active
+        assert view is not None
+        if view.action_mask is not None:
+            self.stuck |= lacks_action(view.action_mask, view.alive) & active
+            if not self.is_captured:
+                refuse_stuck(self.stuck)
+        decision = self.policy.act(view, self._memory, random.fold(self._keys, self.length), self.greedy)
+        step = self.env.step(decision.action, active.clone())
+        self.length += active
+        self.totals[0] += per_env(step.reward)
+        if step.cost is not None:
+            self.totals[1] += per_env(step.cost)
+        for total, latest in ((2, step.success), (3, step.score)):
+            if latest is not None:
+                self.totals[total] = torch.where(active, latest, self.totals[total])
+        active &= ~step.done
+        if not self.env.max_episode_steps:
+            self.cut |= active & (self.length >= FALLBACK_EPISODE_STEPS)
+            active &= ~self.cut
+        actions = decision.action.clone() if self.is_captured else decision.action
+        self._keep(step, decision.memory)
+        return actions, step
+
+    def _keep(self, step: Step, memory: Tensors) -> None:
+        if self.is_captured and self._view is not None:
+            copy_into(self._memory, memory)
+            copy_into(tensors_of(self._view), tensors_of(step))
+        else:
+            self._view, self._memory = step, memory
+
+
+def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """Means and 95% intervals over all the episodes, and under `splits` for each split."""
+    summary = _summary(episodes)
+    if splits := dict.fromkeys(episode.split for episode in episodes if episode.split is not None):
+        summary["splits"] = {split: _summary([e for e in episodes if e.split == split]) for split in splits}
+    return summary
+
+
+def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:
+    returns = [episode.total_reward for episode in episodes]
+    summary = {
+        "episodes": len(episodes),
+        "return_mean": fmean(returns),
+        "return_ci": list(mean_interval(returns)),
+        "length_mean": fmean(episode.length for episode in episodes),
+    }
+    if successes := [episode.success for episode in episodes if episode.success is not None]:
+        summary["success_rate"] = fmean(successes)
+        summary["success_ci"] = list(success_interval(sum(successes), len(successes)))
+    if costs := [episode.cost for episode in episodes if episode.cost is not None]:
+        summary["cost_mean"], summary["cost_ci"] = fmean(costs), list(mean_interval(costs))
+    if scores := [episode.score for episode in episodes if episode.score is not None]:
+        summary["score_mean"], summary["score_ci"] = fmean(scores), list(mean_interval(scores))
+    return summary
+
+
+def _episodes_by_row(episode: Tensor, rows: Tensor) -> dict[int, int]:
+    return dict(zip(rows.nonzero()[:, 0].tolist(), episode[rows].tolist(), strict=True))

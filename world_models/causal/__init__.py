@@ -1,1 +1,0 @@
-"""How objects normally move, and which one broke its rule before a collision (LLCP; Chen et al., 2024)."""
