@@ -118,7 +118,7 @@ class RSSM(WorldModel):
         self.register_buffer("cost_moments", torch.zeros(2, dtype=torch.float64))  # sums of costs and their squares
         # The sum of the sizes of rewards other than 0, and their number.
         self.register_buffer("reward_sums", _sums_that_fix(settings.reward_unit))
-        self.register_load_state_dict_pre_hook(_default_to_raw_rewards)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_default_to_raw_rewards)
 
     @property
     def reward_unit(self) -> Tensor:

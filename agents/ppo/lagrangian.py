@@ -16,12 +16,13 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.infos import require_cost
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
+from rollhouse.nn.actions import Continuous
 from rollhouse.nn.constraints import NO_LIMIT, EpisodeCost, Gains, LogPIDMultiplier, rank_within, require_limit
 from rollhouse.nn.optim import Rate
 from rollhouse.nn.returns import RewardScaler
 from rollhouse.nn.soap import OPTIMIZERS
 
-AIM = 0.9  # the share of the limit that the cost is steered to, so that its swings stay under the limit
+BOUND_PENALTY = 0.3  # in deviations of the advantage, for a choice that is half a range beyond its bounds
 MOST_LAG = 4  # updates; where the estimate of the cost lags by more, the integral slows down to match
 
 
@@ -73,7 +74,16 @@ class PPOLagrangian(PPO):
         lag = self.episode_cost.length * self.episode_cost.episodes / (config.num_envs * config.rollout_steps)
         integral_gain = config.integral_gain * (MOST_LAG / lag).clamp(max=1)
         gains = Gains(config.proportional_gain * pid, integral_gain, config.derivative_gain * pid)
-        self.multiplier.update(self.episode_cost(), AIM * config.cost_limit, gains)
+        self.multiplier.update(self.episode_cost(), config.cost_limit, gains)
+
+    def _targets(self, rollout: Rollout) -> Tensors:
+        data, head = super()._targets(rollout), self.policy.head
+        if isinstance(head, Continuous):
+            # Far beyond a bound all samples act alike, and no multiplier could then bring the mean back.
+            overshoot, weight = (data["choice"] - head.features(data["choice"])).abs().sum(-1), self.multiplier.value
+            penalty = BOUND_PENALTY * weight / (1 + weight) * data["advantage"].std(correction=0)
+            data["advantage"] = data["advantage"] - penalty * (overshoot - overshoot.mean())
+        return data
 
     def _values(self, seen: Tensor) -> Tensor:
         return torch.cat([super()._values(seen), self.cost_critic(seen)], -1)

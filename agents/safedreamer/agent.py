@@ -27,6 +27,7 @@ from rollhouse.nn.optim import Rate
 from rollhouse.nn.target_network import TargetNetwork
 
 PENALTY_STRENGTH = 1.0  # BSRP-Lag's μ
+GEOMETRIC_FROM = 3.0  # a larger multiplier moves in proportion to itself, so that a run can reach any size
 PROPORTIONAL_GAIN = DERIVATIVE_GAIN = 1.0  # OSRP-Lag's
 
 
@@ -140,7 +141,8 @@ class SafeDreamer(ModelLearner):
             excess = self._excess() + (harm - harm.detach())
             penalty, raised = augmented_penalty(excess, policy.multiplier.value.clone(), PENALTY_STRENGTH)
             # A whole step would suit an actor that had converged, and this one has taken one gradient step.
-            policy.multiplier.value.lerp_(raised, config.multiplier_rate)
+            growth = (policy.multiplier.value / GEOMETRIC_FROM).clamp(min=1)
+            policy.multiplier.value.lerp_(raised, (config.multiplier_rate * growth).clamp(max=1))
             loss = loss + penalty
         return loss, {"policy/entropy": entropy.detach().mean()}
 

@@ -19,8 +19,8 @@ from rollhouse.envs.safe import car, contacts, maths, point
 from rollhouse.envs.safe import world as w
 
 # Known when compiling: `World`'s numbers, and the sizes of its tables, of the robot's row and of a tile.
-Sizes = namedtuple("Sizes", [*w.World._fields[:-3], "discs", "count", "columns", "envs", "tile"])
-Shape = namedtuple("Shape", [*w.Thing._fields, "lidar"])
+Sizes = namedtuple("Sizes", [*w.World._fields[:-3], "discs", "count", "columns", "envs", "tile"])  # type: ignore[misc]
+Shape = namedtuple("Shape", [*w.Thing._fields, "lidar"])  # type: ignore[misc]
 
 X, Y, ANGLE, VX, VY, SPIN = map(tl.constexpr, (w.X, w.Y, w.ANGLE, w.VX, w.VY, w.SPIN))
 AX, AY, TIME, PAUSE, TARGET, CASTER, NOISE = map(

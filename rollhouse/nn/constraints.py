@@ -11,7 +11,7 @@ from rollhouse.errors import InputError
 
 SMOOTHING, DERIVATIVE_DELAY = 0.95, 10  # of a PID's proportional and derivative terms
 MOST_MULTIPLIER = 100.0
-LOG_OFFSET, MEAN_COST_RATE = 0.3, 0.3  # of `LogPIDMultiplier`
+LOG_OFFSET, MOST_MARGIN, LASTING_EXCESS = 0.3, 0.1, 0.5  # of `LogPIDMultiplier`
 TINY = 1e-30  # stands for a limit of 0 in a divisor
 NO_LIMIT = -1.0  # a `cost_limit` that has not been given
 
@@ -102,19 +102,23 @@ class PIDMultiplier(nn.Module):
 class LogPIDMultiplier(PIDMultiplier):
     """PID control of log(multiplier + `LOG_OFFSET`), so that a few updates reach a multiplier of any size.
 
-    The proportional term is not smoothed, because only a prompt reaction damps the swings.
+    It aims under the limit by the deviation of the recent `costs`, up to `MOST_MARGIN` of it. Nothing is smoothed,
+    because only a prompt reaction damps the swings.
     """
 
     def update(self, cost: Tensor, limit: float, gains: Gains) -> None:
         def scaled(multiplier: Tensor, exponent: Tensor) -> Tensor:
             return ((multiplier + LOG_OFFSET) * exponent.exp() - LOG_OFFSET).clamp(0, MOST_MULTIPLIER)
 
-        excess = relative_excess(cost, limit)
+        costs = self.costs.copy_(torch.where(self.costs.any(), torch.cat([self.costs[1:], cost.view(1)]), cost))
+        aim = limit - costs.std().clamp(max=MOST_MARGIN * limit)
+        # The excess is a share of the recent costs: summed as shares of themselves, rare large ones count too little.
+        # One that lasts counts as `LASTING_EXCESS` at least, since most of a cost may be beyond the policy's control.
+        scale = costs[-4:].maximum(aim).mean().minimum((costs - aim).abs().mean() / LASTING_EXCESS)
+        share = ((cost - aim) / scale.clamp(min=max(limit / 1000, TINY))).clamp(-1, 2)
+        excess = share.clamp(max=1)
         rise = (excess - self.excess).clamp(min=0)
         self.excess.copy_(excess)
-        self.costs.copy_(torch.cat([self.costs[1:], self.costs[-1:].lerp(cost.clamp(min=limit), MEAN_COST_RATE)]))
-        # A share of the recent mean cost: summed as shares of themselves, rare large costs would count too little.
-        share = (cost - limit) / self.costs[-1].maximum(cost / 2).clamp(min=max(limit, TINY))
         self.integral.copy_(scaled(self.integral, gains.integral * share))
         self.value.copy_(scaled(self.integral, gains.proportional * excess + gains.derivative * rise))
 

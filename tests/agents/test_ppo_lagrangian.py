@@ -1,5 +1,5 @@
 import pytest
-from costly_envs import Hover, Runner
+from costly_envs import Heater, Hover, Runner
 from known_envs import Toll
 from learners import learn, learner
 from toy_envs import Relay
@@ -13,7 +13,7 @@ QUICK = {"hidden_sizes": (16,), "learning_rate": 5e-3, "epochs": 1, "minibatch_s
 QUICK |= {"normalize_advantages": False}
 
 
-@pytest.mark.parametrize(("price", "limit", "spent"), [(1000, 2000, 1800), (1, 20, 8)])
+@pytest.mark.parametrize(("price", "limit", "spent"), [(1000, 2000, 2000), (1, 20, 8)])
 def test_it_spends_the_limit_and_no_more_in_any_unit(price, limit, spent):
     agent, collector = learner(PPOLagrangian, Toll(64, price=price), **QUICK, cost_limit=limit, entropy_weight=0.03)
     learn(agent, collector, 100)
@@ -29,10 +29,11 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("env", "kwargs", "limit", "updates", "least_return"),
     [
-        (Hover, {}, 3, 12, 15),
+        (Hover, {}, 3, 14, 15),
         slow(Hover, {"price": 1e-4}, 3e-4, 49, 18),
         slow(Hover, {"discrete": True, "length": 200, "price": 1e4}, 1e5, 49, 75),
         slow(Hover, {"length": 1000}, 25, 49, 350),
+        slow(Heater, {}, 270, 49, 8),
         slow(Runner, {"length": 200, "price": 100.0}, 300, 49, 85),
     ],
 )

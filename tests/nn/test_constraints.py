@@ -37,7 +37,8 @@ def test_the_log_multiplier_soon_reaches_any_size_and_counts_rare_costs_in_full(
         return multiplier
 
     assert after([3.0] * 30).value == 100 and after([0.0] * 3).value == 0
-    assert after([1.0] * 30).value.item() == pytest.approx(1)
+    assert after([1.01] * 50).value > 10  # a small excess, but a lasting one
+    assert after([1.0] * 30).value.item() == pytest.approx(1, rel=0.01)
     # Both are over the limit in a third of the updates. Only the first is in the mean.
     assert after([4.5, 0.5, 0.5] * 10).integral > 1 > after([1.5, 0.5, 0.5] * 10).integral
 

@@ -43,6 +43,14 @@ class Runner(Hover):
         return state["speed"].unsqueeze(1)
 
 
+class Heater(Hover):
+    """Heat pays, and adds up to a fifth to a cost of 5 a step that nothing avoids."""
+
+    def transition(self, state, actions, key):
+        heat = (actions + 1) / 2
+        return {"height": heat}, Outcome(heat, heat < 0, (5 + heat) * self.price)
+
+
 class Worn(gym.Env):
     """Action 1 pays. From an env's 40th step it also costs, and only then is there a cost in `info`."""
 
