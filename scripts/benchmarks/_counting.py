@@ -20,7 +20,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.hidden = False  # inside a replay, or inside a read
+        self.hidden = False  # inside a replay
         self.fetched: set[int] = set()  # the addresses of copies to the host, which nothing waits for
 
     @contextmanager
@@ -47,7 +47,12 @@ class _Reads(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "copy_" and kwargs.get("non_blocking"):
             self.tally.fetched.add(args[0].data_ptr())
-        if name in _HOST_READS and args[0].data_ptr() not in self.tally.fetched:
+        # Memory that can't be resized is NumPy's, and so the host's.
+        if (
+            name in _HOST_READS
+            and args[0].data_ptr() not in self.tally.fetched
+            and args[0].untyped_storage().resizable()
+        ):
             self.tally.counts["reads"] += 1
         return function(*args, **kwargs)
 

@@ -64,12 +64,20 @@ def jaxmarl_smax(actions: Tensor, stretches: int = 1) -> Work:
 
 def rejax_ppo(config: PPOConfig, iterations: int) -> Work:
     """Iterations of PPO with these sizes, networks and normalisers."""
+    import gymnax
     import jax
     import rejax
 
+    env, parameters = gymnax.make(config.env.removeprefix("rollhouse/"))
+
+    def step(self: Any, *args: Any) -> tuple[Any, ...]:
+        *results, terminated, truncated, info = type(env).step(self, *args)
+        return *results, terminated | truncated, info  # rejax expects one flag, as earlier versions of gymnax gave
+
     stride = config.num_envs * config.rollout_steps
     ppo = rejax.PPO.create(
-        env=config.env.removeprefix("rollhouse/"),
+        env=type("OneFlag", (type(env),), {"step": step})(),
+        env_params=parameters,
         agent_kwargs={"hidden_layer_sizes": config.hidden_sizes, "activation": config.activation},
         num_envs=config.num_envs,
         num_steps=config.rollout_steps,

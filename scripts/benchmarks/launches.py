@@ -22,6 +22,7 @@ from rollhouse.api.config import configure
 from rollhouse.engine.execution import Execution, executing
 
 ITERATIONS = 2  # averaged, since SOAP refreshes only in some
+UPDATES_TO_CAPTURE = {"hasac": 10}  # it has a graph for each order of its actors
 FEW_ENVS = {"bc": 16, "safedreamer": 8, "mazero": 8}
 
 
@@ -68,7 +69,7 @@ def one_iteration(agent: str, graphs: bool) -> dict[str, float]:
         given |= {"reward": stack.enter_context(corridor_reward())} if agent == "motif" else {}
         config = configure(agent, given, "cpu")
         config = type(config).from_settings(shrunk(config.to_settings(), FEW_ENVS.get(agent, config.num_envs)))
-        first = 4 if graphs else 1  # the updates before those that are counted
+        first = UPDATES_TO_CAPTURE.get(agent, 4) if graphs else 1
 
         def hook(_agent: Any, _rollout: Any, steps: int) -> None:
             nonlocal updates, counts
