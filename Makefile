@@ -14,7 +14,7 @@ PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest --numprocesses auto --maxprocesses 
 # Only what is imported gets compiled, and it must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-offline demo lint test test-all
+.PHONY: install install-offline demo docs lint test test-all
 
 # All that the tests use, at the tested versions.
 install: $(VENV)/.installed-all
@@ -31,6 +31,10 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python scripts/typecheck.py
+
+# The manual and the API reference, in build/site. A broken link or an unknown name fails the build.
+docs: $(VENV)/.installed-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build --strict
 
 test: lint
 	$(PYTEST) -m "not slow"
@@ -95,4 +99,9 @@ $(VENV)/.installed-all: $(VENV)/.installed-core
 
 $(VENV)/.installed-jax: $(VENV)/.installed-core
 	$(INSTALL) --editable '.[jax]' $(if $(ON_CPU),,'jax[cuda13]')
+	@touch $@
+
+# The reference is made without importing the package, so this needs no torch.
+$(VENV)/.installed-docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) mkdocs mkdocs-material 'mkdocstrings[python]' ruff
 	@touch $@
