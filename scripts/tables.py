@@ -66,7 +66,7 @@ def methods_table() -> str:
         verdicts = [part["holds"] for part in parts]
         nearest = next(part for part in parts if part["name"].endswith(NEAREST.get(name, "")))
         about, metric, _, aims, holds = claim_cells(nearest)
-        ours = f"{about} ({metric.replace(' (success)', '')})"
+        ours = f"{about} ({metric})"
         aim = "; ".join(one.partition(":")[0] for one in aims.split("; "))
         rows.append([f"[{title}]({page}.md)", claimed, ours, aim, holds, f"{sum(verdicts)}/{len(verdicts)}"])
     return markdown(["Method", "The paper claims", "Our closest test", "Aim", "Holds", "Tests that hold"], rows)

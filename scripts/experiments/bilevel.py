@@ -20,7 +20,6 @@ from experiments.claims import (
     gathered,
     markdown,
     result_of,
-    shown,
 )
 from rollhouse.api.evaluation import score_in_env_of
 from rollhouse.envs.detour import FEATURES, SIDE, Detour
@@ -118,14 +117,10 @@ def _exact(options: Options) -> list[float]:
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     lines = [
-        [
-            ARMS[arm],
-            *(f"{fmean(s['weights'][n] for s in seeds):.2f}" for n in range(3)),
-            shown([s["return"] for s in seeds], ""),
-        ]
+        [ARMS[arm], *(f"{fmean(s['weights'][n] for s in seeds):.2f}" for n in range(3))]
         for arm, seeds in result["rows"]["rollouts"].items()
     ]
-    return {"claims": claims_table(result), "weights": markdown(["Mean weight", *FEATURES, "True return"], lines)}
+    return {"claims": claims_table(result), "weights": markdown(["Mean weight", *FEATURES], lines)}
 
 
 def plot(result: Mapping[str, Any], figure: Figure) -> None:

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -141,7 +142,8 @@ def result_of(parts: Sequence[dict[str, Any]], rows: Mapping[str, Any]) -> dict[
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+    first, *others = ("| " + " | ".join(row) + " |" for row in [header, *rows])
+    return "\n".join([first, "|" + "---|" * len(header), *others])
 
 
 def shown(values: Sequence[float], metric: str) -> str:
@@ -155,25 +157,34 @@ def _written(mean: float, ci: Sequence[float], metric: str) -> str:
     numbers = (mean, *ci)
     if "success" in metric:
         digits = int(any(0 < abs(end) < 0.005 for end in ci))  # the side of 0 that an end lies on must show
-        (middle, low, high), between = (f"{100 * n:.{digits}f}" for n in numbers), "–" if ci[0] >= 0 else " to "
+        middle, low, high = (f"{100 * number:.{digits}f}" for number in numbers)
     else:
         form = ".1f" if abs(mean) >= 3 or not any(numbers) else ".3g"
-        (middle, low, high), between = (f"{number:{form}}" for number in numbers), " to "
+        middle, low, high = (f"{number:{form}}" for number in numbers)
+    between = "–" if ci[0] >= 0 else " to "
     return middle if ci[0] == ci[1] else f"{middle} ({low}{between}{high})"
 
 
 def claim_cells(part: Mapping[str, Any]) -> list[str]:
     metric, target, own = part["metric"], part["target"], part["method"]
-    aims = [] if target is None else [f"{100 * target:.0f}" if "success" in metric else f"{target:g}"]
-    side = "above" if part["higher_is_better"] else "below"
+    side, sign = ("above", "≥") if part["higher_is_better"] else ("below", "≤")
+    aims = [] if target is None else [sign + (f"{100 * target:.0f}" if "success" in metric else f"{target:.4g}")]
     for label, rival in part["baselines"].items():
         difference = _written(own["mean"] - rival["mean"], rival["difference_ci"], metric)
         delta = "" if rival["values"] == [0] else f", Δ {difference}"
         aims.append(f"{side} {label}: {shown(rival['values'], metric)}{delta}")
     verdict = {True: "yes", False: "**no**", None: ""}[part["holds"]]
-    return [part["name"], metric, shown(own["values"], metric), "; ".join(aims), verdict]
+    measure = metric.replace(" (success)", "")  # it only marks a rate that is shown in percent
+    return [part["name"], measure, shown(own["values"], metric), "; ".join(aims), verdict]
 
 
 def claims_table(result: Mapping[str, Any]) -> str:
-    rows = [claim_cells(part) for part in [{**result, "name": result["claim"]}, *result["parts"]]]
-    return markdown(["Claim", "Measure", "Result (95% interval)", "Aim", "Holds"], rows)
+    """A row leaves blank the cells at its start that repeat the row above. A sole measure goes in the header."""
+    cells = [claim_cells(part) for part in [{**result, "name": result["claim"]}, *result["parts"]]]
+    rows = [
+        ["" if row[: index + 1] == above[: index + 1] else cell for index, cell in enumerate(row)]
+        for above, row in pairwise([[], *cells])
+    ]
+    if len({row[1] for row in cells}) == 1:
+        return markdown(["Claim", f"Result ({cells[0][1]})", "Aim", "Holds"], [[row[0], *row[2:]] for row in rows])
+    return markdown(["Claim", "Measure", "Result", "Aim", "Holds"], rows)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of, shown
+from experiments.claims import Options, claim, claims_table, gathered, markdown, result_of
 from rollhouse.methods.decoupled_bo import ucb
 from rollhouse.methods.decoupled_bo.search import DecoupledFile, DecoupledSearch
 from rollhouse.methods.tuning.search import Trial
@@ -120,15 +120,11 @@ def _searches(options: Options) -> dict[str, Any]:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     found, names = result["rows"]["searches"], ["return", *LIMITS]
     lines = [
-        [
-            ARMS[arm],
-            *(f"{fmean(s['queries'][name] for s in seeds):.0f}" for name in names),
-            shown([s["regrets"][-1] for s in seeds], ""),
-        ]
+        [ARMS[arm], *(f"{fmean(s['queries'][name] for s in seeds):.0f}" for name in names)]
         for arm, seeds in found["arms"].items()
     ]
-    lines.append(["Candidates over the limit", "", *(f"{share:.0%}" for share in found["violated"].values()), ""])
-    return {"claims": claims_table(result), "queries": markdown(["Queries", *names, "Last regret"], lines)}
+    lines.append(["Candidates over the limit", "", *(f"{share:.0%}" for share in found["violated"].values())])
+    return {"claims": claims_table(result), "queries": markdown(["Queries", *names], lines)}
 
 
 def plot(result: Mapping[str, Any], figure: Figure) -> None:

@@ -138,12 +138,12 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         for name, row in rows.get("quadratics", {}).items()
     ]
     learners = [
-        [label, kind, metric, shown(row["scores"], metric), f"{fmean(row['bytes']):,.0f}"]
+        [label, shown(arms["dense"]["scores"], metric), *(f"{fmean(arm['bytes']):,.0f}" for arm in arms.values())]
         for name, (label, metric, _) in LEARNERS.items()
-        for kind, row in rows.get(name, {}).items()
+        if (arms := rows.get(name))
     ]
     return {
         "quadratics": markdown(["Method", f"Rounds, at most {MOST_ROUNDS:,}", "log₁₀ ‖∇f‖² then"], descents),
-        "learners": markdown(["Learner", "Messages", "Measure", "Result (95% interval)", "Bytes sent"], learners),
+        "learners": markdown(["Learner", "Dense result", "Bytes, dense", "Bytes, compressed"], learners),
         "claims": claims_table(result),
     }
