@@ -26,7 +26,7 @@ class DeviceDynamics(Dynamics):
 
     def _parts(self) -> tuple[list[Tensor], int, list[bool]]:
         *tensors, most_clauses = self.table
-        return tensors, most_clauses, [bool(rule) for rule in self.rules]  # type: ignore[return-value]
+        return tensors, most_clauses, [bool(rule) for rule in self.rules]
 
 
 def _reference(table: list[Tensor], most_clauses: int, rules: list[bool]) -> Dynamics:

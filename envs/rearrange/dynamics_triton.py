@@ -34,8 +34,8 @@ UNIT_REWARD = tl.constexpr(dynamics.PROGRESS_REWARD / dynamics.PROGRESS_UNITS)
 STEP_PENALTY, INVALID_PENALTY = tl.constexpr(dynamics.STEP_PENALTY), tl.constexpr(dynamics.INVALID_PENALTY)
 
 
-def begin(results: list[Tensor], key: Tensor, task: Tensor | None, *parts: Any) -> None:
-    launch(_begin, key, (key, task, len(Table(*parts[0]).slots), State(*results)), *parts)
+def begin(results: list[Any], key: Tensor, task: Tensor | None, table: tuple[Tensor, ...], *parts: Any) -> None:
+    launch(_begin, key, (key, task, len(table[0]), State(*results)), table, *parts)
 
 
 def advance(results: list[Tensor], actions: Tensor, key: Tensor, state: tuple[Any, ...], *parts: Any) -> None:

@@ -6,29 +6,36 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pkgutil import resolve_name
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-Function = TypeVar("Function", bound=Callable[..., list[Tensor]])
+Arguments = ParamSpec("Arguments")
+
+
+class Operator(Protocol[Arguments]):
+    """A call chooses between the two forms. Each attribute runs one alone."""
+
+    torch_form: Callable[Arguments, list[Tensor]]
+    triton_form: Callable[Arguments, list[Tensor]]
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> list[Tensor]: ...
 
 
 def triton_op(
     launcher: str, results: Callable[..., list[Tensor]], tolerance: float = 0.0
-) -> Callable[[Function], Function]:
+) -> Callable[[Callable[Arguments, list[Tensor]]], Operator[Arguments]]:
     """Make an annotated torch function one operator, which neither `torch.compile` nor a rehearsal looks into.
 
     `results` takes its arguments, and returns empty tensors like its results. `launcher` is a "module:function" that
     takes those tensors and then the arguments, all contiguous, and fills the former. It is imported on first use, and
     runs on CUDA, or anywhere under TRITON_INTERPRET=1. The first call with each set of shapes runs both forms. If the
     kernel fails, or a float differs by more than `tolerance` times the largest of its tensor, it is dropped for good.
-
-    The operator's `torch_form` and `triton_form` run one form alone.
     """
 
-    def decorate(torch_form: Function) -> Function:
+    def decorate(torch_form: Callable[..., list[Tensor]]) -> Operator[Arguments]:
         name, checked, dropped = torch_form.__name__.strip("_"), set[Hashable](), False
 
         def in_torch(*args: Any) -> list[Tensor]:
@@ -67,7 +74,7 @@ def triton_op(
         operator = torch.library.custom_op(f"rollhouse::{name}", run, mutates_args=())
         operator.register_fake(results)
         vars(operator).update(torch_form=torch_form, triton_form=in_triton)
-        return cast(Function, operator)
+        return cast(Operator[Arguments], operator)
 
     return decorate
 

@@ -4,6 +4,7 @@
 give the state's share. The state `[B, H]` is cleared before each step where `first` `[T, B]` is true.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ class UnrollGRU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         projected, state, first, weight, bias, before, joined = ctx.saved_tensors
-        differentiate = _differentiate_gru
+        differentiate: Callable[..., list[Tensor]] = _differentiate_gru
         if torch.is_grad_enabled():  # this pass is to be differentiated in turn
             differentiate = _differentiate_gru.torch_form
             _, before, joined = _unroll_gru.torch_form(projected, state, first, weight, bias)

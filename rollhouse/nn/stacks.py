@@ -3,7 +3,7 @@
 `parameters` are each layer's weight and bias in turn, and `activations` has a code for each layer.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -96,7 +96,8 @@ class _Stack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count, differentiate = [*ctx.saved_tensors], 2 * len(ctx.activations), _differentiate_stack
+        saved, count = [*ctx.saved_tensors], 2 * len(ctx.activations)
+        differentiate: Callable[..., list[Tensor]] = _differentiate_stack
         parameters, values = saved[:count], saved[count:]
         if torch.is_grad_enabled():  # this pass is to be differentiated in turn
             differentiate = _differentiate_stack.torch_form

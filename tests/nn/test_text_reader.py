@@ -38,7 +38,10 @@ def test_a_chart_may_be_deeper_than_the_call_stack():
 
 
 @pytest.mark.parametrize("sequence", [False, True])
-def test_fixed_shapes_give_the_hosts_slots_and_gradients(sequence):
+@pytest.mark.parametrize("recording", [False, True])
+def test_fixed_shapes_give_the_hosts_slots_and_gradients(monkeypatch, sequence, recording):
+    for module in ("words", "reading"):
+        monkeypatch.setattr(f"rollhouse.nn.{module}.may_read", lambda _: not recording)
     grounding, weights = Grounding(1, 4, 4, 8, None), torch.randn(3, len(TEXTS), 8, 8)
 
     def results():
