@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 import shlex
+import subprocess
 from urllib.parse import unquote, urlsplit
 
 import checkout
@@ -77,9 +78,9 @@ def broken_links(page):
         if url.scheme or url.netloc:
             continue
         target = page.parent / unquote(url.path) if url.path else page
-        if not target.exists() or (
-            url.fragment and target.suffix == ".md" and unquote(url.fragment) not in anchors(target)
-        ):
+        # The reference's anchors are generated, so `make docs` checks those.
+        has_headings = target.suffix == ".md" and target.parent.name != "api"
+        if not target.exists() or (url.fragment and has_headings and unquote(url.fragment) not in anchors(target)):
             yield link
 
 
@@ -119,7 +120,7 @@ def test_commands_parse_and_name_what_exists(page):
             assert not (values.get("env") or "").startswith("rollhouse/") or values["env"] in NATIVE_ENVS, line
             assert {spec.partition(":")[0] for spec in values.get("wrap", ())} <= {*WRAPPERS}, line
         elif program == "make":
-            assert f"\n{first}:" in (checkout.ROOT / "Makefile").read_text(), line
+            subprocess.run(["make", "--dry-run", first], cwd=checkout.ROOT, check=True, capture_output=True)
         elif program == "python":
             assert (checkout.ROOT / first).is_file(), line
         else:
