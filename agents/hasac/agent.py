@@ -22,7 +22,7 @@ from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 from rollhouse.nn.actions import require_bounds
 from rollhouse.nn.optim import FlatAdam, Rate
-from rollhouse.nn.returns import multi_step_returns
+from rollhouse.nn.returns import n_step_returns
 from rollhouse.nn.reward_scale import RewardScale
 from rollhouse.nn.target_network import TargetNetwork
 
@@ -135,7 +135,7 @@ class HASAC(CooperativeAgent):
             return {**logged}
         self.kernels.review()
         for old in self.old_actors:
-            old.follow()
+            old.hard_update()
         rates = [self.rate_factor(steps) * rate for rate in (config.learning_rate, config.actor_learning_rate)]
         for batch, order in zip(self._batches(steps), self._orders(steps), strict=True):
             results = self._learn(batch, *rates, order=order if steps >= config.critic_warmup_steps else ())
@@ -166,7 +166,7 @@ class HASAC(CooperativeAgent):
         target = self.critic_target(batch)
         loss = self._differentiate_critics(batch, target)
         self.critic_optimizer.step(rate)
-        self.targets.follow(self.config.target_rate)
+        self.targets.polyak_update(tau=self.config.target_rate)
         return {"loss": loss, "target": target}
 
     @torch.no_grad()
@@ -276,7 +276,7 @@ class HASAC(CooperativeAgent):
         key, critic_key, actor_key = random.bits(random.fold(random.key(seed, self.env.device), numbers), 3).T
         cells, outcomes = self.replay.draw(key, self.minibatch_size, self.window), ("reward", "terminated", "truncated")
         reward, terminated, truncated = self.replay.read(cells, outcomes).values()
-        rewards, discount, last = multi_step_returns(reward, terminated, truncated, self.config.gamma)
+        rewards, discount, last = n_step_returns(reward, terminated, truncated, self.config.gamma)
         later = [name for name in self.replay.fields if name.startswith("next.")]
         batch = self.replay.read(cells[0], [name for name in self.replay.fields if name not in (*later, *outcomes)])
         batch |= self.replay.read(cells.gather(0, last.unsqueeze(0))[0], later)

@@ -19,7 +19,7 @@ from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, tree_m
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import ILLEGAL
 from rollhouse.nn.optim import Rate
-from rollhouse.nn.returns import multi_step_returns
+from rollhouse.nn.returns import n_step_returns
 from rollhouse.nn.reward_scale import ReturnScale
 from rollhouse.nn.target_network import TargetNetwork
 from rollhouse.world_models.team_model import SCALARS
@@ -81,7 +81,7 @@ class MAZero(CooperativeAgent):
             metrics = self._learn(cells[:, part :: config.updates], importance[part :: config.updates], rate)
             self.gradient_steps += 1
             if self.gradient_steps % config.target_updates == 0:
-                self.target.follow()
+                self.target.hard_update()
         return {**logged, **metrics}
 
     def check(self, scalars: dict[str, float]) -> None:
@@ -171,7 +171,7 @@ class MAZero(CooperativeAgent):
         config, positions = self.config, self.config.unroll_steps + 1
         outcomes = self.replay.read(cells, ("reward", "terminated", "truncated")).values()
         windows = (values.unfold(0, positions, 1).transpose(1, 2) for values in outcomes)
-        rewards, discount, last = multi_step_returns(*windows, config.gamma)  # type: ignore[call-arg, arg-type]
+        rewards, discount, last = n_step_returns(*windows, config.gamma)  # type: ignore[call-arg, arg-type]
         reached = cells.gather(0, last + torch.arange(positions, device=cells.device).unsqueeze(1))
         after = self.replay.read(reached, self._names("next."))
 

@@ -111,7 +111,7 @@ class SafeDreamer(ModelLearner):
         actor_loss, actor_metrics = self.actor_loss(outputs, choices.detach(), outlook, values)
         self.actor_optimizer.minimize(actor_loss, config.actor_learning_rate * rate_factor)
         self.critic_optimizer.minimize(critic_loss, config.critic_learning_rate * rate_factor)
-        self.slow_critics.follow(config.target_rate)
+        self.slow_critics.polyak_update(tau=config.target_rate)
         if config.constrained:
             metrics |= {"cost/estimate": policy.episode_cost(), "cost/multiplier": policy.multiplier.value}
         return metrics | critic_metrics | actor_metrics

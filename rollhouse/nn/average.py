@@ -27,7 +27,7 @@ class WeightAverage:
         }
         self._counts = {name: mean.new_zeros((), dtype=torch.int64) for name, mean in self.mean.items()}
 
-    def follower(self, names: Sequence[str], flat: Tensor | None = None) -> Callable[[], None]:
+    def updater(self, names: Sequence[str], flat: Tensor | None = None) -> Callable[[], None]:
         """What to call after each step of the named weights. It can be captured.
 
         Where they are views of `flat`, in order, it takes one operation. Get all followers before the first step.

@@ -56,7 +56,7 @@ def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, deca
     return torch.stack(returns[::-1])
 
 
-def multi_step_returns(
+def n_step_returns(
     rewards: Tensor, terminated: Tensor, truncated: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For windows that are cut where an episode ends: the discounted rewards, the discount of the value that follows,

@@ -64,8 +64,8 @@ class TrainingOptions:
         groups: dict[tuple[Any, ...], list[str]] = {}
         for name in dict.fromkeys(chain(*moved.values(), average.raw)):
             groups.setdefault(tuple(part for part, names in moved.items() if name in names), []).append(name)
-        self._follow_the_rest = average.follower(groups.pop((), []))
-        followers = {parts: average.follower(names, _flat(parts[0], names)) for parts, names in groups.items()}
+        self._follow_the_rest = average.updater(groups.pop((), []))
+        followers = {parts: average.updater(names, _flat(parts[0], names)) for parts, names in groups.items()}
         for part in moved:
             follow = partial(_call_all, [follower for parts, follower in followers.items() if part in parts])
             if isinstance(part, FlatAdam):

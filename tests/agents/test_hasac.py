@@ -63,7 +63,7 @@ def improved(temperature, rounds=1, payoff=PAYOFF, start=START, rows=2048, actor
     batch = {name: values[0] for name, values in agent.replay.fields.items()}
     for index in range(rounds):
         for old in agent.old_actors:
-            old.follow()
+            old.hard_update()
         agent.learn(batch | {"actor_keys": random.bits(torch.tensor(index), rows)}, 0, 0.1, order=(0, 1))
     return torch.stack(biases).softmax(-1)
 
@@ -128,7 +128,7 @@ def test_the_cpu_passes_give_autograds_gradients(env_id, kwargs, settings, monke
         agent, collector = learner(HASAC, env, replay_size=512, **QUICK | slow | settings)
         for network in (agent.critics, *agent.policy.members):  # or the last layers' small start would hide mistakes
             network.flat_weights.normal_(0, 0.3, generator=torch.Generator().manual_seed(0))
-        agent.targets.follow()
+        agent.targets.hard_update()
         metrics = learn(agent, collector, 1)
         gradients = [optimizer.gradient for optimizer in (agent.critic_optimizer, *agent.actor_optimizers.members)]
         return agent.kernels.usable, (metrics, gradients)

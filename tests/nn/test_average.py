@@ -14,7 +14,7 @@ def following(size=1, dtype=torch.float64, **schedule):
 
 def averages(iterates, **schedule):
     weights, average = following(**schedule)
-    follow = average.follower(["0"])
+    follow = average.updater(["0"])
     for value in iterates:
         weights.fill_(value)
         follow()
@@ -34,7 +34,7 @@ def test_its_limits_are_the_plain_mean_and_the_iterate():
 
 def test_it_damps_sgds_noise_and_keeps_off_the_cliff():
     weights, average = following(20_000, torch.float32, burn_in=0, power=1, floor=0.01)
-    generator, follow = torch.Generator().manual_seed(0), average.follower(["0"], weights)
+    generator, follow = torch.Generator().manual_seed(0), average.updater(["0"], weights)
     for _ in range(700):
         weights -= 0.1 * (weights + torch.randn(len(weights), generator=generator))
         follow()

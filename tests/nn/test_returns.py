@@ -7,7 +7,7 @@ from rollhouse.nn.returns import (
     discounted_sums,
     generalized_advantages,
     lambda_returns,
-    multi_step_returns,
+    n_step_returns,
 )
 
 
@@ -58,10 +58,10 @@ def test_lambda_returns():
     assert returns.tolist() == pytest.approx([4.6717, 4.8271, 3.988], abs=1e-4)
 
 
-def test_multi_step_returns_stop_at_the_first_end():
+def test_n_step_returns_stop_at_the_first_end():
     terminated = torch.tensor([[0, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 0]]).bool()
     truncated = torch.tensor([[0, 0, 1, 0], [0, 0, 0, 1], [0, 1, 0, 0]]).bool()
-    summed, discount, last = multi_step_returns(torch.full((3, 4), 8.0), terminated, truncated, 0.5)
+    summed, discount, last = n_step_returns(torch.full((3, 4), 8.0), terminated, truncated, 0.5)
     assert (summed.tolist(), discount.tolist(), last.tolist()) == ([14, 12, 8, 8], [0.125, 0, 0.5, 0], [2, 1, 0, 0])
 
 
