@@ -32,7 +32,7 @@ def stored_config(run: Run, policy_only: bool = False) -> tuple[str, Config]:
     settings = run.policy_settings if policy_only else run.settings
     agent = settings.pop("agent")
     kind = agent_class(agent).Config
-    return agent, kind.from_settings({**kind.former_values, **settings})
+    return agent, kind.from_settings(kind.migrated(settings))
 
 
 def configure(
@@ -50,7 +50,7 @@ def configure_and_explain(
     below, above = distributed.from_leader(lambda: _read_layers(agent, given, preset, file))
     base, own = merged(below), merged(above)
     if is_stored := own.pop("versions", None):  # its tables of arguments are complete
-        base = {**base, **config_class.former_values, **{name: {} for name in _ENV_TABLES}}
+        base, own = base | {name: {} for name in _ENV_TABLES}, config_class.migrated(own)
     network: dict[str, Any] = {}
     if init := given.get("init", own.get("init")):
         given["init"], source = distributed.from_leader(lambda: _init_run(init))

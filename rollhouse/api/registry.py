@@ -25,21 +25,21 @@ AGENTS = {
 }
 # The models that `fit` trains alone, through the same driver.
 MODELS = {
-    "rssm": "rollhouse.methods.rssm.fit:FitRSSM",
-    "dpnets": "rollhouse.methods.dpnets.fit:FitDPNet",
-    "hard-constraint-moe": "rollhouse.methods.hard_constraint_moe.fit:FitPhysics",
-    "llcp": "rollhouse.methods.llcp.fit:FitLLCP",
-    "c3": "rollhouse.methods.c3.fit:FitC3",
-    "recat": "rollhouse.methods.recat.fit:FitRecat",
-    "pac-fno": "rollhouse.methods.pac_fno.fit:FitPacFNO",
-    "atop": "rollhouse.methods.atop.fit:FitAToP",
-    "lgpl": "rollhouse.methods.lgpl.fit:FitLGPL",
-    "good-at": "rollhouse.methods.good_at.fit:FitGoodAT",
-    "self-training": "rollhouse.methods.good_at.self_training:SelfTraining",
-    "prior": "rollhouse.methods.prior.fit:FitPrior",
-    "idempotent-codec": "rollhouse.methods.idempotent_codec.fit:FitCodec",
-    "bilevel": "rollhouse.methods.bilevel.fit:FitBilevel",
-    "fsar": "rollhouse.methods.fsar.fit:FitFSAR",
+    "rssm": "rollhouse.methods.rssm.fit:RSSMFitter",
+    "dpnets": "rollhouse.methods.dpnets.fit:DPNetFitter",
+    "hard-constraint-moe": "rollhouse.methods.hard_constraint_moe.fit:HardConstraintMoEFitter",
+    "llcp": "rollhouse.methods.llcp.fit:LLCPFitter",
+    "c3": "rollhouse.methods.c3.fit:C3Fitter",
+    "recat": "rollhouse.methods.recat.fit:RecatFitter",
+    "pac-fno": "rollhouse.methods.pac_fno.fit:PacFNOFitter",
+    "atop": "rollhouse.methods.atop.fit:AToPFitter",
+    "lgpl": "rollhouse.methods.lgpl.fit:LGPLFitter",
+    "good-at": "rollhouse.methods.good_at.fit:GoodATFitter",
+    "self-training": "rollhouse.methods.good_at.self_training:SelfTrainingFitter",
+    "prior": "rollhouse.methods.prior.fit:PriorFitter",
+    "idempotent-codec": "rollhouse.methods.idempotent_codec.fit:IdempotentCodecFitter",
+    "bilevel": "rollhouse.methods.bilevel.fit:BilevelFitter",
+    "fsar": "rollhouse.methods.fsar.fit:FSARFitter",
 }
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"

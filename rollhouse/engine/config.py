@@ -4,7 +4,8 @@ import inspect
 import json
 import sys
 import tomllib
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin, get_type_hints
@@ -41,6 +42,8 @@ class Config:
     acting_fields: ClassVar[tuple[str, ...]] = ()
     # What a field was, in a run that was stored before it existed, where that is not its default.
     former_values: ClassVar[Mapping[str, Any]] = {}
+    # The inherited fields that `without` has turned into constants.
+    constants: ClassVar[tuple[str, ...]] = ()
 
     env: str = setting("", "The env: a Gymnasium id, module:Name, or pettingzoo:MODULE.")
     env_kwargs: dict[str, Any] = setting({}, "The env's arguments.")
@@ -86,8 +89,10 @@ class Config:
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
         known = {entry.name: entry for entry in fields(cls)}
-        for name in settings:
-            if name not in known:
+        for name, value in settings.items():
+            if name in cls.constants and value != getattr(cls, name):
+                raise InputError(f"the setting {name!r} does not apply to {cls.__name__.removesuffix('Config')}")
+            if name not in known and name not in cls.constants:
                 raise unknown_name("setting", name, known)
         if "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls):
             raise InputError(f"{cls.__name__} adds fields, so it needs @dataclass(kw_only=True)")
@@ -96,10 +101,31 @@ class Config:
                 raise InputError(f"the field {name!r} of {cls.__name__} needs a default")
             if name in RESERVED_NAMES:
                 raise InputError(f"{cls.__name__} can't have a field named {name!r}, which training uses itself")
-        return cls(**settings)
+        return cls(**{name: value for name, value in settings.items() if name in known})
+
+    @classmethod
+    def migrated(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A stored run's settings, with the fields added since and without those removed since."""
+        for name in cls.constants:
+            if stored.get(name, getattr(cls, name)) != getattr(cls, name):
+                warnings.warn(f"the stored {name} = {stored[name]!r} no longer applies, and is ignored", stacklevel=2)
+        return {**cls.former_values, **{name: value for name, value in stored.items() if name not in cls.constants}}
 
     def to_settings(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+
+def without(*names: str) -> Callable[[type[Value]], type[Value]]:
+    """Put under `@dataclass` to drop inherited settings: each becomes a class constant, with no flag and not stored."""
+
+    def drop(cls: Any) -> Any:
+        for name in names:
+            cls.__annotations__[name] = ClassVar[Any]
+            setattr(cls, name, getattr(cls, name, {}))  # a table's default is no class attribute
+        cls.constants += names
+        return cls
+
+    return drop
 
 
 def check_fields(config: Any) -> None:

@@ -24,7 +24,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.methods.attacks.gradients import attacked
 from rollhouse.methods.attacks.policy_outputs import View
 from rollhouse.methods.common.distillation import TARGET
-from rollhouse.methods.pac_fno.fit import FitPacFNO
+from rollhouse.methods.pac_fno.fit import PacFNOFitter
 from rollhouse.nn.corruptions import to_frames, to_unit
 
 STATES, EPSILON = 256, 8 / 255
@@ -47,7 +47,7 @@ ARMS = {
 }
 
 
-class Hardened(FitPacFNO):
+class Hardened(PacFNOFitter):
     """The baseline: a copy of the policy learns to keep its own decisions under FGSM, with no purifier."""
 
     def respond(self, batch: Tensors, images: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from rollhouse.data.codecs import open_codec
 from rollhouse.data.codecs.frames import Frames
 from rollhouse.envs.wrappers import wrap
 from rollhouse.methods.common.distillation import visited
-from rollhouse.methods.common.transitions import player_of
+from rollhouse.methods.common.dynamics import player_of
 from rollhouse.methods.fsar.codec import Fsar
 from rollhouse.methods.fsar.kernels import PRECISION
 

@@ -24,7 +24,7 @@ from rollhouse.api.config import configure
 from rollhouse.engine import random
 from rollhouse.engine.tensors import Tensors
 from rollhouse.methods.attacks.policy_outputs import View
-from rollhouse.methods.pac_fno.fit import FitPacFNO
+from rollhouse.methods.pac_fno.fit import PacFNOFitter
 from rollhouse.nn.corruptions import resized, to_frames
 
 STATES, JOINT = 600, {"joint_share": 0.4}
@@ -42,7 +42,7 @@ ARMS = {
 ABLATIONS: dict[str, dict[str, Any]] = {"low-pass": {"modes": 12}, "single": {"branches": 1}}
 
 
-class Resized(FitPacFNO):
+class Resized(PacFNOFitter):
     """The baseline: no front end, and the policy itself learns from the same examples."""
 
     def respond(self, batch: Tensors, images: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import rollhouse
 from rollhouse.engine import random
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
-from rollhouse.methods.atop.fit import FitAToP
+from rollhouse.methods.atop.fit import AToPFitter
 from rollhouse.methods.atop.network import RandomTransform
 from rollhouse.methods.pac_fno.network import Block, spectrum_at
 from rollhouse.training.evaluator import run_episodes
@@ -89,8 +89,8 @@ def test_noise_of_a_quarter_leaves_a_margin_of_a_quarter_right_in_69_percent():
 
 
 def test_tuning_the_purifier_defends_a_policy_that_stays_as_it_was(run, tmp_path, monkeypatch):
-    fitters, review = [], FitAToP.review
-    monkeypatch.setattr(FitAToP, "review", lambda self: fitters.append(self) or review(self))
+    fitters, review = [], AToPFitter.review
+    monkeypatch.setattr(AToPFitter, "review", lambda self: fitters.append(self) or review(self))
     settings = {"steps": 1024, "width": 8, "noise": 0.02, "epsilon": 12 / 255, "tuning_rate": 1.0} | QUICK
     purifier = f"atop:{rollhouse.fit('atop', run=run, out=tmp_path / 'atop', **settings).path}"
     torch.testing.assert_close(fitters[-1].responder.policy.state_dict(), weights(run), rtol=0, atol=0)

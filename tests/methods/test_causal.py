@@ -12,7 +12,7 @@ from rollhouse.cli import main
 from rollhouse.envs.roundabout import Roundabout
 from rollhouse.errors import InputError
 from rollhouse.methods.llcp import questions as words
-from rollhouse.methods.llcp.fit import FitLLCP
+from rollhouse.methods.llcp.fit import LLCPFitter
 from rollhouse.methods.llcp.reasoning import Inquiry
 from rollhouse.world_models.tracks import COLUMNS, HARMFUL, MOTION, RADIUS, clearance
 
@@ -83,7 +83,7 @@ def test_it_names_injected_faults(run):
 
 def test_it_learns_from_whole_safe_episodes_alone():
     settings = {"run": "expert", "rollout_steps": 30, "updates": 0, "warmup_steps": 0, "replay_size": 32 * 100}
-    agent, collector = learner(FitLLCP, Roundabout(32, fault_rate=1.0), **settings)
+    agent, collector = learner(LLCPFitter, Roundabout(32, fault_rate=1.0), **settings)
     learn(agent, collector, 5)  # steps 50 to 149 are held, so only the episode from 80 to 119 is whole
     held = {name: values.roll(-50, 0) for name, values in agent.replay.fields.items()}
     used, safe = held["training"] | held["held_out"], ~held["costly"][30:70].any(0)

@@ -1,12 +1,16 @@
+import re
+from contextlib import suppress
 from importlib import import_module
 
 import checkout
 import pytest
 import torch
 from safetensors.torch import load_file
+from samples import FOLDER, unpack
 
 import rollhouse
-from rollhouse.api.registry import MODELS
+from rollhouse.api.registry import MODELS, agent_class
+from rollhouse.cli import main
 from rollhouse.errors import InputError
 
 PARALLEL = ("rssm", "dpnets", "hard-constraint-moe", "llcp", "c3", "recat")
@@ -30,3 +34,32 @@ def test_an_expert_is_not_evaluated_in_an_env_that_it_cannot_see(tmp_path):
     with pytest.raises(InputError, match="needs --eval-episodes 0"):
         rollhouse.fit("dpnets", "rollhouse/Pendulum-v1", run="expert", eval_episodes=8, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_fitter_has_no_flag_for_a_setting_that_it_drops(name, capsys):
+    kind = agent_class(name).Config
+    assert kind.constants and not kind().to_settings().keys() & set(kind.constants)
+    with suppress(SystemExit):
+        main(["fit", name, "--help"])
+    flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert "--steps" in flags and not flags & {"--" + own.replace("_", "-") for own in kind.constants}
+
+
+def test_a_dropped_setting_is_refused(tmp_path):
+    with pytest.raises(InputError, match="'ema' does not apply to AToP"):
+        rollhouse.fit("atop", run="pretrained:rearrange-compact", ema=True, out=tmp_path / "run")
+
+
+def test_a_stored_fit_with_every_agent_setting_resumes_and_serves_as_a_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unpack(FOLDER / "run-fsar.tar.xz")
+    stored = tmp_path / "run" / "config.toml"
+    assert "ema_burn_in = 300" in stored.read_text()
+    stored.write_text(stored.read_text().replace("ema_burn_in = 300", "ema_burn_in = 7"))
+    with pytest.warns(UserWarning, match="ema_burn_in = 7 no longer applies"):
+        again = rollhouse.fit("fsar", config=stored, out="again", progress=False)
+    with pytest.warns(UserWarning, match="ema_burn_in = 7 no longer applies"):
+        resumed = rollhouse.resume("run", 48, progress=False)
+    assert (again.checkpoints.latest_step("step"), resumed.checkpoints.latest_step("step")) == (32, 48)
+    assert "ema" not in stored.read_text()

@@ -8,7 +8,7 @@ from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
 from rollhouse.methods.attacks.gradients import within_budget
 from rollhouse.methods.good_at.network import LinkDetectors, most_confident, suspicion
-from rollhouse.methods.good_at.self_training import SelfTraining
+from rollhouse.methods.good_at.self_training import SelfTrainingFitter
 from rollhouse.training.evaluator import run_episodes
 
 ENV, ATTACK = "rollhouse/Evacuation-v0", "link-pgd:0.3,steps=5"
@@ -77,8 +77,8 @@ def test_the_surest_unlabelled_rows_of_each_class_are_chosen():
 
 
 def test_self_training_labels_without_the_links_and_learns(tmp_path, monkeypatch):
-    env, labels, label = Evacuation(200), [], SelfTraining.pseudo_labelled
-    monkeypatch.setattr(SelfTraining, "pseudo_labelled", lambda self: labels.append(label(self)) or labels[-1])
+    env, labels, label = Evacuation(200), [], SelfTrainingFitter.pseudo_labelled
+    monkeypatch.setattr(SelfTrainingFitter, "pseudo_labelled", lambda self: labels.append(label(self)) or labels[-1])
     logs = env.reset(seed=0).obs | {
         "actions": env.expert_action(),
         "labelled": np.arange(2000).reshape(200, 10) % 5 == 0,

@@ -10,7 +10,7 @@ import rollhouse
 from rollhouse.cli import main
 from rollhouse.engine import random
 from rollhouse.errors import InputError
-from rollhouse.methods.dpnets.fit import FitDPNet
+from rollhouse.methods.dpnets.fit import DPNetFitter
 from rollhouse.world_models.dpnets import scores
 from rollhouse.world_models.dpnets.scores import moment
 
@@ -45,7 +45,7 @@ def spring(x):
 
 
 def fitted(env, rollouts=3, **settings):
-    agent, collector = learner(FitDPNet, env, **QUICK | settings)
+    agent, collector = learner(DPNetFitter, env, **QUICK | settings)
     learn(agent, collector, rollouts)
     return agent.policy.model
 
@@ -126,7 +126,7 @@ def test_fit_on_a_dataset_resume_and_report(tmp_path, monkeypatch):
     ("env", "settings", "cause"),
     [
         ("rollhouse/RandomMDP-v0", {}, "takes a Box"),
-        ("rollhouse/Pendulum-v1", {"ema": True}, "average"),
+        ("rollhouse/Pendulum-v1", {"ema": True}, "does not apply to DPNet"),
         ("rollhouse/Pendulum-v1", {"sde": "torch:sin"}, "must map states"),
         ("rollhouse/Pendulum-v1", {"lag": 9, "env_kwargs": {"max_episode_steps": 5}}, "shorter than the lag"),
     ],

@@ -11,7 +11,7 @@ from rollhouse.cli import main
 from rollhouse.engine import random
 from rollhouse.engine.execution import Execution, executing
 from rollhouse.errors import InputError
-from rollhouse.methods.rssm.fit import FitRSSM
+from rollhouse.methods.rssm.fit import RSSMFitter
 from rollhouse.world_models.latents import CategoricalLatent, GaussianLatent
 from rollhouse.world_models.rssm import mean_loss
 
@@ -56,7 +56,7 @@ def test_the_latents_draw_and_diverge_as_their_distributions_do():
 @pytest.mark.parametrize("images", [{}, {"flat_images": True, "image_size": 8}])
 def test_it_foresees_images_and_vectors_together(images):
     settings = {"minibatch_size": 8, "learning_rate": 5e-3, "image_weight": 0.1, "reward_weight": 5, "vector_weight": 5}
-    agent, collector = learner(FitRSSM, Lamp(16), **QUICK | settings | images)
+    agent, collector = learner(RSSMFitter, Lamp(16), **QUICK | settings | images)
     learn(agent, collector, 25)
     start = {key: values[None] for key, values in Lamp(1).reset().obs.items()}
     lanes = torch.tensor([1, 0, 1, 1, 0])
@@ -71,7 +71,7 @@ def test_it_foresees_images_and_vectors_together(images):
 
 @pytest.mark.parametrize("open_loop_steps", [0, 2])
 def test_the_masked_loss_of_a_gpu_is_the_hosts(open_loop_steps):
-    agent, collector = learner(FitRSSM, Lamp(4), **QUICK | {"open_loop_steps": open_loop_steps, "updates": 1})
+    agent, collector = learner(RSSMFitter, Lamp(4), **QUICK | {"open_loop_steps": open_loop_steps, "updates": 1})
     learn(agent, collector, 3)
     model, key = agent.policy.model, torch.tensor(1)
     batch, found = agent.replay.sample(key, 6, 5), []
@@ -87,7 +87,7 @@ def test_a_model_learns_a_datasets_costs(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     env = ["--env", "known_envs:Toll", "--env-kwargs", '{"price": 50}']
     assert main(["record", "random", *env, "--episodes", "8", "--out", "toll-v0"]) == 0
-    agent, collector = learner(FitRSSM, Toll(4, price=50), **QUICK, dataset="toll-v0")
+    agent, collector = learner(RSSMFitter, Toll(4, price=50), **QUICK, dataset="toll-v0")
     for update in range(12):
         agent.update(collector.empty(), update)
     assert "replay" not in {name.partition(".")[0] for name in agent.state_dict()}

@@ -13,8 +13,8 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.methods.atop.network import Purifier, patch_critic
 from rollhouse.methods.attacks.gradients import attacked
-from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraDistillation
-from rollhouse.methods.common.supervised import Holder
+from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraFitter
+from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.nn.corruptions import noisy
 
 
@@ -33,14 +33,14 @@ class AToPConfig(CameraConfig):
     gan_weight: float = setting(0.0, "The weight of a hinge GAN loss beside the L1 loss; 0 trains no critic.", low=0)
 
 
-class FitAToP(CameraDistillation):
+class AToPFitter(CameraFitter):
     """A purifier that hardens a trained policy against attacks, for the atop wrapper."""
 
     Config = AToPConfig
     config: AToPConfig
     checkpointed = ("optimizer", "critic", "critic_optimizer")
 
-    def __init__(self, config: AToPConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: AToPConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         purifier: Purifier = policy.model  # type: ignore[assignment]
         self.optimizer = self.build_optimizer(purifier)
@@ -49,9 +49,9 @@ class FitAToP(CameraDistillation):
             self.critic_optimizer = self.build_optimizer(self.critic)
 
     @classmethod
-    def build_policy(cls, config: AToPConfig, spec: EnvSpec) -> Holder:
+    def build_policy(cls, config: AToPConfig, spec: EnvSpec) -> ModelHolder:
         config.require_player()
-        return Holder(Purifier(config.to_settings(), spec))
+        return ModelHolder(Purifier(config.to_settings(), spec))
 
     def fgsm(self, batch: Tensors, clean: Tensor, key: Tensor) -> Tensor:
         """Against the bare policy."""

@@ -13,13 +13,14 @@ from torch.nn.utils import parameters_to_vector
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo.agent import PPO, PPOConfig
 from rollhouse.engine.agent import Decision, Rollout
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError
 from rollhouse.methods.bilevel.penalty import PenaltyMethod, Rates
 from rollhouse.methods.bilevel.wrappers import RewardWeights, feature_reader
+from rollhouse.methods.common.settings import COMPRESSION, EMA
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.optim import FlatAdam, Rate
 
@@ -27,6 +28,7 @@ LARGEST_LOG_RATIO = 3.0
 
 
 @dataclass(kw_only=True)
+@without(*EMA, *COMPRESSION, "clip", "value_weight")
 class BilevelConfig(PPOConfig):
     policy_fields = (*PPOConfig.policy_fields, "features")
 
@@ -46,7 +48,7 @@ class BilevelConfig(PPOConfig):
     forgetting: float = setting(0.3, "η: how fast the single loop's estimates forget.", 0, 1)
 
 
-class FitBilevel(PPO):
+class BilevelFitter(PPO):
     """The weights of shaping rewards, for the bilevel wrapper."""
 
     Config = BilevelConfig
@@ -60,8 +62,8 @@ class FitBilevel(PPO):
         if {len(config.low), len(config.high)} - {1, count}:
             raise InputError(f"low and high each take one number, or one for each of the {count} features")
         low, high = (torch.tensor(side).expand(count) for side in (config.low, config.high))
-        if (low > high).any() or config.ema or config.compress:
-            raise InputError("no low may be above its high, and this model takes neither --ema nor --compress")
+        if (low > high).any():
+            raise InputError("no low may be above its high")
         self._read, self._weights = feature_reader(config.features), policy.get_buffer("model.weights")
         self._trained = {name: own for name, own in policy.named_parameters() if own.requires_grad}
         # The signals are the reward as the learner discounts it, each feature likewise, and the true return.

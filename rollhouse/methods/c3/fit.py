@@ -12,14 +12,14 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.llm_bridges.encoders import SENTENCE_MODEL
 from rollhouse.llm_bridges.goals import GoalAdapter, collapsed, connection_loss, gap_diagnostics
 from rollhouse.llm_bridges.table import decode_rows
-from rollhouse.methods.common.first_steps import StartsConfig, StartsFitter
-from rollhouse.methods.common.supervised import Holder
+from rollhouse.methods.common.first_observations import FirstObservationsConfig, FirstObservationsFitter
+from rollhouse.methods.common.supervised import ModelHolder
 
 MOST_AVERAGED, RETRIEVED_AMONG = 1024, 20
 
 
 @dataclass(kw_only=True)
-class C3Config(StartsConfig):
+class C3Config(FirstObservationsConfig):
     policy_fields = ("language_model", "goal_size", "text_key", "picture_key")
 
     text_key: str = setting("instruction", "The observation that tells the goal.")
@@ -30,19 +30,19 @@ class C3Config(StartsConfig):
     noise: float = setting(0.015, "The deviation that the wrapper adds to each coordinate in training.", low=0)
 
 
-class FitC3(StartsFitter):
+class C3Fitter(FirstObservationsFitter):
     """One space for goals in words and in pictures, for the c3 wrapper."""
 
     Config = C3Config
     config: C3Config
     checkpointed = ("optimizer",)
 
-    def __init__(self, config: C3Config, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: C3Config, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env, (config.picture_key, config.text_key))
 
     @classmethod
-    def build_policy(cls, config: C3Config, spec: EnvSpec) -> Holder:
-        return Holder(GoalAdapter(config.to_settings(), spec))
+    def build_policy(cls, config: C3Config, spec: EnvSpec) -> ModelHolder:
+        return ModelHolder(GoalAdapter(config.to_settings(), spec))
 
     def examples(self, observations: Tensors) -> Tensors:
         text = observations[self.config.text_key]

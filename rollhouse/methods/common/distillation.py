@@ -11,22 +11,24 @@ from rollhouse.api.config import one_run
 from rollhouse.api.registry import MODELS
 from rollhouse.engine import random
 from rollhouse.engine.agent import Policy
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import as_dict
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.attacks.policy_outputs import Responder, View
-from rollhouse.methods.common.supervised import ExamplesConfig, ExamplesFitter, split_off
-from rollhouse.methods.common.transitions import player_of
+from rollhouse.methods.common.dynamics import player_of
+from rollhouse.methods.common.settings import COMPRESSION
+from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter, split_off
 from rollhouse.nn.corruptions import to_frames, to_unit
 
 TARGET, MOST_HELD_OUT, CHUNK = "target", 128, 256
 
 
 @dataclass(kw_only=True)
-class DistillationConfig(ExamplesConfig):
+@without(*COMPRESSION)
+class DistillationConfig(SupervisedConfig):
     run: str = setting("", "The policy to serve: a run, or pretrained:NAME.")
     states: int = setting(8192, "How many of its states to gather. A tenth only score the model.", low=20)
     player: dict[str, Any] = setting({}, "The settings of that run, which are filled in from it.")
@@ -49,7 +51,7 @@ class CameraConfig(DistillationConfig):
     temperature: float = setting(4.0, "Softens the action distributions that are compared.", low=0.01)
 
 
-class Distillation(ExamplesFitter):
+class DistillationFitter(SupervisedFitter):
     """Examples are the fields of a `View`, and the policy's response to it as `TARGET`."""
 
     supports_teams = True
@@ -62,7 +64,7 @@ class Distillation(ExamplesFitter):
         )
 
 
-class CameraDistillation(Distillation):
+class CameraFitter(DistillationFitter):
     """For a model that stands between the camera and the policy."""
 
     def images_of(self, batch: Tensors) -> Tensor:

@@ -6,18 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
 from rollhouse.methods.common.distillation import visited
-from rollhouse.methods.common.supervised import ExamplesConfig
-from rollhouse.methods.common.transitions import player_of
+from rollhouse.methods.common.dynamics import player_of
+from rollhouse.methods.common.settings import COMPRESSION
+from rollhouse.methods.common.supervised import SupervisedConfig
 
 
 @dataclass(kw_only=True)
-class FramesConfig(ExamplesConfig):
+@without(*COMPRESSION)
+class FramesConfig(SupervisedConfig):
     run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
     dataset: str = setting("", "A Minari dataset whose frames to learn from, in place of play.")
     key: str = setting("", "The observation to learn; by default, the only image, or rgb.")

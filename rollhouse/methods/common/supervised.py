@@ -2,32 +2,36 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Agent, Decision, Policy, Rollout
-from rollhouse.engine.config import Config, setting
-from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.config import Config, setting, without
+from rollhouse.engine.env import Step
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
+from rollhouse.methods.common.settings import EMA, EVALUATION
 from rollhouse.nn.optim import FlatAdam, annealed
 from rollhouse.nn.soap import OPTIMIZERS, ConvolutionSoap
 
 
 @dataclass(kw_only=True)
-class ExamplesConfig(Config):
+@without(*EVALUATION, *EMA)
+class SupervisedConfig(Config):
     run: str = setting("", "A run, or pretrained:NAME, whose env to take.")
     steps: int = setting(100_000, "Examples drawn in all.", low=1)
+    num_envs: int = setting(16, "Envs stepped together to gather the examples.", low=1)
+    rollout_steps: int = setting(128, "This times num-envs is the examples drawn between held-out scores.", low=1)
     minibatch_size: int = setting(128, "Examples in a gradient step.", low=2)
     optimizer: Literal["adam", "soap"] = setting("adam", "soap takes fewer steps than adam, and dearer ones.")
     learning_rate: float = setting(1e-3, "The optimiser's step size.", low=0)
-    eval_episodes: int = setting(0, "There is no policy to evaluate.", 0, 0)
+    eval_episodes = 0  # there is no policy to evaluate
 
 
-class Holder(Policy):
+class ModelHolder(Policy):
     """Keeps a model in a run's checkpoints."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -38,18 +42,13 @@ class Holder(Policy):
         raise InputError("this run holds a wrapper's model and no policy; apply it with --wrap")
 
 
-class ExamplesFitter(Agent):
+class SupervisedFitter(Agent):
     """The examples are gathered again on resuming, so checkpoints need no copy."""
 
     needs_rollouts = False
     transient = ("training", "held_out")  # gathered again on resuming
     training: Tensors
     held_out: Tensors
-
-    def __init__(self, config: Any, policy: Policy, env: BatchedEnv) -> None:
-        super().__init__(config, policy, env)
-        if config.ema:
-            raise InputError("this model deploys its raw weights, so it takes no --ema")
 
     def build_optimizer(self, module: nn.Module, convolutions: bool = False) -> FlatAdam:
         kind = (

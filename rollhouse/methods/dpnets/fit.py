@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollhouse.engine import distributed
 from rollhouse.engine.agent import Rollout
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spaces import ROOT
@@ -17,7 +17,8 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError
 from rollhouse.imports import resolve
-from rollhouse.methods.common.transitions import FitConfig, Fitter, WorldModelPolicy
+from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, WorldModelPolicy
+from rollhouse.methods.common.settings import EMA, REPLAY_IMAGES
 from rollhouse.world_models.dpnets.model import DPNET_FIELDS, DPNet, DPNetSettings
 from rollhouse.world_models.dpnets.scores import Sde
 
@@ -25,7 +26,8 @@ MOST_NUMBERS = 512  # in an observation, since the operators hold them all
 
 
 @dataclass(kw_only=True)
-class DPNetConfig(DPNetSettings, FitConfig):
+@without(*EMA, *REPLAY_IMAGES)  # the operators are fitted to the raw features
+class DPNetConfig(DPNetSettings, DynamicsConfig):
     policy_fields = DPNET_FIELDS
 
     sde: str = setting("", "For continuous time: module:function, from states to their drift and diffusion.")
@@ -40,7 +42,7 @@ class DPNetPolicy(WorldModelPolicy):
         self.model = DPNet(spec, config)
 
 
-class FitDPNet(Fitter):
+class DPNetFitter(DynamicsFitter):
     """Features in which a policy's dynamics are linear: forecasts, slow modes and values."""
 
     Config = DPNetConfig
@@ -49,8 +51,6 @@ class FitDPNet(Fitter):
     checkpointed = ("optimizer",)
 
     def __init__(self, config: DPNetConfig, policy: DPNetPolicy, env: BatchedEnv) -> None:
-        if config.ema:
-            raise InputError("dpnets fits its operators to the raw features, so it can't deploy their average")
         self._sde = _checked_sde(config.sde, policy.model.inputs, env.device) if config.sde else None
         super().__init__(config, policy, env, config.lag)
         self.optimizer = self.build_optimizer(policy.model)
@@ -74,7 +74,7 @@ class FitDPNet(Fitter):
         caption = "Each mode is multiplied by its eigenvalue over the lag, and falls to 1/e within its time scale."
         return [
             ReportSection("Slow modes", caption, ["Eigenvalue", "Time scale"], rows),
-            *Fitter.report_sections(run, policy, env),
+            *DynamicsFitter.report_sections(run, policy, env),
         ]
 
     def store(self, fields: Tensors) -> None:

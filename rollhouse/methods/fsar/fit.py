@@ -14,7 +14,7 @@ from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.methods.common.frames import FramesConfig, gather_frames
-from rollhouse.methods.common.supervised import ExamplesFitter, Holder, split_off
+from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
 from rollhouse.methods.fsar.codec import Fsar
 from rollhouse.methods.fsar.network import FsarModel
 
@@ -32,7 +32,7 @@ class FSARConfig(FramesConfig):
     quantising_weight: float = setting(1.0, "The weight of the distance between a vector and its code.", low=0)
 
 
-class FitFSAR(ExamplesFitter):
+class FSARFitter(SupervisedFitter):
     """A lossless codec for an env's frames, for datasets and replay."""
 
     Config = FSARConfig
@@ -40,14 +40,14 @@ class FitFSAR(ExamplesFitter):
     supports_teams = True
     checkpointed = ("optimizer",)
 
-    def __init__(self, config: FSARConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: FSARConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         self.training, self.held_out = split_off({"frames": gather_frames(config, env)}, MOST_HELD_OUT)
         self.optimizer = self.build_optimizer(policy.model)
 
     @classmethod
-    def build_policy(cls, config: FSARConfig, spec: EnvSpec) -> Holder:
-        return Holder(FsarModel(config.to_settings(), camera(spec.observation_space, config.key)[1][2]))
+    def build_policy(cls, config: FSARConfig, spec: EnvSpec) -> ModelHolder:
+        return ModelHolder(FsarModel(config.to_settings(), camera(spec.observation_space, config.key)[1][2]))
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
         frames, crop = self.draw(random.fold(key, 0))["frames"], self.config.crop

@@ -16,8 +16,8 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.attacks.gradients import attacked_links
 from rollhouse.methods.attacks.policy_outputs import View
-from rollhouse.methods.common.distillation import TARGET, Distillation, DistillationConfig
-from rollhouse.methods.common.supervised import Holder
+from rollhouse.methods.common.distillation import TARGET, DistillationConfig, DistillationFitter
+from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.methods.good_at.network import LinkDetectors, team_harm
 
 
@@ -34,14 +34,14 @@ class GoodATConfig(DistillationConfig):
     weight_decay: float = setting(1e-4, "Decoupled weight decay.", low=0)
 
 
-class FitGoodAT(Distillation):
+class GoodATFitter(DistillationFitter):
     """Detectors of the links that an attacker inserts into a team, for the good-at wrapper."""
 
     Config = GoodATConfig
     config: GoodATConfig
     checkpointed = ("optimizer",)
 
-    def __init__(self, config: GoodATConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: GoodATConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         model: LinkDetectors = self.policy.model
         model.policy.load_state_dict(self.responder.policy.state_dict())
@@ -57,9 +57,9 @@ class FitGoodAT(Distillation):
         self._attacked = self._attack(self.held_out, last)
 
     @classmethod
-    def build_policy(cls, config: GoodATConfig, spec: EnvSpec) -> Holder:
+    def build_policy(cls, config: GoodATConfig, spec: EnvSpec) -> ModelHolder:
         config.require_player()
-        return Holder(LinkDetectors(config.to_settings(), spec))
+        return ModelHolder(LinkDetectors(config.to_settings(), spec))
 
     @torch.no_grad()
     def _attack(self, graphs: Tensors, key: Tensor) -> Tensors:

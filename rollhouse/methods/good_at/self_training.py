@@ -14,21 +14,23 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rollhouse.agents.policies.graph import GraphPolicy
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import layout, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError
-from rollhouse.methods.common.supervised import ExamplesConfig, ExamplesFitter
+from rollhouse.methods.common.settings import COMPRESSION
+from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter
 from rollhouse.methods.good_at.network import most_confident
 
 LOGS_VERSION = 1
 
 
 @dataclass(kw_only=True)
-class SelfTrainingConfig(ExamplesConfig):
+@without(*COMPRESSION)
+class SelfTrainingConfig(SupervisedConfig):
     policy_fields = ("hidden_sizes", "activation", "normalize_observations")
 
     logs: str = setting("", "An .npz file of each observation, of `actions`, and of which ones are `labelled`.")
@@ -47,7 +49,7 @@ class SelfTrainingConfig(ExamplesConfig):
             raise InputError("self-training trains the graph policy, with one or more hidden_sizes")
 
 
-class SelfTraining(ExamplesFitter):
+class SelfTrainingFitter(SupervisedFitter):
     """A graph policy, cloned from a team's logs whose links may be poisoned."""
 
     Config = SelfTrainingConfig

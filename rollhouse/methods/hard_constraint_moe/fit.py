@@ -8,14 +8,15 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Rollout
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import ROOT, layout
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
-from rollhouse.methods.common.transitions import FitConfig, Fitter, WorldModelPolicy
+from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, WorldModelPolicy
+from rollhouse.methods.common.settings import REPLAY_IMAGES
 from rollhouse.nn.actions import require_bounds
 from rollhouse.world_models.physics import Equation
 from rollhouse.world_models.physics.model import PHYSICS_FIELDS, PhysicsModel, PhysicsSettings
@@ -27,7 +28,8 @@ CHECKED_RUNS = 16
 
 
 @dataclass(kw_only=True)
-class PhysicsConfig(PhysicsSettings, FitConfig):
+@without(*REPLAY_IMAGES)
+class HardConstraintMoEConfig(PhysicsSettings, DynamicsConfig):
     policy_fields = ("equation", *PHYSICS_FIELDS)
     acting_fields = ("plan_iterations", "replan_steps")
 
@@ -43,7 +45,7 @@ class Planner(WorldModelPolicy):
     low: Tensor
     high: Tensor
 
-    def __init__(self, config: PhysicsConfig, spec: EnvSpec) -> None:
+    def __init__(self, config: HardConstraintMoEConfig, spec: EnvSpec) -> None:
         super().__init__()
         assert isinstance(spec.action_space, spaces.Box)
         self.config, self.model = config, PhysicsModel(spec, config, _equation(config.equation, spec))
@@ -72,21 +74,21 @@ class Planner(WorldModelPolicy):
         return self.model.solve(start, plan).fields[1:]
 
 
-class FitPhysics(Fitter):
+class HardConstraintMoEFitter(DynamicsFitter):
     """A model of a controlled PDE that learns from the equation alone, and plans."""
 
-    Config = PhysicsConfig
+    Config = HardConstraintMoEConfig
     action_spaces = (spaces.Box,)
-    config: PhysicsConfig
+    config: HardConstraintMoEConfig
     policy: Planner
     checkpointed = ("optimizer",)
 
-    def __init__(self, config: PhysicsConfig, policy: Planner, env: BatchedEnv) -> None:
+    def __init__(self, config: HardConstraintMoEConfig, policy: Planner, env: BatchedEnv) -> None:
         super().__init__(config, policy, env, 1)
         self.optimizer = self.build_optimizer(policy.model)
 
     @classmethod
-    def build_policy(cls, config: PhysicsConfig, spec: EnvSpec) -> Planner:
+    def build_policy(cls, config: HardConstraintMoEConfig, spec: EnvSpec) -> Planner:
         return Planner(config, spec)
 
     @classmethod

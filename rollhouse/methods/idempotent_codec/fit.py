@@ -12,7 +12,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.common.frames import FramesConfig, gather_frames
-from rollhouse.methods.common.supervised import ExamplesFitter, Holder, split_off
+from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
 from rollhouse.world_models.diffusion.autoencoder import LEVELS, STRIDE, Autoencoder
 from rollhouse.world_models.diffusion.sampling import signed
 
@@ -20,7 +20,7 @@ MOST_HELD_OUT = 32
 
 
 @dataclass(kw_only=True)
-class CodecConfig(FramesConfig):
+class IdempotentCodecConfig(FramesConfig):
     policy_fields = ("key", "width", "latents")
 
     width: int = setting(64, "The channels of the encoder and of the decoder.", low=1)
@@ -29,15 +29,15 @@ class CodecConfig(FramesConfig):
     coarsest: float = setting(1.0, "The same at the coarsest.", low=1e-6)
 
 
-class FitCodec(ExamplesFitter):
+class IdempotentCodecFitter(SupervisedFitter):
     """A lossy codec for an env's frames, for the idempotent-codec wrapper."""
 
-    Config = CodecConfig
-    config: CodecConfig
+    Config = IdempotentCodecConfig
+    config: IdempotentCodecConfig
     supports_teams = True
     checkpointed = ("optimizer",)
 
-    def __init__(self, config: CodecConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: IdempotentCodecConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         frames = gather_frames(config, env)
         if any(side % STRIDE for side in frames.shape[1:3]):
@@ -46,8 +46,8 @@ class FitCodec(ExamplesFitter):
         self.optimizer = self.build_optimizer(policy.model, convolutions=True)
 
     @classmethod
-    def build_policy(cls, config: CodecConfig, spec: EnvSpec) -> Holder:
-        return Holder(Autoencoder(config.to_settings(), spec))
+    def build_policy(cls, config: IdempotentCodecConfig, spec: EnvSpec) -> ModelHolder:
+        return ModelHolder(Autoencoder(config.to_settings(), spec))
 
     def losses(self, frames: Tensor, levels: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         shape = (len(frames), self.config.latents, *(side // STRIDE for side in frames.shape[1:3]))

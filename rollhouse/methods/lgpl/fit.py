@@ -8,12 +8,13 @@ from torch import Tensor
 
 from rollhouse.data.coco import read_coco
 from rollhouse.engine import random
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.methods.common.supervised import ExamplesConfig, ExamplesFitter, Holder
+from rollhouse.methods.common.settings import COMPRESSION
+from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter
 from rollhouse.methods.lgpl.network import BoxModels
 from rollhouse.nn.corruptions import to_unit
 
@@ -21,7 +22,8 @@ HELD_OUT_EVERY, MOST_HELD_OUT = 5, 256
 
 
 @dataclass(kw_only=True)
-class LGPLConfig(ExamplesConfig):
+@without(*COMPRESSION)
+class LGPLConfig(SupervisedConfig):
     policy_fields = ("key", "width", "classes")
 
     source: tuple[str, ...] = setting(
@@ -42,7 +44,7 @@ class LGPLConfig(ExamplesConfig):
             self.classes = read_coco(self.target).classes
 
 
-class FitLGPL(ExamplesFitter):
+class LGPLFitter(SupervisedFitter):
     """Box labels moved to another convention, and a detector, for the lgpl wrapper."""
 
     Config = LGPLConfig
@@ -50,7 +52,7 @@ class FitLGPL(ExamplesFitter):
     supports_teams = True
     checkpointed = ("optimizer", "transfer_optimizer")
 
-    def __init__(self, config: LGPLConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: LGPLConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         models: BoxModels = self.policy.model
         self.transfer_optimizer, self.optimizer = map(self.build_optimizer, (models.transfer, models.detector))
@@ -63,10 +65,10 @@ class FitLGPL(ExamplesFitter):
         self._labelled: Tensors = {}
 
     @classmethod
-    def build_policy(cls, config: LGPLConfig, spec: EnvSpec) -> Holder:
+    def build_policy(cls, config: LGPLConfig, spec: EnvSpec) -> ModelHolder:
         if not config.target:
             raise InputError("lgpl learns from COCO files; name them with --target and --source")
-        return Holder(BoxModels(config.to_settings(), spec))
+        return ModelHolder(BoxModels(config.to_settings(), spec))
 
     def _read(self, path: str) -> Tensors:
         coco = read_coco(path)

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Rollout
+from rollhouse.engine.config import without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.envs.tracked import observes_tracks, track_reader
 from rollhouse.errors import InputError
-from rollhouse.methods.common.transitions import FitConfig, Fitter, WorldModelPolicy
+from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, WorldModelPolicy
+from rollhouse.methods.common.settings import EMA, REPLAY_IMAGES
 from rollhouse.methods.llcp.explanation import explain_episodes
 from rollhouse.methods.llcp.network import CAUSAL_FIELDS, CausalModel, CausalSettings, require_kinds
 from rollhouse.runs.directory import Run
@@ -25,14 +27,15 @@ REPORTED_EPISODES, REPORTED_VIOLATIONS = 32, 3
 
 
 @dataclass(kw_only=True)
-class CausalConfig(CausalSettings, FitConfig):
+@without(*EMA, *REPLAY_IMAGES)  # the threshold is calibrated on the raw weights
+class LLCPConfig(CausalSettings, DynamicsConfig):
     policy_fields = CAUSAL_FIELDS
 
 
 class Tracker(WorldModelPolicy):
     reads_costs = True
 
-    def __init__(self, config: CausalConfig, spec: EnvSpec) -> None:
+    def __init__(self, config: LLCPConfig, spec: EnvSpec) -> None:
         super().__init__()
         self.model = CausalModel(spec, config)
 
@@ -44,17 +47,15 @@ class Tracker(WorldModelPolicy):
         return {"tracks": self._read(obs)}
 
 
-class FitLLCP(Fitter):
+class LLCPFitter(DynamicsFitter):
     """How objects move in safe episodes, for `rollhouse explain`."""
 
-    Config = CausalConfig
-    config: CausalConfig
+    Config = LLCPConfig
+    config: LLCPConfig
     policy: Tracker
     checkpointed = ("optimizer", "clock")
 
-    def __init__(self, config: CausalConfig, policy: Tracker, env: BatchedEnv) -> None:
-        if config.ema:
-            raise InputError("llcp sets its threshold on the raw weights, so it can't deploy their average")
+    def __init__(self, config: LLCPConfig, policy: Tracker, env: BatchedEnv) -> None:
         if config.dataset and not observes_tracks(env):
             raise InputError("llcp learns from a dataset only if its observations are tracks; give --run or --env")
         self.clock = torch.zeros((), dtype=torch.int64, device=env.device)
@@ -62,7 +63,7 @@ class FitLLCP(Fitter):
         self.optimizer = self.build_optimizer(policy.model)
 
     @classmethod
-    def build_policy(cls, config: CausalConfig, spec: EnvSpec) -> Tracker:
+    def build_policy(cls, config: LLCPConfig, spec: EnvSpec) -> Tracker:
         return Tracker(config, spec)
 
     @classmethod

@@ -14,8 +14,8 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import unknown_name
 from rollhouse.methods.attacks.policy_outputs import Responder
-from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraDistillation
-from rollhouse.methods.common.supervised import Holder
+from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraFitter
+from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.methods.pac_fno.network import FrontEnd, Tuned
 from rollhouse.nn.corruptions import CORRUPTIONS, resized
 
@@ -39,14 +39,14 @@ class PacFNOConfig(CameraConfig):
             raise unknown_name("corruption", name, CORRUPTIONS)
 
 
-class FitPacFNO(CameraDistillation):
+class PacFNOFitter(CameraFitter):
     """A front end for cameras of any resolution and quality, for the pac-fno wrapper."""
 
     Config = PacFNOConfig
     config: PacFNOConfig
     checkpointed = ("optimizer", "policy_optimizer")
 
-    def __init__(self, config: PacFNOConfig, policy: Holder | Tuned, env: BatchedEnv) -> None:
+    def __init__(self, config: PacFNOConfig, policy: ModelHolder | Tuned, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         front: FrontEnd = policy.model  # type: ignore[assignment]
         self._size = front.size
@@ -60,13 +60,13 @@ class FitPacFNO(CameraDistillation):
         self.optimizer = self.build_optimizer(front)
 
     @classmethod
-    def build_policy(cls, config: PacFNOConfig, spec: EnvSpec) -> Holder | Tuned:
+    def build_policy(cls, config: PacFNOConfig, spec: EnvSpec) -> ModelHolder | Tuned:
         config.require_player()
         front, settings = FrontEnd(config.to_settings(), spec), dict(config.player)
         if not config.joint_share:
-            return Holder(front)
+            return ModelHolder(front)
         agent = agent_class(settings.pop("agent"))
-        return Tuned(front, agent.build_policy(agent.Config.from_settings(settings), spec))
+        return Tuned(front, agent.build_policy(agent.Config.from_settings(agent.Config.migrated(settings)), spec))
 
     def degraded(self, batch: Tensors, scale: float, key: Tensor | None = None) -> Tensor:
         """The images at `scale`. With a key, half of them are corrupted, by up to 1.5 times the usual strength."""

@@ -16,7 +16,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange.scene.turntable import VIEWS, object_views
 from rollhouse.errors import InputError
 from rollhouse.methods.common.frames import FramesConfig, gather_frames
-from rollhouse.methods.common.supervised import ExamplesFitter, Holder, split_off
+from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
 from rollhouse.world_models.diffusion.orbit import relative_pose
 from rollhouse.world_models.diffusion.prior import FRAME, OBJECT, POSE_SIZE, Condition, Prior
 from rollhouse.world_models.diffusion.sampling import gaussian, signed
@@ -52,7 +52,7 @@ class PriorConfig(FramesConfig):
             self.labels = tuple(dict.fromkeys(labels))
 
 
-class FitPrior(ExamplesFitter):
+class PriorFitter(SupervisedFitter):
     """A diffusion prior, for the fps and idempotent-codec wrappers and for `rollhouse generate`."""
 
     Config = PriorConfig
@@ -60,7 +60,7 @@ class FitPrior(ExamplesFitter):
     supports_teams = True
     checkpointed = ("optimizer",)
 
-    def __init__(self, config: PriorConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: PriorConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         prior: Prior = policy.model  # type: ignore[assignment]
         prior.precision, self._prior = getattr(torch, config.dtype), (prior,)
@@ -72,8 +72,8 @@ class FitPrior(ExamplesFitter):
         self.optimizer = self.build_optimizer(prior, convolutions=True)
 
     @classmethod
-    def build_policy(cls, config: PriorConfig, spec: EnvSpec) -> Holder:
-        return Holder(Prior.untrained(config.to_settings(), spec))
+    def build_policy(cls, config: PriorConfig, spec: EnvSpec) -> ModelHolder:
+        return ModelHolder(Prior.untrained(config.to_settings(), spec))
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
         losses = self.losses(self.draw(random.fold(key, 0))["frames"], random.fold(key, 1))

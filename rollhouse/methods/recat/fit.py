@@ -14,34 +14,34 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.table import decode_rows
-from rollhouse.methods.common.first_steps import StartsConfig, StartsFitter
-from rollhouse.methods.common.supervised import Holder
+from rollhouse.methods.common.first_observations import FirstObservationsConfig, FirstObservationsFitter
+from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.methods.recat.encoder import TREE_FIELDS, TreeEncoder, TreeSettings
 
 REVIEWED = 128
 
 
 @dataclass(kw_only=True)
-class RecatConfig(TreeSettings, StartsConfig):
+class RecatConfig(TreeSettings, FirstObservationsConfig):
     policy_fields = TREE_FIELDS
 
 
-class FitRecat(StartsFitter):
+class RecatFitter(FirstObservationsFitter):
     """A text encoder that finds trees, for --text-init or the recat wrapper."""
 
     Config = RecatConfig
     checkpointed = ("optimizer",)
 
-    def __init__(self, config: RecatConfig, policy: Holder, env: BatchedEnv) -> None:
+    def __init__(self, config: RecatConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env, _text_keys(EnvSpec.of(env)))
 
     @classmethod
-    def build_policy(cls, config: RecatConfig, spec: EnvSpec) -> Holder:
+    def build_policy(cls, config: RecatConfig, spec: EnvSpec) -> ModelHolder:
         _text_keys(spec)
-        return Holder(TreeEncoder(config.to_settings()))
+        return ModelHolder(TreeEncoder(config.to_settings()))
 
     @classmethod
-    def report_sections(cls, run: Path, policy: Holder, env: BatchedEnv) -> list[ReportSection]:
+    def report_sections(cls, run: Path, policy: ModelHolder, env: BatchedEnv) -> list[ReportSection]:
         assert isinstance(policy.model, TreeEncoder)
         texts = decode_rows(as_dict(env.reset(seed=0).obs)[_text_keys(EnvSpec.of(env))[0]])
         return [ReportSection(f"Tree {number}", tree) for number, tree in enumerate(policy.model.trees(texts), 1)]

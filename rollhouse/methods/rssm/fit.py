@@ -11,11 +11,11 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors
-from rollhouse.methods.common.transitions import FitConfig, Fitter, WorldModelPolicy
+from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, WorldModelPolicy
 
 
 @dataclass(kw_only=True)
-class RSSMConfig(FitConfig, ModelConfig):
+class RSSMConfig(DynamicsConfig, ModelConfig):
     pass
 
 
@@ -29,7 +29,7 @@ class RSSMPolicy(WorldModelPolicy, ModelPolicy):
         return self.model.features_of(actions)
 
 
-class FitRSSM(ModelLearner, Fitter):
+class RSSMFitter(ModelLearner, DynamicsFitter):
     """A recurrent model of observations, rewards, costs and ends, as in DreamerV3."""
 
     Config = RSSMConfig
@@ -45,7 +45,7 @@ class FitRSSM(ModelLearner, Fitter):
 
     @classmethod
     def report_sections(cls, run: Path, policy: ModelPolicy, env: BatchedEnv) -> list[ReportSection]:
-        return Fitter.report_sections(run, policy, env)
+        return DynamicsFitter.report_sections(run, policy, env)
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
         return self._captured_fit(key, self.rate_factor(steps))[1]

@@ -14,7 +14,7 @@ from rollhouse.agents.common.off_policy import OffPolicyAgent, OffPolicyConfig
 from rollhouse.agents.policies.scripted import EXPERT, ExpertPolicy, RandomPolicy
 from rollhouse.api.loading import load
 from rollhouse.engine.agent import Decision, Policy, Rollout
-from rollhouse.engine.config import setting
+from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.report_section import ReportSection
@@ -26,7 +26,8 @@ from rollhouse.runs.directory import Run
 
 
 @dataclass(kw_only=True)
-class FitConfig(OffPolicyConfig):
+@without("gamma")
+class DynamicsConfig(OffPolicyConfig):
     run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
     dataset: str = setting("", "A Minari dataset to learn from, in place of play.")
     eval_episodes: int = setting(0, "Episodes in an evaluation of the player; 0 for none.", low=0)
@@ -83,7 +84,7 @@ class WorldModelPolicy(Policy):
         return Decision(decision.action, decision.memory, record)
 
 
-class Fitter(OffPolicyAgent):
+class DynamicsFitter(OffPolicyAgent):
     """Fills the replay from the config's source, and takes `updates` gradient steps for each rollout's worth."""
 
     def __init__(self, config: Any, policy: Any, env: BatchedEnv, window: int) -> None:

@@ -15,23 +15,23 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import as_dict
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.methods.common.supervised import ExamplesConfig, ExamplesFitter, Holder
+from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter
 from rollhouse.nn.optim import annealed
 
 HELD_OUT_EVERY, MOST_HELD_OUT = 10, 500
 
 
 @dataclass(kw_only=True)
-class StartsConfig(ExamplesConfig):
+class FirstObservationsConfig(SupervisedConfig):
     dataset: str = setting("", "A Minari dataset whose first observations to learn from, in place of the env's.")
     episodes: int = setting(4000, "How many episodes' beginnings to gather. A tenth only score the model.", low=20)
     anneal_steps: int = setting(0, "Steps over which the step size falls to a fiftieth; 0 keeps it.", low=0)
 
 
-class StartsFitter(ExamplesFitter):
+class FirstObservationsFitter(SupervisedFitter):
     supports_data_parallel = True
 
-    def __init__(self, config: Any, policy: Holder, env: BatchedEnv, keys: Sequence[str]) -> None:
+    def __init__(self, config: Any, policy: ModelHolder, env: BatchedEnv, keys: Sequence[str]) -> None:
         super().__init__(config, policy, env)
         self.optimizer = self.build_optimizer(policy.model)
         found = self.examples(_recorded(config, env, keys) if config.dataset else _drawn(config, env, keys))
@@ -56,7 +56,7 @@ class StartsFitter(ExamplesFitter):
         return logged
 
 
-def _drawn(config: StartsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensors:
+def _drawn(config: FirstObservationsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensors:
     first, batches = random.derive_seed(config.seed, "starts") % 2**30, []
     for start in range(0, config.episodes, env.num_envs):
         obs = as_dict(env.reset(seed=first + start).obs)
@@ -64,7 +64,7 @@ def _drawn(config: StartsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensor
     return {key: torch.cat([batch[key] for batch in batches])[: config.episodes] for key in keys}
 
 
-def _recorded(config: StartsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensors:
+def _recorded(config: FirstObservationsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensors:
     from rollhouse.data.dataset import read_dataset_for
 
     dataset = read_dataset_for(config.dataset, env)
