@@ -107,7 +107,12 @@ class NativeEnv(BatchedEnv):
         self.require_legal_actions()
         if task is not None and self.task_splits is None:
             raise InputError(f"{type(self).__name__} has no task set to pick from")
-        if task is not None and self.task_splits is not None and on_host(task) and task.max() >= len(self.task_splits):
+        if (
+            task is not None
+            and self.task_splits is not None
+            and _readable(task)
+            and task.max() >= len(self.task_splits)
+        ):
             raise InputError(f"there is no task {int(task.max())}: the env has {len(self.task_splits)} tasks")
         key = self._clock["key"]
         if isinstance(seed, Tensor):
@@ -139,7 +144,7 @@ class NativeEnv(BatchedEnv):
 
     def require_legal_actions(self) -> None:
         """Raise the error that a step off the host could only note."""
-        if not (capturing() or self.illegal.is_meta) and self.illegal.any():
+        if _readable(self.illegal) and self.illegal.any():
             row = int(self.illegal.nonzero()[0])
             self.illegal.zero_()
             raise InputError(f"env {row} was given an action outside {self.action_space}, at this or an earlier step")
@@ -332,6 +337,10 @@ class NativeEnv(BatchedEnv):
         """Off the host, note where the two differ and go on with `legal`: a bad index would end the CUDA context."""
         self.illegal |= (actions != legal).reshape(self.num_envs, -1).any(1)
         return legal
+
+
+def _readable(tensor: Tensor) -> bool:
+    return not (capturing() or tensor.is_meta)
 
 
 def _any_action(space: Space) -> Any:

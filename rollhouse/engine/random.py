@@ -13,8 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollhouse.engine.capture import capturing
 from rollhouse.engine.jit import njit, vectorize
 from rollhouse.engine.tensors import on_host
+from rollhouse.engine.triton_ops import triton_op
 
 # SplitMix64's constants, as signed 64-bit integers.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
@@ -108,6 +110,16 @@ def _shift_right(value: Tensor, places: int) -> Tensor:
 
 
 def _mix(value: Tensor) -> Tensor:
+    # Inductor fuses the eleven operations by itself. A graph that is not compiled would launch each.
+    return _split_mix(value)[0] if capturing() and not torch.compiler.is_compiling() else _mixed(value)
+
+
+@triton_op("rollhouse.engine.random_triton:mix", lambda value: [value.new_empty(value.shape)])
+def _split_mix(value: Tensor) -> list[Tensor]:
+    return [_mixed(value)]
+
+
+def _mixed(value: Tensor) -> Tensor:
     value = (value ^ _shift_right(value, 30)) * _FIRST
     value = (value ^ _shift_right(value, 27)) * _SECOND
     return value ^ _shift_right(value, 31)

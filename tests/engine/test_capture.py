@@ -301,3 +301,8 @@ def test_an_illegal_action_is_refused_off_the_host_too(device):
         env.step(torch.tensor([0, 1, 99], device=device) + int(env.action_space.start))
         env.reset()
     env.reset()
+
+
+def test_a_task_past_the_end_is_refused_off_the_host_too(device):
+    with pytest.raises(InputError, match="there is no task 7"):
+        rollhouse.make("toy_envs:Corridor", 1, device).reset(task=torch.tensor([7], device=device))

@@ -11,7 +11,7 @@ import torch
 cases = pytest.importorskip("triton_cases", exc_type=ModuleNotFoundError)
 h100 = pytest.importorskip("h100_kernels", exc_type=ModuleNotFoundError)
 ALL = cases.CASES | cases.LONGER
-QUICK_TO_COMPILE = ("a tanh stack", "frames with geometry")
+QUICK_TO_COMPILE = ("drawing", "a tanh stack", "frames with geometry")
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from triton.runtime.jit import KernelInterface
 
 from rollhouse.agents.policies.grounding import Grounding
 from rollhouse.agents.pretrained.eyes import load_eyes
+from rollhouse.engine import random
 from rollhouse.engine.tensors import tree_map, where_rows
 from rollhouse.engine.text import encode_text
 from rollhouse.envs.rearrange.device import DeviceDynamics
@@ -46,6 +47,13 @@ def same(actual, expected, tolerance=0.0):
 
 def with_gradients(output, upstream, inputs):
     return output, torch.autograd.grad(output, inputs, upstream.to(output.device), materialize_grads=True)
+
+
+def drawing(device):
+    keys = torch.tensor([0, -1, 2**63 - 1, -(2**63), 1]).view(1, 5).T
+    expected = random.bits(keys, 130), random.fold(keys[0, 0], 3)
+    with off_host(), mock.patch("rollhouse.engine.random.capturing", lambda: True):
+        same((random.bits(keys.to(device), 130), random.fold(keys[0, 0].to(device), 3)), expected)
 
 
 def hashing(device, capacity=130):
@@ -139,6 +147,7 @@ def rearranging(device, rules=(), envs=3, steps=4, seed=0):
 
 
 CASES = {
+    "drawing": drawing,
     "hashing": hashing,
     "reading": reading,
     "a tanh stack": stack,
