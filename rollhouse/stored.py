@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from rollhouse.atomic_files import replace_atomically
 from rollhouse.errors import InputError
 from rollhouse.records import as_number, json_records, read_json, squash
-from rollhouse.runs.files import replace_atomically
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]

@@ -13,6 +13,7 @@ from rollhouse.agents.motif.steps import Products, run_steps
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo.agent import PPO
 from rollhouse.api.config import stored_config
+from rollhouse.atomic_files import writing
 from rollhouse.engine import distributed
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
@@ -23,7 +24,6 @@ from rollhouse.envs.wrappers.motif import INTRINSIC, TASK, MotifReward, RewardTe
 from rollhouse.llm_bridges.preferences import RewardModel
 from rollhouse.llm_bridges.preferences.model import IN_RUN, find_reward
 from rollhouse.runs.directory import Run
-from rollhouse.runs.files import writing
 
 MIXED = "mixed_reward"
 

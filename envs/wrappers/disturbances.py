@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.policies.graph import require_links
+from rollhouse.data.pictures import visible_pixels
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera, is_image, layout, leaves
@@ -109,7 +110,7 @@ class Masked(ImageFilter):
         super().__init__(env)
         name, shape = camera(env.observation_space, key)
         self.image_keys = [name]
-        self._sees = corruptions.mask_of(mask, (shape[0], shape[1])).to(env.device)
+        self._sees = torch.from_numpy(visible_pixels(mask, (shape[0], shape[1]))).to(env.device)
         self._cover = 255 * (~self._sees).to(torch.uint8).repeat_interleave(shape[2], 1)
 
     def change(self, images: Tensor, keys: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from rollhouse.api.input_files import with_absolute_paths
 from rollhouse.api.presets import Layer, file_layers, merged, preset_layers
 from rollhouse.api.registry import AGENTS, MODELS, PRETRAINED, agent_class, locate, presets
 from rollhouse.api.schedules import schedules_in, stretch_notes, stretched, unedited
+from rollhouse.credentials import redacted
 from rollhouse.engine import distributed
 from rollhouse.engine.config import Config, merge_env_kwargs, parse_table, read_toml
 from rollhouse.errors import InputError
-from rollhouse.runs.credentials import redacted
 from rollhouse.runs.directory import Run, only_run
 from rollhouse.runs.trust import require_trust
 

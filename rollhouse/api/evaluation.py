@@ -11,6 +11,7 @@ from rollhouse.api.config import one_run
 from rollhouse.api.input_files import require_unchanged
 from rollhouse.api.loading import load
 from rollhouse.api.registry import PRETRAINED
+from rollhouse.credentials import revealed
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.config import merge_env_kwargs
 from rollhouse.engine.device import resolve_device
@@ -27,7 +28,6 @@ from rollhouse.errors import InputError, unknown_name
 from rollhouse.ids import NATIVE_ENVS
 from rollhouse.methods.scod.policy import HandOver, Tally, is_expert
 from rollhouse.methods.scod.stored import POLICY, is_hand_over, load_hand_over
-from rollhouse.runs.credentials import revealed
 from rollhouse.training.evaluator import run_episodes, summarise
 
 DEFAULT_EPISODES = 100

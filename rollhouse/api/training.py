@@ -22,6 +22,7 @@ from rollhouse.api.loading import load_weights, read_checkpoint
 from rollhouse.api.memory_estimate import require_room, sizing_networks
 from rollhouse.api.registry import PRETRAINED, agent_class
 from rollhouse.api.schedules import stretch_notes
+from rollhouse.credentials import revealed
 from rollhouse.engine import distributed, random
 from rollhouse.engine.config import Config, merge_env_kwargs
 from rollhouse.engine.env import BatchedEnv
@@ -31,7 +32,6 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
 from rollhouse.methods.forgetting.driver import ContinualDriver
-from rollhouse.runs.credentials import revealed
 from rollhouse.runs.directory import CONFIG, Run, find_runs
 from rollhouse.runs.progress import say, waiting
 from rollhouse.runs.trust import obeys_trust, remember

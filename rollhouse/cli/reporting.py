@@ -9,11 +9,11 @@ from rollhouse.api.clips import choose, record
 from rollhouse.api.evaluation import Evaluation, held_out_kwargs, prepare
 from rollhouse.api.input_files import require_unchanged
 from rollhouse.api.registry import MODELS, agent_class
+from rollhouse.credentials import redacted
 from rollhouse.engine.agent import Agent
 from rollhouse.engine.config import merge_env_kwargs
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.errors import InputError, RollhouseError, UntrustedError
-from rollhouse.runs.credentials import redacted
 from rollhouse.runs.directory import Run
 from rollhouse.runs.metrics import stream_metrics
 from rollhouse.runs.progress import Progress

@@ -27,6 +27,18 @@ def stretched(path: str | os.PathLike[str], height: int, width: int) -> NDArray[
     return np.array(read_picture(path).resize((width, height), Image.Resampling.BICUBIC))
 
 
+def visible_pixels(mask: str, size: tuple[int, int]) -> NDArray[np.bool_]:
+    """`[H, W]`: True outside a central box that covers the fraction `mask`, or where the image file `mask` is light."""
+    try:
+        share = float(mask)
+    except ValueError:
+        return stretched(mask, *size).mean(-1) > 127
+    if not 0 <= share <= 1:
+        raise InputError(f"a mask is a picture file or a share from 0 to 1, not {mask}")
+    rows, columns = (abs(np.arange(side, dtype=np.float32) + 0.5 - side / 2) >= side * share**0.5 / 2 for side in size)
+    return rows[:, None] | columns
+
+
 def picture_files(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
     """The pictures in each subfolder by its name, and those at the top under ""."""
     root = Path(folder).expanduser()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollhouse.data.codecs.frames import PLAIN_CODECS, FrameCodec, Frames, open_codec
+from rollhouse.data.codecs.frames import LEARNED_CODECS, PLAIN_CODECS, FrameCodec, Frames, open_codec
 from rollhouse.engine.spaces import Space, is_image
 from rollhouse.errors import InputError, unknown_name
 
@@ -33,10 +33,8 @@ class Storage:
     @classmethod
     def of(cls, folder: Path, about: Mapping[str, Any]) -> "Storage":
         """That of the dataset in `folder`, whose metadata says `about`. It opens no path that the metadata names."""
-        if (name := about.get("codec", "none")) == "fsar":
-            from rollhouse.methods.fsar.codec import Fsar
-
-            return cls(name, Fsar.from_bytes((folder / MODEL_FILE).read_bytes()))
+        if (name := about.get("codec", "none")) in [*LEARNED_CODECS]:
+            return cls(name, LEARNED_CODECS[name].from_bytes((folder / MODEL_FILE).read_bytes()))
         if name not in (*TRANSPARENT, *PLAIN_CODECS):
             raise InputError(f"its frames are stored by the unknown codec {name!r}")
         return cls.named(name)

@@ -16,6 +16,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from gymnasium import spaces
 
+from rollhouse.credentials import redacted
 from rollhouse.data.codecs.frames import Frames
 from rollhouse.data.dataset import METADATA_KEY, METADATA_VERSION, Dataset, dataset_path
 from rollhouse.data.storage import Storage, image_paths
@@ -23,7 +24,6 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, is_image, layout, leaves
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError, RollhouseError
-from rollhouse.runs.credentials import redacted
 from rollhouse.runs.trust import remember
 
 # Minari rewrites its metadata at every write, so episodes are gathered first.

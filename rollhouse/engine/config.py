@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin, 
 
 import tomli_w
 
+from rollhouse.credentials import redacted
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.records import as_number, parse_toml, squash
-from rollhouse.runs.credentials import redacted
 from rollhouse.text_files import read_text
 
 FORMAT_VERSION = 1

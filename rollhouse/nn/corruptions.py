@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollhouse.data.pictures import stretched
 from rollhouse.engine import random
 from rollhouse.engine.tensors import on_host
-from rollhouse.errors import InputError
 from rollhouse.nn import corruption_kernels as kernels
 
 FOG_SHADE, FOG_PATCHES, COVER_SHADE = 0.8, 4, 0.5
@@ -95,18 +93,6 @@ def blur_matrix(length: int, sigma: float, device: torch.device) -> Tensor:
 def blurred(images: Tensor, sigma: float, keys: Tensor) -> Tensor:
     down, across = (blur_matrix(length, sigma, images.device) for length in images.shape[2:])
     return down @ images @ across.T
-
-
-def mask_of(mask: str, size: tuple[int, int]) -> Tensor:
-    """True where a camera sees: outside a central box of the share `mask`, or where the picture `mask` is light."""
-    try:
-        share = float(mask)
-    except ValueError:
-        return torch.from_numpy(stretched(mask, *size).mean(-1) > 127)
-    if not 0 <= share <= 1:
-        raise InputError(f"a mask is a picture file or a share from 0 to 1, not {mask}")
-    down, across = ((torch.arange(side) + 0.5 - side / 2).abs() >= side * share**0.5 / 2 for side in size)
-    return down.unsqueeze(1) | across
 
 
 def _veil(size: Sequence[int], density: float, keys: Tensor) -> Tensor:

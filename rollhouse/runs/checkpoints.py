@@ -16,9 +16,9 @@ from typing import Any
 import safetensors.torch
 from safetensors import SafetensorError
 
+from rollhouse.atomic_files import PARTIAL, sync_directory, write_durably, writing
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.runs.files import PARTIAL, sync_directory, write_durably, writing
 
 FORMAT_VERSION = 1
 MANIFEST, POLICY, RAW = "manifest.json", "policy.safetensors", "raw.safetensors"

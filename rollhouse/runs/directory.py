@@ -12,10 +12,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import rollhouse
+from rollhouse.atomic_files import PARTIAL, replace_atomically, writing
 from rollhouse.engine.config import Config, dump_toml, parse_table, read_toml
 from rollhouse.errors import InputError
 from rollhouse.runs.checkpoints import Checkpoints
-from rollhouse.runs.files import PARTIAL, replace_atomically, writing
 from rollhouse.runs.metrics import read_metrics
 from rollhouse.runs.trust import require_trust
 

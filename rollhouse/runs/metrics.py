@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from rollhouse.atomic_files import PARTIAL, sync_directory, writing
 from rollhouse.errors import InputError
-from rollhouse.runs.files import PARTIAL, sync_directory, writing
 
 FORMAT_VERSION = 1
 METRICS, SUPERSEDED = "metrics.jsonl", "metrics.superseded.jsonl"

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from rollhouse.credentials import OWN_PREFIX, PLACEHOLDER
 from rollhouse.imports import resolve
-from rollhouse.runs.credentials import OWN_PREFIX, PLACEHOLDER
 
 # Those of the defaults, the presets and the docs.
 OUR_MODELS = frozenset(

@@ -15,8 +15,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
+from rollhouse.credentials import redacted
 from rollhouse.errors import InputError, UntrustedError
-from rollhouse.runs.credentials import redacted
 from rollhouse.runs.references import Reference, folder_of, is_at_hand, leaves, references
 
 FOLDERS_VARIABLE = "ROLLHOUSE_TRUST"

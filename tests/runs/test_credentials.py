@@ -5,10 +5,10 @@ from quick_runs import STRIDE, train
 
 import rollhouse
 from rollhouse.cli import main
+from rollhouse.credentials import redacted, revealed
 from rollhouse.envs.classic.pendulum import Pendulum
 from rollhouse.errors import InputError
 from rollhouse.runs import credentials
-from rollhouse.runs.credentials import redacted, revealed
 
 KEY = "Zq81xT0pLm4vB7c2"
 

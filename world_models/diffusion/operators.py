@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
+from rollhouse.data.pictures import visible_pixels
 from rollhouse.errors import InputError
-from rollhouse.nn.corruptions import blur_matrix, mask_of, resized
+from rollhouse.nn.corruptions import blur_matrix, resized
 
 
 class Operator(nn.Module, ABC):
@@ -74,7 +75,7 @@ def operator_of(seen: tuple[int, int], whole: tuple[int, int], mask: str = "", b
     if mask and (blur or seen != whole):
         raise InputError("a mask can't be undone together with blur or resizing")
     if mask:
-        return Mask(mask_of(mask, whole))
+        return Mask(torch.from_numpy(visible_pixels(mask, whole)))
     if seen[0] > whole[0] or seen[1] > whole[1]:
         raise InputError(f"frames of {seen[0]} by {seen[1]} can't be restored to a smaller {whole[0]} by {whole[1]}")
     down, across = (

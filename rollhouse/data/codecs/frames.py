@@ -15,6 +15,7 @@ from PIL import Image
 
 from rollhouse.data.pictures import png_bytes
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.imports import Registry
 
 Frames = NDArray[np.uint8]
 Shape = tuple[int, int, int]
@@ -110,14 +111,13 @@ class Png(FrameCodec):
 
 
 PLAIN_CODECS: dict[str, type[FrameCodec]] = {"zstd": Zstd, "png": Png}
+LEARNED_CODECS = Registry({"fsar": "rollhouse.methods.fsar.codec:Fsar"})  # with `load`, `to_bytes` and `from_bytes`
 
 
 def open_codec(name: str) -> FrameCodec:
     """`zstd`, `png`, or `fsar:DIR` for what `rollhouse fit fsar` wrote."""
     if name.startswith("fsar:"):
-        from rollhouse.methods.fsar.codec import Fsar
-
-        return Fsar.load(name.removeprefix("fsar:"))
+        return LEARNED_CODECS["fsar"].load(name.removeprefix("fsar:"))
     if name not in PLAIN_CODECS:
         raise unknown_name("codec", name, [*PLAIN_CODECS, "fsar:DIR"])
     return PLAIN_CODECS[name]()

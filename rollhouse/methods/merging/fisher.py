@@ -15,12 +15,12 @@ from rollhouse.api.config import one_run
 from rollhouse.api.evaluation import own_env
 from rollhouse.api.loading import load, read_checkpoint
 from rollhouse.api.registry import PRETRAINED
+from rollhouse.atomic_files import replace_atomically
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.tensors import Tensors, section, tree_map
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import Categorical
-from rollhouse.runs.files import replace_atomically
 
 FILE, VERSION = "fisher.safetensors", 1
 ENVS, STEPS, STRETCHES, PROBES = 8, 32, 32, 4

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rollhouse.atomic_files import PARTIAL, writing
 from rollhouse.errors import InputError
 from rollhouse.methods.tuning.search import Trial
 from rollhouse.runs.directory import LOCK
-from rollhouse.runs.files import PARTIAL, writing
 from rollhouse.stored import parse, read_bytes, read_object, write_object
 
 SEARCH, LOG, KIND = "search.json", "trials.jsonl", "search"

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import rollhouse
+from rollhouse.atomic_files import replace_atomically, writing
+from rollhouse.credentials import redacted
 from rollhouse.engine.config import dump_toml, read_toml
 from rollhouse.errors import InputError, MissingExtraError, TrainingError, UntrustedError, unknown_name
 from rollhouse.imports import Registry
 from rollhouse.methods.tuning import trials as log
 from rollhouse.methods.tuning.search import Search, Trial, described, succeeded
-from rollhouse.runs.credentials import redacted
 from rollhouse.runs.directory import Run
-from rollhouse.runs.files import replace_atomically, writing
 from rollhouse.runs.plots import picture
 from rollhouse.runs.progress import say
 from rollhouse.runs.trust import obeys_trust, require_trust
