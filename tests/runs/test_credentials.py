@@ -4,11 +4,11 @@ import pytest
 from quick_runs import STRIDE, train
 
 import rollhouse
+from rollhouse import credentials
 from rollhouse.cli import main
 from rollhouse.credentials import redacted, revealed
 from rollhouse.envs.classic.pendulum import Pendulum
 from rollhouse.errors import InputError
-from rollhouse.runs import credentials
 
 KEY = "Zq81xT0pLm4vB7c2"
 
