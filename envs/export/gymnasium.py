@@ -21,7 +21,7 @@ from rollhouse.envs.export.host import (
     copied,
     info_rows,
 )
-from rollhouse.envs.wrappers import TextAsBytes
+from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 

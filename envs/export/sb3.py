@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import leaves
 from rollhouse.envs.export.host import Export, HostBatch, check_fit, copied, info_rows
-from rollhouse.envs.wrappers import TextAsBytes
+from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.errors import InputError
 
 # These give one result per env, which `env_method` deals out.

@@ -12,7 +12,7 @@ from tianshou.env import BaseVectorEnv
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import Space
 from rollhouse.envs.export.host import Export, HostBatch, Info, Seeds, check_fit, copied, info_rows
-from rollhouse.envs.wrappers import TextAsBytes
+from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.errors import InputError
 
 Array = NDArray[Any]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rollhouse.engine.env import BatchedEnv
+from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.envs.wrappers.filters import Filter
 from rollhouse.envs.wrappers.layers import aim_attacks
 from rollhouse.envs.wrappers.motif import MotifReward
-from rollhouse.envs.wrappers.observations import Blank, TextAsBytes
+from rollhouse.envs.wrappers.observations import Blank
 from rollhouse.envs.wrappers.repeat import ActionRepeat
 from rollhouse.envs.wrappers.terms import typed_arguments
 from rollhouse.errors import InputError, unknown_name
@@ -37,31 +38,31 @@ WRAPPERS = Registry(
     {
         "action-repeat": "rollhouse.envs.wrappers.repeat:ActionRepeat",
         "action-scale": "rollhouse.envs.wrappers.actions:ActionScale",
-        "atop": "rollhouse.methods.atop.wrapper:Purify",
-        "bad-links": "rollhouse.envs.wrappers.disturbances:BadLinks",
-        "bilevel": "rollhouse.methods.bilevel.wrappers:LearnedShaping",
+        "atop": "rollhouse.methods.atop.wrapper:AToPWrapper",
+        "bad-links": "rollhouse.methods.attacks.wrappers:BadLinks",
+        "bilevel": "rollhouse.methods.bilevel.wrapper:BilevelWrapper",
         "blank": "rollhouse.envs.wrappers.observations:Blank",
         "blur": "rollhouse.envs.wrappers.disturbances:Blur",
         "c3": "rollhouse.methods.c3.wrapper:GoalVector",
         "fgsm": "rollhouse.methods.attacks.wrappers:FGSM",
         "fog": "rollhouse.envs.wrappers.disturbances:Fog",
-        "fps": "rollhouse.methods.fps.wrapper:Restore",
-        "good-at": "rollhouse.methods.good_at.wrapper:FilterLinks",
-        "idempotent-codec": "rollhouse.methods.idempotent_codec.wrapper:NarrowLink",
-        "lgpl": "rollhouse.methods.lgpl.wrapper:ObjectSlots",
+        "fps": "rollhouse.methods.fps.wrapper:FPSWrapper",
+        "good-at": "rollhouse.methods.good_at.wrapper:GoodATWrapper",
+        "idempotent-codec": "rollhouse.methods.idempotent_codec.wrapper:IdempotentCodecWrapper",
+        "lgpl": "rollhouse.methods.lgpl.wrapper:LGPLWrapper",
         "link-pgd": "rollhouse.methods.attacks.wrappers:LinkPGD",
         "mask": "rollhouse.envs.wrappers.disturbances:Masked",
         "motif": "rollhouse.envs.wrappers.motif:MotifReward",
         "noise": "rollhouse.envs.wrappers.disturbances:Noise",
         "occlusion": "rollhouse.envs.wrappers.disturbances:Occlusion",
-        "pac-fno": "rollhouse.methods.pac_fno.wrapper:AnyResolution",
+        "pac-fno": "rollhouse.methods.pac_fno.wrapper:PacFNOWrapper",
         "pgd": "rollhouse.methods.attacks.wrappers:PGD",
         "recat": "rollhouse.methods.recat.wrapper:TreeText",
         "resize": "rollhouse.envs.wrappers.disturbances:Resize",
         "select-task": "rollhouse.methods.forgetting.wrappers:SelectTask",
-        "shaping": "rollhouse.methods.bilevel.wrappers:Shaping",
+        "shaping": "rollhouse.methods.bilevel.wrapper:Shaping",
         "task-sequence": "rollhouse.methods.forgetting.wrappers:TaskSequence",
-        "text-as-bytes": "rollhouse.envs.wrappers.observations:TextAsBytes",
+        "text-as-bytes": "rollhouse.envs.text_as_bytes:TextAsBytes",
     }
 )
 __getattr__ = lazy_exports(

@@ -1,21 +1,17 @@
-"""Wrappers that make an env's camera or links worse, by chance and with no regard to the policy."""
+"""Wrappers that corrupt an env's observations, independently of the policy."""
 
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from rollhouse.agents.policies.graph import require_links
 from rollhouse.data.pictures import visible_pixels
 from rollhouse.engine import random
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera, is_image, layout, leaves
-from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
-from rollhouse.envs.wrappers.filters import Filter, ImageFilter, chosen_keys, image_space
+from rollhouse.envs.wrappers.filters import ImageFilter, chosen_keys, image_space
 from rollhouse.envs.wrappers.terms import within
-from rollhouse.methods.attacks.gradients import randomly_flipped
 from rollhouse.nn import corruptions
 
 
@@ -118,18 +114,6 @@ class Masked(ImageFilter):
 
     def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
         return corruptions.covered_frames(frames, self._cover)
-
-
-class BadLinks(Filter):
-    """Switch random pairs of a team's agents, as many as a share of its links (bad-links[:SHARE])."""
-
-    def __init__(self, env: BatchedEnv, share: float = 0.3) -> None:
-        super().__init__(env)
-        require_links(EnvSpec.of(env), "bad-links")
-        self.share = within("bad-links' share", share, 0, 100)
-
-    def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
-        return {LINKS: randomly_flipped(obs[LINKS].float(), self.share, keys).to(obs[LINKS].dtype)}
 
 
 def bounds_of(env: BatchedEnv, key: str) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Wrappers that change what an env shows."""
+"""The `blank` wrapper, which zeroes part of the observation."""
 
 from dataclasses import replace
 
@@ -42,17 +42,6 @@ class Blank(Wrapper):
         return from_dict(as_dict(obs) | self._blanks)
 
 
-class TextAsBytes(Wrapper):
-    """Present text as a Box of zero-padded UTF-8 bytes, for libraries that can't take a Text space."""
-
-    # Text already travels as those bytes, so only the spaces change.
-    def __init__(self, env: BatchedEnv) -> None:
-        super().__init__(env)
-        self.observation_space = _without_text(env.observation_space)
-        if env.team and env.team.equal_observations:
-            self.team = replace(env.team, observation_spaces=(self.observation_space,) * len(env.team))
-
-
 def _nearest_to_zero(leaf: Space) -> Tensor:
     """Zeros, moved inside the space where it leaves them out."""
     shape, dtype = layout(leaf)
@@ -64,11 +53,3 @@ def _nearest_to_zero(leaf: Space) -> Tensor:
     elif isinstance(leaf, spaces.MultiDiscrete):
         value = value.clip(leaf.start, leaf.start + leaf.nvec - 1)
     return torch.from_numpy(np.array(value, dtype))
-
-
-def _without_text(space: Space) -> Space:
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict([(name, _without_text(part)) for name, part in space.items()])
-    if isinstance(space, spaces.Tuple):
-        return spaces.Tuple(map(_without_text, space))
-    return spaces.Box(0, 255, layout(space).shape, np.uint8) if isinstance(space, spaces.Text) else space

@@ -113,7 +113,7 @@ def pack(source: str, /, out: DatasetId, codec: str = "zstd") -> None:
     print(printable(f"wrote {out}: {after:,.1f} MB, from {before:,.1f} MB"))
 
 
-@passes_on("rollhouse.world_models.diffusion:Restorer")
+@passes_on("rollhouse.methods.fps.restorer:Restorer")
 def restore(
     source: str,
     /,
@@ -153,8 +153,8 @@ def restore(
     from rollhouse.engine.random import derive_seed
     from rollhouse.engine.spaces import camera, is_image, leaves, with_leaf
     from rollhouse.envs.wrappers.filters import image_space
+    from rollhouse.methods.fps.restorer import Restorer
     from rollhouse.runs.progress import Progress
-    from rollhouse.world_models.diffusion import Restorer
     from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR
 
     dataset, place, done = read_dataset(source), resolve_device(device), count(1)
@@ -183,11 +183,11 @@ def relabel(source: str, /, model: Folder, out: NewFile, device: str | None = No
     """
     from rollhouse.data.coco import read_coco
     from rollhouse.engine.device import resolve_device
-    from rollhouse.methods.lgpl.network import BoxModels
+    from rollhouse.methods.lgpl.network import LGPL
     from rollhouse.stored import require_new, write_new
 
     target, coco, place = require_new(out).absolute(), read_coco(source), resolve_device(device)
-    models = BoxModels.load(model).to(place)
+    models = LGPL.load(model).to(place)
     if not models.transfers:
         raise InputError(f"{model} was fitted without a --source, so it has learned no transfer")
     before = coco.slots(models.classes)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rollhouse.world_models.diffusion.prior import Prior
 
 
-@passes_on("rollhouse.world_models.diffusion:draw_textures")
+@passes_on("rollhouse.methods.scalecrafter.textures:draw_textures")
 def textures(
     out: Folder,
     label: str | None = None,
@@ -43,8 +43,8 @@ def textures(
     """
     from rollhouse.data.pictures import png_bytes
     from rollhouse.engine.random import derive_seed
+    from rollhouse.methods.scalecrafter.textures import draw_textures
     from rollhouse.stored import require_new, write_new
-    from rollhouse.world_models.diffusion import draw_textures
 
     if count < 1:
         raise InputError(f"--count must be at least 1, not {count}")
@@ -61,7 +61,7 @@ def textures(
     print(printable(f"wrote {count} textures in {out}"))
 
 
-@passes_on("rollhouse.world_models.diffusion:lift")
+@passes_on("rollhouse.methods.dreamcraft3d.lifting:lift")
 def lifted_object(
     picture: str, /, out: NewFile, depth: File = None, prior: str | None = None, device: str | None = None, **terms: Any
 ) -> None:
@@ -77,8 +77,8 @@ def lifted_object(
         rounds: The rounds that then refine the texture.
         seed: Seeds the views and the noise.
     """
+    from rollhouse.methods.dreamcraft3d.lifting import lift
     from rollhouse.stored import require_new, write_new
-    from rollhouse.world_models.diffusion import lift
 
     if require_new(out).suffix.lower() != ".glb":
         raise InputError(f"--out must end in .glb, and {out} does not")

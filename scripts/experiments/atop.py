@@ -41,7 +41,7 @@ PLAYED = {"clean": [], "PGD": ["pgd:through=0,steps=10"]}
 ARMS = {
     "none": "No defence",
     "atop": "AToP",
-    "restoring": "Purifier, policy weight 0",
+    "restoring": "AToP, policy weight 0",
     "no-transform": "No random transform",
     "adversarial": "Adversarially trained policy",
 }

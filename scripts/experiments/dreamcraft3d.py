@@ -15,9 +15,9 @@ from experiments.perceiving import save_sheet
 from rollhouse.envs.rearrange.scene.mesh import Mesh
 from rollhouse.envs.rearrange.scene.objects import object_mesh
 from rollhouse.envs.rearrange.scene.turntable import in_unit_ball, photograph
-from rollhouse.world_models.diffusion.dreamcraft import PRIOR_WEIGHTS, Lifter, Reference
+from rollhouse.methods.dreamcraft3d.lifting import PRIOR_WEIGHTS, Lifter, Reference
+from rollhouse.methods.dreamcraft3d.volume import Volume
 from rollhouse.world_models.diffusion.orbit import DISTANCE, SPREAD, axes_of
-from rollhouse.world_models.diffusion.volume import Volume
 
 OBJECTS, SIDE, ELEVATION, STEPS = ("mug", "lid", "toy_airplane"), 32, 20.0, 120
 UNSEEN = torch.tensor([[40.0 * (1 + n), (5.0, 45.0)[n % 2]] for n in range(8)])

@@ -13,9 +13,9 @@ from experiments.drawing import psnr, shipped_prior
 from experiments.perceiving import AGREEMENT, POLICY, agreement, save_sheet, shown_through, states_of, unseen_apartments
 from rollhouse.engine import random
 from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.fps.operators import Mask, Operator
 from rollhouse.nn.corruptions import resized
 from rollhouse.world_models.diffusion import Restorer
-from rollhouse.world_models.diffusion.operators import Mask, Operator
 from rollhouse.world_models.diffusion.sampling import as_frames, sample, signed
 
 FRAMES, RUNS, PARTICLES, STEPS, NOISE, DPS_STRENGTH = 48, 3, 5, 20, 0.025, 8.0

@@ -18,7 +18,7 @@ from rollhouse.data.codecs.frames import Frames
 from rollhouse.envs.wrappers import wrap
 from rollhouse.methods.common.distillation import visited
 from rollhouse.methods.common.dynamics import player_of
-from rollhouse.methods.fsar.codec import Fsar
+from rollhouse.methods.fsar.codec import FSAR
 from rollhouse.methods.fsar.kernels import PRECISION
 
 FRAMES, REPEATS, BITS = 512, 3, "bits per value"
@@ -62,9 +62,9 @@ def _frames(split: str, camera: str, seed: int) -> Frames:
 
 
 def _seed(options: Options, camera: str, seed: int) -> dict[str, Any]:
-    def trained(quantizer: str) -> Fsar:
+    def trained(quantizer: str) -> FSAR:
         recipe = Recipe("fsar", None, QUIET | {"run": "expert", "quantizer": quantizer, "wrap": CAMERAS[camera]})
-        return Fsar.load(recipe.train(ENV, options.runs / f"{camera}-{quantizer}-{seed}", seed))
+        return FSAR.load(recipe.train(ENV, options.runs / f"{camera}-{quantizer}-{seed}", seed))
 
     frames, ours = _frames("test", camera, seed), trained("sthq")
     learned = {"fsar": ours, "order0": ours.with_order0_prior(_frames("train", camera, seed))}
@@ -109,7 +109,7 @@ def _each(pack: Callable[[bytes], bytes], unpack: Callable[[bytes], bytes]) -> t
     return lambda frames: [pack(frame.tobytes()) for frame in frames], decode
 
 
-def _costs(codec: Fsar, frame: Frames) -> tuple[Any, Any]:
+def _costs(codec: FSAR, frame: Frames) -> tuple[Any, Any]:
     """The bits of each latent, and of each value."""
     latents = codec.latents(frame[None])[0].numpy()
     bits = PRECISION - np.log2(codec.ranges(frame, latents)[1])

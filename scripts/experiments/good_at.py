@@ -25,7 +25,7 @@ from rollhouse.envs.wrappers import wrap
 from rollhouse.envs.wrappers.filters import Filter
 from rollhouse.methods.attacks.gradients import attacked_links
 from rollhouse.methods.attacks.policy_outputs import Responder, View
-from rollhouse.methods.good_at.network import LinkDetectors, team_harm
+from rollhouse.methods.good_at.network import GoodAT, team_harm
 from rollhouse.runs.plots import Panel, draw
 from rollhouse.training.evaluator import run_episodes
 
@@ -47,7 +47,7 @@ class Dropping(Filter):
 
     def __init__(self, env: BatchedEnv, folder: str, rule: str = "random") -> None:
         super().__init__(env)
-        self.detectors, self.rule = LinkDetectors.load(folder), rule
+        self.detectors, self.rule = GoodAT.load(folder), rule
 
     def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
         links, features = obs[LINKS], obs["features"]
@@ -91,7 +91,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
         )
 
     folder = fitted("good-at", options.runs / f"detectors-{seed}", seed, team := cloned("team"))
-    policy, detectors, env = rollhouse.load(team), LinkDetectors.load(folder), rollhouse.make(ENV, GRAPHS, "cpu")
+    policy, detectors, env = rollhouse.load(team), GoodAT.load(folder), rollhouse.make(ENV, GRAPHS, "cpu")
     hardened = rollhouse.load(cloned("adversarial", wrap=[f"link-pgd:0.3,steps={STEPS // 3}"]))
     defences = {"good-at": [f"good-at:{folder}"]}
     defences |= {

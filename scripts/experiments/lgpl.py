@@ -33,7 +33,7 @@ from rollhouse.data.coco import Coco, coco_document, read_coco
 from rollhouse.envs.rearrange import export_boxes
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS
 from rollhouse.methods.lgpl.detector import moved, overlap
-from rollhouse.methods.lgpl.network import BoxModels
+from rollhouse.methods.lgpl.network import LGPL
 from rollhouse.nn.corruptions import to_unit
 
 SOURCE, TARGET, TEST, SIZE, SURE = 3000, 150, 500, (64, 64), 0.4
@@ -73,11 +73,11 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     classes, frames = target.classes, source.frames(SIZE)
     drawn, wanted, truth = source.slots(classes), target.slots(classes), read_coco(many / "visible.json").slots(classes)
 
-    def trained(arm: str, **settings: Any) -> BoxModels:
+    def trained(arm: str, **settings: Any) -> LGPL:
         recipe = Recipe("lgpl", None, QUIET | {"env_kwargs": {"split": "new_scenes"}} | settings)
-        return BoxModels.load(recipe.train(ENV, options.runs / f"{arm}-{seed}", seed))
+        return LGPL.load(recipe.train(ENV, options.runs / f"{arm}-{seed}", seed))
 
-    def detector_from(arm: str, slots: Tensor | None) -> BoxModels:
+    def detector_from(arm: str, slots: Tensor | None) -> LGPL:
         """As long a training as LGPL's detector has, on the target and on the source's frames with `slots`."""
         path = few if slots is None else options.runs / f"{arm}-{seed}.json"
         if slots is not None:
@@ -120,7 +120,7 @@ def _best_overlap(slots: Tensor, others: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _detected(models: BoxModels, frames: Tensor) -> Tensor:
+def _detected(models: LGPL, frames: Tensor) -> Tensor:
     found = torch.cat([models.detect(to_unit(part), 32) for part in frames.split(100)])
     return found * (found[..., 5:] > 0.02)
 

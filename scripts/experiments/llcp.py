@@ -13,7 +13,7 @@ from rollhouse.agents.explaining import explain
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.roundabout import OBJECTS, Roundabout
 from rollhouse.methods.llcp.explanation import AFTER, BEFORE, Explanation
-from rollhouse.methods.llcp.network import CausalModel
+from rollhouse.methods.llcp.network import LLCP
 from rollhouse.world_models.tracks import MOTION, VX, clearance
 
 ENV, SEEDS, CASES, PLAYED = "rollhouse/Roundabout-v0", 3, 300, 2500
@@ -73,10 +73,10 @@ def run(options: Options) -> dict[str, Any]:
     return attribution("Names the faulty object", lambda _: True) | {"parts": parts}
 
 
-def _fitted(options: Options, name: str, seed: int) -> CausalModel:
+def _fitted(options: Options, name: str, seed: int) -> LLCP:
     out = options.runs / f"{name.replace(' ', '-')}-{seed}"
     model = rollhouse.load_model(Recipe("llcp", "cpu", {"run": "expert"} | ARMS[name]).train(ENV, out, seed))
-    assert isinstance(model, CausalModel)
+    assert isinstance(model, LLCP)
     return model
 
 
@@ -123,7 +123,7 @@ def _rules(cases: Cases) -> dict[str, list[int]]:
 
 
 @torch.no_grad()
-def _alarms(model: CausalModel, safe: Tensor) -> float:
+def _alarms(model: LLCP, safe: Tensor) -> float:
     scores = model.oddness(safe[:, 1:, :, :MOTION] - model.expected(safe[:, :-1]), safe[:, :-1])
     return float((scores.amax((1, 2)) > model.threshold).float().mean())
 

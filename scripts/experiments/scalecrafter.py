@@ -13,9 +13,9 @@ from experiments.claims import Options, by_arm, claim, claims_table, gathered, m
 from experiments.drawing import features, kernel_distance, shipped_prior
 from experiments.perceiving import save_sheet
 from rollhouse.engine import random
+from rollhouse.methods.prior.swatches import draw_swatches
 from rollhouse.nn.corruptions import resized, to_frames, to_unit
 from rollhouse.world_models.diffusion import draw_textures
-from rollhouse.world_models.diffusion.swatches import draw_swatches
 
 NATIVE, ONE = 32, "one motif (success), %"
 SIZES = {"64×64": (64, 64, 24), "32×64": (32, 64, 24), "128×128": (128, 128, 6)}

@@ -20,8 +20,8 @@ from rollhouse.data.writer import copy_episodes
 from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.errors import InputError
 from rollhouse.methods.fsar import kernels
-from rollhouse.methods.fsar.codec import Fsar
-from rollhouse.methods.fsar.network import FsarModel, cumulative, entmax, hardmax
+from rollhouse.methods.fsar.codec import FSAR
+from rollhouse.methods.fsar.network import FSARModel, cumulative, entmax, hardmax
 
 SHAPES = st.tuples(st.integers(1, 2), st.integers(1, 9), st.integers(1, 9), st.just(3))
 FRAMES = arrays(np.uint8, SHAPES)
@@ -67,17 +67,17 @@ def test_sthq_gives_the_nearest_code_under_any_seed_and_moves_the_others():
 
 def test_entmax_deletes_codes_and_the_tables_shrink():
     torch.testing.assert_close(entmax(torch.tensor([2.0, 1, -2])), torch.tensor([0.8307, 0.1693, 0]), atol=1e-4, rtol=0)
-    model = FsarModel({"codes": 4, "width": 4, "quantizer": "sthq"}, 1)
+    model = FSARModel({"codes": 4, "width": 4, "quantizer": "sthq"}, 1)
     model.encoder.use.data[1] = -9
     model.compile_tables()
-    codec, frames = Fsar.of(model), np.random.default_rng(0).integers(0, 256, (1, 8, 8, 1), np.uint8)
+    codec, frames = FSAR.of(model), np.random.default_rng(0).integers(0, 256, (1, 8, 8, 1), np.uint8)
     assert codec.tensors["prior"].shape == (4, 4, 4) and np.array_equal(codec.decode(codec.encode(frames)), frames)
 
 
 def test_fitting_shrinks_real_streams_to_what_the_loss_promises(fitted):
     first, *_, last = fitted.metrics()
     assert last["codec/bits_per_value"] < first["codec/bits_per_value"] / 2
-    model = FsarModel(fitted.settings, 3)
+    model = FSARModel(fitted.settings, 3)
     weights = read_checkpoint(fitted).policy
     model.load_state_dict({name.removeprefix("model."): own for name, own in weights.items()})
     model._causal = lambda: model.table_linear / 2**kernels.POINT  # on frames this flat, their rounding shows
@@ -91,7 +91,7 @@ def test_fitting_shrinks_real_streams_to_what_the_loss_promises(fitted):
 @given(FRAMES)
 def test_any_frames_come_back_exactly(codec, frames):
     streams = codec.encode(frames)
-    reader = Fsar.from_bytes(codec.to_bytes()) if isinstance(codec, Fsar) else codec
+    reader = FSAR.from_bytes(codec.to_bytes()) if isinstance(codec, FSAR) else codec
     assert np.array_equal(reader.decode(streams), frames) and np.array_equal(reader.decode(streams[-1:]), frames[-1:])
 
 
@@ -114,13 +114,13 @@ def test_a_damaged_stream_is_an_error_and_never_other_pixels(codec, frames, plac
 
 
 def test_another_model_and_damaged_tables_are_refused(fitted):
-    ours, other = Fsar.load(fitted.path), Fsar.of(FsarModel({"codes": 8, "width": 8, "quantizer": "vq"}, 3))
+    ours, other = FSAR.load(fitted.path), FSAR.of(FSARModel({"codes": 8, "width": 8, "quantizer": "vq"}, 3))
     with pytest.raises(InputError, match="another model"):
         other.decode(ours.encode(np.full((1, 8, 8, 3), 120, np.uint8)))
     with pytest.raises(InputError, match="holds no frequencies"):
-        Fsar(ours.tensors | {"prior": ours.tensors["prior"] * 2})
+        FSAR(ours.tensors | {"prior": ours.tensors["prior"] * 2})
     with pytest.raises(InputError, match="cannot use the stored fsar model"):
-        Fsar.from_bytes(ours.to_bytes()[:-9])
+        FSAR.from_bytes(ours.to_bytes()[:-9])
     with pytest.raises(InputError, match="uint8 frames"):
         ours.encode(np.zeros((1, 8, 8, 3)))
 

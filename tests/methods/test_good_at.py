@@ -7,7 +7,7 @@ from rollhouse.envs.teams.evacuation import Evacuation
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
 from rollhouse.methods.attacks.gradients import within_budget
-from rollhouse.methods.good_at.network import LinkDetectors, most_confident, suspicion
+from rollhouse.methods.good_at.network import GoodAT, most_confident, suspicion
 from rollhouse.methods.good_at.self_training import SelfTrainingFitter
 from rollhouse.training.evaluator import run_episodes
 
@@ -48,7 +48,7 @@ def test_the_team_needs_its_links_and_the_filter_wins_back_what_an_attack_takes(
 
 def test_attacks_keep_their_budget_and_adaptive_ones_are_caught_less(runs):
     policy, folder = runs
-    detectors, clean, caught = LinkDetectors.load(folder), Evacuation(64).reset(seed=0).obs["links"], []
+    detectors, clean, caught = GoodAT.load(folder), Evacuation(64).reset(seed=0).obs["links"], []
     for terms in ("", ",stealth=30", ",redraw=1"):
         obs = wrap(Evacuation(64), [ATTACK + terms, f"good-at:{folder}"], policy).env.reset(seed=0).obs
         assert ((obs["links"] != clean).sum((1, 2)) / 2 <= (0.15 * clean.sum((1, 2))).round()).all()
@@ -60,7 +60,7 @@ def test_attacks_keep_their_budget_and_adaptive_ones_are_caught_less(runs):
 
 def test_an_oracle_restores_the_logits_after_insertions(runs, monkeypatch):
     policy, folder = runs
-    clean, detectors = Evacuation(8).reset(seed=0).obs, LinkDetectors.load(folder)
+    clean, detectors = Evacuation(8).reset(seed=0).obs, GoodAT.load(folder)
     attacked = clean | {
         "links": wrap(Evacuation(8), [ATTACK], policy).reset(seed=0).obs["links"].maximum(clean["links"])
     }

@@ -15,7 +15,7 @@ from rollhouse.envs.rearrange import export_boxes
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
 from rollhouse.methods.lgpl.detector import moved, offsets, overlap
-from rollhouse.methods.lgpl.network import BoxModels, Transfer
+from rollhouse.methods.lgpl.network import LGPL, Transfer
 from rollhouse.nn.corruptions import to_unit
 
 SIDE, CLASSES = 32, ("red", "green")
@@ -82,7 +82,7 @@ def test_from_two_coco_files_to_a_third_and_to_slots(tmp_path):
     new = read_coco(tmp_path / "new" / "boxes.json")
     assert overlap(new.slots(CLASSES)[..., 1:], truth[..., 1:]).mean() > 0.75  # from 0.51
     test = squares(tmp_path / "test", 16, 2)[0]
-    assert ap75(test, BoxModels.load(folder).detect(to_unit(read_coco(test).frames((SIDE, SIDE))), 2)) > 0.5
+    assert ap75(test, LGPL.load(folder).detect(to_unit(read_coco(test).frames((SIDE, SIDE))), 2)) > 0.5
     assert torch.equal(new.frames((SIDE, SIDE)), read_coco(source).frames((SIDE, SIDE)))
 
     env = wrap(Lamp(2, side=48), [f"lgpl:{folder},slots=3,threshold=0"])

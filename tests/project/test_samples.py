@@ -42,7 +42,7 @@ KEEPERS = {
     "rollhouse/engine/config.py": "run-ppo.tar.xz",
     "rollhouse/runs/metrics.py": "run-ppo.tar.xz",
     "rollhouse/stored.py": "captions.jsonl",
-    "world_models/diffusion/autoencoder.py": "run-idempotent-codec.tar.xz",
+    "rollhouse/methods/idempotent_codec/network.py": "run-idempotent-codec.tar.xz",
 }
 # The version of a dependency, and that of an export which only Habitat reads.
 NOT_READ = {"envs/external/safety.py", "envs/rearrange/scene/habitat_export.py"}

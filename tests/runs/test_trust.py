@@ -177,7 +177,7 @@ def test_our_own_names_and_bare_words_never_reach_the_working_directory(mark):
         {"vary": {"batched": ["theirs:Pendulum"]}},
         {"wrap": "theirs:Wrapper:3"},
         {"wrap": ["shaping:cost=1,theirs:feature=2"]},
-        {"wrap": ["rollhouse.methods.bilevel.wrappers:Shaping:theirs:feature=2"]},
+        {"wrap": ["rollhouse.methods.bilevel.wrapper:Shaping:theirs:feature=2"]},
         {"wrap": ["fps:someone/prior"]},
         {"wrap": ["idempotent-codec:run,prior=someone/prior"]},
         {"vision": "theirs:factory"},

@@ -1,9 +1,15 @@
-"""One diffusion prior, and four uses of it."""
+"""The diffusion prior, and the public names of the four methods that use it."""
 
-from rollhouse.world_models.diffusion.dreamcraft import lift
-from rollhouse.world_models.diffusion.fps import Restorer
-from rollhouse.world_models.diffusion.link import CameraLink
+from rollhouse.imports import lazy_exports
 from rollhouse.world_models.diffusion.prior import load_prior
-from rollhouse.world_models.diffusion.scalecrafter import draw_textures
 
-__all__ = ["CameraLink", "Restorer", "draw_textures", "lift", "load_prior"]
+__all__ = ["load_prior"]
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "CameraLink": "methods.idempotent_codec.link",
+        "Restorer": "methods.fps.restorer",
+        "draw_textures": "methods.scalecrafter.textures",
+        "lift": "methods.dreamcraft3d.lifting",
+    },
+)

@@ -111,7 +111,7 @@ class Png(FrameCodec):
 
 
 PLAIN_CODECS: dict[str, type[FrameCodec]] = {"zstd": Zstd, "png": Png}
-LEARNED_CODECS = Registry({"fsar": "rollhouse.methods.fsar.codec:Fsar"})  # with `load`, `to_bytes` and `from_bytes`
+LEARNED_CODECS = Registry({"fsar": "rollhouse.methods.fsar.codec:FSAR"})  # with `load`, `to_bytes` and `from_bytes`
 
 
 def open_codec(name: str) -> FrameCodec:

@@ -11,7 +11,7 @@ from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
-from rollhouse.methods.atop.network import Purifier, patch_critic
+from rollhouse.methods.atop.network import AToP, patch_critic
 from rollhouse.methods.attacks.gradients import attacked
 from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraFitter
 from rollhouse.methods.common.supervised import ModelHolder
@@ -42,7 +42,7 @@ class AToPFitter(CameraFitter):
 
     def __init__(self, config: AToPConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        purifier: Purifier = policy.model  # type: ignore[assignment]
+        purifier: AToP = policy.model  # type: ignore[assignment]
         self.optimizer = self.build_optimizer(purifier)
         if config.gan_weight:
             self.critic = patch_critic(purifier.channels, config.width).to(env.device)
@@ -51,7 +51,7 @@ class AToPFitter(CameraFitter):
     @classmethod
     def build_policy(cls, config: AToPConfig, spec: EnvSpec) -> ModelHolder:
         config.require_player()
-        return ModelHolder(Purifier(config.to_settings(), spec))
+        return ModelHolder(AToP(config.to_settings(), spec))
 
     def fgsm(self, batch: Tensors, clean: Tensor, key: Tensor) -> Tensor:
         """Against the bare policy."""

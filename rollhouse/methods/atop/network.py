@@ -72,7 +72,7 @@ class Inpainter(nn.Module):
         return functional.pixel_shuffle(self.paint(fine), 2)[..., :height, :width] / 4 + 0.5
 
 
-class Purifier(nn.Module):
+class AToP(nn.Module):
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
         super().__init__()
         self.key, (*_, self.channels) = camera(spec.observation_space, settings["key"])

@@ -19,10 +19,10 @@ from rollhouse.envs.wrappers.disturbances import bounds_of
 from rollhouse.envs.wrappers.filters import Filter, Rows, chosen_keys
 from rollhouse.envs.wrappers.terms import within
 from rollhouse.errors import InputError
-from rollhouse.methods.attacks.gradients import Norm, attacked, attacked_links
+from rollhouse.methods.attacks.gradients import Norm, attacked, attacked_links, randomly_flipped
 from rollhouse.methods.attacks.policy_outputs import Responder, View
 from rollhouse.methods.good_at.network import team_harm
-from rollhouse.methods.good_at.wrapper import FilterLinks
+from rollhouse.methods.good_at.wrapper import GoodATWrapper
 from rollhouse.nn.corruptions import noisy, to_frames, to_unit
 
 EPSILONS = {"inf": 8 / 255, "2": 1.0, "warp": 0.5}
@@ -181,7 +181,7 @@ class LinkPGD(Attack):
 
     def aim(self, policy: Policy, outside: Sequence[BatchedEnv]) -> None:
         super().aim(policy, outside)
-        self._detectors = next((layer.model for layer in outside if isinstance(layer, FilterLinks)), None)
+        self._detectors = next((layer.model for layer in outside if isinstance(layer, GoodATWrapper)), None)
         if (self.stealth or self.redraw) and self._detectors is None:
             raise InputError("stealth and redraw evade a filter, so good-at:DIR must follow link-pgd")
 
@@ -197,3 +197,15 @@ class LinkPGD(Attack):
         caught = (lambda shown: detectors.flagged(view.obs | {LINKS: shown})) if detectors and self.redraw else None
         found = attacked_links(unnoticed_harm if self.stealth else harm, links, self.share, keys, self.steps, caught)
         return {LINKS: found.to(view.obs[LINKS].dtype)}
+
+
+class BadLinks(Filter):
+    """Switch random pairs of a team's agents, as many as a share of its links (bad-links[:SHARE])."""
+
+    def __init__(self, env: BatchedEnv, share: float = 0.3) -> None:
+        super().__init__(env)
+        require_links(EnvSpec.of(env), "bad-links")
+        self.share = within("bad-links' share", share, 0, 100)
+
+    def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
+        return {LINKS: randomly_flipped(obs[LINKS].float(), self.share, keys).to(obs[LINKS].dtype)}

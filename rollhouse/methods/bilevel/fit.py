@@ -19,7 +19,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError
 from rollhouse.methods.bilevel.penalty import PenaltyMethod, Rates
-from rollhouse.methods.bilevel.wrappers import RewardWeights, feature_reader
+from rollhouse.methods.bilevel.wrapper import RewardWeights, feature_reader
 from rollhouse.methods.common.settings import COMPRESSION, EMA
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.optim import FlatAdam, Rate

@@ -8,11 +8,11 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera
 from rollhouse.envs.wrappers.filters import Folder, ImageFilter, image_space
 from rollhouse.envs.wrappers.terms import with_terms_of
-from rollhouse.world_models.diffusion.fps import Restorer
+from rollhouse.methods.fps.restorer import Restorer
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR
 
 
-class Restore(ImageFilter):
+class FPSWrapper(ImageFilter):
     """Restore masked, blurred or shrunken frames by a diffusion prior (fps[:PRIOR][,mask=M,blur=SIGMA,runs=N])."""
 
     @with_terms_of(Restorer)

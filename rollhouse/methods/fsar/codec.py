@@ -16,14 +16,14 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, prefixed, section
 from rollhouse.errors import InputError
 from rollhouse.methods.fsar import kernels
-from rollhouse.methods.fsar.network import FsarModel, LatentEncoder, cumulative, entmax
+from rollhouse.methods.fsar.network import FSARModel, LatentEncoder, cumulative, entmax
 from rollhouse.runs.fitted import load_fitted
 
 MODEL_VERSION, CHUNK = 1, 16
 _NO_RANGES, _NO_WORDS = np.empty(0, np.int32), np.empty(0, np.uint16)
 
 
-class Fsar(FrameCodec):
+class FSAR(FrameCodec):
     name, number = "fsar", 3
 
     def __init__(self, tensors: Tensors) -> None:
@@ -38,7 +38,7 @@ class Fsar(FrameCodec):
         self._prior, self._linear, self._pixels = (self.tensors[name].numpy() for name in ("prior", "linear", "pixels"))
 
     @classmethod
-    def of(cls, model: FsarModel) -> Self:
+    def of(cls, model: FSARModel) -> Self:
         """Without the codes that training has deleted."""
         tensors = {name.removeprefix("table_"): table for name, table in model.named_buffers()}
         tensors |= prefixed("encoder", model.encoder.state_dict())
@@ -52,8 +52,8 @@ class Fsar(FrameCodec):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        def build(settings: dict[str, Any], spec: EnvSpec) -> FsarModel:
-            return FsarModel(settings, camera(spec.observation_space, settings["key"])[1][2])
+        def build(settings: dict[str, Any], spec: EnvSpec) -> FSARModel:
+            return FSARModel(settings, camera(spec.observation_space, settings["key"])[1][2])
 
         return cls.of(load_fitted(path, "fsar", build))
 

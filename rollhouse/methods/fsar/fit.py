@@ -15,8 +15,8 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.methods.common.frames import FramesConfig, gather_frames
 from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
-from rollhouse.methods.fsar.codec import Fsar
-from rollhouse.methods.fsar.network import FsarModel
+from rollhouse.methods.fsar.codec import FSAR
+from rollhouse.methods.fsar.network import FSARModel
 
 MOST_HELD_OUT = 32
 
@@ -47,7 +47,7 @@ class FSARFitter(SupervisedFitter):
 
     @classmethod
     def build_policy(cls, config: FSARConfig, spec: EnvSpec) -> ModelHolder:
-        return ModelHolder(FsarModel(config.to_settings(), camera(spec.observation_space, config.key)[1][2]))
+        return ModelHolder(FSARModel(config.to_settings(), camera(spec.observation_space, config.key)[1][2]))
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
         frames, crop = self.draw(random.fold(key, 0))["frames"], self.config.crop
@@ -61,6 +61,6 @@ class FSARFitter(SupervisedFitter):
 
     def review(self) -> dict[str, float]:
         self.policy.model.compile_tables()
-        codec, frames = Fsar.of(self.policy.model), self.held_out["frames"].cpu().numpy()
+        codec, frames = FSAR.of(self.policy.model), self.held_out["frames"].cpu().numpy()
         bits = 8 * sum(map(len, codec.encode(frames))) / frames.size
         return {"codec/bits_per_value": bits, "codec/codes_used": len(codec.latents(frames).unique())}

@@ -69,7 +69,7 @@ class LatentEncoder(nn.Module):
         return vectors, vectors @ self.codebook.T - self.codebook.square().sum(1) / 2 + kept, kept
 
 
-class FsarModel(nn.Module):
+class FSARModel(nn.Module):
     """Its buffers hold the integer form of all that decoding needs. `compile_tables` brings them up to date."""
 
     def __init__(self, settings: Mapping[str, Any], channels: int) -> None:

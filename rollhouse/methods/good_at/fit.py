@@ -18,7 +18,7 @@ from rollhouse.methods.attacks.gradients import attacked_links
 from rollhouse.methods.attacks.policy_outputs import View
 from rollhouse.methods.common.distillation import TARGET, DistillationConfig, DistillationFitter
 from rollhouse.methods.common.supervised import ModelHolder
-from rollhouse.methods.good_at.network import LinkDetectors, team_harm
+from rollhouse.methods.good_at.network import GoodAT, team_harm
 
 
 @dataclass(kw_only=True)
@@ -43,7 +43,7 @@ class GoodATFitter(DistillationFitter):
 
     def __init__(self, config: GoodATConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        model: LinkDetectors = self.policy.model
+        model: GoodAT = self.policy.model
         model.policy.load_state_dict(self.responder.policy.state_dict())
         self.optimizer = self.build_optimizer(model.detectors)
         self.optimizer.weight_decay = config.weight_decay
@@ -59,7 +59,7 @@ class GoodATFitter(DistillationFitter):
     @classmethod
     def build_policy(cls, config: GoodATConfig, spec: EnvSpec) -> ModelHolder:
         config.require_player()
-        return ModelHolder(LinkDetectors(config.to_settings(), spec))
+        return ModelHolder(GoodAT(config.to_settings(), spec))
 
     @torch.no_grad()
     def _attack(self, graphs: Tensors, key: Tensor) -> Tensors:

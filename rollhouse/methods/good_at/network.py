@@ -18,7 +18,7 @@ from rollhouse.runs.fitted import load_fitted
 HIDDEN, DROPOUT = 64, 0.5
 
 
-class LinkDetectors(nn.Module):
+class GoodAT(nn.Module):
     """It holds a frozen copy of the policy, whose outputs on the graph at hand are part of what describes a link."""
 
     threshold: Tensor

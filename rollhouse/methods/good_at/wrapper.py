@@ -10,15 +10,15 @@ from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.filters import Filter, Folder
 from rollhouse.envs.wrappers.terms import within
-from rollhouse.methods.good_at.network import LinkDetectors
+from rollhouse.methods.good_at.network import GoodAT
 
 
-class FilterLinks(Filter):
+class GoodATWrapper(Filter):
     """Drop the links that the GOOD-AT detectors in DIR suspect (good-at:DIR[,threshold=T])."""
 
     def __init__(self, env: BatchedEnv, folder: Folder, threshold: float | None = None) -> None:
         super().__init__(env)
-        self.model = LinkDetectors.load(folder).to(env.device)
+        self.model = GoodAT.load(folder).to(env.device)
         self.model.spec.require_fit(EnvSpec.of(env), f"the detectors of {os.fspath(folder)} don't fit the env")
         if threshold is not None:
             self.model.threshold.fill_(within("good-at's threshold", threshold, 0, 1))

@@ -13,7 +13,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.common.frames import FramesConfig, gather_frames
 from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
-from rollhouse.world_models.diffusion.autoencoder import LEVELS, STRIDE, Autoencoder
+from rollhouse.methods.idempotent_codec.network import LEVELS, STRIDE, Autoencoder
 from rollhouse.world_models.diffusion.sampling import signed
 
 MOST_HELD_OUT = 32

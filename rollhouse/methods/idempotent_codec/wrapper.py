@@ -8,11 +8,11 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera
 from rollhouse.envs.wrappers.filters import Folder, ImageFilter, camera_of
 from rollhouse.envs.wrappers.terms import with_terms_of, within
+from rollhouse.methods.idempotent_codec.link import CameraLink, Received
 from rollhouse.nn.corruptions import to_frames, to_unit
-from rollhouse.world_models.diffusion.link import CameraLink, Received
 
 
-class NarrowLink(ImageFilter):
+class IdempotentCodecWrapper(ImageFilter):
     """Send frames through the lossy codec in DIR (idempotent-codec:DIR[,budget=BYTES,decoder=perceptual,hops=N])."""
 
     @with_terms_of(CameraLink)

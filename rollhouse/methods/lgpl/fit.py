@@ -15,7 +15,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.common.settings import COMPRESSION
 from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter
-from rollhouse.methods.lgpl.network import BoxModels
+from rollhouse.methods.lgpl.network import LGPL
 from rollhouse.nn.corruptions import to_unit
 
 HELD_OUT_EVERY, MOST_HELD_OUT = 5, 256
@@ -54,7 +54,7 @@ class LGPLFitter(SupervisedFitter):
 
     def __init__(self, config: LGPLConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        models: BoxModels = self.policy.model
+        models: LGPL = self.policy.model
         self.transfer_optimizer, self.optimizer = map(self.build_optimizer, (models.transfer, models.detector))
         self._target, *self._sources = (self._read(path) for path in (config.target, *config.source))
         if (count := len(self._target["slots"])) < 2:
@@ -68,7 +68,7 @@ class LGPLFitter(SupervisedFitter):
     def build_policy(cls, config: LGPLConfig, spec: EnvSpec) -> ModelHolder:
         if not config.target:
             raise InputError("lgpl learns from COCO files; name them with --target and --source")
-        return ModelHolder(BoxModels(config.to_settings(), spec))
+        return ModelHolder(LGPL(config.to_settings(), spec))
 
     def _read(self, path: str) -> Tensors:
         coco = read_coco(path)
@@ -89,7 +89,7 @@ class LGPLFitter(SupervisedFitter):
         }
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        models: BoxModels = self.policy.model
+        models: LGPL = self.policy.model
         transferring, rate = self.stage(steps, self.config.transfer_share if self._sources else 0)
         if not transferring:
             if not self._labelled:

@@ -105,7 +105,7 @@ class Transfer(nn.Module):
         return torch.cat([slots[..., :1], moved(slots[..., 1:], by).clamp(0, 1)], -1) * kept.unsqueeze(-1)
 
 
-class BoxModels(nn.Module):
+class LGPL(nn.Module):
     """What `rollhouse fit lgpl` learns: the transfer, and a detector from the labels that it gave."""
 
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:

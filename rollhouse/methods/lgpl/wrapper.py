@@ -11,20 +11,20 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.filters import Filter, Folder, camera_of
 from rollhouse.envs.wrappers.terms import within
 from rollhouse.errors import InputError
-from rollhouse.methods.lgpl.network import BoxModels
+from rollhouse.methods.lgpl.network import LGPL
 from rollhouse.nn.corruptions import to_unit
 
 SLOTS = "slots"
 
 
-class ObjectSlots(Filter):
+class LGPLWrapper(Filter):
     """Add the objects that the LGPL detector in DIR finds, as `slots` (lgpl:DIR[,slots=16,threshold=0.3,image=1])."""
 
     def __init__(
         self, env: BatchedEnv, folder: Folder, slots: int = 16, threshold: float = 0.3, image: bool = True
     ) -> None:
         super().__init__(env)
-        self.model = BoxModels.load(folder).to(env.device)
+        self.model = LGPL.load(folder).to(env.device)
         self.classes, self._key = self.model.classes, camera_of(env, self.model.key, 3)
         self._count, self._threshold = within("lgpl's slots", slots, 1, 1000), within("its threshold", threshold, 0, 1)
         if SLOTS in leaves(env.observation_space):

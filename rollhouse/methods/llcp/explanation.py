@@ -14,7 +14,7 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.envs.tracked import default_names, object_names, track_reader
 from rollhouse.errors import InputError
 from rollhouse.methods.llcp import questions as words
-from rollhouse.methods.llcp.network import CausalModel, require_kinds
+from rollhouse.methods.llcp.network import LLCP, require_kinds
 from rollhouse.methods.llcp.picture import draw
 from rollhouse.methods.llcp.reasoning import Cause, Inquiry
 from rollhouse.training.evaluator import Episode, EpisodeCallback, run_episodes
@@ -77,7 +77,7 @@ def explain(
     model: WorldModel, tracks: ArrayLike, violation: int | None = None, names: Sequence[str] | None = None
 ) -> Explanation:
     """Explain one episode's `[steps, objects, 7]` tracks. `violation` is the step of its cost, or else of contact."""
-    if not isinstance(model, CausalModel):
+    if not isinstance(model, LLCP):
         raise InputError(f"explaining needs a model that `fit llcp` wrote, and this one is a {type(model).__name__}")
     try:
         scenes = torch.as_tensor(tracks if isinstance(tracks, Tensor) else np.asarray(tracks)).to(model.scales)

@@ -18,7 +18,7 @@ from rollhouse.errors import InputError
 from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, WorldModelPolicy
 from rollhouse.methods.common.settings import EMA, REPLAY_IMAGES
 from rollhouse.methods.llcp.explanation import explain_episodes
-from rollhouse.methods.llcp.network import CAUSAL_FIELDS, CausalModel, CausalSettings, require_kinds
+from rollhouse.methods.llcp.network import LLCP, LLCP_FIELDS, LLCPSettings, require_kinds
 from rollhouse.runs.directory import Run
 from rollhouse.world_models.tracks import clearance
 
@@ -28,8 +28,8 @@ REPORTED_EPISODES, REPORTED_VIOLATIONS = 32, 3
 
 @dataclass(kw_only=True)
 @without(*EMA, *REPLAY_IMAGES)  # the threshold is calibrated on the raw weights
-class LLCPConfig(CausalSettings, DynamicsConfig):
-    policy_fields = CAUSAL_FIELDS
+class LLCPConfig(LLCPSettings, DynamicsConfig):
+    policy_fields = LLCP_FIELDS
 
 
 class Tracker(WorldModelPolicy):
@@ -37,7 +37,7 @@ class Tracker(WorldModelPolicy):
 
     def __init__(self, config: LLCPConfig, spec: EnvSpec) -> None:
         super().__init__()
-        self.model = CausalModel(spec, config)
+        self.model = LLCP(spec, config)
 
     def follow(self, run: str, env: BatchedEnv) -> None:
         super().follow(run, env)

@@ -18,13 +18,13 @@ from rollhouse.nn.normalizer import Normalizer
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history
 from rollhouse.world_models.tracks import COLUMNS, KIND, KINDS, MOTION, RADIUS, VX, clearance, solid
 
-CAUSAL_FIELDS = ("neighbours", "width", "condition_size", "latent_size")
+LLCP_FIELDS = ("neighbours", "width", "condition_size", "latent_size")
 LEAST_SCALE = 0.05  # in standardised moves: a thing that never moves must not stand out by the network's own error
 STILL_WEIGHT = 0.1  # how often an object at rest is learned from, beside one that moves
 
 
 @dataclass(kw_only=True)
-class CausalSettings:
+class LLCPSettings:
     neighbours: int = setting(2, "The nearest objects that one reacts to.", low=0)
     width: int = setting(64, "The width of the networks.", low=1)
     condition_size: int = setting(16, "The numbers that sum up an object's situation.", low=1)
@@ -32,13 +32,13 @@ class CausalSettings:
     false_alarms: float = setting(0.05, "The share of held-out safe episodes in which something counts as odd.", 0, 1)
 
 
-class CausalModel(WorldModel):
+class LLCP(WorldModel):
     """Its observations are tracks. It models the agent as one more object, so it is never told the actions."""
 
     scales: Tensor  # of the residuals of each kind
     threshold: Tensor  # infinite until it has been calibrated
 
-    def __init__(self, spec: EnvSpec, settings: CausalSettings) -> None:
+    def __init__(self, spec: EnvSpec, settings: LLCPSettings) -> None:
         super().__init__()
         self.spec, self.settings, width, size = spec, settings, settings.width, settings.condition_size
         self.motions, self.moves = Normalizer(MOTION, robust=False), Normalizer(MOTION, robust=False)

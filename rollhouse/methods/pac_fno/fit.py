@@ -16,7 +16,7 @@ from rollhouse.errors import unknown_name
 from rollhouse.methods.attacks.policy_outputs import Responder
 from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraFitter
 from rollhouse.methods.common.supervised import ModelHolder
-from rollhouse.methods.pac_fno.network import FrontEnd, Tuned
+from rollhouse.methods.pac_fno.network import PacFNO, Tuned
 from rollhouse.nn.corruptions import CORRUPTIONS, resized
 
 
@@ -48,7 +48,7 @@ class PacFNOFitter(CameraFitter):
 
     def __init__(self, config: PacFNOConfig, policy: ModelHolder | Tuned, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        front: FrontEnd = policy.model  # type: ignore[assignment]
+        front: PacFNO = policy.model  # type: ignore[assignment]
         self._size = front.size
         if isinstance(policy, Tuned):
             if not config.init:
@@ -62,7 +62,7 @@ class PacFNOFitter(CameraFitter):
     @classmethod
     def build_policy(cls, config: PacFNOConfig, spec: EnvSpec) -> ModelHolder | Tuned:
         config.require_player()
-        front, settings = FrontEnd(config.to_settings(), spec), dict(config.player)
+        front, settings = PacFNO(config.to_settings(), spec), dict(config.player)
         if not config.joint_share:
             return ModelHolder(front)
         agent = agent_class(settings.pop("agent"))

@@ -53,7 +53,7 @@ class Block(nn.Module):
         return self.norm(self.spectral(spectrum) + _mixed(self.pointwise, images)).relu()
 
 
-class FrontEnd(nn.Module):
+class PacFNO(nn.Module):
     """It starts as plain resizing, since the paper's random start takes far longer to show an image again."""
 
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
@@ -96,7 +96,7 @@ class FrontEnd(nn.Module):
 class Tuned(Policy):
     """Acts as the policy that stage 1 has tuned. The front end is still applied as a wrapper."""
 
-    def __init__(self, model: FrontEnd, tuned: Policy) -> None:
+    def __init__(self, model: PacFNO, tuned: Policy) -> None:
         super().__init__()
         self.model, self.tuned = model, tuned.eval()
 

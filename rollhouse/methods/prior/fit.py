@@ -17,10 +17,10 @@ from rollhouse.envs.rearrange.scene.turntable import VIEWS, object_views
 from rollhouse.errors import InputError
 from rollhouse.methods.common.frames import FramesConfig, gather_frames
 from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
+from rollhouse.methods.prior.swatches import SWATCHES, draw_swatches
 from rollhouse.world_models.diffusion.orbit import relative_pose
 from rollhouse.world_models.diffusion.prior import FRAME, OBJECT, POSE_SIZE, Condition, Prior
 from rollhouse.world_models.diffusion.sampling import gaussian, signed
-from rollhouse.world_models.diffusion.swatches import SWATCHES, draw_swatches
 
 MOST_HELD_OUT = 32
 

@@ -7,15 +7,15 @@ import torch
 from torch.nn import functional
 
 from rollhouse.engine import random
+from rollhouse.methods.dreamcraft3d.lifting import noise_predictor, score_gap
+from rollhouse.methods.dreamcraft3d.volume import ray_weights
+from rollhouse.methods.fps.operators import Mask, operator_of
+from rollhouse.methods.fps.restorer import filter_particles, measurement_path
+from rollhouse.methods.scalecrafter.dilation import dilated, dispersion
+from rollhouse.methods.scalecrafter.textures import rates_at
 from rollhouse.nn.corruptions import blurred, resized
-from rollhouse.world_models.diffusion.dilation import dilated, dispersion
-from rollhouse.world_models.diffusion.dreamcraft import noise_predictor, score_gap
-from rollhouse.world_models.diffusion.fps import filter_particles, measurement_path
-from rollhouse.world_models.diffusion.operators import Mask, operator_of
 from rollhouse.world_models.diffusion.prior import NOTHING, Denoiser
 from rollhouse.world_models.diffusion.sampling import descent, gaussian, guided, sample
-from rollhouse.world_models.diffusion.scalecrafter import rates_at
-from rollhouse.world_models.diffusion.volume import ray_weights
 
 LINEAR = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
 

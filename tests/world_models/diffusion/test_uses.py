@@ -16,9 +16,9 @@ from rollhouse.envs.rearrange.scene.objects import object_mesh
 from rollhouse.envs.rearrange.scene.turntable import in_unit_ball, photograph
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
+from rollhouse.methods.dreamcraft3d.lifting import Reference
+from rollhouse.methods.dreamcraft3d.volume import Volume
 from rollhouse.world_models.diffusion import CameraLink, Restorer, draw_textures, load_prior
-from rollhouse.world_models.diffusion.dreamcraft import Reference
-from rollhouse.world_models.diffusion.volume import Volume
 
 SMALL = {"frames": 20, "num_envs": 4, "rollout_steps": 2, "minibatch_size": 4, "progress": False}
 TINY = SMALL | {"widths": [8, 8], "picture_size": 8, "picture_batch": 2, "object_batch": 2}

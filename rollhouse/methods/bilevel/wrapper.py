@@ -71,7 +71,7 @@ class Shaping(Wrapper):
         return replace(step, reward=step.reward + bonus)
 
 
-class LearnedShaping(Shaping):
+class BilevelWrapper(Shaping):
     """Shape the reward by the weights that `rollhouse fit bilevel` wrote to DIR (bilevel:DIR)."""
 
     def __init__(self, env: BatchedEnv, folder: str | os.PathLike[str]) -> None:

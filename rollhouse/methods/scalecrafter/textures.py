@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.errors import InputError
-from rollhouse.world_models.diffusion.dilation import Rates, redilated
+from rollhouse.methods.scalecrafter.dilation import Rates, redilated
 from rollhouse.world_models.diffusion.prior import NOTHING, Prior
 from rollhouse.world_models.diffusion.sampling import ancestral_step, as_frames, descent, gaussian, guided
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rollhouse.engine import random
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.world_models.diffusion.autoencoder import STRIDE, Autoencoder
+from rollhouse.methods.idempotent_codec.network import STRIDE, Autoencoder
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, Prior, load_prior
 from rollhouse.world_models.diffusion.sampling import as_frames, descent, sample, signed
 

@@ -13,11 +13,11 @@ from torch.nn import functional
 from rollhouse.data.pictures import read_picture
 from rollhouse.engine import random
 from rollhouse.errors import InputError
+from rollhouse.methods.dreamcraft3d.volume import Render, Volume
 from rollhouse.nn.optim import FlatAdam, annealed
 from rollhouse.world_models.diffusion.orbit import ELEVATIONS, relative_pose
 from rollhouse.world_models.diffusion.prior import NOTHING, OBJECT, Condition, Denoiser, Prior
 from rollhouse.world_models.diffusion.sampling import gaussian, guided, sample
-from rollhouse.world_models.diffusion.volume import Render, Volume
 
 VIEWS, DREAMED_VIEWS, FILL = 4, 32, 0.85
 RATE, TEXTURE_RATE, MODEL_RATE = 0.02, 0.01, 1e-4

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rollhouse.engine import random
 from rollhouse.errors import InputError
-from rollhouse.world_models.diffusion.operators import Operator, operator_of
+from rollhouse.methods.fps.operators import Operator, operator_of
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, NOTHING, Condition, Denoiser, Prior, load_prior
 from rollhouse.world_models.diffusion.sampling import as_frames, descent, gaussian, signed, transition
 
