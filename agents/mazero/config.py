@@ -13,7 +13,7 @@ class MAZeroConfig(CooperativeConfig):
         *("latent_size", "hidden_sizes", "head_size", "attention_layers", "attention_heads"),
         *("stacked_frames", "normalize_observations", "image_size", "reward_scale"),
     )
-    acting_fields = ("simulations", "samples", "optimism", "depth_decay")
+    acting_fields = ("simulations", "samples", "exhaustive_root", "optimism", "depth_decay")
 
     latent_size: int = setting(128, "The width of each agent's latent state.", low=2)
     hidden_sizes: tuple[int, ...] = setting((128, 128), "The hidden widths of representation and dynamics.", low=1)
@@ -25,6 +25,7 @@ class MAZeroConfig(CooperativeConfig):
 
     simulations: int = setting(100, "Nodes in a search. A trained team takes 0 for each agent to act alone.", low=0)
     samples: int = setting(10, "Joint actions drawn at each node.", low=1)
+    exhaustive_root: bool = setting(False, "Try every joint action at the root, if there are at most samples.")
     optimism: float = setting(0.75, "OS(λ)'s ρ: the share of the worst returns that is ignored.", low=0, high=1)
     depth_decay: float = setting(0.8, "OS(λ)'s λ: the weight of each further level of the tree.", low=0, high=1)
 

@@ -48,7 +48,14 @@ class SearchPolicy(Policy):
             config.attention_layers,
             config.attention_heads,
         )
-        self.searcher = Search(config.simulations, config.samples, config.gamma, config.optimism, config.depth_decay)
+        self.searcher = Search(
+            config.simulations,
+            config.samples,
+            config.gamma,
+            config.optimism,
+            config.depth_decay,
+            config.exhaustive_root,
+        )
         self._blank = self._prepare(tree_map(lambda tensor: tensor[None], spec.blank_observation()))
 
     def initial_memory(self, rows: int, device: torch.device) -> Tensors:

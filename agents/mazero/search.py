@@ -69,6 +69,8 @@ class Trees:
         """Make node 0, where the agents draw by `probs`."""
         self._keep(root)
         self._sample(probs)
+        if self.search.exhaustive_root and probs.shape[2] ** probs.shape[1] <= self.search.samples:
+            self._list_actions(probs)
         self._back_up()
 
     @fused
@@ -139,6 +141,13 @@ class Trees:
         self._write(self.actions, actions)
         self._write(self.prior, equal.sum(-1) * ~equal.tril(-1).any(-1) / equal.shape[1])
 
+    def _list_actions(self, probs: Tensor) -> None:
+        """Give the newest node every joint action, each with its own probability as its prior."""
+        (rows, agents, choices), slots = probs.shape, self.nodes[: self.search.samples]
+        actions = torch.stack([slots // choices**agent % choices for agent in range(agents)]).expand(rows, -1, -1)
+        self._write(self.actions, actions.transpose(1, 2))
+        self._write(self.prior, probs.gather(2, actions).prod(1) * (slots < choices**agents))
+
     @replaceable
     def _back_up(self) -> None:
         """Only the new node's depth changes. Returns from the root order its nodes as those from any ancestor do."""
@@ -172,6 +181,7 @@ class Search:
     gamma: float
     optimism: float  # ρ: the share of the worst returns at each depth that a value ignores
     depth_decay: float  # λ
+    exhaustive_root: bool = False  # where the joint actions fit in K, the root has them all
     trees: ClassVar[type[Trees]] = Trees
 
     @loop

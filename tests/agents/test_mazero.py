@@ -77,6 +77,16 @@ def test_an_override_of_the_trees_takes_effect_on_the_cpu():
         ).mean()
 
 
+@pytest.mark.parametrize("host", [True, False])
+def test_an_exhaustive_root_tries_each_legal_action_whatever_the_policy(host, monkeypatch):
+    monkeypatch.setattr("rollhouse.agents.mazero.cpu.on_host", lambda _: host)
+    keys, legal = torch.arange(4), torch.tensor([[True, True, True, False], [False, True, False, True]])
+    root = made_up_model(keys, torch.zeros(4, 2, dtype=torch.int64))
+    found = Search(17, 17, 0.9, 0, 1, True)(root, root_probs(10 * root.logits, legal, None), made_up_model, keys)
+    for actions, shares in zip(found.actions, found.shares, strict=True):
+        assert sorted(actions[shares > 0].tolist()) == [[first, second] for first in (0, 1, 2) for second in (1, 3)]
+
+
 def test_deterministic_runs_take_attentions_math_back_end(monkeypatch):
     def fused_kernels():
         with torch.profiler.profile() as profile:

@@ -32,6 +32,7 @@ def test_hasac(env, settings):
     [
         ("rollhouse/SpeakerListener-v0", SOAP | {"stacked_frames": 2, "normalize_observations": True}),
         pytest.param("rollhouse/Skirmish-v0", {}, marks=SLOW),
+        pytest.param("rollhouse/CartPole-v1", {"exhaustive_root": True}, marks=SLOW),
     ],
 )
 def test_mazero(env, settings):
