@@ -52,7 +52,7 @@ GPU_PARTS := $(GPU_TESTS) gpu-stepping $(GPU_TRAINING) gpu-demo $(GPU_SCORES)
 ON_CPU := $(filter cpu,$(DEVICE))
 BENCHMARK := $(RUN) scripts/benchmark.py --device $(DEVICE) $(if $(ON_CPU),--quick)
 # Only these files are collected, since others import packages that a machine with a GPU may lack.
-GPU_TEST_FILES = $(shell grep -rlE 'mark\.gpu|@on\(' tests --include='test_*.py')
+GPU_TEST_FILES = $(shell grep -rlE 'mark\.gpu|^@on\b' tests --include='test_*.py')
 GPU_PYTEST = $(PYTEST) --dist load -m gpu $(if $(ON_CPU),,--junitxml results/$(@:gpu-%=%)-cuda.xml)
 
 .PHONY: gpu has-gpu $(GPU_PARTS)

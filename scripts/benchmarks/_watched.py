@@ -42,7 +42,13 @@ _KINDS = {
         *("rollhouse.nn.returns", "rollhouse.nn.normalizer:update", "rollhouse.runs."),
         "rollhouse.agents.mazero.search",
     ),
-    "networks": ("rollhouse.agents.", "rollhouse.nn.", "rollhouse.world_models.", "rollhouse.llm_bridges."),
+    "networks": (
+        "rollhouse.agents.",
+        "rollhouse.methods.",
+        "rollhouse.nn.",
+        "rollhouse.world_models.",
+        "rollhouse.llm_bridges.",
+    ),
 }
 _OTHER_FUNCTIONS = ("minibatches", "_batches", "_sample", "_store", "_view")
 

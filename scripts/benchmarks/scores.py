@@ -5,6 +5,7 @@ since it needs its language model.
 """
 
 import tempfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -37,22 +38,27 @@ PARTS = {
     "fedsarsa": Task("MountainCar-v0", {"return": -170}, 100, {"num_envs": 10}),
     "motif": Task("rollhouse/Corridor-v0", {"success": 0.9}, 100),
 }
-SCORES = {"return": mean_return, "success": win_rate, "cost": lambda episodes: fmean(costs(episodes))}
+SCORES: dict[str, Callable[[Any], float]] = {
+    "return": mean_return,
+    "success": win_rate,
+    "cost": lambda episodes: fmean(costs(episodes)),
+}
 
 
 def run(options: Options) -> Results:
     results, agent, task = Results(options), options.part, PARTS[options.part]
-    settings = device_settings(options) | task.settings | {"max_minutes": MINUTES, "eval_episodes": 0}
+    settings: dict[str, Any] = device_settings(options) | task.settings | {"max_minutes": MINUTES, "eval_episodes": 0}
     settings |= options.pick({}, quick={"steps": 64, "num_envs": 2, "rollout_steps": 4})
     with tempfile.TemporaryDirectory() as out, corridor_reward() if agent == "motif" else nullcontext() as reward:
         start = clock(options.device)
         with no_fallbacks():
-            run = rollhouse.train(agent, task.env, out=out, **settings | ({"reward": reward} if reward else {}))
+            settings |= {"reward": reward} if reward else {}
+            run = rollhouse.train(agent, task.env, out=out, **settings)
         results.record("training", [clock(options.device) - start], "s", settings=run.settings)
         results.record("steps", [run.metrics()[-1]["step"]], "steps")
         count = options.pick(task.episodes, quick=1)
         episodes = episodes_of(run.path, count, env_kwargs=task.test_kwargs, device=str(options.device))
     for score, aim in task.aims.items():
         results.record(score, [SCORES[score](episodes)], "per episode", episodes=count)
-        results.compare(score, **{"at_most" if score == "cost" else "at_least": aim})
+        results.compare(score, at_least=None if score == "cost" else aim, at_most=aim if score == "cost" else None)
     return results
