@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rollhouse.agents.bc.demonstrations import load_demonstrations
 from rollhouse.agents.common.actor_critic import ActorCriticAgent, NetworkConfig
+from rollhouse.agents.common.off_policy import build_replay
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
@@ -51,7 +52,7 @@ class BC(ActorCriticAgent):
         self.length = config.sequence_steps if policy.recurrent else 1
         self.needs_rollouts = not config.dataset
         capacity = max(config.replay_size // config.num_envs, config.rollout_steps, 2 * self.length)
-        self.replay = ReplayBuffer(capacity, env.device, codec=config.replay_codec)
+        self.replay = build_replay(capacity, env.device, config.replay_codec)
         self._sources: tuple[ReplayBuffer, ReplayBuffer | None] = self.replay, None
         if config.dataset:
             self._sources = load_demonstrations(config.dataset, policy, env, self.length, config.held_out)

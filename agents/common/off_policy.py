@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rollhouse.data.codecs.frames import open_codec
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Agent
 from rollhouse.engine.config import Config, setting
@@ -35,6 +37,11 @@ class OffPolicyConfig(Config):
     image_size: int = setting(64, "Images with a longer side than this are shrunk to it.", low=8)
 
 
+def build_replay(capacity: int, device: torch.device, codec: str, gigabytes: float = math.inf) -> ReplayBuffer:
+    """A replay buffer of `capacity` steps per env, whose images the named codec compresses; '' keeps them raw."""
+    return ReplayBuffer(capacity, device, gigabytes * 1e9, open_codec(codec) if codec else None)
+
+
 class OffPolicyAgent(Agent):
     """`window` is the number of consecutive steps in a sample."""
 
@@ -45,7 +52,7 @@ class OffPolicyAgent(Agent):
     def __init__(self, config: OffPolicyConfig, policy: Any, env: BatchedEnv, window: int) -> None:
         super().__init__(config, policy, env)
         capacity = math.ceil(config.replay_size / config.num_envs)
-        self.replay = ReplayBuffer(capacity, env.device, config.replay_gigabytes * 1e9, config.replay_codec)
+        self.replay = build_replay(capacity, env.device, config.replay_codec, config.replay_gigabytes)
         self.window = window
         self.minibatch_size = math.ceil(config.minibatch_size / distributed.world_size())
         self.stride = config.num_envs * config.rollout_steps * env.action_repeat

@@ -53,6 +53,11 @@ class Holding:
         return Decision(action.clone(), own | {_ACTION: action, _LEFT: left})
 
 
+def repeating(policy: Policy, times: int) -> Policy | Holding:
+    """`policy`, with each of its actions repeated for `times` steps."""
+    return policy if times == 1 else Holding(policy, times)
+
+
 def _split(memory: Tensors) -> tuple[Tensors, Tensors]:
     held = {name: memory[name] for name in (_ACTION, _LEFT) if name in memory}
     return {name: part for name, part in memory.items() if name not in held}, held

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rollhouse.api.input_files import with_absolute_paths
-from rollhouse.api.presets import Layer, file_layers, merged, preset_layers
+from rollhouse.api.presets import Layer, default_preset, file_layers, merged, preset_layers
 from rollhouse.api.registry import AGENTS, MODELS, PRETRAINED, agent_class, locate, presets
 from rollhouse.api.schedules import schedules_in, stretch_notes, stretched, unedited
 from rollhouse.credentials import redacted
@@ -136,7 +136,7 @@ def _read_layers(
 ) -> tuple[list[Layer], list[Layer]]:
     """The preset's, and the file's."""
     if file is None:
-        return preset_layers(agent, preset or None, str(given.get("env", ""))), []
+        return preset_layers(agent, preset or default_preset(agent, given), str(given.get("env", ""))), []
     path = Path(os.path.expanduser(file))
     settings = read_toml(path, records=True)
     settings.pop("digests", None)

@@ -11,19 +11,16 @@ from rollhouse.api.config import one_run
 from rollhouse.api.input_files import require_unchanged
 from rollhouse.api.loading import load
 from rollhouse.api.registry import PRETRAINED
-from rollhouse.credentials import revealed
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.config import merge_env_kwargs
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.infos import expect
 from rollhouse.engine.spec import EnvSpec
+from rollhouse.envs.building import build_env
 from rollhouse.envs.external.lookup import look_up
-from rollhouse.envs.registry import make
 from rollhouse.envs.wrappers import for_evaluation
-from rollhouse.envs.wrappers import wrap as apply_wrappers
 from rollhouse.envs.wrappers.layers import Aimed, aim_attacks, layers
-from rollhouse.envs.wrappers.own_reward import wrap_for_scoring
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.ids import NATIVE_ENVS
 from rollhouse.methods.scod.policy import HandOver, Tally, is_expert
@@ -59,26 +56,6 @@ def split_name(env: BatchedEnv, kwargs: Mapping[str, Any]) -> str | None:
     splits = set(env.task_splits or ())
     name = os.path.basename(str(kwargs.get("tasks") or "")) or kwargs.get("split") or (len(splits) == 1 and min(splits))
     return str(name) if splits and name else None
-
-
-def build_env(
-    env_id: str,
-    kwargs: Mapping[str, Any],
-    wrap: Sequence[str],
-    num_envs: int,
-    device: str | None,
-    own_reward: bool = False,
-) -> BatchedEnv:
-    """With `own_reward`, as for any score, no wrapper changes the reward."""
-    kwargs, wrap = revealed({"env_kwargs": dict(kwargs), "wrap": list(wrap)}).values()
-    for name in kwargs.keys() & {"env", "num_envs", "device", "seed"}:
-        raise InputError(f"{name} is a setting of its own, and doesn't belong in the env's arguments")
-    env = make(env_id, num_envs=num_envs, device=device, **kwargs)
-    try:
-        return (wrap_for_scoring if own_reward else apply_wrappers)(env, wrap)
-    except BaseException:
-        env.close()
-        raise
 
 
 def held_out_kwargs(env_id: str) -> dict[str, Any]:

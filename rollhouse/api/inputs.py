@@ -3,14 +3,16 @@
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.mask_forms import carried_mask, has_legal_action, mask_rows
 from rollhouse.engine.spaces import Arrays, Codec, Space, as_dict, choice_count, layout, leaves, value_range
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
+from rollhouse.engine.tensors import Obs
 from rollhouse.errors import InputError
 
 
@@ -60,9 +62,14 @@ def check_step(spec: EnvSpec, step: Step) -> None:
             raise InputError(f"{_part(key)} holds values that are not {leaf.dtype}")
 
 
-def own_mask(obs: Any, observation_space: Space | None = None) -> Any:
-    """The mask that an observation carries, if any."""
-    return carried_mask(obs, None, observation_space)
+def acting_step(
+    spec: EnvSpec, device: torch.device, obs: Obs, rows: int, mask: ArrayLike | None, alive: ArrayLike | None = None
+) -> Step:
+    """A `Step` of `rows` envs that holds only what an action depends on."""
+    legal, living = (None if flags is None else torch.as_tensor(flags, device=device).bool() for flags in (mask, alive))
+    never = torch.zeros(rows, dtype=torch.bool, device=device)
+    reward = torch.zeros(rows, *spec.agent_shape, device=device)
+    return Step(obs, reward, never, never, action_mask=legal, alive=living)
 
 
 def checked_mask(mask: Any, space: Space, batch_shape: tuple[int, ...] = ()) -> NDArray[np.bool_]:

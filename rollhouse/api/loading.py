@@ -10,23 +10,25 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from rollhouse.api.action_repeat import Holding, action_repeat_of
+from rollhouse.api.action_repeat import action_repeat_of, repeating
 from rollhouse.api.config import one_run, stored_config
 from rollhouse.api.input_files import FROZEN_MODELS, require_unchanged
-from rollhouse.api.inputs import check_step, checked_arrays, checked_mask, own_mask, spec_of
+from rollhouse.api.inputs import acting_step, check_step, checked_arrays, checked_mask, spec_of
 from rollhouse.api.registry import agent_class, locate
 from rollhouse.engine import random
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.config import dump_toml, read_toml
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import Step
+from rollhouse.engine.mask_forms import carried_mask
 from rollhouse.engine.masks import require_legal_action
 from rollhouse.engine.spaces import ROOT, Codec, choice_count, to_tensors
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
-from rollhouse.engine.tensors import Obs, Tensors
+from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.repeat import RepeatedStep
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.imports import require
 from rollhouse.runs.checkpoints import Checkpoint
 from rollhouse.runs.directory import CONFIG, Run
 from rollhouse.runs.trust import obeys_trust
@@ -136,7 +138,7 @@ class LoadedPolicy:
         rows = torch.as_tensor(mask, dtype=torch.bool, device=self.device)
         if rows.shape != (self._rows,):
             raise InputError(f"the mask has shape {tuple(rows.shape)}, and the policy is playing {self._rows} episodes")
-        self._memory = self.actor.forget(self._memory, rows)
+        self._memory = repeating(self.network, self.action_repeat).forget(self._memory, rows)
 
     def act(self, obs: Any, action_mask: Any = None, *, sample: bool = False) -> Any:
         """The action for one observation, or the actions for a vector env's batch; for a team, a dict by agent.
@@ -153,12 +155,16 @@ class LoadedPolicy:
             batch = self._observations.batch_shape(obs)[:1]
             arrays = checked_arrays(self._observations, obs, batch)
         is_own = action_mask is None and choice_count(self.action_space)
-        mask = own_mask(obs, self.observation_space) if is_own else action_mask
+        mask = carried_mask(obs, None, self.observation_space) if is_own else action_mask
         if mask is not None:
             with _refusing("action mask"):
                 mask = checked_mask(mask, self.action_space, batch).reshape(*batch or (1,), -1)
         tensors = to_tensors({key: array if batch else array[None] for key, array in arrays.items()}, self.device)
-        actions = {ROOT: self._act(self.view(tensors, batch[0] if batch else 1, mask), sample).cpu().numpy()}
+        actions = {
+            ROOT: self._act(acting_step(self.spec, self.device, tensors, batch[0] if batch else 1, mask), sample)
+            .cpu()
+            .numpy()
+        }
         return self._actions.decode(actions, slice(None) if batch else 0)
 
     def check(self, env: Any) -> None:
@@ -173,27 +179,10 @@ class LoadedPolicy:
 
     def to_tianshou(self) -> Any:
         """This policy as a Tianshou `Policy`, for its `Collector`."""
-        from rollhouse.imports import require
-
         require("tianshou", "tianshou")
         from rollhouse.api.tianshou import TianshouPolicy
 
-        return TianshouPolicy(self)
-
-    def view(self, obs: Obs, rows: int, action_mask: ArrayLike | None = None, alive: ArrayLike | None = None) -> Step:
-        """A `Step` that holds only what an action depends on."""
-        mask, living = (
-            None if flags is None else torch.as_tensor(flags, device=self.device).bool()
-            for flags in (action_mask, alive)
-        )
-        never = torch.zeros(rows, dtype=torch.bool, device=self.device)
-        reward = torch.zeros(rows, *self.spec.agent_shape, device=self.device)
-        return Step(obs, reward, never, never, action_mask=mask, alive=living)
-
-    @property
-    def actor(self) -> Policy | Holding:
-        """The network, with its action repeat."""
-        return self.network if self.action_repeat == 1 else Holding(self.network, self.action_repeat)
+        return TianshouPolicy(self.network, self.action_repeat, self.spec, self._key)
 
     @property
     def _rows(self) -> int:
@@ -207,7 +196,7 @@ class LoadedPolicy:
         require_legal_action(step.action_mask, step.alive)
         self._key = random.fold(self._key, -2)
         memory = self._memory or self.network.initial_memory(rows, self.device)
-        actor = self.network if isinstance(step, RepeatedStep) else self.actor
+        actor = repeating(self.network, 1 if isinstance(step, RepeatedStep) else self.action_repeat)
         decision = actor.act(step, memory, random.bits(self._key, rows), greedy=not sample)
         self._memory = decision.memory
         return decision.action
@@ -224,7 +213,7 @@ class LoadedPolicy:
                 continue
             with _refusing(f"observation of {name}"):
                 checked_arrays(self._member_codecs[agent], obs[name])
-            carried = own_mask(obs[name], team.observation_spaces[agent]) if choice_count(space) else None
+            carried = carried_mask(obs[name], None, team.observation_spaces[agent]) if choice_count(space) else None
             mask = (masks or {}).get(name, carried)
             if mask is not None:
                 with _refusing(f"action mask of {name}"):
@@ -233,7 +222,11 @@ class LoadedPolicy:
                 padded[0, agent, : len(row)], alive[0, agent], masked = row, row.any(), True
         arrays = team.encode_observations(obs)
         tensors = to_tensors({key: array[None] for key, array in arrays.items()}, self.device)
-        actions = self._act(self.view(tensors, 1, padded if masked else None, alive), sample)[0].cpu().numpy()
+        actions = (
+            self._act(acting_step(self.spec, self.device, tensors, 1, padded if masked else None, alive), sample)[0]
+            .cpu()
+            .numpy()
+        )
         return {name: team.decode_action(actions, agent) for agent, name in enumerate(team.names) if name in obs}
 
 

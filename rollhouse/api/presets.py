@@ -1,9 +1,11 @@
 """Presets and config files as layers of settings: what each `extends`, its own, and its tables for the env."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from rollhouse.api.registry import DEFAULT_PRESET, presets
 from rollhouse.engine.config import read_toml
@@ -12,11 +14,26 @@ from rollhouse.errors import InputError, unknown_name
 
 # A preset's tables are for envs from these, and never for a user's own with a like name.
 _KNOWN_PACKAGES = ("rollhouse", "gymnasium", "gymnasium_robotics", "nle", "safety_gymnasium")
+# The envs on which an agent's `gpu` preset was seen to learn as well as its `cpu` one.
+LEARN_AS_WELL = {"ppo": ("rollhouse/Spread-v0",)}
+# Any other setting may have been chosen for the small batch: 100,000 steps would not fill one large rollout.
+_SUIT_BOTH = {
+    *("env", "seed", "device", "rehearse", "threads", "compile", "inductor", "precision", "deterministic"),
+    *("max_minutes", "checkpoint_minutes", "eval_episodes"),
+}
 
 
 class Layer(NamedTuple):
     settings: dict[str, Any]
     table: str = ""  # which `[for."PATTERN"]` table these come from, in words
+
+
+def default_preset(agent: str, given: Mapping[str, Any]) -> str | None:
+    """`gpu` for a run on CUDA, or its rehearsal, that leaves the learning as it was measured. None is the usual one."""
+    device = str(given.get("device", "auto"))
+    on_cuda = given.get("rehearse") or device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
+    as_measured = all(name in _SUIT_BOTH or (name == "wrap" and not value) for name, value in given.items())
+    return "gpu" if on_cuda and as_measured and given.get("env") in LEARN_AS_WELL.get(agent, ()) else None
 
 
 def preset_layers(agent: str, preset: str | None, env: str) -> list[Layer]:

@@ -16,7 +16,7 @@ import torch
 
 from rollhouse.agents.common.actor_critic import NetworkConfig, start_text_encoder
 from rollhouse.api.config import configure_and_explain, extended, one_run, stored_config
-from rollhouse.api.evaluation import aim_for_training, build_env, evaluation_batch
+from rollhouse.api.evaluation import aim_for_training, evaluation_batch
 from rollhouse.api.input_files import STARTING_POINTS, digests_of, require_unchanged
 from rollhouse.api.loading import load_weights, read_checkpoint
 from rollhouse.api.memory_estimate import require_room, sizing_networks
@@ -29,6 +29,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.execution import executing
 from rollhouse.engine.memory import naming_the_size
 from rollhouse.engine.spec import EnvSpec
+from rollhouse.envs.building import build_env
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
 from rollhouse.methods.forgetting.driver import ContinualDriver

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollhouse.data.codecs.frames import open_codec
-from rollhouse.data.codecs.packed import PackedField
 from rollhouse.engine import random
 from rollhouse.engine.capture import capturing, fused, uncaptured
+from rollhouse.engine.packed import PackedField, ReplayCodec
 from rollhouse.engine.tensors import Tensors, on_host, prefixed, section
 from rollhouse.errors import InputError
 
@@ -27,10 +26,12 @@ class ReplayBuffer:
     With a `codec`, fields of images are kept packed, on the host. Their entry in `fields` then holds no values.
     """
 
-    def __init__(self, capacity: int, device: torch.device, most_bytes: float = math.inf, codec: str = "") -> None:
+    def __init__(
+        self, capacity: int, device: torch.device, most_bytes: float = math.inf, codec: ReplayCodec | None = None
+    ) -> None:
         self.capacity, self.device, self.most_bytes = capacity, device, most_bytes
         self.fields: Tensors = {}
-        self._codec = open_codec(codec) if codec else None
+        self._codec = codec
         # The steps added so far, for a graph to read, and the same number for Python.
         self._added, self._host_added = torch.zeros((), dtype=torch.int64, device=device), 0
         self._packed: dict[str, PackedField] = {}

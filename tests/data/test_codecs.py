@@ -146,16 +146,15 @@ def test_datasets_hold_the_same_frames_under_any_codec(fitted, tmp_path, monkeyp
         frames("fsar-v0")
 
 
-def test_a_packed_replay_gives_what_a_plain_one_does_and_fits_more(codec, fitted):
-    name = f"fsar:{fitted.path}" if codec.name == "fsar" else codec.name
-    plain, packed, restored = (ReplayBuffer(5, torch.device("cpu"), codec=own) for own in ("", name, name))
+def test_a_packed_replay_gives_what_a_plain_one_does_and_fits_more(codec):
+    plain, packed, restored = (ReplayBuffer(5, torch.device("cpu"), codec=own) for own in (None, codec, codec))
     for step in range(3):
         images = torch.randint(256, (2, 3, 2, 16, 16, 3), generator=torch.Generator().manual_seed(step))
         for buffer in (plain, packed):
             buffer.add({"input.image": images.byte(), "reward": torch.full((2, 3), step)})
     restored.load_state_dict(packed.state_dict())
     torch.testing.assert_close(*(buffer.sample(torch.tensor(1), 6, 2) for buffer in (plain, restored)))
-    roomy = ReplayBuffer(5, torch.device("cpu"), 2 * 768, name)
+    roomy = ReplayBuffer(5, torch.device("cpu"), 2 * 768, codec)
     roomy.add({"image": torch.full((1, 1, 16, 16, 3), 120, dtype=torch.uint8)})
     assert roomy.capacity == 5
 

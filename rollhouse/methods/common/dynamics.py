@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.common.off_policy import OffPolicyAgent, OffPolicyConfig
+from rollhouse.agents.common.off_policy import OffPolicyAgent, OffPolicyConfig, build_replay
 from rollhouse.agents.policies.scripted import EXPERT, ExpertPolicy, RandomPolicy
 from rollhouse.api.loading import load
 from rollhouse.engine.agent import Decision, Policy, Rollout
 from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv, Step
-from rollhouse.engine.replay import ReplayBuffer
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spaces import as_dict, to_tensors
 from rollhouse.engine.spec import EnvSpec
@@ -96,7 +95,7 @@ class DynamicsFitter(OffPolicyAgent):
             episodes, self.needs_rollouts = list(_episodes(config.dataset, policy, env)), False
             if (total := sum(len(episode["reward"]) for episode in episodes)) < window:
                 raise InputError(f"{config.dataset} has {total} steps, and a sample needs {window}")
-            self.replay = ReplayBuffer(total, env.device, codec=config.replay_codec)
+            self.replay = build_replay(total, env.device, config.replay_codec)
             # An env may report a cost only where there is one, so some episodes may lack it.
             for episode in episodes if any("cost" in e for e in episodes) else ():
                 episode.setdefault("cost", torch.zeros_like(episode["reward"]))
