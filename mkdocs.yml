@@ -35,7 +35,7 @@ plugins:
         python:
           options:
             allow_inspection: false
-            extensions: [scripts/docs_site.py:Fields]
+            extensions: [scripts/docs_site.py]
             filters: public
             members_order: [__all__, source]
             merge_init_into_class: true

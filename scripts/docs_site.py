@@ -1,4 +1,4 @@
-"""What the API reference needs from the source: MkDocs hooks, and an extension of Griffe, which reads it statically."""
+"""What the API reference needs from the source: MkDocs hooks, and extensions of Griffe, which reads it statically."""
 
 import ast
 import shutil
@@ -23,6 +23,15 @@ def on_config(config: Any) -> None:
 
 
 on_config.mkdocs_priority = 1  # type: ignore[attr-defined]  # before mkdocstrings reads its paths
+
+
+class Exports(griffe.Extension):
+    """Fail on a name in `__all__` that can't be found, which the reference would silently leave out."""
+
+    def on_module(self, *, mod: griffe.Module, **_: Any) -> None:
+        for name in map(str, mod.exports or ()):
+            if name not in mod.members or not mod[name].canonical_path:
+                raise ValueError(f"{mod.path} exports {name}, but doesn't import it, even under TYPE_CHECKING")
 
 
 class Fields(griffe.Extension):
