@@ -50,9 +50,9 @@ def explain(
     from rollhouse.api.fit import fit, load_model
     from rollhouse.data.pictures import png_bytes
     from rollhouse.envs.tracked import default_names, object_names, track_reader
-    from rollhouse.methods.llcp import questions as words
+    from rollhouse.methods.llcp import questions
     from rollhouse.methods.llcp.explanation import explain_episodes
-    from rollhouse.methods.llcp.fit import Tracker
+    from rollhouse.methods.llcp.fit import LLCPPolicy
 
     if model is not None and one_run(model).settings["agent"] != "llcp":
         raise InputError(f"--model takes what `rollhouse fit llcp` wrote, and {model} is not that")
@@ -61,10 +61,10 @@ def explain(
         env, policy = setup.env, setup.policy
         count = track_reader(env)(env.reset().obs).shape[1]
         for question in ask:  # before the slow part
-            words.parse(question, object_names(env) or default_names(count))
-        if isinstance(policy, Tracker):
-            policy.follow(player, env)
-            policy, model = policy.player, model or run
+            questions.parse(question, object_names(env) or default_names(count))
+        if isinstance(policy, LLCPPolicy):
+            policy.set_behaviour(player, env)
+            policy, model = policy.behaviour, model or run
         source = model or fit("llcp", run=run, seed=seed, device=str(env.device), out=out / "model").path
         found, costly = explain_episodes(load_model(source, device=env.device), env, policy, episodes, seed, limit)
 

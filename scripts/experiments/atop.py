@@ -21,8 +21,8 @@ from experiments.perceiving import (
 )
 from rollhouse.api.config import configure
 from rollhouse.engine.tensors import Tensors
-from rollhouse.methods.attacks.gradients import attacked
-from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.attacks.gradients import pgd_attack
+from rollhouse.methods.attacks.policy_outputs import PolicyInput
 from rollhouse.methods.common.distillation import TARGET
 from rollhouse.methods.pac_fno.fit import PacFNOFitter
 from rollhouse.nn.corruptions import to_frames, to_unit
@@ -50,15 +50,17 @@ ARMS = {
 class Hardened(PacFNOFitter):
     """The baseline: a copy of the policy learns to keep its own decisions under FGSM, with no purifier."""
 
-    def respond(self, batch: Tensors, images: Tensor) -> Tensor:
-        return self.responder(View.of(batch).showing({"rgb": to_frames(images, whole=False)}))
+    def outputs_on(self, batch: Tensors, images: Tensor) -> Tensor:
+        return self.teacher(PolicyInput.of(batch).with_obs({"rgb": to_frames(images, whole=False)}))
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        batch, responder = self.draw(key), self.responder
+        batch, teacher = self.sample_batch(key), self.teacher
         clean, target = to_unit(batch["obs.rgb"]), batch[TARGET]
-        shown = attacked(lambda images, _: responder.harm(self.respond(batch, images), target), clean, (0, 1), EPSILON)
-        loss = responder.divergence(self.respond(batch, shown), target, self.config.temperature).mean()
-        self.policy_optimizer.minimize(loss, self.stage(steps, 0)[1] * self.config.joint_rate)
+        shown = pgd_attack(
+            lambda images, _: teacher.attack_loss(self.outputs_on(batch, images), target), clean, (0, 1), EPSILON
+        )
+        loss = teacher.divergence(self.outputs_on(batch, shown), target, self.config.temperature).mean()
+        self.policy_optimizer.minimize(loss, self.phase(steps, 0)[1] * self.config.joint_rate)
         return {"loss/divergence": loss.detach()}
 
 

@@ -12,7 +12,7 @@ from experiments.claims import Options, claim, claims_table, gathered, markdown,
 from experiments.drawing import psnr, shipped_prior
 from experiments.perceiving import AGREEMENT, POLICY, agreement, save_sheet, shown_through, states_of, unseen_apartments
 from rollhouse.engine import random
-from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.attacks.policy_outputs import PolicyInput
 from rollhouse.methods.fps.operators import Mask, Operator
 from rollhouse.nn.corruptions import resized
 from rollhouse.world_models.diffusion import Restorer
@@ -70,7 +70,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
         row[damage] = {
             arm: {
                 "psnr": psnr(own, clean),
-                "agreement": agreement(policy, View.of(states).showing({"rgb": own}), states),
+                "agreement": agreement(policy, PolicyInput.of(states).with_obs({"rgb": own}), states),
             }
             for arm, own in restored.items()
         } | ({} if sizes is None else {"effective": {"particles": sizes.mean().item()}})

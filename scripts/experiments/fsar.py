@@ -16,8 +16,8 @@ from experiments.rearranging import ENV
 from rollhouse.data.codecs import open_codec
 from rollhouse.data.codecs.frames import Frames
 from rollhouse.envs.wrappers import wrap
-from rollhouse.methods.common.distillation import visited
-from rollhouse.methods.common.dynamics import player_of
+from rollhouse.methods.common.distillation import collect_states
+from rollhouse.methods.common.dynamics import behaviour_policy
 from rollhouse.methods.fsar.codec import FSAR
 from rollhouse.methods.fsar.kernels import PRECISION
 
@@ -58,7 +58,7 @@ def run(options: Options) -> dict[str, Any]:
 
 def _frames(split: str, camera: str, seed: int) -> Frames:
     env = wrap(rollhouse.make(ENV, FRAMES // 4, "cpu", split=split), CAMERAS[camera])
-    return visited(player_of("expert", env), env, FRAMES, seed)["obs.rgb"].numpy()
+    return collect_states(behaviour_policy("expert", env), env, FRAMES, seed)["obs.rgb"].numpy()
 
 
 def _seed(options: Options, camera: str, seed: int) -> dict[str, Any]:

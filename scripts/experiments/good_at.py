@@ -23,9 +23,9 @@ from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers import wrap
 from rollhouse.envs.wrappers.filters import Filter
-from rollhouse.methods.attacks.gradients import attacked_links
-from rollhouse.methods.attacks.policy_outputs import Responder, View
-from rollhouse.methods.good_at.network import GoodAT, team_harm
+from rollhouse.methods.attacks.gradients import pgd_edge_attack
+from rollhouse.methods.attacks.policy_outputs import DifferentiablePolicy, PolicyInput, team_attack_loss
+from rollhouse.methods.good_at.network import GoodAT
 from rollhouse.runs.plots import Panel, draw
 from rollhouse.training.evaluator import run_episodes
 
@@ -112,8 +112,8 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
         specs = [f"link-pgd:0.3,steps={STEPS},{terms}", *defences["good-at"]]
         layer: Any = wrap(env, specs, policy).env  # type: ignore[attr-defined]
         with torch.no_grad():
-            changed = layer.attack(View.of(states), layer.responder, random.bits(torch.tensor(seed), GRAPHS))
-        return _return(policy, specs, seed), View.of(states).obs | changed
+            changed = layer.attack(PolicyInput.of(states), layer.victim, random.bits(torch.tensor(seed), GRAPHS))
+        return _return(policy, specs, seed), PolicyInput.of(states).obs | changed
 
     returns, graphs = zip(*(attack(f"stealth={stealth}") for stealth in STEALTHS), strict=True)
     present, scores = graphs[0][LINKS] > 0, detectors.scores(graphs[0])
@@ -123,7 +123,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     return {
         "evasion": evasion,
         "auroc": float(stats.mannwhitneyu(inserted, true).statistic / (len(inserted) * len(true))),
-        "lost": detectors.flagged(View.of(states).obs)[clean > 0].float().mean().item(),
+        "lost": detectors.flagged(PolicyInput.of(states).obs)[clean > 0].float().mean().item(),
         "adaptive": {
             "return": returns,
             "caught": [detectors.flagged(own)[own[LINKS] > clean].float().mean().nan_to_num().item() for own in graphs],
@@ -138,12 +138,12 @@ def _logs(surrogate: LoadedPolicy, seed: int) -> dict[str, dict[str, Any]]:
     """The poisoner aims at the labelled agents; the adaptive one also at those that will be pseudo-labelled."""
     env = rollhouse.make(ENV, LOGGED, "cpu")
     obs: Any = env.reset(seed=5000 + LOGGED * seed).obs
-    keys, view, actions = random.bits(torch.tensor(seed), LOGGED), View(obs, {}), env.expert_action()
+    keys, view, actions = random.bits(torch.tensor(seed), LOGGED), PolicyInput(obs, {}), env.expert_action()
     labelled = random.uniform(random.fold(keys, -9), actions.shape[1]) < LABELLED
-    responder, sure = Responder(surrogate.network, surrogate.spec), obs["features"][..., :4].amax(-1) > 0.6
+    victim, sure = DifferentiablePolicy(surrogate.network, surrogate.spec), obs["features"][..., :4].amax(-1) > 0.6
     links = {"clean": obs[LINKS]} | {
-        kind: attacked_links(
-            partial(team_harm, responder, view, responder(view), aimed=aimed), obs[LINKS], POISON, keys
+        kind: pgd_edge_attack(
+            partial(team_attack_loss, victim, view, victim(view), aimed=aimed), obs[LINKS], POISON, keys
         )
         for kind, aimed in (("poisoned", labelled), ("adaptive", labelled | sure))
     }

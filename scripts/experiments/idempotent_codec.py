@@ -9,7 +9,7 @@ from experiments.claims import Options, Recipe, by_arm, claim, claims_table, gat
 from experiments.drawing import features, kernel_distance, psnr, shipped_prior
 from experiments.perceiving import POLICY, QUIET, agreement, save_sheet, states_of, unseen_apartments
 from experiments.rearranging import ENV
-from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.attacks.policy_outputs import PolicyInput
 from rollhouse.world_models.diffusion import CameraLink
 
 BUDGET, FRAMES, RELAYED, HOPS, REAL = 128, 64, 12, 3, 1100
@@ -71,7 +71,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
             "bytes": sizes.float().mean().item(),
             "kid": 1000 * kernel_distance(features(frames), real),
             "psnr": psnr(frames, clean),
-            "policy": 100 * agreement(policy, View.of(states).showing({"rgb": frames}), states),
+            "policy": 100 * agreement(policy, PolicyInput.of(states).with_obs({"rgb": frames}), states),
             "code": 100 * same.mean().item(),
             "relayed": psnr(relayed, clean[:RELAYED]),
             "drift": (relayed.float() - frames[:RELAYED]).square().mean().sqrt().item(),

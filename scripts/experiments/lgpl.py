@@ -32,7 +32,7 @@ from rollhouse.api.config import configure
 from rollhouse.data.coco import Coco, coco_document, read_coco
 from rollhouse.envs.rearrange import export_boxes
 from rollhouse.envs.rearrange.scene.apartments import TEST_APARTMENTS
-from rollhouse.methods.lgpl.detector import moved, overlap
+from rollhouse.methods.lgpl.detector import apply_offsets, iou
 from rollhouse.methods.lgpl.network import LGPL
 from rollhouse.nn.corruptions import to_unit
 
@@ -111,12 +111,12 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
 
 def _rescaled(slots: Tensor, like: Tensor) -> Tensor:
     old, new = ((own[..., 3:] - own[..., 1:3])[own[..., 0] > 0].mean(0) for own in (slots, like))
-    return torch.cat([slots[..., :1], moved(slots[..., 1:], functional.pad((new / old).log(), (2, 0)))], -1)
+    return torch.cat([slots[..., :1], apply_offsets(slots[..., 1:], functional.pad((new / old).log(), (2, 0)))], -1)
 
 
 def _best_overlap(slots: Tensor, others: Tensor) -> Tensor:
     """Of each slot with the others of its class."""
-    return (overlap(slots[:, :, None, 1:], others[:, None, :, 1:]) * (slots[..., :1] == others[:, None, :, 0])).amax(2)
+    return (iou(slots[:, :, None, 1:], others[:, None, :, 1:]) * (slots[..., :1] == others[:, None, :, 0])).amax(2)
 
 
 @torch.no_grad()

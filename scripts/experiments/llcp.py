@@ -124,7 +124,7 @@ def _rules(cases: Cases) -> dict[str, list[int]]:
 
 @torch.no_grad()
 def _alarms(model: LLCP, safe: Tensor) -> float:
-    scores = model.oddness(safe[:, 1:, :, :MOTION] - model.expected(safe[:, :-1]), safe[:, :-1])
+    scores = model.anomaly_scores(safe[:, 1:, :, :MOTION] - model.expected(safe[:, :-1]), safe[:, :-1])
     return float((scores.amax((1, 2)) > model.threshold).float().mean())
 
 

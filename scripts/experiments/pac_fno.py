@@ -23,7 +23,7 @@ from experiments.perceiving import (
 from rollhouse.api.config import configure
 from rollhouse.engine import random
 from rollhouse.engine.tensors import Tensors
-from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.attacks.policy_outputs import PolicyInput
 from rollhouse.methods.pac_fno.fit import PacFNOFitter
 from rollhouse.nn.corruptions import resized, to_frames
 
@@ -45,13 +45,13 @@ ABLATIONS: dict[str, dict[str, Any]] = {"low-pass": {"modes": 12}, "single": {"b
 class Resized(PacFNOFitter):
     """The baseline: no front end, and the policy itself learns from the same examples."""
 
-    def respond(self, batch: Tensors, images: Tensor) -> Tensor:
-        return self.responder(View.of(batch).showing({"rgb": to_frames(resized(images, (64, 64)), whole=False)}))
+    def outputs_on(self, batch: Tensors, images: Tensor) -> Tensor:
+        return self.teacher(PolicyInput.of(batch).with_obs({"rgb": to_frames(resized(images, (64, 64)), whole=False)}))
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        config, batch = self.config, self.draw(random.fold(key, 0))
+        config, batch = self.config, self.sample_batch(random.fold(key, 0))
         loss = self.loss(batch, config.scales[steps // config.minibatch_size % len(config.scales)], random.fold(key, 1))
-        self.policy_optimizer.minimize(loss, self.stage(steps, 0)[1] * config.joint_rate)
+        self.policy_optimizer.minimize(loss, self.phase(steps, 0)[1] * config.joint_rate)
         return {"loss/divergence": loss.detach()}
 
 

@@ -20,9 +20,9 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers import wrap
 from rollhouse.envs.wrappers.filters import Filter
 from rollhouse.envs.wrappers.layers import layers
-from rollhouse.methods.attacks.policy_outputs import Responder, View
+from rollhouse.methods.attacks.policy_outputs import DifferentiablePolicy, PolicyInput
 from rollhouse.methods.attacks.wrappers import Attack
-from rollhouse.methods.common.distillation import TARGET, answered
+from rollhouse.methods.common.distillation import TARGET, collect_labelled_states
 from rollhouse.training.evaluator import run_episodes
 
 POLICY, TASKS = "pretrained:rearrange-compact", 100
@@ -48,28 +48,30 @@ def success(policy: LoadedPolicy, specs: Sequence[str], seed: int, resolution: i
 
 
 def states_of(policy: LoadedPolicy, env: BatchedEnv, count: int, seed: int, every: int = 1) -> Tensors:
-    found = answered(Responder(policy.network, policy.spec), env, count * every, seed)
+    found = collect_labelled_states(DifferentiablePolicy(policy.network, policy.spec), env, count * every, seed)
     return {name: values[::every] for name, values in found.items()}
 
 
 @torch.no_grad()
-def shown_through(env: BatchedEnv, specs: Sequence[str], policy: LoadedPolicy, states: Tensors, seed: int) -> View:
+def shown_through(
+    env: BatchedEnv, specs: Sequence[str], policy: LoadedPolicy, states: Tensors, seed: int
+) -> PolicyInput:
     """`states` as the wrappers would show them."""
-    view, wrappers = View.of(states), reversed(list(layers(wrap(env, specs, policy))))
+    view, wrappers = PolicyInput.of(states), reversed(list(layers(wrap(env, specs, policy))))
     for index, layer in enumerate(layer for layer in wrappers if isinstance(layer, Filter)):
         keys = random.bits(torch.tensor(random.derive_seed(seed, "shown", index)), len(states[TARGET]))
-        if isinstance(layer, Attack) and layer.responder:
-            view = view.showing(layer.attack(view, layer.responder, keys))
+        if isinstance(layer, Attack) and layer.victim:
+            view = view.with_obs(layer.attack(view, layer.victim, keys))
         else:
             view = view._replace(obs=layer.applied(view.obs, layer.changes(view.obs, keys)))
     return view
 
 
 @torch.no_grad()
-def agreement(policy: LoadedPolicy, view: View, states: Tensors) -> float:
+def agreement(policy: LoadedPolicy, view: PolicyInput, states: Tensors) -> float:
     """With what the original policy does on the clean views."""
-    responder = Responder(policy.network, policy.spec)
-    return responder.agreement(responder(view), states[TARGET])
+    victim = DifferentiablePolicy(policy.network, policy.spec)
+    return victim.agreement(victim(view), states[TARGET])
 
 
 def save_sheet(path: Path, rows: Mapping[str, Sequence[Any]], titles: Sequence[str]) -> None:

@@ -74,8 +74,8 @@ def test_rt3_keeps_only_what_is_filled_in():
     assert not transform(lambda shown, _: shown, images, keys).any()
     torch.testing.assert_close(transform(lambda *_: images, images, keys), images)
     blurry = transform(lambda shown, _: torch.nn.functional.avg_pool2d(shown, 9, 1, 4), images, keys)
-    (slopes,) = torch.autograd.grad(blurry[0, 0, 7, 7], images)
-    assert slopes[0, 0, 7, 7] == 0 and slopes[0, 0].any()
+    (gradients,) = torch.autograd.grad(blurry[0, 0, 7, 7], images)
+    assert gradients[0, 0, 7, 7] == 0 and gradients[0, 0].any()
 
 
 def test_noise_of_a_quarter_leaves_a_margin_of_a_quarter_right_in_69_percent():
@@ -89,11 +89,11 @@ def test_noise_of_a_quarter_leaves_a_margin_of_a_quarter_right_in_69_percent():
 
 
 def test_tuning_the_purifier_defends_a_policy_that_stays_as_it_was(run, tmp_path, monkeypatch):
-    fitters, review = [], AToPFitter.review
-    monkeypatch.setattr(AToPFitter, "review", lambda self: fitters.append(self) or review(self))
+    fitters, held_out_metrics = [], AToPFitter.held_out_metrics
+    monkeypatch.setattr(AToPFitter, "held_out_metrics", lambda self: fitters.append(self) or held_out_metrics(self))
     settings = {"steps": 1024, "width": 8, "noise": 0.02, "epsilon": 12 / 255, "tuning_rate": 1.0} | QUICK
     purifier = f"atop:{rollhouse.fit('atop', run=run, out=tmp_path / 'atop', **settings).path}"
-    torch.testing.assert_close(fitters[-1].responder.policy.state_dict(), weights(run), rtol=0, atol=0)
+    torch.testing.assert_close(fitters[-1].teacher.policy.state_dict(), weights(run), rtol=0, atol=0)
     attack = "fgsm:12/255,through=0"
     assert mean_return(run, Lamp(32), [attack, purifier]) > mean_return(run, Lamp(32), [attack]) + 1
 

@@ -5,7 +5,7 @@ from quick_runs import assert_identical
 import rollhouse
 from rollhouse.envs.wrappers import for_evaluation, wrap
 from rollhouse.errors import InputError
-from rollhouse.methods.bilevel.penalty import PenaltyMethod, Rates
+from rollhouse.methods.bilevel.penalty import PenaltyMethod, PenaltySettings
 
 ENV = "rollhouse/Detour-v0"
 
@@ -16,7 +16,7 @@ def quadratic(x, y):
 
 def solver(high=10.0, **rates):
     return PenaltyMethod(
-        torch.zeros(1), torch.tensor([0.0, 3.0]), Rates(**rates), (torch.tensor(-10.0), torch.tensor(high))
+        torch.zeros(1), torch.tensor([0.0, 3.0]), PenaltySettings(**rates), (torch.tensor(-10.0), torch.tensor(high))
     )
 
 
@@ -39,7 +39,7 @@ def test_the_bandits_gradient():
         chances = logits.softmax(0)
         return -chances[0], (chances * (chances.log() - x)).sum()
 
-    method = PenaltyMethod(torch.zeros(2), torch.zeros(2), Rates(worker=1.5, rho=100.0, outer=0.0), ())
+    method = PenaltyMethod(torch.zeros(2), torch.zeros(2), PenaltySettings(worker=1.5, rho=100.0, outer=0.0), ())
     for _ in range(3):
         method.double_loop([bandit] * 10, bandit)
     assert (method.gradients(bandit)["x"] / 0.1).tolist() == pytest.approx([-0.24979, 0.24979], abs=2e-5)

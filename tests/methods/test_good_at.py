@@ -6,8 +6,8 @@ import rollhouse
 from rollhouse.envs.teams.evacuation import Evacuation
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
-from rollhouse.methods.attacks.gradients import within_budget
-from rollhouse.methods.good_at.network import GoodAT, most_confident, suspicion
+from rollhouse.methods.attacks.gradients import project_to_budget
+from rollhouse.methods.good_at.network import GoodAT, ensemble_scores, most_confident
 from rollhouse.methods.good_at.self_training import SelfTrainingFitter
 from rollhouse.training.evaluator import run_episodes
 
@@ -28,12 +28,12 @@ def mean_return(policy, specs):
 
 
 def test_projection_to_a_budget():
-    projected = within_budget(torch.tensor([[0.9, 0.6, 0.3], [0.2, -1, 0.3]]), torch.ones(2, 1))
+    projected = project_to_budget(torch.tensor([[0.9, 0.6, 0.3], [0.2, -1, 0.3]]), torch.ones(2, 1))
     torch.testing.assert_close(projected, torch.tensor([[19 / 30, 1 / 3, 1 / 30], [0.2, 0, 0.3]]))
 
 
 def test_one_detector_is_enough():
-    score = suspicion(torch.tensor([0.05, 0.05, 0.2]).view(3, 1, 1, 1))
+    score = ensemble_scores(torch.tensor([0.05, 0.05, 0.2]).view(3, 1, 1, 1))
     assert score > 0.1 and not score > 1
 
 

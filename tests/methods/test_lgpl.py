@@ -14,7 +14,7 @@ from rollhouse.data.coco import coco_document, read_coco
 from rollhouse.envs.rearrange import export_boxes
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
-from rollhouse.methods.lgpl.detector import moved, offsets, overlap
+from rollhouse.methods.lgpl.detector import apply_offsets, iou, offsets
 from rollhouse.methods.lgpl.network import LGPL, Transfer
 from rollhouse.nn.corruptions import to_unit
 
@@ -22,7 +22,7 @@ SIDE, CLASSES = 32, ("red", "green")
 
 
 def enlarged(slots, factor):
-    return torch.cat([slots[..., :1], moved(slots[..., 1:], torch.tensor([1, 1, factor, factor]).log())], -1)
+    return torch.cat([slots[..., :1], apply_offsets(slots[..., 1:], torch.tensor([1, 1, factor, factor]).log())], -1)
 
 
 def squares(folder, count, seed, factor=1.0):
@@ -52,10 +52,10 @@ def ap75(truth, slots):
 def test_boxes_a_quarter_too_large(tmp_path):
     path, target = squares(tmp_path / "target", 4, 0)
     source = enlarged(target, 1.25)
-    torch.testing.assert_close(overlap(source[..., 1:], target[..., 1:]), torch.full((4, 1), 0.64))
+    torch.testing.assert_close(iou(source[..., 1:], target[..., 1:]), torch.full((4, 1), 0.64))
     by = offsets(source[..., 1:], target[..., 1:])
     torch.testing.assert_close(by, torch.tensor([0, 0, -0.2231, -0.2231]).expand(4, 1, 4), atol=1e-4, rtol=0)
-    corrected = torch.cat([source[..., :1], moved(source[..., 1:], by)], -1)
+    corrected = torch.cat([source[..., :1], apply_offsets(source[..., 1:], by)], -1)
     assert ap75(path, source) == 0 and ap75(path, corrected) == pytest.approx(1)
 
 
@@ -80,7 +80,7 @@ def test_from_two_coco_files_to_a_third_and_to_slots(tmp_path):
     command = ["data", "relabel", str(source), "--model", str(folder), "--out", str(tmp_path / "new" / "boxes.json")]
     assert main(command) == 0 and main(command) == 2
     new = read_coco(tmp_path / "new" / "boxes.json")
-    assert overlap(new.slots(CLASSES)[..., 1:], truth[..., 1:]).mean() > 0.75  # from 0.51
+    assert iou(new.slots(CLASSES)[..., 1:], truth[..., 1:]).mean() > 0.75  # from 0.51
     test = squares(tmp_path / "test", 16, 2)[0]
     assert ap75(test, LGPL.load(folder).detect(to_unit(read_coco(test).frames((SIDE, SIDE))), 2)) > 0.5
     assert torch.equal(new.frames((SIDE, SIDE)), read_coco(source).frames((SIDE, SIDE)))

@@ -13,7 +13,7 @@ from rollhouse.envs.roundabout import Roundabout
 from rollhouse.errors import InputError
 from rollhouse.methods.llcp import questions as words
 from rollhouse.methods.llcp.fit import LLCPFitter
-from rollhouse.methods.llcp.reasoning import Inquiry
+from rollhouse.methods.llcp.reasoning import CausalAnalysis
 from rollhouse.world_models.tracks import COLUMNS, HARMFUL, MOTION, RADIUS, clearance
 
 ENV, NAMES = "rollhouse/Roundabout-v0", Roundabout.object_names
@@ -29,7 +29,7 @@ class Chain:
         agent, a, b = tracks[..., :MOTION].unbind(-2)
         return torch.stack([agent, a / 2, b / 2 + 2 * a * (1 if present is None else present[1])], -2)
 
-    def oddness(self, residuals, tracks):
+    def anomaly_scores(self, residuals, tracks):
         return residuals.norm(dim=-1)
 
 
@@ -37,16 +37,16 @@ def test_the_cause_is_the_object_that_broke_its_rule_and_not_the_one_that_moved_
     tracks = torch.zeros(5, 3, COLUMNS)
     tracks[..., 0] = torch.tensor([[3.0] * 5, [0, 0, 1, 0.5, 0.25], [0, 0, 0, 2, 2]]).T
     tracks[:, 0, RADIUS], tracks[:, 2, HARMFUL] = 1.5, 1
-    inquiry = Inquiry(Chain(), tracks, violation=3)
+    inquiry = CausalAnalysis(Chain(), tracks, violation=3)
     assert inquiry.residuals.nonzero().tolist() == [[1, 1, 0]]
     cause = inquiry.cause()
     assert (cause.object, cause.step, cause.score, cause.abnormal, inquiry.touched) == (1, 2, 1, True, 2)
-    assert not cause.otherwise.collides and not cause.otherwise.tracks[:, 2, 0].any()
-    assert inquiry.suppose(2, "kept its course").tracks.equal(tracks)
-    assert [inquiry.suppose(2, "kept its course").collides, inquiry.suppose(1, "absent").collides] == [True, False]
+    assert not cause.counterfactual.collides and not cause.counterfactual.tracks[:, 2, 0].any()
+    assert inquiry.intervene(2, "kept its course").tracks.equal(tracks)
+    assert [inquiry.intervene(2, "kept its course").collides, inquiry.intervene(1, "absent").collides] == [True, False]
 
     tracks[1:, 0, 1] = 1.1  # odder still, and of no consequence
-    assert Inquiry(Chain(), tracks, violation=3).cause().object == 1
+    assert CausalAnalysis(Chain(), tracks, violation=3).cause().object == 1
 
 
 def played(fault_rate):

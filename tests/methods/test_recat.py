@@ -12,7 +12,7 @@ from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
 from rollhouse.methods.recat.chart import best_trees, build_chart
 from rollhouse.methods.recat.encoder import TreeEncoder
-from rollhouse.methods.recat.layers import Compose, Fit, inside, outside
+from rollhouse.methods.recat.layers import Compatibility, Compose, inside, outside
 from rollhouse.nn.words import WordHasher, split_words
 
 SIZES = {"text_size": 8, "tree_layers": 2, "node_layers": 1, "tree_splits": 2}
@@ -75,7 +75,7 @@ def test_the_root_weighs_its_splits_by_their_scores():
 
 
 def test_a_span_hears_of_a_later_word_only_from_the_second_layer():
-    chart, compose, fit = build_chart([[0, 0]], 2), Compose(8), Fit(8)
+    chart, compose, fit = build_chart([[0, 0]], 2), Compose(8), Compatibility(8)
     cell, found = chart.spans.tolist().index([0, 2]), []
     words = torch.randn(4, 8)
     for last in (2, 3):

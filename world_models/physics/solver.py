@@ -26,13 +26,13 @@ class Constraints:
         return self._joined(self._violation(self._values(weights)), weights)
 
     def linearised(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The residuals and their Jacobian. The equation is pointwise, so one backward pass gives all its slopes."""
+        """The residuals and their Jacobian. The equation is pointwise, so one backward pass gives all its gradients."""
         with torch.enable_grad():
             values = self._values(weights).detach().requires_grad_()
             violation = self._violation(values)
-            (slopes,) = torch.autograd.grad(violation.sum(), values)
+            (gradients,) = torch.autograd.grad(violation.sum(), values)
         ridge = torch.diag_embed(torch.full_like(weights, self.ridge))
-        jacobian = torch.cat([(slopes.unsqueeze(-1) * self.terms).sum(-2), self.conditions, ridge], -2)
+        jacobian = torch.cat([(gradients.unsqueeze(-1) * self.terms).sum(-2), self.conditions, ridge], -2)
         return self._joined(violation.detach(), weights), jacobian
 
     def detached(self) -> "Constraints":

@@ -12,7 +12,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.methods.atop.network import AToP, patch_critic
-from rollhouse.methods.attacks.gradients import attacked
+from rollhouse.methods.attacks.gradients import pgd_attack
 from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraFitter
 from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.nn.corruptions import noisy
@@ -20,16 +20,18 @@ from rollhouse.nn.corruptions import noisy
 
 @dataclass(kw_only=True)
 class AToPConfig(CameraConfig):
+    """The settings of `fit atop`."""
+
     policy_fields = ("key", "width")
 
     width: int = setting(24, "The channels of the inpainter's first level.", low=1)
-    transform: Literal["rt1", "rt2", "rt3", "none"] = setting("rt2", "Hide cells; add noise first; fill in all cells.")
-    noise: float = setting(0.1, "The deviation of that noise, as a share of the pixels' range.", low=0)
-    cell: int = setting(2, "The side of a cell, in pixels.", low=1)
+    transform: Literal["rt1", "rt2", "rt3", "none"] = setting("rt2", "rt1 masks; rt2 adds noise; rt3 inpaints all.")
+    noise: float = setting(0.1, "The std of that noise, as a share of the pixels' range.", low=0)
+    cell: int = setting(2, "The side of a masked patch, in pixels.", low=1)
     pretraining_share: float = setting(0.5, "The share of the steps that only restore clean frames.", 0, 1)
     epsilon: float = setting(8 / 255, "The strength of the FGSM that the other steps train against.", low=0)
-    policy_weight: float = setting(0.3, "The weight, in those, of keeping the policy's decision.", low=0)
-    tuning_rate: float = setting(0.4, "Their step size, as a share of the pretraining's.", low=0)
+    policy_weight: float = setting(0.3, "The weight of the distillation loss in those steps.", low=0)
+    tuning_rate: float = setting(0.4, "Their learning rate, as a fraction of the pretraining's.", low=0)
     gan_weight: float = setting(0.0, "The weight of a hinge GAN loss beside the L1 loss; 0 trains no critic.", low=0)
 
 
@@ -54,32 +56,34 @@ class AToPFitter(CameraFitter):
         return ModelHolder(AToP(config.to_settings(), spec))
 
     def fgsm(self, batch: Tensors, clean: Tensor, key: Tensor) -> Tensor:
-        """Against the bare policy."""
-        responder, target = self.responder, batch[TARGET]
-        target = target if responder.discrete else noisy(target, 1e-3, random.bits(key, len(target)))
-        return attacked(lambda x, _: responder.harm(self.respond(batch, x), target), clean, (0, 1), self.config.epsilon)
+        """`clean` `[B, C, H, W]` after an FGSM attack on the undefended policy."""
+        teacher, target = self.teacher, batch[TARGET]
+        target = target if teacher.discrete else noisy(target, 1e-3, random.bits(key, len(target)))
+        return pgd_attack(
+            lambda x, _: teacher.attack_loss(self.outputs_on(batch, x), target), clean, (0, 1), self.config.epsilon
+        )
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        config, batch = self.config, self.draw(random.fold(key, 0))
-        pretraining, rate = self.stage(steps, config.pretraining_share)
-        rate *= 1 if pretraining else config.tuning_rate
+        config, batch = self.config, self.sample_batch(random.fold(key, 0))
+        pretraining, learning_rate = self.phase(steps, config.pretraining_share)
+        learning_rate *= 1 if pretraining else config.tuning_rate
         clean = self.images_of(batch)
-        shown = clean if pretraining else self.fgsm(batch, clean, random.fold(key, 1))
-        restored = self.policy.model(shown, random.bits(random.fold(key, 2), len(clean)))
+        inputs = clean if pretraining else self.fgsm(batch, clean, random.fold(key, 1))
+        restored = self.policy.model(inputs, random.bits(random.fold(key, 2), len(clean)))
         losses = {"restoring": (restored - clean).abs().mean()}
         if config.policy_weight and not pretraining:
-            divergence = self.responder.divergence(self.respond(batch, restored), batch[TARGET], config.temperature)
+            divergence = self.teacher.divergence(self.outputs_on(batch, restored), batch[TARGET], config.temperature)
             losses["policy"] = config.policy_weight * divergence.mean()
         if config.gan_weight:
             hinge = (1 - self.critic(clean)).relu().mean() + (1 + self.critic(restored.detach())).relu().mean()
-            self.critic_optimizer.minimize(hinge, rate)
+            self.critic_optimizer.minimize(hinge, learning_rate)
             losses["gan"] = -config.gan_weight * self.critic(restored).mean()
-        self.optimizer.minimize(torch.stack([*losses.values()]).sum(), rate)
+        self.optimizer.minimize(torch.stack([*losses.values()]).sum(), learning_rate)
         return {f"loss/{name}": loss.detach() for name, loss in losses.items()}
 
-    def review(self) -> dict[str, float]:
+    def held_out_metrics(self) -> dict[str, float]:
         held_out, key = self.held_out, torch.tensor(self.config.seed, device=self.env.device)
         clean = self.images_of(held_out)
-        shown, keys = {"clean": clean, "fgsm": self.fgsm(held_out, clean, key)}, random.bits(key, len(clean))
-        responses = {name: self.respond(held_out, self.policy.model(own, keys)) for name, own in shown.items()}
-        return {f"agreement/{name}": self.responder.agreement(own, held_out[TARGET]) for name, own in responses.items()}
+        inputs, keys = {"clean": clean, "fgsm": self.fgsm(held_out, clean, key)}, random.bits(key, len(clean))
+        outputs = {name: self.outputs_on(held_out, self.policy.model(own, keys)) for name, own in inputs.items()}
+        return {f"agreement/{name}": self.teacher.agreement(own, held_out[TARGET]) for name, own in outputs.items()}

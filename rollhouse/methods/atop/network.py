@@ -16,12 +16,12 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.nn.corruptions import noisy
 from rollhouse.runs.fitted import load_fitted
 
-PARTS = 4  # a mask hides one in so many cells
+PARTS = 4  # a mask hides one patch in so many
 
 
 @dataclass(frozen=True)
 class RandomTransform:
-    """rt1 hides cells, rt2 adds noise first, and rt3 keeps only what is filled in, over masks that cover the image."""
+    """rt1 masks patches, rt2 adds noise first, and rt3 keeps only inpainted pixels, over masks that tile the image."""
 
     kind: str
     noise: float
@@ -60,6 +60,7 @@ class Inpainter(nn.Module):
         self.paint = nn.Conv2d(width, 4 * channels, 3, padding=1)
 
     def forward(self, images: Tensor, hidden: Tensor) -> Tensor:
+        """Images `[B, C, H, W]` with the pixels filled in where `hidden` `[B, 1, H, W]` is 1."""
         height, width = images.shape[2:]
         inputs = functional.pad(
             torch.cat([(images - 0.5) * (1 - hidden) * 4, hidden], 1), (0, -width % 8, 0, -height % 8)
@@ -73,6 +74,8 @@ class Inpainter(nn.Module):
 
 
 class AToP(nn.Module):
+    """The purifier: a random transform followed by the inpainter."""
+
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
         super().__init__()
         self.key, (*_, self.channels) = camera(spec.observation_space, settings["key"])
@@ -84,10 +87,11 @@ class AToP(nn.Module):
         return load_fitted(path, "atop", cls)
 
     def forward(self, images: Tensor, keys: Tensor) -> Tensor:
+        """Purify images `[B, C, H, W]`, from 0 to 1, with a random key `[B]` each."""
         return self.transform(self.inpainter, images, keys)
 
 
 def patch_critic(channels: int, width: int) -> nn.Module:
-    """Scores how real each patch looks, for the hinge loss."""
+    """A PatchGAN discriminator, for the hinge loss."""
     layers = [nn.Conv2d(channels, width, 4, 2, 1), nn.Conv2d(width, 2 * width, 4, 2, 1), nn.Conv2d(2 * width, 1, 3)]
     return nn.Sequential(layers[0], nn.LeakyReLU(0.2), layers[1], nn.LeakyReLU(0.2), layers[2])

@@ -8,7 +8,7 @@ from rollhouse.methods.atop.network import AToP
 
 
 class AToPWrapper(ImageFilter):
-    """Wash attacks out of the camera's image, by the AToP purifier in DIR (atop:DIR)."""
+    """Remove adversarial perturbations from the camera's image, by the AToP purifier in DIR (atop:DIR)."""
 
     def __init__(self, env: BatchedEnv, folder: Folder) -> None:
         super().__init__(env)

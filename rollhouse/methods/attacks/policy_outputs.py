@@ -1,4 +1,4 @@
-"""A trained policy's answer to one view, in a form that gradients pass through."""
+"""A trained policy as a differentiable function of its input."""
 
 from typing import NamedTuple
 
@@ -12,20 +12,21 @@ from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import from_dict
 from rollhouse.engine.spec import EnvSpec
+from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors, prefixed, section
 from rollhouse.errors import InputError
-from rollhouse.methods.pac_fno.network import Tuned
+from rollhouse.methods.pac_fno.network import TunedPolicy
 from rollhouse.nn.actions import ILLEGAL, Categorical
 
 
-class View(NamedTuple):
-    """All that a decision depends on. Images may be floats from 0 to 255."""
+class PolicyInput(NamedTuple):
+    """All that an action depends on, `[B, ...]` each. Images may be floats from 0 to 255."""
 
     obs: Tensors
     memory: Tensors
     action_mask: Tensor | None = None
 
-    def showing(self, changed: Tensors) -> "View":
+    def with_obs(self, changed: Tensors) -> "PolicyInput":
         return self._replace(obs=self.obs | changed)
 
     def fields(self) -> Tensors:
@@ -33,15 +34,15 @@ class View(NamedTuple):
         return prefixed("obs", self.obs) | prefixed("memory", self.memory) | mask
 
     @classmethod
-    def of(cls, fields: Tensors) -> "View":
+    def of(cls, fields: Tensors) -> "PolicyInput":
         return cls(section("obs", fields), section("memory", fields), fields.get("action_mask"))
 
 
-class Responder:
-    """A response is logits `[B, (A), parts, choices]`, or else continuous actions `[B, (A), size]`."""
+class DifferentiablePolicy:
+    """Its outputs are logits `[B, (A), parts, choices]`, or else continuous actions `[B, (A), size]`."""
 
     def __init__(self, policy: Policy, spec: EnvSpec) -> None:
-        policy = policy.tuned if isinstance(policy, Tuned) else policy
+        policy = policy.tuned if isinstance(policy, TunedPolicy) else policy
         self.policy, self._agents = policy, spec.agent_shape
         self.discrete = not isinstance(spec.action_space, spaces.Box)
         if spec.team and not spec.team.equal_actions:
@@ -49,14 +50,14 @@ class Responder:
         if self.discrete and not isinstance(policy, ActorCritic):
             raise InputError(f"a {type(policy).__name__} gives no gradient of its discrete choices; ppo's and bc's do")
 
-    def __call__(self, view: View) -> Tensor:
+    def __call__(self, view: PolicyInput) -> Tensor:
         policy = self.policy
         if not isinstance(policy, ActorCritic):
             return self._decide(view)[0].flatten(1 + len(self._agents))
         outputs = policy(policy.prepare(from_dict(view.obs), view.memory), view.memory)[0]
         return policy.head.logits(outputs, view.action_mask) if isinstance(policy.head, Categorical) else outputs
 
-    def memory_after(self, view: View, actions: Tensor) -> Tensors:
+    def memory_after(self, view: PolicyInput, actions: Tensor) -> Tensors:
         if not view.memory:
             return {}
         memory = self._decide(view)[1]
@@ -65,27 +66,27 @@ class Responder:
             memory = memory | {"last_action": policy.head.features(policy.head.to_choice(actions))}
         return policy.drop_caches(memory)
 
-    def divergence(self, response: Tensor, target: Tensor, temperature: float = 1.0) -> Tensor:
+    def divergence(self, outputs: Tensor, target: Tensor, temperature: float = 1.0) -> Tensor:
         """`[B, (A)]`: the KL divergence from the target, both softened by `temperature`; or the mean squared error."""
         if not self.discrete:
-            return (response - target).square().mean(-1)
-        log_probs, wanted = (response / temperature).log_softmax(-1), (target / temperature).log_softmax(-1)
+            return (outputs - target).square().mean(-1)
+        log_probs, wanted = (outputs / temperature).log_softmax(-1), (target / temperature).log_softmax(-1)
         return functional.kl_div(log_probs, wanted, reduction="none", log_target=True).sum((-2, -1))
 
-    def harm(self, response: Tensor, target: Tensor) -> Tensor:
+    def attack_loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         """`[B, (A)]`: the log-odds against the target's action, which unlike a cross-entropy never saturate."""
         if not self.discrete:
-            return self.divergence(response, target)
+            return self.divergence(outputs, target)
         chosen = target.argmax(-1, keepdim=True)
-        others = response.scatter(-1, chosen, 2 * ILLEGAL).logsumexp(-1)
-        return (others - response.gather(-1, chosen)[..., 0]).clamp(min=-1e4).sum(-1)
+        others = outputs.scatter(-1, chosen, 2 * ILLEGAL).logsumexp(-1)
+        return (others - outputs.gather(-1, chosen)[..., 0]).clamp(min=-1e4).sum(-1)
 
-    def agreement(self, response: Tensor, target: Tensor) -> float:
+    def agreement(self, outputs: Tensor, target: Tensor) -> float:
         """The share of greedy actions that are the target's; of continuous ones, within 0.1 in each coordinate."""
-        same = response.argmax(-1) == target.argmax(-1) if self.discrete else (response - target).abs() < 0.1
+        same = outputs.argmax(-1) == target.argmax(-1) if self.discrete else (outputs - target).abs() < 0.1
         return same.all(-1).float().mean().item()
 
-    def _decide(self, view: View) -> tuple[Tensor, Tensors]:
+    def _decide(self, view: PolicyInput) -> tuple[Tensor, Tensors]:
         some = next(iter(view.obs.values()))
         never = torch.zeros(len(some), dtype=torch.bool, device=some.device)
         reward = torch.zeros(len(some), *self._agents, device=some.device)
@@ -96,7 +97,20 @@ class Responder:
 
 
 def gradient(total: Tensor, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    """The gradient of the scalar `total` in each of `inputs`, or an error that says why there is none."""
     found = torch.autograd.grad(total, inputs, allow_unused=True) if total.requires_grad else (None,)
     if any(part is None for part in found):
         raise InputError("no gradient leads from the policy's action back to that part of its observation")
     return found  # type: ignore[return-value]
+
+
+def team_attack_loss(
+    victim: DifferentiablePolicy, view: PolicyInput, target: Tensor, links: Tensor, aimed: Tensor | None = None
+) -> Tensor:
+    """`[B]`: what an attacker of links maximises, over all the agents or those `aimed` at.
+
+    The tanh spreads the budget over many agents, since it saturates once an agent's action has changed.
+    """
+    loss = victim.attack_loss(victim(view.with_obs({LINKS: links})), target)
+    loss = (loss / 4).tanh() if victim.discrete else loss
+    return loss.mean(1) if aimed is None else (loss * aimed).sum(1) / aimed.sum(1).clamp(min=1)

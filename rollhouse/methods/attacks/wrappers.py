@@ -1,4 +1,4 @@
-"""Wrappers that disturb what a policy sees in the way that harms that policy most."""
+"""Wrappers that attack the observations of one policy, and the random baseline for links."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -19,9 +19,8 @@ from rollhouse.envs.wrappers.disturbances import bounds_of
 from rollhouse.envs.wrappers.filters import Filter, Rows, chosen_keys
 from rollhouse.envs.wrappers.terms import within
 from rollhouse.errors import InputError
-from rollhouse.methods.attacks.gradients import Norm, attacked, attacked_links, randomly_flipped
-from rollhouse.methods.attacks.policy_outputs import Responder, View
-from rollhouse.methods.good_at.network import team_harm
+from rollhouse.methods.attacks.gradients import Norm, flip_random_edges, pgd_attack, pgd_edge_attack
+from rollhouse.methods.attacks.policy_outputs import DifferentiablePolicy, PolicyInput, team_attack_loss
 from rollhouse.methods.good_at.wrapper import GoodATWrapper
 from rollhouse.nn.corruptions import noisy, to_frames, to_unit
 
@@ -29,9 +28,9 @@ EPSILONS = {"inf": 8 / 255, "2": 1.0, "warp": 0.5}
 
 
 class Attack(Filter):
-    """Follows the policy's memory by running it on what it was shown, through the filters around this one."""
+    """An observation attack. It tracks the victim's recurrent memory by replaying its inputs through the defences."""
 
-    responder: Responder | None = None
+    victim: DifferentiablePolicy | None = None
 
     def __init__(self, env: BatchedEnv) -> None:
         super().__init__(env)
@@ -43,7 +42,8 @@ class Attack(Filter):
         self._last: Tensors = {}
 
     @abstractmethod
-    def attack(self, view: View, responder: Responder, keys: Tensor) -> Tensors: ...
+    def attack(self, view: PolicyInput, victim: DifferentiablePolicy, keys: Tensor) -> Tensors:
+        """The perturbed entries of `view.obs`."""
 
     def aim(self, policy: Policy, outside: Sequence[BatchedEnv]) -> None:
         """`outside` are the wrappers between this one and the policy, the innermost first."""
@@ -51,11 +51,11 @@ class Attack(Filter):
             if not isinstance(layer, Filter) and layer.observation_space != getattr(layer, "env").observation_space:  # noqa: B009
                 raise InputError(f"an attack can't see through {type(layer).__name__}; give the attack after it")
         self.defences = [layer for layer in outside if isinstance(layer, Filter) and not isinstance(layer, Attack)]
-        self.responder = Responder(policy, EnvSpec.of(outside[-1] if outside else self))
+        self.victim = DifferentiablePolicy(policy, EnvSpec.of(outside[-1] if outside else self))
         self._memory = self._ending = policy.drop_caches(policy.initial_memory(self.num_envs, self.device))
 
-    def defended(self, view: View, keys: Tensor | None) -> View:
-        """`view` as it reaches the policy: with fresh draws from `keys`, or with the defences' own."""
+    def defended(self, view: PolicyInput, keys: Tensor | None) -> PolicyInput:
+        """`view` after the outer filters, with fresh randomness from `keys` or else with their own."""
         obs = view.obs
         for index, layer in enumerate(self.defences):
             obs = layer.applied(obs, layer.changes(obs, layer.keys if keys is None else random.fold(keys, index)))
@@ -69,9 +69,9 @@ class Attack(Filter):
 
     @torch.no_grad()
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
-        if self._memory and self._last and self.responder:
-            view = self.defended(View.of(self._last)._replace(memory=self._memory), None)
-            after = self.responder.memory_after(view, actions)
+        if self._memory and self._last and self.victim:
+            view = self.defended(PolicyInput.of(self._last)._replace(memory=self._memory), None)
+            after = self.victim.memory_after(view, actions)
             self._memory = after if active is None else where_rows(active, after, self._memory)
         return super().step(actions, active)
 
@@ -82,7 +82,8 @@ class Attack(Filter):
         step = super().show(step, moved)
         if self._memory:
             self._last = {
-                name: part.clone() for name, part in View(as_dict(step.obs), {}, step.action_mask).fields().items()
+                name: part.clone()
+                for name, part in PolicyInput(as_dict(step.obs), {}, step.action_mask).fields().items()
             }
         return step
 
@@ -90,11 +91,11 @@ class Attack(Filter):
         raise NotImplementedError("an attack needs the policy's memory too")
 
     def changes_in(self, obs: Tensors, rows: Rows, step: Step, final: bool) -> Tensors:
-        if self.responder is None:
+        if self.victim is None:
             raise InputError("an attack needs the policy to aim at: use wrap(env, specs, policy)")
-        view = View(obs, self._ending) if final else View(obs, self._memory, step.action_mask)
-        view = View.of({name: part[rows] for name, part in view.fields().items()})
-        return self.attack(view, self.responder, self.keys[rows])
+        view = PolicyInput(obs, self._ending) if final else PolicyInput(obs, self._memory, step.action_mask)
+        view = PolicyInput.of({name: part[rows] for name, part in view.fields().items()})
+        return self.attack(view, self.victim, self.keys[rows])
 
     def state_dict(self) -> Tensors:
         own = prefixed("memory", self._memory) | prefixed("last", self._last)
@@ -106,8 +107,8 @@ class Attack(Filter):
         return super().load_state_dict({k: part for k, part in state.items() if not k.startswith(f"{self._name}.")})
 
     def _forget(self, rows: Tensor) -> None:
-        if self._memory and self.responder:
-            self._memory = self.responder.policy.forget(self._memory, rows)
+        if self._memory and self.victim:
+            self._memory = self.victim.policy.forget(self._memory, rows)
 
 
 class PGD(Attack):
@@ -135,26 +136,26 @@ class PGD(Attack):
         if not self.through and outside and outside[-1].observation_space != self.observation_space:
             raise InputError("through=0 attacks the bare policy, which can't read this view; leave it out")
 
-    def attack(self, view: View, responder: Responder, keys: Tensor) -> Tensors:
-        def respond(changed: Tensors, draw: int) -> Tensor:
-            shown = view.showing(changed)
-            return responder(self.defended(shown, random.fold(keys, draw)) if self.through else shown)
+    def attack(self, view: PolicyInput, victim: DifferentiablePolicy, keys: Tensor) -> Tensors:
+        def outputs_on(changed: Tensors, draw: int) -> Tensor:
+            perturbed = view.with_obs(changed)
+            return victim(self.defended(perturbed, random.fold(keys, draw)) if self.through else perturbed)
 
-        # The action to turn the policy from is the one that it would take undisturbed and, if it can, undefended.
+        # The target is the policy's action on the clean input, without the defences where it can read that.
         bare = all(layer.observation_space == self.observation_space for layer in self.defences)
-        target = responder(view) if bare else respond({}, -1)
-        if not responder.discrete:  # at the action itself a squared error has no slope
+        target = victim(view) if bare else outputs_on({}, -1)
+        if not victim.discrete:  # at the action itself a squared error has no gradient
             target = noisy(target, 1e-3, random.fold(keys, -2))
         changed: Tensors = {}
         for name, bounds in self._bounds.items():
             shape = view.obs[name].shape
 
-            def harm(values: Tensor, draw: int, name: str = name, image: bool = not bounds) -> Tensor:
-                shown = to_frames(values, False).view(view.obs[name].shape) if image else values
-                return responder.harm(respond(changed | {name: shown}, draw), target)
+            def loss(values: Tensor, draw: int, name: str = name, image: bool = not bounds) -> Tensor:
+                perturbed = to_frames(values, False).view(view.obs[name].shape) if image else values
+                return victim.attack_loss(outputs_on(changed | {name: perturbed}, draw), target)
 
             clean = view.obs[name] if bounds else to_unit(view.obs[name].flatten(0, -4))
-            found = attacked(harm, clean, bounds or (0.0, 1.0), self.epsilon, self.steps, self.norm, self.draws)
+            found = pgd_attack(loss, clean, bounds or (0.0, 1.0), self.epsilon, self.steps, self.norm, self.draws)
             changed[name] = found if bounds else to_frames(found).view(shape)
         return changed
 
@@ -169,7 +170,7 @@ class FGSM(PGD):
 
 
 class LinkPGD(Attack):
-    """Switch the pairs of a team's agents that mislead it most, up to a share of its links (link-pgd[:SHARE])."""
+    """Flip the pairs of a team's agents that mislead it most, up to a share of its links (link-pgd[:SHARE])."""
 
     def __init__(
         self, env: BatchedEnv, share: float = 0.3, steps: int = 100, stealth: float = 0.0, redraw: bool = False
@@ -185,22 +186,24 @@ class LinkPGD(Attack):
         if (self.stealth or self.redraw) and self._detectors is None:
             raise InputError("stealth and redraw evade a filter, so good-at:DIR must follow link-pgd")
 
-    def attack(self, view: View, responder: Responder, keys: Tensor) -> Tensors:
-        links, target, detectors = view.obs[LINKS].float(), responder(view), self._detectors
-        harm = partial(team_harm, responder, view, target)
+    def attack(self, view: PolicyInput, victim: DifferentiablePolicy, keys: Tensor) -> Tensors:
+        links, target, detectors = view.obs[LINKS].float(), victim(view), self._detectors
+        loss = partial(team_attack_loss, victim, view, target)
 
-        def unnoticed_harm(shown: Tensor) -> Tensor:
+        def stealthy_loss(perturbed: Tensor) -> Tensor:
             assert detectors is not None
-            noticed = (shown - links).relu() * detectors.scores(view.obs | {LINKS: shown})
-            return harm(shown) - self.stealth * noticed.sum((1, 2)) / links.sum((1, 2)).clamp(min=1)
+            noticed = (perturbed - links).relu() * detectors.scores(view.obs | {LINKS: perturbed})
+            return loss(perturbed) - self.stealth * noticed.sum((1, 2)) / links.sum((1, 2)).clamp(min=1)
 
-        caught = (lambda shown: detectors.flagged(view.obs | {LINKS: shown})) if detectors and self.redraw else None
-        found = attacked_links(unnoticed_harm if self.stealth else harm, links, self.share, keys, self.steps, caught)
+        caught = (
+            (lambda perturbed: detectors.flagged(view.obs | {LINKS: perturbed})) if detectors and self.redraw else None
+        )
+        found = pgd_edge_attack(stealthy_loss if self.stealth else loss, links, self.share, keys, self.steps, caught)
         return {LINKS: found.to(view.obs[LINKS].dtype)}
 
 
 class BadLinks(Filter):
-    """Switch random pairs of a team's agents, as many as a share of its links (bad-links[:SHARE])."""
+    """Flip random pairs of a team's agents, as many as a share of its links (bad-links[:SHARE])."""
 
     def __init__(self, env: BatchedEnv, share: float = 0.3) -> None:
         super().__init__(env)
@@ -208,4 +211,4 @@ class BadLinks(Filter):
         self.share = within("bad-links' share", share, 0, 100)
 
     def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
-        return {LINKS: randomly_flipped(obs[LINKS].float(), self.share, keys).to(obs[LINKS].dtype)}
+        return {LINKS: flip_random_edges(obs[LINKS].float(), self.share, keys).to(obs[LINKS].dtype)}

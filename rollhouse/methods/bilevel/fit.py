@@ -18,7 +18,7 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError
-from rollhouse.methods.bilevel.penalty import PenaltyMethod, Rates
+from rollhouse.methods.bilevel.penalty import PenaltyMethod, PenaltySettings
 from rollhouse.methods.bilevel.wrapper import RewardWeights, feature_reader
 from rollhouse.methods.common.settings import COMPRESSION, EMA
 from rollhouse.nn.layers import MLP
@@ -30,6 +30,8 @@ LARGEST_LOG_RATIO = 3.0
 @dataclass(kw_only=True)
 @without(*EMA, *COMPRESSION, "clip", "value_weight")
 class BilevelConfig(PPOConfig):
+    """The settings of `fit bilevel`, beside those of its inner PPO."""
+
     policy_fields = (*PPOConfig.policy_fields, "features")
 
     run: str = setting("", "A run, or pretrained:NAME, whose env to take.")
@@ -42,10 +44,10 @@ class BilevelConfig(PPOConfig):
     loop: Literal["double", "single"] = setting("double", "double: epochs of steps for each of x's; single: one.")
     penalty: float = setting(0.1, "σ: the weight of the true return for the second policy.", low=1e-6)
     proximity: float = setting(10.0, "ρ: the policies are pulled to their anchors by one over this.", low=1e-6)
-    plain_rate: float = setting(0.0, "γ: take plain steps, the policies' of this size; 0 scales them as Adam's.", low=0)
-    anchor_rate: float = setting(1.0, "β: how far the anchors then follow.", 0, 1)
-    weight_rate: float = setting(0.02, "α: the step size of the weights.", low=0)
-    forgetting: float = setting(0.3, "η: how fast the single loop's estimates forget.", 0, 1)
+    plain_rate: float = setting(0.0, "γ: the policies' learning rate under plain SGD; 0 uses Adam.", low=0)
+    anchor_rate: float = setting(1.0, "β: the Polyak rate at which the anchors follow.", 0, 1)
+    weight_rate: float = setting(0.02, "α: the learning rate of the weights.", low=0)
+    forgetting: float = setting(0.3, "η: the decay of the single loop's momentum estimates.", 0, 1)
 
 
 class BilevelFitter(PPO):
@@ -74,10 +76,10 @@ class BilevelFitter(PPO):
         self.critic = critic.to(env.device)
         self.critic_optimizer = FlatAdam(self.critic, 0.0)
         steps = config.plain_rate or config.learning_rate, config.anchor_rate, config.weight_rate, config.forgetting
-        rates = Rates(config.penalty, config.proximity, *steps, adaptive=not config.plain_rate)
+        settings = PenaltySettings(config.penalty, config.proximity, *steps, adaptive=not config.plain_rate)
         start = parameters_to_vector(self._trained.values())
         box = low.to(env.device), high.to(env.device)
-        self.method = PenaltyMethod(self._weights.clamp(*box), start, rates, box)
+        self.method = PenaltyMethod(self._weights.clamp(*box), start, settings, box)
 
     @classmethod
     def build_policy(cls, config: BilevelConfig, spec: EnvSpec) -> ActorCritic:  # type: ignore[override]
@@ -100,7 +102,7 @@ class BilevelFitter(PPO):
         return logged | {f"weight/{name}": own for name, own in zip(self.config.features, self._weights, strict=True)}
 
     def optimise(self, data: Tensors, key: Tensor, learning_rate: Rate, critic_only: bool) -> Tensors:
-        """Only v plays. The other iterates are scored on its steps by importance weights, so all share their noise."""
+        """Only v collects rollouts. The other iterates use them by importance sampling, so all share their noise."""
         small, (whole,) = list(self.minibatches(data, key)), islice(self._batches(data, 2**62), 1)
         for batch in small:
             error = (self.critic(self._infer(batch)[1]) - batch["returns"]).square().mean()

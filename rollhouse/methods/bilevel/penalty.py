@@ -17,7 +17,9 @@ _ITERATES, _BETAS = ("x", "u", "v"), (0.9, 0.99)
 
 
 @dataclass(frozen=True)
-class Rates:
+class PenaltySettings:
+    """The penalty σ, the proximal ρ, and the step sizes of the workers, their anchors and x."""
+
     sigma: float = 0.1
     rho: float = 0.5  # the workers are pulled to their anchors by 1 / rho
     worker: float = 0.2
@@ -28,8 +30,12 @@ class Rates:
 
 
 class PenaltyMethod:
-    def __init__(self, x: Tensor, y: Tensor, rates: Rates, x_box: Sequence[Tensor], y_box: Sequence[Tensor] = ()):
-        self.rates, self._boxes = rates, {"x": x_box, "u": y_box, "v": y_box}
+    """Holds the iterates: `x` `[outer]`, and `u` and `v` `[inner]`. A box is a pair of bounds."""
+
+    def __init__(
+        self, x: Tensor, y: Tensor, settings: PenaltySettings, x_box: Sequence[Tensor], y_box: Sequence[Tensor] = ()
+    ):
+        self.settings, self._boxes = settings, {"x": x_box, "u": y_box, "v": y_box}
         starts = {"x": x, "u": y, "v": y}
         self.state = {
             name + part: own.detach().clone() for name, own in starts.items() for part in ("", ".old", ".anchor")
@@ -41,47 +47,47 @@ class PenaltyMethod:
     def gradients(self, sample: Sample, version: str = "") -> Tensors:
         x, u, v = (self.state[name + version].detach().requires_grad_() for name in _ITERATES)
         upper, lower = sample(x, u)
-        slopes = torch.autograd.grad(
-            self.rates.sigma * upper + lower - sample(x, v)[1], (x, u, v), materialize_grads=True
+        gradients = torch.autograd.grad(
+            self.settings.sigma * upper + lower - sample(x, v)[1], (x, u, v), materialize_grads=True
         )
-        return {"x": slopes[0], "u": slopes[1], "v": -slopes[2]}
+        return {"x": gradients[0], "u": gradients[1], "v": -gradients[2]}
 
     def double_loop(self, small: Iterable[Sample], large: Sample) -> None:
         """One outer step: the workers step on each small sample, and x on the large one."""
         for sample in small:
             self._move_workers(self.gradients(sample))
         self._move_anchors()
-        self._descend("x", self.gradients(large)["x"], self.rates.outer)
+        self._descend("x", self.gradients(large)["x"], self.settings.outer)
 
     def single_loop(self, sample: Sample) -> None:
         """One step of all three, by running estimates that are corrected for how far the iterates have moved."""
         state, new = self.state, self.gradients(sample)
         old = self.gradients(sample, ".old") if state["x.steps"] else None
         for name in _ITERATES:
-            carried = 0 if old is None else (1 - self.rates.forgetting) * (state[f"{name}.estimate"] - old[name])
+            carried = 0 if old is None else (1 - self.settings.forgetting) * (state[f"{name}.estimate"] - old[name])
             state[f"{name}.estimate"].copy_(new[name] + carried)
             state[f"{name}.old"].copy_(state[name])
         self._move_workers({name: state[f"{name}.estimate"] for name in "uv"})
         self._move_anchors()
-        self._descend("x", state["x.estimate"], self.rates.outer)
+        self._descend("x", state["x.estimate"], self.settings.outer)
 
-    def _move_workers(self, slopes: Tensors) -> None:
+    def _move_workers(self, gradients: Tensors) -> None:
         for name in "uv":
-            pull = (self.state[name] - self.state[f"{name}.anchor"]) / self.rates.rho
-            self._descend(name, slopes[name] + pull, self.rates.worker)
+            pull = (self.state[name] - self.state[f"{name}.anchor"]) / self.settings.rho
+            self._descend(name, gradients[name] + pull, self.settings.worker)
 
     def _move_anchors(self) -> None:
         for name in "uv":
-            self.state[f"{name}.anchor"].lerp_(self.state[name], self.rates.anchor)
+            self.state[f"{name}.anchor"].lerp_(self.state[name], self.settings.anchor)
 
-    def _descend(self, name: str, slope: Tensor, rate: float) -> None:
+    def _descend(self, name: str, gradient: Tensor, step_size: float) -> None:
         state, steps = self.state, int(self.state[f"{name}.steps"].add_(1))
-        if self.rates.adaptive:
-            mean = state[f"{name}.mean"].lerp_(slope, 1 - _BETAS[0]) / (1 - _BETAS[0] ** steps)
-            square = state[f"{name}.square"].lerp_(slope.square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** steps)
+        if self.settings.adaptive:
+            mean = state[f"{name}.mean"].lerp_(gradient, 1 - _BETAS[0]) / (1 - _BETAS[0] ** steps)
+            square = state[f"{name}.square"].lerp_(gradient.square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** steps)
             # One scale for all of x, so that a feature of no consequence doesn't wander as fast as the others move.
-            slope = mean / ((square.max() if name == "x" else square).sqrt() + 1e-8)
-        state[name].sub_(slope, alpha=rate)
+            gradient = mean / ((square.max() if name == "x" else square).sqrt() + 1e-8)
+        state[name].sub_(gradient, alpha=step_size)
         if self._boxes[name]:
             state[name].clamp_(*self._boxes[name])
 

@@ -33,6 +33,8 @@ def feature_reader(names: Sequence[str]) -> Callable[[Step], Tensor]:
 
 
 class RewardWeights(nn.Module):
+    """The fitted `weights` `[features]`."""
+
     weights: Tensor
 
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:

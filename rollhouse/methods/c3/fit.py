@@ -20,14 +20,16 @@ MOST_AVERAGED, RETRIEVED_AMONG = 1024, 20
 
 @dataclass(kw_only=True)
 class C3Config(FirstObservationsConfig):
+    """The settings of `fit c3`."""
+
     policy_fields = ("language_model", "goal_size", "text_key", "picture_key")
 
-    text_key: str = setting("instruction", "The observation that tells the goal.")
-    picture_key: str = setting("goal_picture", "The observation that shows it.")
+    text_key: str = setting("instruction", "The observation with the goal's text.")
+    picture_key: str = setting("goal_picture", "The observation with its picture.")
     language_model: str = setting(SENTENCE_MODEL, "The frozen sentence encoder.")
-    goal_size: int = setting(64, "The size of the shared space.", low=2)
-    temperature: float = setting(0.07, "Of the contrastive loss.", low=1e-3)
-    noise: float = setting(0.015, "The deviation that the wrapper adds to each coordinate in training.", low=0)
+    goal_size: int = setting(64, "The size of the shared embedding.", low=2)
+    temperature: float = setting(0.07, "The temperature of the contrastive loss.", low=1e-3)
+    noise: float = setting(0.015, "The std of the noise that the wrapper adds in training.", low=0)
 
 
 class C3Fitter(FirstObservationsFitter):
@@ -53,9 +55,9 @@ class C3Fitter(FirstObservationsFitter):
         loss = connection_loss(*self._connected(batch), batch["/caption"], self.config.temperature)
         return loss, {"loss/connection": loss.detach()}
 
-    def review(self) -> dict[str, float]:
+    def held_out_metrics(self) -> dict[str, float]:
         adapter: GoalAdapter = self.policy.model
-        texts, pictures = self._connected({name: values[:MOST_AVERAGED] for name, values in self.training.items()})
+        texts, pictures = self._connected({name: values[:MOST_AVERAGED] for name, values in self.train_set.items()})
         adapter.text_mean.copy_(texts.mean(0))
         adapter.picture_mean.copy_(pictures.mean(0))
 

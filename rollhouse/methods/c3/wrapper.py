@@ -16,7 +16,7 @@ GOAL = "goal"
 
 
 class GoalVector(Embedding):
-    """Show the goal, told or pictured, as the C3 adapter in DIR reads it (c3:DIR[,noise=0.015,collapse=1]).
+    """Embed the goal's text or picture by the C3 adapter in DIR (c3:DIR[,noise=0.015,collapse=1]).
 
     It reads the picture where the env shows one, and otherwise the text. The policy sees neither, and `goal` instead.
     """

@@ -1,4 +1,4 @@
-"""What the fitters share that learn to keep a trained policy's decisions, from the states that it plays through."""
+"""The base of fitters that distil a trained policy: they learn to preserve its outputs on the states that it visits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +17,10 @@ from rollhouse.engine.spaces import as_dict
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.methods.attacks.policy_outputs import Responder, View
-from rollhouse.methods.common.dynamics import player_of
+from rollhouse.methods.attacks.policy_outputs import DifferentiablePolicy, PolicyInput
+from rollhouse.methods.common.dynamics import behaviour_policy
 from rollhouse.methods.common.settings import COMPRESSION
-from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter, split_off
+from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter, split_held_out
 from rollhouse.nn.corruptions import to_frames, to_unit
 
 TARGET, MOST_HELD_OUT, CHUNK = "target", 128, 256
@@ -29,9 +29,11 @@ TARGET, MOST_HELD_OUT, CHUNK = "target", 128, 256
 @dataclass(kw_only=True)
 @without(*COMPRESSION)
 class DistillationConfig(SupervisedConfig):
-    run: str = setting("", "The policy to serve: a run, or pretrained:NAME.")
-    states: int = setting(8192, "How many of its states to gather. A tenth only score the model.", low=20)
-    player: dict[str, Any] = setting({}, "The settings of that run, which are filled in from it.")
+    """The teacher policy, and how many of its states to collect."""
+
+    run: str = setting("", "The teacher policy: a run, or pretrained:NAME.")
+    states: int = setting(8192, "States to collect from it. A tenth are held out.", low=20)
+    player: dict[str, Any] = setting({}, "Filled in: the settings of that run.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,20 +49,22 @@ class DistillationConfig(SupervisedConfig):
 
 @dataclass(kw_only=True)
 class CameraConfig(DistillationConfig):
+    """For a model that filters the policy's camera image."""
+
     key: str = setting("", "The observation to work on; by default, the only image, or rgb.")
-    temperature: float = setting(4.0, "Softens the action distributions that are compared.", low=0.01)
+    temperature: float = setting(4.0, "The softmax temperature of the distillation loss.", low=0.01)
 
 
 class DistillationFitter(SupervisedFitter):
-    """Examples are the fields of a `View`, and the policy's response to it as `TARGET`."""
+    """Its examples are the fields of a `PolicyInput`, and the teacher's outputs under `TARGET`."""
 
     supports_teams = True
 
     def __init__(self, config: Any, policy: Policy, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        self.responder = Responder(player_of(config.run, env).requires_grad_(False), EnvSpec.of(env))
-        self.training, self.held_out = split_off(
-            answered(self.responder, env, config.states, config.seed), MOST_HELD_OUT
+        self.teacher = DifferentiablePolicy(behaviour_policy(config.run, env).requires_grad_(False), EnvSpec.of(env))
+        self.train_set, self.held_out = split_held_out(
+            collect_labelled_states(self.teacher, env, config.states, config.seed), MOST_HELD_OUT
         )
 
 
@@ -68,26 +72,28 @@ class CameraFitter(DistillationFitter):
     """For a model that stands between the camera and the policy."""
 
     def images_of(self, batch: Tensors) -> Tensor:
+        """The batch's camera images as floats `[B * agents, C, H, W]`, from 0 to 1."""
         return to_unit(batch[f"obs.{self.policy.model.key}"].flatten(0, -4))
 
-    def respond(self, batch: Tensors, images: Tensor) -> Tensor:
-        """The policy's response to the batch's views, with `images` in place of their own."""
-        view, key = View.of(batch), self.policy.model.key
-        return self.responder(view.showing({key: to_frames(images, whole=False).reshape(view.obs[key].shape)}))
+    def outputs_on(self, batch: Tensors, images: Tensor) -> Tensor:
+        """The teacher's outputs on the batch, with `images` in place of its own."""
+        view, key = PolicyInput.of(batch), self.policy.model.key
+        return self.teacher(view.with_obs({key: to_frames(images, whole=False).reshape(view.obs[key].shape)}))
 
 
-def answered(responder: Responder, env: BatchedEnv, count: int, seed: int) -> Tensors:
-    states = visited(responder.policy, env, count, seed)
+def collect_labelled_states(teacher: DifferentiablePolicy, env: BatchedEnv, count: int, seed: int) -> Tensors:
+    """`collect_states`, with the teacher's outputs under `TARGET`."""
+    states = collect_states(teacher.policy, env, count, seed)
     with torch.no_grad():
         parts = zip(*(values.split(CHUNK) for values in states.values()), strict=True)
         return states | {
-            TARGET: torch.cat([responder(View.of(dict(zip(states, part, strict=True)))) for part in parts])
+            TARGET: torch.cat([teacher(PolicyInput.of(dict(zip(states, part, strict=True)))) for part in parts])
         }
 
 
 @torch.no_grad()
-def visited(policy: Policy, env: BatchedEnv, count: int, seed: int) -> Tensors:
-    """The fields of `count` views, one env's after another's, as `policy` samples its way through them."""
+def collect_states(policy: Policy, env: BatchedEnv, count: int, seed: int) -> Tensors:
+    """The fields of `count` inputs, `[count, ...]` in env-major order, from sampled rollouts of `policy`."""
     env.autoreset, env.keep_final = True, False
     first = random.derive_seed(seed, "watching") % 2**30
     step, memory, views = env.reset(seed=first), policy.initial_memory(env.num_envs, env.device), []
@@ -95,7 +101,7 @@ def visited(policy: Policy, env: BatchedEnv, count: int, seed: int) -> Tensors:
     for clock in range(-(-count // env.num_envs)):
         memory = policy.drop_caches(memory)
         views.append(
-            {k: part.clone() for k, part in View(as_dict(step.obs), memory, step.action_mask).fields().items()}
+            {k: part.clone() for k, part in PolicyInput(as_dict(step.obs), memory, step.action_mask).fields().items()}
         )
         decision = policy.act(step, memory, random.fold(keys, clock), greedy=False)
         step = env.step(decision.action)

@@ -1,4 +1,4 @@
-"""What every model of `rollhouse fit` shares: its transitions come from random play, a run's policy or a dataset."""
+"""The base of world-model fitters, which learn from transitions of a behaviour policy or from a dataset."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -27,12 +27,15 @@ from rollhouse.runs.directory import Run
 @dataclass(kw_only=True)
 @without("gamma")
 class DynamicsConfig(OffPolicyConfig):
-    run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
+    """Where the transitions come from."""
+
+    run: str = setting("", "The behaviour policy: a run, pretrained:NAME or expert; by default, random actions.")
     dataset: str = setting("", "A Minari dataset to learn from, in place of play.")
-    eval_episodes: int = setting(0, "Episodes in an evaluation of the player; 0 for none.", low=0)
+    eval_episodes: int = setting(0, "Episodes in an evaluation of the behaviour policy; 0 for none.", low=0)
 
 
-def player_of(run: str, env: BatchedEnv) -> Policy:
+def behaviour_policy(run: str, env: BatchedEnv) -> Policy:
+    """The policy of a run, the env's expert, or a random policy for ""."""
     if run in ("", EXPERT):
         return ExpertPolicy(env, None) if run else RandomPolicy(env)
     loaded = load(run, device=env.device)
@@ -41,44 +44,44 @@ def player_of(run: str, env: BatchedEnv) -> Policy:
 
 
 class WorldModelPolicy(Policy):
-    """A subclass holds the world model as `model`. It acts as a player that is no part of its weights."""
+    """A subclass holds the world model as `model`. It acts by a behaviour policy, which is not among its weights."""
 
     reads_costs = False  # whether a dataset's costs are wanted, and so must be readable
-    _player: Policy | None = None
+    _behaviour: Policy | None = None
 
     def inputs_of(self, obs: Obs) -> Tensors:
-        """What is kept of observations."""
+        """The model's inputs, as the replay buffer stores them."""
         return as_dict(obs)
 
     def features_of(self, actions: Tensor) -> Tensor:
-        """What is kept of actions."""
+        """The actions, as the replay buffer stores them."""
         return actions
 
-    def follow(self, run: str, env: BatchedEnv) -> None:
-        player = player_of(run, env)
-        vars(self)["_player"], self.capturable = player, player.capturable
+    def set_behaviour(self, run: str, env: BatchedEnv) -> None:
+        behaviour = behaviour_policy(run, env)
+        vars(self)["_behaviour"], self.capturable = behaviour, behaviour.capturable
 
     @property
-    def following(self) -> bool:
-        return self._player is not None
+    def has_behaviour(self) -> bool:
+        return self._behaviour is not None
 
     @property
-    def player(self) -> Policy:
-        if self._player is None:
+    def behaviour(self) -> Policy:
+        if self._behaviour is None:
             raise InputError("this run holds a world model and no policy; open it with rollhouse.load_model")
-        return self._player
+        return self._behaviour
 
     def initial_memory(self, rows: int, device: torch.device) -> Tensors:
-        return self.player.initial_memory(rows, device)
+        return self.behaviour.initial_memory(rows, device)
 
     def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
-        return self.player.forget(memory, rows) if self.following else super().forget(memory, rows)
+        return self.behaviour.forget(memory, rows) if self.has_behaviour else super().forget(memory, rows)
 
     def drop_caches(self, memory: Tensors) -> Tensors:
-        return self.player.drop_caches(memory) if self.following else memory
+        return self.behaviour.drop_caches(memory) if self.has_behaviour else memory
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
-        decision = self.player.act(step, memory, key, greedy=False)
+        decision = self.behaviour.act(step, memory, key, greedy=False)
         record = prefixed("input", self.inputs_of(step.obs)) | {"action": self.features_of(decision.action)}
         return Decision(decision.action, decision.memory, record)
 
@@ -90,7 +93,7 @@ class DynamicsFitter(OffPolicyAgent):
         super().__init__(config, policy, env, window)
         if config.run == EXPERT and config.eval_episodes:
             raise InputError("an expert plays only in the training env, so --run expert needs --eval-episodes 0")
-        policy.follow(config.run, env)
+        policy.set_behaviour(config.run, env)
         if config.dataset:
             episodes, self.needs_rollouts = list(_episodes(config.dataset, policy, env)), False
             if (total := sum(len(episode["reward"]) for episode in episodes)) < window:
@@ -116,7 +119,7 @@ class DynamicsFitter(OffPolicyAgent):
     def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
         from rollhouse.world_models.comparison import imagined_beside_real
 
-        policy.follow(Run(run).settings["run"], env)
+        policy.set_behaviour(Run(run).settings["run"], env)
         return imagined_beside_real(policy.model, policy, env)
 
     def observe(self, step: Step, decision: Decision) -> Tensors:

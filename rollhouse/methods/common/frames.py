@@ -1,4 +1,4 @@
-"""What the fitters share that learn from an env's frames alone."""
+"""The base of fitters that learn from an env's frames alone."""
 
 from dataclasses import dataclass
 
@@ -7,33 +7,44 @@ import torch
 from torch import Tensor
 
 from rollhouse.engine.config import setting, without
-from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
-from rollhouse.methods.common.distillation import visited
-from rollhouse.methods.common.dynamics import player_of
+from rollhouse.methods.common.distillation import collect_states
+from rollhouse.methods.common.dynamics import behaviour_policy
 from rollhouse.methods.common.settings import COMPRESSION
-from rollhouse.methods.common.supervised import SupervisedConfig
+from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter, split_held_out
+
+MOST_HELD_OUT = 32
 
 
 @dataclass(kw_only=True)
 @without(*COMPRESSION)
 class FramesConfig(SupervisedConfig):
-    run: str = setting("", "Who plays: a run, pretrained:NAME or expert. Without one, actions are random.")
+    """Where the frames come from, and how many."""
+
+    run: str = setting("", "The behaviour policy: a run, pretrained:NAME or expert; by default, random actions.")
     dataset: str = setting("", "A Minari dataset whose frames to learn from, in place of play.")
     key: str = setting("", "The observation to learn; by default, the only image, or rgb.")
-    frames: int = setting(5000, "How many frames to gather. A tenth only score the model.", low=2)
+    frames: int = setting(5000, "Frames to collect. A tenth are held out.", low=2)
 
 
-def gather_frames(config: FramesConfig, env: BatchedEnv) -> Tensor:
-    key = camera(env.observation_space, config.key)[0]
-    if config.dataset:
-        return _recorded(config, EnvSpec.of(env), key).to(env.device)
-    return visited(player_of(config.run, env), env, config.frames, config.seed)[f"obs.{key}"].flatten(0, -4)
+class FramesFitter(SupervisedFitter):
+    """Its examples are `frames`: uint8 `[examples, H, W, C]`."""
+
+    supports_teams = True
+
+    def collect_frames(self) -> None:
+        config, env = self.config, self.env
+        key = camera(env.observation_space, config.key)[0]
+        if config.dataset:
+            frames = _from_dataset(config, EnvSpec.of(env), key).to(env.device)
+        else:
+            frames = collect_states(behaviour_policy(config.run, env), env, config.frames, config.seed)[f"obs.{key}"]
+        self.train_set, self.held_out = split_held_out({"frames": frames.flatten(0, -4)}, MOST_HELD_OUT)
 
 
-def _recorded(config: FramesConfig, spec: EnvSpec, key: str) -> Tensor:
+def _from_dataset(config: FramesConfig, spec: EnvSpec, key: str) -> Tensor:
     from rollhouse.data.dataset import read_dataset
 
     dataset, found, count = read_dataset(config.dataset), [], 0

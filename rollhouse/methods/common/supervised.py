@@ -1,4 +1,4 @@
-"""What the fitters share that gather a fixed set of examples first, and then draw minibatches from it."""
+"""The base of fitters that collect a fixed dataset first, and then train on minibatches from it."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Agent, Decision, Policy, Rollout
 from rollhouse.engine.config import Config, setting, without
 from rollhouse.engine.env import Step
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, tree_map
 from rollhouse.errors import InputError
 from rollhouse.methods.common.settings import EMA, EVALUATION
 from rollhouse.nn.optim import FlatAdam, annealed
@@ -21,18 +21,20 @@ from rollhouse.nn.soap import OPTIMIZERS, ConvolutionSoap
 @dataclass(kw_only=True)
 @without(*EVALUATION, *EMA)
 class SupervisedConfig(Config):
+    """The settings that every supervised fitter has. A step is one training example."""
+
     run: str = setting("", "A run, or pretrained:NAME, whose env to take.")
-    steps: int = setting(100_000, "Examples drawn in all.", low=1)
-    num_envs: int = setting(16, "Envs stepped together to gather the examples.", low=1)
-    rollout_steps: int = setting(128, "This times num-envs is the examples drawn between held-out scores.", low=1)
-    minibatch_size: int = setting(128, "Examples in a gradient step.", low=2)
-    optimizer: Literal["adam", "soap"] = setting("adam", "soap takes fewer steps than adam, and dearer ones.")
-    learning_rate: float = setting(1e-3, "The optimiser's step size.", low=0)
+    steps: int = setting(100_000, "Training examples sampled in all.", low=1)
+    num_envs: int = setting(16, "Envs stepped together to collect the dataset.", low=1)
+    rollout_steps: int = setting(128, "This times num-envs is the examples between held-out evaluations.", low=1)
+    minibatch_size: int = setting(128, "The batch size.", low=2)
+    optimizer: Literal["adam", "soap"] = setting("adam", "soap needs fewer updates than adam; each costs more.")
+    learning_rate: float = setting(1e-3, "The peak learning rate.", low=0)
     eval_episodes = 0  # there is no policy to evaluate
 
 
 class ModelHolder(Policy):
-    """Keeps a model in a run's checkpoints."""
+    """A `Policy` that cannot act. It puts a fitted model into a run's checkpoints."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -43,11 +45,11 @@ class ModelHolder(Policy):
 
 
 class SupervisedFitter(Agent):
-    """The examples are gathered again on resuming, so checkpoints need no copy."""
+    """Trains a model on `train_set` and scores it on `held_out`. Both map names to `[examples, ...]`."""
 
     needs_rollouts = False
-    transient = ("training", "held_out")  # gathered again on resuming
-    training: Tensors
+    transient = ("train_set", "held_out")  # collected again on resuming
+    train_set: Tensors
     held_out: Tensors
 
     def build_optimizer(self, module: nn.Module, convolutions: bool = False) -> FlatAdam:
@@ -58,20 +60,21 @@ class SupervisedFitter(Agent):
 
     @abstractmethod
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        """One gradient step, after `steps` examples. Returns what to log."""
+        """Take one gradient step, after `steps` examples. Returns the metrics to log."""
 
     @abstractmethod
-    def review(self) -> dict[str, float]:
-        """After a stretch of gradient steps, without gradients. Returns what to log."""
+    def held_out_metrics(self) -> dict[str, float]:
+        """Called after each block of gradient steps, without gradients. Returns the metrics to log."""
 
-    def draw(self, key: Tensor, examples: Tensors | None = None) -> Tensors:
-        examples = examples or self.training
+    def sample_batch(self, key: Tensor, examples: Tensors | None = None) -> Tensors:
+        """A minibatch of `examples`, by default the training set, drawn with replacement."""
+        examples = examples or self.train_set
         size = max(2, self.config.minibatch_size // distributed.world_size())
         rows = random.integers(key, size, len(next(iter(examples.values()))))
         return {name: values[rows] for name, values in examples.items()}
 
-    def stage(self, steps: int, first_share: float) -> tuple[bool, float]:
-        """Whether `steps` lies in the first of two stages, and the step size, which falls through each."""
+    def phase(self, steps: int, first_share: float) -> tuple[bool, float]:
+        """Whether `steps` lies in the first of two phases, and the learning rate, which decays through each."""
         boundary = round(first_share * self.config.steps)
         done, length = (steps, boundary) if steps < boundary else (steps - boundary, self.config.steps - boundary)
         return steps < boundary, self.config.learning_rate * annealed(done, length)
@@ -80,17 +83,23 @@ class SupervisedFitter(Agent):
         config, stride = self.config, self.config.num_envs * self.config.rollout_steps
         key = torch.tensor(random.derive_seed(config.seed, "starts", steps, distributed.rank()), device=self.env.device)
         keys, logged = random.bits(key, max(1, stride // config.minibatch_size)), {}
-        for index, own in enumerate(keys):
-            logged = self.learn(own, steps + index * stride // len(keys))
+        for index, step_key in enumerate(keys):
+            logged = self.learn(step_key, steps + index * stride // len(keys))
         with torch.no_grad():
-            return {**logged, **self.review()}
+            return {**logged, **self.held_out_metrics()}
 
 
-def split_off(examples: Tensors, most: int) -> tuple[Tensors, Tensors]:
-    """Those to learn from; and the last tenth, or `most` spread through it, to score by."""
+def split_held_out(examples: Tensors, most: int) -> tuple[Tensors, Tensors]:
+    """The training set, and the held-out set: the last tenth, thinned evenly to at most `most`."""
     count = len(next(iter(examples.values())))
     first = count - max(1, count // 10)
     spread = slice(first, count, -(-(count - first) // most))
-    return {name: part[:first] for name, part in examples.items()}, {
-        name: part[spread] for name, part in examples.items()
-    }
+    return tree_map(lambda part: part[:first], examples), tree_map(lambda part: part[spread], examples)
+
+
+def hold_out_every(examples: Tensors, every: int, first: int, most: int) -> tuple[Tensors, Tensors]:
+    """The training set, and the held-out set: up to `most` examples, `every` apart from index `first`."""
+    some = next(iter(examples.values()))
+    held = torch.arange(len(some), device=some.device) % every == first
+    held &= held.cumsum(0) <= most
+    return tree_map(lambda part: part[~held], examples), tree_map(lambda part: part[held], examples)

@@ -1,4 +1,4 @@
-"""`rollhouse fit dpnets`: learn the features by gradient steps, and fit the operators again after each rollout."""
+"""`rollhouse fit dpnets`: learn the features by gradient descent, and refit the operators after each rollout."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +22,14 @@ from rollhouse.methods.common.settings import EMA, REPLAY_IMAGES
 from rollhouse.world_models.dpnets.model import DPNET_FIELDS, DPNet, DPNetSettings
 from rollhouse.world_models.dpnets.scores import Sde
 
-MOST_NUMBERS = 512  # in an observation, since the operators hold them all
+MAX_OBSERVATION_SIZE = 512  # the operators are dense in it
 
 
 @dataclass(kw_only=True)
 @without(*EMA, *REPLAY_IMAGES)  # the operators are fitted to the raw features
 class DPNetConfig(DPNetSettings, DynamicsConfig):
+    """The settings of `fit dpnets`."""
+
     policy_fields = DPNET_FIELDS
 
     sde: str = setting("", "For continuous time: module:function, from states to their drift and diffusion.")
@@ -35,6 +37,8 @@ class DPNetConfig(DPNetSettings, DynamicsConfig):
 
 
 class DPNetPolicy(WorldModelPolicy):
+    """Holds the `DPNet`."""
+
     reads_costs = True
 
     def __init__(self, config: DPNetConfig, spec: EnvSpec) -> None:
@@ -64,8 +68,10 @@ class DPNetFitter(DynamicsFitter):
         super().check_spec(spec)
         space = spec.observation_space
         is_vector = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
-        if not is_vector or spaces.flatdim(space) > MOST_NUMBERS:
-            raise InputError(f"dpnets takes a Box of up to {MOST_NUMBERS} floats, and the env's observation is {space}")
+        if not is_vector or spaces.flatdim(space) > MAX_OBSERVATION_SIZE:
+            raise InputError(
+                f"dpnets takes a Box of up to {MAX_OBSERVATION_SIZE} floats, and the env's observation is {space}"
+            )
 
     @classmethod
     def report_sections(cls, run: Path, policy: DPNetPolicy, env: BatchedEnv) -> list[ReportSection]:
@@ -100,8 +106,10 @@ class DPNetFitter(DynamicsFitter):
         if len(self.replay) < self.window:
             return metrics
         fits = len(self.replay) * self.replay.fields["first"].shape[1] <= most
-        cells = self.replay.every(self.window) if fits else self.replay.draw(self.keys(steps, 1)[0], most, self.window)
-        self.policy.model.fit_operators(self.replay.read(cells), self._sde)
+        indices = (
+            self.replay.every(self.window) if fits else self.replay.draw(self.keys(steps, 1)[0], most, self.window)
+        )
+        self.policy.model.fit_operators(self.replay.read(indices), self._sde)
         return metrics | {"model/spectral_radius": self.policy.model.spectral_radius}
 
 

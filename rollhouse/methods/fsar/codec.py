@@ -24,6 +24,8 @@ _NO_RANGES, _NO_WORDS = np.empty(0, np.int32), np.empty(0, np.uint16)
 
 
 class FSAR(FrameCodec):
+    """The lossless codec of a fitted `FSARModel`. It decodes in integers, so every machine gets the same pixels."""
+
     name, number = "fsar", 3
 
     def __init__(self, tensors: Tensors) -> None:
@@ -78,6 +80,7 @@ class FSAR(FrameCodec):
 
     @torch.no_grad()
     def latents(self, frames: Frames) -> Tensor:
+        """The codes `[B, H / 2, W / 2]` of uint8 frames `[B, H, W, C]`."""
         if frames.shape[3] != self.channels:
             raise InputError(f"this fsar model codes {self.channels} channels, and the frames have {frames.shape[3]}")
         return torch.cat([self._encoder(part)[1].argmax(-1).int() for part in torch.tensor(frames).split(CHUNK)])

@@ -21,11 +21,13 @@ Words = NDArray[np.uint16]
 
 @njit(inline="always")
 def pushed(state: int, start: int, frequency: int, total: int) -> int:
+    """The rANS state after encoding a symbol."""
     return state // frequency * total + start + state % frequency
 
 
 @njit(inline="always")
 def popped(state: int, start: int, frequency: int, total: int) -> int:
+    """The rANS state after decoding a symbol."""
     return frequency * (state // total) + state % total - start
 
 

@@ -1,4 +1,4 @@
-"""FSAR's model (Zhang et al., 2024) as it trains: discrete latents by STHQ, their Markov prior, and the pixels' law."""
+"""FSAR's trainable model (Zhang et al., 2024): discrete latents by STHQ, their Markov prior, and a pixel likelihood."""
 
 import math
 from collections.abc import Mapping
@@ -106,8 +106,8 @@ class FSARModel(nn.Module):
             chosen = functional.embedding(latents, codebook)
             quantising = ((vectors.detach() - chosen).square() + (vectors - chosen.detach()).square() / 4).sum() / 2
         framed = functional.pad(latents, (1, 0, 1, 0), value=self.codes)
-        cells = (framed[:, 1:, :-1] * (self.codes + 1) + framed[:, :-1, 1:]) * self.codes + latents
-        prior = -(self.log_prior() + kept).log_softmax(-1).flatten().index_select(0, cells.flatten()).sum()
+        indices = (framed[:, 1:, :-1] * (self.codes + 1) + framed[:, :-1, 1:]) * self.codes + latents
+        prior = -(self.log_prior() + kept).log_softmax(-1).flatten().index_select(0, indices.flatten()).sum()
         # The decoder's gradient goes straight to the encoder.
         given = functional.embedding(latents, codebook.detach()) + (vectors - vectors.detach())
         totals = {"pixels": self._pixel_cost(frames, given), "latents": prior, "quantising": quantising}

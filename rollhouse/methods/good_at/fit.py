@@ -14,23 +14,25 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.methods.attacks.gradients import attacked_links
-from rollhouse.methods.attacks.policy_outputs import View
+from rollhouse.methods.attacks.gradients import pgd_edge_attack
+from rollhouse.methods.attacks.policy_outputs import PolicyInput, team_attack_loss
 from rollhouse.methods.common.distillation import TARGET, DistillationConfig, DistillationFitter
 from rollhouse.methods.common.supervised import ModelHolder
-from rollhouse.methods.good_at.network import GoodAT, team_harm
+from rollhouse.methods.good_at.network import GoodAT
 
 
 @dataclass(kw_only=True)
 class GoodATConfig(DistillationConfig):
+    """The settings of `fit good-at`."""
+
     policy_fields = ("detectors",)
 
     steps: int = setting(100_000, "Links drawn for each detector.", low=1)
     detectors: int = setting(5, "How many detectors. Each learns from an attack on its own half of the graphs.", low=1)
-    budget: float = setting(0.3, "The pairs that an attack switches, as a share of a graph's links.", low=0)
+    budget: float = setting(0.3, "The pairs that an attack flips, as a share of a graph's links.", low=0)
     attack_steps: int = setting(100, "The gradient steps of an attack.", low=1)
-    threshold: float = setting(0.1, "A link goes when any detector's score is above this.", 0, 1)
-    lost_links: float = setting(0.0, "Set the threshold so that this share of clean links goes; 0 keeps it.", 0, 1)
+    threshold: float = setting(0.1, "A link is dropped when any detector's score is above this.", 0, 1)
+    lost_links: float = setting(0.0, "Calibrate the threshold to this false-positive rate; 0 keeps it.", 0, 1)
     weight_decay: float = setting(1e-4, "Decoupled weight decay.", low=0)
 
 
@@ -44,14 +46,14 @@ class GoodATFitter(DistillationFitter):
     def __init__(self, config: GoodATConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         model: GoodAT = self.policy.model
-        model.policy.load_state_dict(self.responder.policy.state_dict())
+        model.policy.load_state_dict(self.teacher.policy.state_dict())
         self.optimizer = self.build_optimizer(model.detectors)
         self.optimizer.weight_decay = config.weight_decay
         *keys, last = random.bits(torch.tensor(config.seed, device=env.device), config.detectors + 1)
-        count = len(self.training[TARGET])
+        count = len(self.train_set[TARGET])
         halves = [random.permutation(random.fold(key, 0), count)[: count // 2] for key in keys]
         self._links = [
-            self._labelled_links({name: part[rows] for name, part in self.training.items()}, random.fold(key, 1))
+            self._labelled_links({name: part[rows] for name, part in self.train_set.items()}, random.fold(key, 1))
             for rows, key in zip(halves, keys, strict=True)
         ]
         self._attacked = self._attack(self.held_out, last)
@@ -63,10 +65,13 @@ class GoodATFitter(DistillationFitter):
 
     @torch.no_grad()
     def _attack(self, graphs: Tensors, key: Tensor) -> Tensors:
-        view, config = View.of(graphs), self.config
-        harm, keys = partial(team_harm, self.responder, view, graphs[TARGET]), random.bits(key, len(graphs[TARGET]))
+        view, config = PolicyInput.of(graphs), self.config
+        loss, keys = (
+            partial(team_attack_loss, self.teacher, view, graphs[TARGET]),
+            random.bits(key, len(graphs[TARGET])),
+        )
         return view.obs | {
-            LINKS: attacked_links(harm, view.obs[LINKS].float(), config.budget, keys, config.attack_steps)
+            LINKS: pgd_edge_attack(loss, view.obs[LINKS].float(), config.budget, keys, config.attack_steps)
         }
 
     @torch.no_grad()
@@ -75,20 +80,20 @@ class GoodATFitter(DistillationFitter):
         present = obs[LINKS] > 0
         if not (inserted := graphs[f"obs.{LINKS}"][present] == 0).any():
             raise InputError("the attack inserted no link, so there is nothing to detect; raise --budget")
-        return {"pairs": self.policy.model.describe(obs)[present], "inserted": inserted.float()}
+        return {"pairs": self.policy.model.edge_features(obs)[present], "inserted": inserted.float()}
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
         losses = []
         for index, (detector, links) in enumerate(zip(self.policy.model.detectors, self._links, strict=True)):
-            batch = self.draw(random.fold(key, index), links)
+            batch = self.sample_batch(random.fold(key, index), links)
             losses.append(
                 functional.binary_cross_entropy_with_logits(detector(batch["pairs"])[:, 0], batch["inserted"])
             )
-        self.optimizer.minimize(loss := torch.stack(losses).mean(), self.stage(steps, 0)[1])
+        self.optimizer.minimize(loss := torch.stack(losses).mean(), self.phase(steps, 0)[1])
         return {"loss/detection": loss.detach()}
 
-    def review(self) -> dict[str, float]:
-        model, clean, attacked = self.policy.model.eval(), View.of(self.held_out), self._attacked
+    def held_out_metrics(self) -> dict[str, float]:
+        model, clean, attacked = self.policy.model.eval(), PolicyInput.of(self.held_out), self._attacked
         scores = model.scores(clean.obs)[clean.obs[LINKS] > 0]
         if self.config.lost_links and len(scores):
             model.threshold.copy_(scores.quantile(1 - self.config.lost_links))
@@ -98,6 +103,6 @@ class GoodATFitter(DistillationFitter):
         lost = (scores > model.threshold).sum() / max(1, len(scores))
         model.train()
         return {"links/caught": caught.item(), "links/lost": lost.item(), "links/threshold": model.threshold.item()} | {
-            f"agreement/{name}": self.responder.agreement(self.responder(clean.showing(obs)), self.held_out[TARGET])
+            f"agreement/{name}": self.teacher.agreement(self.teacher(clean.with_obs(obs)), self.held_out[TARGET])
             for name, obs in shown.items()
         }

@@ -12,14 +12,13 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.methods.attacks.policy_outputs import Responder, View
 from rollhouse.runs.fitted import load_fitted
 
 HIDDEN, DROPOUT = 64, 0.5
 
 
 class GoodAT(nn.Module):
-    """It holds a frozen copy of the policy, whose outputs on the graph at hand are part of what describes a link."""
+    """An ensemble of edge detectors, with a frozen copy of the policy whose outputs are among their features."""
 
     threshold: Tensor
 
@@ -44,42 +43,34 @@ class GoodAT(nn.Module):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         return load_fitted(path, "good-at", cls)
 
-    def describe(self, obs: Tensors) -> Tensor:
+    def edge_features(self, obs: Tensors) -> Tensor:
         """`[B, A, A, size]`: for each pair, the outputs and the features of the one and then of the other."""
         inputs = self.policy.prepare(obs, {})
         agents = torch.cat([self.policy(inputs, {})[0], *self.policy.encoder(inputs)], -1)
         return torch.cat(torch.broadcast_tensors(agents.unsqueeze(2), agents.unsqueeze(1)), -1)
 
     def scores(self, obs: Tensors) -> Tensor:
-        """`[B, A, A]`: the most that any detector suspects of each pair."""
-        pairs = self.describe(obs)
+        """`[B, A, A]`: for each pair, the highest probability of any detector that it was inserted."""
+        pairs = self.edge_features(obs)
         logits = torch.stack([detector(pairs.flatten(0, 2)).view(pairs.shape[:3]) for detector in self.detectors])
-        return suspicion(logits.sigmoid())
+        return ensemble_scores(logits.sigmoid())
 
     def flagged(self, obs: Tensors) -> Tensor:
+        """`[B, A, A]`: whether each pair's score is above the threshold."""
         return self.scores(obs) > self.threshold
 
     def cleaned(self, obs: Tensors) -> Tensor:
+        """The links `[B, A, A]` without the flagged ones."""
         return obs[LINKS] * ~self.flagged(obs)
 
 
-def suspicion(scores: Tensor) -> Tensor:
-    """From `[detectors, B, A, A]`. A link is judged from both of its ends, and one detector is enough to drop it."""
+def ensemble_scores(scores: Tensor) -> Tensor:
+    """`[B, A, A]` from `[detectors, B, A, A]`: the mean over an edge's two directions, and the max over detectors."""
     return ((scores + scores.mT) / 2).amax(0)
 
 
-def team_harm(responder: Responder, view: View, target: Tensor, links: Tensor, aimed: Tensor | None = None) -> Tensor:
-    """`[B]`: what an attacker of links maximises, over all the agents or those `aimed` at.
-
-    The tanh spreads the budget over many agents, since one that has been turned is worth no more.
-    """
-    harm = responder.harm(responder(view.showing({LINKS: links})), target)
-    harm = (harm / 4).tanh() if responder.discrete else harm
-    return harm.mean(1) if aimed is None else (harm * aimed).sum(1) / aimed.sum(1).clamp(min=1)
-
-
 def most_confident(probabilities: Tensor, eligible: Tensor, per_class: int) -> tuple[Tensor, Tensor]:
-    """For rows `[n, classes]`, the likeliest class, and whether the row is among the surest eligible ones of it."""
+    """For rows `[n, classes]`: the argmax, and whether the row is among its class's `per_class` most confident."""
     confidence, labels = probabilities.max(1)
     chosen = torch.zeros_like(eligible)
     for label in range(probabilities.shape[1]):

@@ -1,7 +1,7 @@
 """`rollhouse fit self-training`: GOOD-AT's way to clone a team from logs whose links may have been poisoned.
 
-Poison gathers around the agents whose actions are known. So a network that hears no links labels the other agents, and
-the graph policy learns from the surest of those alone.
+Poisoned links cluster around the labelled agents. So a network that ignores links pseudo-labels the other agents, and
+the graph policy learns from the most confident of those labels alone.
 """
 
 import os
@@ -31,6 +31,8 @@ LOGS_VERSION = 1
 @dataclass(kw_only=True)
 @without(*COMPRESSION)
 class SelfTrainingConfig(SupervisedConfig):
+    """The settings of `fit self-training`."""
+
     policy_fields = ("hidden_sizes", "activation", "normalize_observations")
 
     logs: str = setting("", "An .npz file of each observation, of `actions`, and of which ones are `labelled`.")
@@ -68,8 +70,8 @@ class SelfTrainingFitter(SupervisedFitter):
             network.encoder.update_statistics(inputs)
         self.optimizer, self.labeller_optimizer = self.build_optimizer(policy), self.build_optimizer(self.labeller)
         choices = policy.head.to_choice(logs["actions"]) * logs["labelled"].unsqueeze(-1)
-        self.training = inputs | {"choice": choices, "labelled": logs["labelled"]}
-        self._relabelled: Tensors = {} if config.labelling_share else self.training
+        self.train_set = inputs | {"choice": choices, "labelled": logs["labelled"]}
+        self._relabelled: Tensors = {} if config.labelling_share else self.train_set
 
     @classmethod
     def build_policy(cls, config: SelfTrainingConfig, spec: EnvSpec) -> GraphPolicy:
@@ -77,7 +79,7 @@ class SelfTrainingFitter(SupervisedFitter):
 
     @torch.no_grad()
     def pseudo_labelled(self) -> Tensors:
-        logs = self.training
+        logs = self.train_set
         probabilities = self.labeller(_unlinked(logs), {})[0].softmax(-1).flatten(0, 1)
         if (unlabelled := ~logs["labelled"]).sum() == 0:
             raise InputError("self-training needs agents without labels; for plain cloning set --labelling-share 0")
@@ -86,18 +88,18 @@ class SelfTrainingFitter(SupervisedFitter):
         return logs | {"choice": labels.view_as(logs["choice"]), "labelled": chosen.view_as(unlabelled)}
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        labelling, rate = self.stage(steps, self.config.labelling_share)
+        labelling, learning_rate = self.phase(steps, self.config.labelling_share)
         if labelling:
-            network, optimizer, batch = self.labeller, self.labeller_optimizer, _unlinked(self.draw(key))
+            network, optimizer, batch = self.labeller, self.labeller_optimizer, _unlinked(self.sample_batch(key))
         else:
             self._relabelled = self._relabelled or self.pseudo_labelled()
-            network, optimizer, batch = self.policy, self.optimizer, self.draw(key, self._relabelled)
+            network, optimizer, batch = self.policy, self.optimizer, self.sample_batch(key, self._relabelled)
         log_prob = network.head.score(network(batch, {})[0], None, batch["choice"])[0]
         loss = -(log_prob * batch["labelled"]).sum() / batch["labelled"].sum().clamp(min=1)
-        optimizer.minimize(loss, rate)
+        optimizer.minimize(loss, learning_rate)
         return {"loss/labeller" if labelling else "loss/imitation": loss.detach()}
 
-    def review(self) -> dict[str, float]:
+    def held_out_metrics(self) -> dict[str, float]:
         return {}
 
 
@@ -106,6 +108,7 @@ def _unlinked(inputs: Tensors) -> Tensors:
 
 
 def read_logs(path: str, spec: EnvSpec, device: torch.device) -> Tensors:
+    """The checked arrays of an .npz file, `[graphs, A, ...]` each: `obs.*`, `actions` and `labelled`."""
     if not path:
         raise InputError("self-training learns from a file; name it with --logs")
     try:

@@ -14,7 +14,7 @@ from rollhouse.methods.good_at.network import GoodAT
 
 
 class GoodATWrapper(Filter):
-    """Drop the links that the GOOD-AT detectors in DIR suspect (good-at:DIR[,threshold=T])."""
+    """Drop the links that the GOOD-AT detectors in DIR flag (good-at:DIR[,threshold=T])."""
 
     def __init__(self, env: BatchedEnv, folder: Folder, threshold: float | None = None) -> None:
         super().__init__(env)

@@ -1,4 +1,4 @@
-"""`rollhouse fit hard-constraint-moe`. Play supplies the starts alone, and the fitted run acts by planning."""
+"""`rollhouse fit hard-constraint-moe`. Rollouts supply only initial conditions, and the fitted run acts by planning."""
 
 from dataclasses import dataclass
 
@@ -24,12 +24,14 @@ from rollhouse.world_models.physics.planning import improve_plan
 
 NAME = "hard-constraint-moe"
 EQUATIONS = {"burgers": "rollhouse.envs.burgers:Burgers"}
-CHECKED_RUNS = 16
+CHECKED_SEQUENCES = 16
 
 
 @dataclass(kw_only=True)
 @without(*REPLAY_IMAGES)
 class HardConstraintMoEConfig(PhysicsSettings, DynamicsConfig):
+    """The settings of `fit hard-constraint-moe`."""
+
     policy_fields = ("equation", *PHYSICS_FIELDS)
     acting_fields = ("plan_iterations", "replan_steps")
 
@@ -39,7 +41,7 @@ class HardConstraintMoEConfig(PhysicsSettings, DynamicsConfig):
 
 
 class Planner(WorldModelPolicy):
-    """It plans, except while it follows the player whose episodes it learns from."""
+    """Model-predictive control by gradient ascent. During fitting it acts by the behaviour policy instead."""
 
     capturable = False
     low: Tensor
@@ -53,24 +55,27 @@ class Planner(WorldModelPolicy):
             self.register_buffer(name, torch.tensor(getattr(spec.action_space, name)).float(), persistent=False)
 
     def initial_memory(self, rows: int, device: torch.device) -> Tensors:
-        if self.following:
+        if self.has_behaviour:
             return super().initial_memory(rows, device)
         plan = ((self.low + self.high) / 2).expand(rows, self.config.horizon, *self.low.shape)
         return {"plan": plan.clone(), "left": torch.zeros(rows, dtype=torch.int64, device=device)}
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
-        if self.following:
+        if self.has_behaviour:
             return super().act(step, memory, key, greedy)
         assert isinstance(step.obs, Tensor)
         plan, due, config = memory["plan"].clone(), memory["left"] == 0, self.config
         if due.any():
             guess, bounds = plan[due].transpose(0, 1), (self.low, self.high)
             obs, equation = step.obs[due].float(), self.model.equation
-            plan[due] = improve_plan(self.foresee, equation, obs, guess, bounds, config.plan_iterations).transpose(0, 1)
+            plan[due] = improve_plan(
+                self.predict_fields, equation, obs, guess, bounds, config.plan_iterations
+            ).transpose(0, 1)
         left = torch.where(due, min(config.replan_steps, config.horizon), memory["left"]) - 1
         return Decision(plan[:, 0], {"plan": torch.cat([plan[:, 1:], plan[:, -1:]], 1), "left": left})
 
-    def foresee(self, start: Tensor, plan: Tensor) -> Tensor:
+    def predict_fields(self, start: Tensor, plan: Tensor) -> Tensor:
+        """u `[horizon, B, cells]`, from `start` `[B, cells]` under the actions `[horizon, B, ...]`."""
         return self.model.solve(start, plan).fields[1:]
 
 
@@ -113,7 +118,7 @@ class HardConstraintMoEFitter(DynamicsFitter):
         return metrics | {"model/error": self._error(steps)} if len(self.replay) >= self.config.horizon else metrics
 
     def _plans(self, key: Tensor) -> Tensor:
-        """From white noise to a held action, since a planner's are steadier than random play's."""
+        """Random plans between white noise and a constant action: a planner's are smoother than random actions."""
         low, high, horizon = self.policy.low, self.policy.high, self.config.horizon
         draws = random.normal(random.bits(random.bits(key, horizon + 2), self.minibatch_size), low.numel())
         angle, held, noise = draws.split([1, 1, horizon])
@@ -122,11 +127,11 @@ class HardConstraintMoEFitter(DynamicsFitter):
 
     @torch.no_grad()
     def _error(self, steps: int) -> Tensor:
-        """The relative error on what the env really did. It stays high if the equation is not the env's."""
-        runs = self.replay.sample(self.keys(steps, 1)[0], CHECKED_RUNS, self.config.horizon)
-        same_episode = (runs["first"].cumsum(0) == runs["first"][0]).unsqueeze(-1)
-        missed = self.policy.foresee(runs["before"][0], runs["action"].float()) - runs["after"]
-        return (missed * same_episode).norm() / (runs["after"] * same_episode).norm().clamp(min=1e-12)
+        """The relative error against the env's true transitions. It stays high if the equation is not the env's."""
+        sequences = self.replay.sample(self.keys(steps, 1)[0], CHECKED_SEQUENCES, self.config.horizon)
+        same_episode = (sequences["first"].cumsum(0) == sequences["first"][0]).unsqueeze(-1)
+        error = self.policy.predict_fields(sequences["before"][0], sequences["action"].float()) - sequences["after"]
+        return (error * same_episode).norm() / (sequences["after"] * same_episode).norm().clamp(min=1e-12)
 
 
 def _equation(name: str, spec: EnvSpec) -> Equation:

@@ -11,38 +11,36 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.methods.common.frames import FramesConfig, gather_frames
-from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
+from rollhouse.methods.common.frames import FramesConfig, FramesFitter
+from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.methods.idempotent_codec.network import LEVELS, STRIDE, Autoencoder
 from rollhouse.world_models.diffusion.sampling import signed
-
-MOST_HELD_OUT = 32
 
 
 @dataclass(kw_only=True)
 class IdempotentCodecConfig(FramesConfig):
+    """The settings of `fit idempotent-codec`."""
+
     policy_fields = ("key", "width", "latents")
 
     width: int = setting(64, "The channels of the encoder and of the decoder.", low=1)
     latents: int = setting(32, "The symbols for each square of 8 pixels.", low=1)
-    finest: float = setting(400.0, "At the finest level, the bits a pixel that a unit of squared error costs.", low=0)
+    finest: float = setting(400.0, "The rate-distortion λ of the finest level: the weight of the squared error.", low=0)
     coarsest: float = setting(1.0, "The same at the coarsest.", low=1e-6)
 
 
-class IdempotentCodecFitter(SupervisedFitter):
+class IdempotentCodecFitter(FramesFitter):
     """A lossy codec for an env's frames, for the idempotent-codec wrapper."""
 
     Config = IdempotentCodecConfig
     config: IdempotentCodecConfig
-    supports_teams = True
     checkpointed = ("optimizer",)
 
     def __init__(self, config: IdempotentCodecConfig, policy: ModelHolder, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        frames = gather_frames(config, env)
-        if any(side % STRIDE for side in frames.shape[1:3]):
+        self.collect_frames()
+        if any(side % STRIDE for side in self.train_set["frames"].shape[1:3]):
             raise InputError(f"the codec takes sides that are multiples of {STRIDE}; add --wrap resize:HEIGHT")
-        self.training, self.held_out = split_off({"frames": frames}, MOST_HELD_OUT)
         self.optimizer = self.build_optimizer(policy.model, convolutions=True)
 
     @classmethod
@@ -51,19 +49,19 @@ class IdempotentCodecFitter(SupervisedFitter):
 
     def losses(self, frames: Tensor, levels: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         shape = (len(frames), self.config.latents, *(side // STRIDE for side in frames.shape[1:3]))
-        jitter = random.uniform(key, torch.Size(shape).numel()).view(shape) - 0.5
-        return self.policy.model.losses(signed(frames), levels, jitter)
+        noise = random.uniform(key, torch.Size(shape).numel()).view(shape) - 0.5
+        return self.policy.model.losses(signed(frames), levels, noise)
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        config, frames = self.config, self.draw(random.fold(key, 0))["frames"]
+        config, frames = self.config, self.sample_batch(random.fold(key, 0))["frames"]
         levels = random.integers(random.fold(key, 1), len(frames), LEVELS)
         error, bits = self.losses(frames, levels, random.fold(key, 2))
-        price = config.finest * (config.coarsest / max(config.finest, 1e-6)) ** (levels / (LEVELS - 1))
-        # Divided by the root of the price, so that neither end of the levels rules the shared weights.
-        self.optimizer.minimize(((price * error + bits) / price.sqrt()).mean(), self.stage(steps, 0)[1])
+        tradeoff = config.finest * (config.coarsest / max(config.finest, 1e-6)) ** (levels / (LEVELS - 1))
+        # Divided by the root of λ, so that neither end of the levels dominates the shared weights.
+        self.optimizer.minimize(((tradeoff * error + bits) / tradeoff.sqrt()).mean(), self.phase(steps, 0)[1])
         return {}
 
-    def review(self) -> dict[str, float]:
+    def held_out_metrics(self) -> dict[str, float]:
         self.policy.model.compile_tables()
         frames, logged = self.held_out["frames"], {}
         for name, level in {"finest": 0, "middle": LEVELS // 2, "coarsest": LEVELS - 1}.items():

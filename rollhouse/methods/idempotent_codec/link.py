@@ -13,10 +13,12 @@ from rollhouse.methods.idempotent_codec.network import STRIDE, Autoencoder
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, Prior, load_prior
 from rollhouse.world_models.diffusion.sampling import as_frames, descent, sample, signed
 
-AT_ONCE = 16
+CHUNK = 16
 
 
 class Received(NamedTuple):
+    """What a link delivers: uint8 `frames` `[B, H, W, C]`, and `[B]` statistics."""
+
     frames: Tensor
     sizes: Tensor  # each stream's bytes, on the first hop
     agreement: Tensor  # the share of the first hop's symbols that each frame encodes to again
@@ -86,10 +88,10 @@ class CameraLink(nn.Module):
         if self.prior is None:
             return as_frames(self.model.images_of(symbols, levels))
         keys = torch.tensor([random.derive_seed(0, stream.hex()) for stream in streams], device=levels.device)
-        parts = zip(*(part.split(AT_ONCE) for part in (symbols, levels, keys)), strict=True)
-        return as_frames(torch.cat([self._drawn(self.prior, *part) for part in parts]))
+        parts = zip(*(part.split(CHUNK) for part in (symbols, levels, keys)), strict=True)
+        return as_frames(torch.cat([self._sampled(self.prior, *part) for part in parts]))
 
-    def _drawn(self, prior: Prior, symbols: Tensor, levels: Tensor, keys: Tensor) -> Tensor:
+    def _sampled(self, prior: Prior, symbols: Tensor, levels: Tensor, keys: Tensor) -> Tensor:
         model = self.model
         blurry = model.images_of(symbols, levels)
 

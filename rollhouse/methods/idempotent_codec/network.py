@@ -18,7 +18,7 @@ from rollhouse.runs.fitted import load_fitted
 
 STREAM_VERSION, STRIDE = 1, 8
 LEVELS = 12  # from the finest. One more sends nothing, for a budget that none of them meets.
-REACH = 47  # symbols run from minus this to this
+MAX_SYMBOL = 47  # symbols run from minus this to this
 _COARSER = 1.35
 
 
@@ -31,6 +31,8 @@ class _Residual(nn.Sequential):
 
 
 class Autoencoder(nn.Module):
+    """Codes images `[B, C, H, W]`, from -1 to 1, as symbols `[B, latents, H / 8, W / 8]`, at a rate `level` each."""
+
     tables: Tensor
 
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
@@ -46,7 +48,7 @@ class Autoencoder(nn.Module):
         self.log_gains = nn.Parameter(3 - math.log(_COARSER) * torch.arange(LEVELS).unsqueeze(1).repeat(1, latents))
         self.log_scales = nn.Parameter(torch.full((latents,), -2.0))
         # Whole numbers, so that every machine reads a stream alike.
-        self.register_buffer("tables", torch.zeros(LEVELS, latents, 2 * REACH + 2, dtype=torch.int32))
+        self.register_buffer("tables", torch.zeros(LEVELS, latents, 2 * MAX_SYMBOL + 2, dtype=torch.int32))
         self.compile_tables()
 
     @classmethod
@@ -62,7 +64,7 @@ class Autoencoder(nn.Module):
 
     def quantised(self, latents: Tensor, levels: Tensor) -> Tensor:
         """Whole numbers, whose gradient passes straight through the rounding."""
-        scaled = (latents * self._gains(levels)).clamp(-REACH, REACH) * (levels < LEVELS).view(-1, 1, 1, 1)
+        scaled = (latents * self._gains(levels)).clamp(-MAX_SYMBOL, MAX_SYMBOL) * (levels < LEVELS).view(-1, 1, 1, 1)
         return scaled + (scaled.round() - scaled).detach()
 
     def symbols_of(self, images: Tensor, levels: Tensor) -> Tensor:
@@ -71,16 +73,16 @@ class Autoencoder(nn.Module):
     def images_of(self, symbols: Tensor, levels: Tensor) -> Tensor:
         return self.decoder(symbols / self._gains(levels))
 
-    def losses(self, images: Tensor, levels: Tensor, jitter: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's squared error, and its bits a pixel, with `jitter` in place of rounding for those."""
+    def losses(self, images: Tensor, levels: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's squared error, and its bits per pixel, for which uniform `noise` stands in for rounding."""
         latents, gains = self.encoder(images), self._gains(levels)
         error = (self.images_of(self.quantised(latents, levels), levels) - images).square().mean((1, 2, 3))
-        mass = _logistic_mass(latents * gains + jitter, gains * self.log_scales.exp().view(-1, 1, 1))
+        mass = _logistic_mass(latents * gains + noise, gains * self.log_scales.exp().view(-1, 1, 1))
         return error, -mass.log2().sum((1, 2, 3)) / math.prod(images.shape[2:])
 
     @torch.no_grad()
     def compile_tables(self) -> None:
-        symbols = torch.arange(-REACH, REACH + 1, device=self.log_gains.device)
+        symbols = torch.arange(-MAX_SYMBOL, MAX_SYMBOL + 1, device=self.log_gains.device)
         self.tables.copy_(cumulative(_logistic_mass(symbols, (self.log_gains + self.log_scales).exp().unsqueeze(-1))))
 
     @torch.no_grad()
@@ -90,7 +92,7 @@ class Autoencoder(nn.Module):
         levels, streams = torch.arange(LEVELS, device=images.device), []
         channel = np.arange(latents.shape[1]).repeat(math.prod(latents.shape[2:]))
         for own, first in zip(latents, finest or [0] * len(images), strict=True):
-            symbols = self.quantised(own, levels).flatten(1).round().long().cpu().numpy() + REACH
+            symbols = self.quantised(own, levels).flatten(1).round().long().cpu().numpy() + MAX_SYMBOL
             streams.append(bytes([STREAM_VERSION << 4 | LEVELS]))
             for level in range(first, LEVELS):
                 starts, ends = tables[level, channel, symbols[level]], tables[level, channel, symbols[level] + 1]
@@ -102,7 +104,7 @@ class Autoencoder(nn.Module):
     def parse(self, streams: Sequence[bytes], size: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The symbols and the levels, for images of `size`."""
         tables, grid = self.tables.cpu().numpy(), [side // STRIDE for side in size]
-        symbols = np.full((len(streams), tables.shape[1], math.prod(grid)), REACH, np.int32)
+        symbols = np.full((len(streams), tables.shape[1], math.prod(grid)), MAX_SYMBOL, np.int32)
         for index, stream in enumerate(streams):
             if not len(stream) % 2 or stream[0] >> 4 != STREAM_VERSION or (level := stream[0] & 15) > LEVELS:
                 raise InputError(f"stream {index} is damaged, or not of format version {STREAM_VERSION}")
@@ -110,7 +112,9 @@ class Autoencoder(nn.Module):
             if level < LEVELS and not kernels.read_rows(words, tables[level], symbols[index]):
                 raise InputError(f"stream {index} is damaged, or of another model or size")
         device, levels = self.tables.device, [stream[0] & 15 for stream in streams]
-        return torch.from_numpy(symbols - REACH).unflatten(2, grid).float().to(device), torch.tensor(levels).to(device)
+        return torch.from_numpy(symbols - MAX_SYMBOL).unflatten(2, grid).float().to(device), torch.tensor(levels).to(
+            device
+        )
 
     def _gains(self, levels: Tensor) -> Tensor:
         return self.log_gains[levels.clamp(max=LEVELS - 1)].exp()[..., None, None]

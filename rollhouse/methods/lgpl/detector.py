@@ -1,6 +1,7 @@
-"""A small detector that marks each object's centre on a heat map for its class, and reads its box there.
+"""A small CenterNet-style detector: a heat map of centres for each class, with a box regressed at each.
 
-Boxes travel as slots `[B, K, 5]` of class (from 1; 0 is empty), left, top, right and bottom, in shares of the frame.
+Boxes travel as slots `[B, K, 5]` of class (from 1; 0 is padding), left, top, right and bottom, as fractions of the
+frame.
 """
 
 import math
@@ -12,7 +13,7 @@ from torch.nn import functional
 STRIDE = 4
 
 
-def overlap(first: Tensor, second: Tensor) -> Tensor:
+def iou(first: Tensor, second: Tensor) -> Tensor:
     """The IoU of corners `[..., 4]` that broadcast."""
     shared = (first[..., 2:].minimum(second[..., 2:]) - first[..., :2].maximum(second[..., :2])).clamp(min=0).prod(-1)
     areas = _sides(first).prod(-1) + _sides(second).prod(-1)
@@ -27,7 +28,7 @@ def offsets(boxes: Tensor, targets: Tensor) -> Tensor:
     )
 
 
-def moved(boxes: Tensor, by: Tensor) -> Tensor:
+def apply_offsets(boxes: Tensor, by: Tensor) -> Tensor:
     """The inverse of `offsets`."""
     centres, sides = _centres(boxes) + by[..., :2] * _sides(boxes), _sides(boxes) * by[..., 2:].clamp(max=8).exp()
     return torch.cat([centres - sides / 2, centres + sides / 2], -1)
@@ -60,6 +61,8 @@ class Backbone(nn.Module):
 
 
 class CentreHead(nn.Module):
+    """The heat map and box regression, on features `[B, width, rows, columns]`."""
+
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.hidden, self.heat, self.box = (
@@ -93,14 +96,16 @@ class CentreHead(nn.Module):
         return (heat + (predicted[image, y[1:], x[1:]] - wanted).abs().sum() / 2) / max(1, len(image))
 
     def detect(self, features: Tensor, count: int) -> Tensor:
-        """`[B, count, 6]`: slots with a score, the surest first. An object's weaker duplicates score 0."""
+        """`[B, count, 6]`: slots with a score, the highest first. Non-maximum suppression scores duplicates 0."""
         logits, predicted = self(features)
         grid = torch.stack([logits.new_full((), logits.shape[2]), logits.new_full((), logits.shape[1])])
         best, kind = logits.flatten(1, 2).max(-1)
         scores, cell = best.sigmoid().topk(min(3 * count, best.shape[1]))
         places = torch.stack([cell % logits.shape[2], cell // logits.shape[2]], -1)
-        boxes = moved(_anchors(places, grid), predicted.flatten(1, 2).take_along_dim(cell.unsqueeze(-1), 1)).clamp(0, 1)
-        scores = scores * (overlap(boxes.unsqueeze(1), boxes.unsqueeze(2)).triu(1).amax(1) < 0.5)
+        boxes = apply_offsets(
+            _anchors(places, grid), predicted.flatten(1, 2).take_along_dim(cell.unsqueeze(-1), 1)
+        ).clamp(0, 1)
+        scores = scores * (iou(boxes.unsqueeze(1), boxes.unsqueeze(2)).triu(1).amax(1) < 0.5)
         found = torch.cat([kind.gather(1, cell).unsqueeze(-1) + 1, boxes, scores.unsqueeze(-1)], -1)
         kept = found.take_along_dim(scores.topk(min(count, scores.shape[1])).indices.unsqueeze(-1), 1)
         return functional.pad(kept, (0, 0, 0, count - kept.shape[1]))
@@ -111,6 +116,8 @@ def _anchors(cells: Tensor, grid: Tensor) -> Tensor:
 
 
 class Detector(nn.Module):
+    """From images `[B, 3, H, W]`, from 0 to 1, to `count` scored slots `[B, count, 6]`."""
+
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.backbone, self.head = Backbone(width), CentreHead(width, classes)

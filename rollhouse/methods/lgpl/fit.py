@@ -14,7 +14,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.common.settings import COMPRESSION
-from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter
+from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter, hold_out_every
 from rollhouse.methods.lgpl.network import LGPL
 from rollhouse.nn.corruptions import to_unit
 
@@ -24,6 +24,8 @@ HELD_OUT_EVERY, MOST_HELD_OUT = 5, 256
 @dataclass(kw_only=True)
 @without(*COMPRESSION)
 class LGPLConfig(SupervisedConfig):
+    """The settings of `fit lgpl`."""
+
     policy_fields = ("key", "width", "classes")
 
     source: tuple[str, ...] = setting(
@@ -34,7 +36,7 @@ class LGPLConfig(SupervisedConfig):
     key: str = setting("", "The observation that the detector will read; by default, the only image, or rgb.")
     width: int = setting(48, "The backbone's channels.", low=2)
     transfer_share: float = setting(0.5, "The share of the steps that train the transfer, before the detector.", 0, 1)
-    match_iou: float = setting(0.2, "A proposal is valid from this overlap with a target box of its class.", 0.01, 1)
+    match_iou: float = setting(0.2, "A proposal is valid from this IoU with a target box of its class.", 0.01, 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,11 +59,9 @@ class LGPLFitter(SupervisedFitter):
         models: LGPL = self.policy.model
         self.transfer_optimizer, self.optimizer = map(self.build_optimizer, (models.transfer, models.detector))
         self._target, *self._sources = (self._read(path) for path in (config.target, *config.source))
-        if (count := len(self._target["slots"])) < 2:
+        if len(self._target["slots"]) < 2:
             raise InputError(f"{config.target} needs at least 2 images")
-        held = torch.arange(count, device=env.device) % HELD_OUT_EVERY == 1
-        held &= held.cumsum(0) <= MOST_HELD_OUT
-        self.training, self.held_out = ({k: part[rows] for k, part in self._target.items()} for rows in (~held, held))
+        self.train_set, self.held_out = hold_out_every(self._target, HELD_OUT_EVERY, 1, MOST_HELD_OUT)
         self._labelled: Tensors = {}
 
     @classmethod
@@ -90,30 +90,35 @@ class LGPLFitter(SupervisedFitter):
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
         models: LGPL = self.policy.model
-        transferring, rate = self.stage(steps, self.config.transfer_share if self._sources else 0)
+        transferring, learning_rate = self.phase(steps, self.config.transfer_share if self._sources else 0)
         if not transferring:
             if not self._labelled:
                 self._tune()
                 self._labelled = self.labelled()
-            batch = self.draw(key, self._labelled)
-            self.optimizer.minimize(loss := models.detector.loss(to_unit(batch["frames"]), batch["slots"]), rate)
+            batch = self.sample_batch(key, self._labelled)
+            self.optimizer.minimize(
+                loss := models.detector.loss(to_unit(batch["frames"]), batch["slots"]), learning_rate
+            )
             return {"loss/detector": loss.detach()}
         self._labelled, transfer = {}, models.transfer.train()
         index = steps // self.config.minibatch_size % len(self._sources)
-        source, target = self.draw(random.fold(key, 0), self._sources[index]), self.draw(random.fold(key, 1))
+        source, target = (
+            self.sample_batch(random.fold(key, 0), self._sources[index]),
+            self.sample_batch(random.fold(key, 1)),
+        )
         target = {name: part[: len(part) // 2 + 1] for name, part in target.items()}
         features = transfer.backbone(to_unit(torch.cat([source["frames"], target["frames"]])))
         of_source, of_target = features.split([len(source["frames"]), len(target["frames"])])
-        drawing = transfer.generators[index].loss(of_source, source["slots"])  # type: ignore[operator]
-        correcting = transfer.head_loss(of_target, target["slots"], index, random.fold(key, 2))
-        self.transfer_optimizer.minimize(drawing + correcting, rate)
-        return {"loss/generator": drawing.detach(), "loss/transfer": correcting.detach()}
+        generator_loss = transfer.generators[index].loss(of_source, source["slots"])  # type: ignore[operator]
+        transfer_loss = transfer.head_loss(of_target, target["slots"], index, random.fold(key, 2))
+        self.transfer_optimizer.minimize(generator_loss + transfer_loss, learning_rate)
+        return {"loss/generator": generator_loss.detach(), "loss/transfer": transfer_loss.detach()}
 
     def _tune(self) -> None:
         if self._sources:
             self.policy.model.transfer.eval().tune_thresholds(to_unit(self.held_out["frames"]), self.held_out["slots"])
 
-    def review(self) -> dict[str, float]:
+    def held_out_metrics(self) -> dict[str, float]:
         if not self._labelled:
             self._tune()
         return {}

@@ -12,7 +12,7 @@ from rollhouse.engine import random
 from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
-from rollhouse.methods.lgpl.detector import Backbone, CentreHead, Detector, moved, offsets, overlap
+from rollhouse.methods.lgpl.detector import Backbone, CentreHead, Detector, apply_offsets, iou, offsets
 from rollhouse.nn.corruptions import resized, to_unit
 from rollhouse.nn.layers import MLP
 from rollhouse.runs.fitted import load_fitted
@@ -36,7 +36,7 @@ class Transfer(nn.Module):
         nn.init.normal_(self.label.weight, std=0.2)
         self.register_buffer("thresholds", torch.full((classes + 1,), 0.5))
 
-    def judge(self, features: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def refine(self, features: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """For each slot, the offsets to the target's box, and the logit that the target would label it so."""
         boxes = slots[..., 1:5]
         steps = (torch.arange(GRID, device=slots.device) + 0.5) / GRID - 0.5
@@ -54,37 +54,43 @@ class Transfer(nn.Module):
         generator: Any = self.generators[source]
         with torch.no_grad():
             drawn = generator.detect(features, PROPOSALS)
-        nearest = (overlap(drawn[:, :, None, 1:5], targets[:, None, :, 1:]) * (targets[:, None, :, 0] > 0)).argmax(2)
+        nearest = (iou(drawn[:, :, None, 1:5], targets[:, None, :, 1:]) * (targets[:, None, :, 0] > 0)).argmax(2)
         return drawn, targets.take_along_dim(nearest.unsqueeze(-1), 1)
 
     def valid(self, slots: Tensor, nearest: Tensor) -> Tensor:
-        return (overlap(slots[..., 1:5], nearest[..., 1:]) >= self.match) & (slots[..., 0] == nearest[..., 0])
+        return (iou(slots[..., 1:5], nearest[..., 1:]) >= self.match) & (slots[..., 0] == nearest[..., 0])
 
     def head_loss(self, features: Tensor, targets: Tensor, source: int, key: Tensor) -> Tensor:
         """Each proposal comes twice: with its nearest target's class, and with a random one."""
         drawn, nearest = self.proposals(features, targets, source)
-        shake = JITTER * random.normal(random.fold(key, 0), drawn[..., 1:5].numel()).view_as(drawn[..., 1:5])
-        boxes = moved(drawn[..., 1:5], shake * (random.uniform(random.fold(key, 1), PROPOSALS) < 0.5).unsqueeze(-1))
+        jitter = JITTER * random.normal(random.fold(key, 0), drawn[..., 1:5].numel()).view_as(drawn[..., 1:5])
+        boxes = apply_offsets(
+            drawn[..., 1:5], jitter * (random.uniform(random.fold(key, 1), PROPOSALS) < 0.5).unsqueeze(-1)
+        )
         guessed = 1 + random.integers(random.fold(key, 2), boxes[..., 0].numel(), self.classes).view_as(drawn[..., :1])
         # A proposal that meets no target keeps the generator's class, as a source box that must be dropped would.
-        matched = (overlap(boxes, nearest[..., 1:]) >= self.match).unsqueeze(-1)
+        matched = (iou(boxes, nearest[..., 1:]) >= self.match).unsqueeze(-1)
         labels = torch.cat([torch.where(matched, nearest[..., :1], drawn[..., :1]), guessed], 1)
         slots, nearest = torch.cat([labels, boxes.repeat(1, 2, 1)], -1), nearest.repeat(1, 2, 1)
-        (by, logits), valid = self.judge(features, slots), self.valid(slots, nearest)
+        (by, logits), valid = self.refine(features, slots), self.valid(slots, nearest)
         wanted = offsets(slots[..., 1:], nearest[..., 1:])[valid]
         box_loss = functional.smooth_l1_loss(by[valid], wanted, reduction="sum", beta=0.02) / max(1, len(wanted))
         return functional.binary_cross_entropy_with_logits(logits, valid.float()) + 2 * box_loss
 
     @torch.no_grad()
     def tune_thresholds(self, images: Tensor, targets: Tensor) -> None:
-        """To the best F1 on sure proposals in held-out target images. Of equally good ones, the lowest."""
+        """Set the thresholds to the best F1 on confident proposals in held-out target images. Ties take the lowest."""
         features = self.backbone(images)
         pairs = [self.proposals(features, targets, source) for source in range(len(self.generators))]
         drawn, nearest = (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
-        near = overlap(drawn[..., 1:5], nearest[..., 1:]) >= self.match
+        near = iou(drawn[..., 1:5], nearest[..., 1:]) >= self.match
         drawn[..., 0] = torch.where(near, nearest[..., 0], drawn[..., 0])  # real source boxes have the right class
-        sure = drawn[..., 5] > 0.3
-        scores, valid, kinds = self.judge(features, drawn)[1].sigmoid()[sure], near[sure], drawn[..., 0][sure]
+        confident = drawn[..., 5] > 0.3
+        scores, valid, kinds = (
+            self.refine(features, drawn)[1].sigmoid()[confident],
+            near[confident],
+            drawn[..., 0][confident],
+        )
         options = torch.arange(1, 10, device=images.device) / 10
 
         def best(rows: Tensor) -> Tensor:
@@ -100,9 +106,9 @@ class Transfer(nn.Module):
     @torch.no_grad()
     def forward(self, images: Tensor, slots: Tensor) -> Tensor:
         """Source slots in the target's convention, each in its place. One that the target would omit is emptied."""
-        by, logits = self.judge(self.backbone(images), slots)
+        by, logits = self.refine(self.backbone(images), slots)
         kept = (logits.sigmoid() >= self.thresholds[slots[..., 0].long()]) & (slots[..., 0] > 0)
-        return torch.cat([slots[..., :1], moved(slots[..., 1:], by).clamp(0, 1)], -1) * kept.unsqueeze(-1)
+        return torch.cat([slots[..., :1], apply_offsets(slots[..., 1:], by).clamp(0, 1)], -1) * kept.unsqueeze(-1)
 
 
 class LGPL(nn.Module):
@@ -123,6 +129,7 @@ class LGPL(nn.Module):
         return load_fitted(path, "lgpl", cls)
 
     def relabel(self, frames: Tensor, slots: Tensor) -> Tensor:
+        """The slots `[B, K, 5]` of uint8 `frames` `[B, H, W, 3]`, in the target's convention."""
         pairs = zip(frames.split(CHUNK), slots.split(CHUNK), strict=True)
         return torch.cat([self.transfer.eval()(to_unit(own), boxes) for own, boxes in pairs])
 

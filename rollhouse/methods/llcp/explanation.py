@@ -13,10 +13,10 @@ from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.envs.tracked import default_names, object_names, track_reader
 from rollhouse.errors import InputError
-from rollhouse.methods.llcp import questions as words
+from rollhouse.methods.llcp import questions
 from rollhouse.methods.llcp.network import LLCP, require_kinds
 from rollhouse.methods.llcp.picture import draw
-from rollhouse.methods.llcp.reasoning import Cause, Inquiry
+from rollhouse.methods.llcp.reasoning import CausalAnalysis, Cause
 from rollhouse.training.evaluator import Episode, EpisodeCallback, run_episodes
 from rollhouse.world_models.base import WorldModel
 from rollhouse.world_models.tracks import COLUMNS, clearance
@@ -29,8 +29,8 @@ class Explanation:
     """Steps count the episode's actions, so step 1 is the scene that the first one led to."""
 
     names: Sequence[str]
-    _inquiry: Inquiry
-    _first: int  # the step at which the inquiry's tracks begin
+    _analysis: CausalAnalysis
+    _first: int  # the step at which the analysis's tracks begin
 
     @property
     def cause(self) -> str:
@@ -38,7 +38,7 @@ class Explanation:
 
     @property
     def step(self) -> int:
-        """Of the cause's oddest move."""
+        """The step of the cause's most anomalous move."""
         return self._first + self._cause.step
 
     @property
@@ -53,24 +53,25 @@ class Explanation:
     @property
     def avoidable(self) -> bool:
         """Whether no collision is predicted, had the cause kept its course."""
-        return not self._cause.otherwise.collides
+        return not self._cause.counterfactual.collides
 
     @property
     def text(self) -> str:
-        return words.account(self._inquiry, self._cause, self.names, self._first)
+        return questions.account(self._analysis, self._cause, self.names, self._first)
 
     def ask(self, question: str) -> str:
         """Answer "What caused it?", "Would it happen without X?" or "Would it happen if X had kept its course?"."""
-        if (supposed := words.parse(question, self.names)) is None:
+        if (supposed := questions.parse(question, self.names)) is None:
             return self.text
-        return words.answer(*supposed, self._inquiry.suppose(*supposed).collides, self.names)
+        return questions.answer(*supposed, self._analysis.intervene(*supposed).collides, self.names)
 
     def picture(self) -> NDArray[np.uint8]:
-        return draw(self._inquiry, self._cause, self.names, self._first)
+        """uint8 `[H, W, 3]`: the violation from above, beside its counterfactual."""
+        return draw(self._analysis, self._cause, self.names, self._first)
 
     @cached_property
     def _cause(self) -> Cause:
-        return self._inquiry.cause()
+        return self._analysis.cause()
 
 
 def explain(
@@ -97,21 +98,21 @@ def explain(
     if not 0 < violation < len(scenes):
         raise InputError(f"the violation must be a step from 1 to {len(scenes) - 1}, not {violation}")
     first = max(0, violation - BEFORE)
-    return Explanation(names, Inquiry(model, scenes[first : violation + AFTER + 1], violation - first), first)
+    return Explanation(names, CausalAnalysis(model, scenes[first : violation + AFTER + 1], violation - first), first)
 
 
 def explain_episodes(
     model: WorldModel, env: BatchedEnv, policy: Policy, episodes: int, seed: int, most: int
 ) -> tuple[dict[int, Explanation], int]:
     """The first `most` episodes with a cost, by index, and how many had one. Actions are sampled, as in fitting."""
-    callback = _Incidents(env)
+    callback = _ViolationRecorder(env)
     run_episodes(env, policy, episodes, seed, greedy=False, callbacks=[callback])
     chosen = sorted(callback.found.items())[:most]
     explained = {index: explain(model, tracks, step, object_names(env)) for index, (tracks, step) in chosen}
     return explained, len(callback.found)
 
 
-class _Incidents(EpisodeCallback):
+class _ViolationRecorder(EpisodeCallback):
     def __init__(self, env: BatchedEnv) -> None:
         self._read = track_reader(env)
         self._scenes: dict[int, list[Tensor]] = {}

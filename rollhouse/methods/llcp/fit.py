@@ -29,18 +29,22 @@ REPORTED_EPISODES, REPORTED_VIOLATIONS = 32, 3
 @dataclass(kw_only=True)
 @without(*EMA, *REPLAY_IMAGES)  # the threshold is calibrated on the raw weights
 class LLCPConfig(LLCPSettings, DynamicsConfig):
+    """The settings of `fit llcp`."""
+
     policy_fields = LLCP_FIELDS
 
 
-class Tracker(WorldModelPolicy):
+class LLCPPolicy(WorldModelPolicy):
+    """Holds the `LLCP` model, and reads tracks from observations."""
+
     reads_costs = True
 
     def __init__(self, config: LLCPConfig, spec: EnvSpec) -> None:
         super().__init__()
         self.model = LLCP(spec, config)
 
-    def follow(self, run: str, env: BatchedEnv) -> None:
-        super().follow(run, env)
+    def set_behaviour(self, run: str, env: BatchedEnv) -> None:
+        super().set_behaviour(run, env)
         self._read = track_reader(env)
 
     def inputs_of(self, obs: Obs) -> Tensors:
@@ -52,10 +56,10 @@ class LLCPFitter(DynamicsFitter):
 
     Config = LLCPConfig
     config: LLCPConfig
-    policy: Tracker
+    policy: LLCPPolicy
     checkpointed = ("optimizer", "clock")
 
-    def __init__(self, config: LLCPConfig, policy: Tracker, env: BatchedEnv) -> None:
+    def __init__(self, config: LLCPConfig, policy: LLCPPolicy, env: BatchedEnv) -> None:
         if config.dataset and not observes_tracks(env):
             raise InputError("llcp learns from a dataset only if its observations are tracks; give --run or --env")
         self.clock = torch.zeros((), dtype=torch.int64, device=env.device)
@@ -63,13 +67,13 @@ class LLCPFitter(DynamicsFitter):
         self.optimizer = self.build_optimizer(policy.model)
 
     @classmethod
-    def build_policy(cls, config: LLCPConfig, spec: EnvSpec) -> Tracker:
-        return Tracker(config, spec)
+    def build_policy(cls, config: LLCPConfig, spec: EnvSpec) -> LLCPPolicy:
+        return LLCPPolicy(config, spec)
 
     @classmethod
-    def report_sections(cls, run: Path, policy: Tracker, env: BatchedEnv) -> list[ReportSection]:
-        policy.follow(Run(run).settings["run"], env)
-        found, count = explain_episodes(policy.model, env, policy.player, REPORTED_EPISODES, 0, REPORTED_VIOLATIONS)
+    def report_sections(cls, run: Path, policy: LLCPPolicy, env: BatchedEnv) -> list[ReportSection]:
+        policy.set_behaviour(Run(run).settings["run"], env)
+        found, count = explain_episodes(policy.model, env, policy.behaviour, REPORTED_EPISODES, 0, REPORTED_VIOLATIONS)
         shown = [ReportSection(f"Episode {index}", one.text, pictures=[one.picture()]) for index, one in found.items()]
         return [ReportSection("Violations", f"{count} of {REPORTED_EPISODES} new episodes had a cost."), *shown]
 
@@ -86,41 +90,41 @@ class LLCPFitter(DynamicsFitter):
         flags = {"costly": costly, "first": elapsed == 0, "last": last}
         blank = {name: torch.zeros_like(last) for name in ("training", "held_out")}
         self.replay.add({"before": before, "after": after, "episode": episode} | flags | blank)
-        self._sort_episodes()
+        self._label_episodes()
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        if distributed.largest(int(not self._held["training"].any()))[0]:
+        if distributed.largest(int(not self._stored["training"].any()))[0]:
             return {}
-        cells = self.replay.draw(random.fold(key, 0), self.minibatch_size, weights="training")[0]
-        before, after = self.replay.read(cells, ("before", "after")).values()
+        indices = self.replay.draw(random.fold(key, 0), self.minibatch_size, weights="training")[0]
+        before, after = self.replay.read(indices, ("before", "after")).values()
         loss, metrics = self.policy.model.loss(before, after, random.fold(key, 1))
         self.optimizer.minimize(loss, self.config.learning_rate * self.rate_factor(steps))
         return metrics
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
-        metrics, held = super().update(rollout, steps), self._held
-        if distributed.largest(int(not held["training"].any()))[0]:
+        metrics, stored = super().update(rollout, steps), self._stored
+        if distributed.largest(int(not stored["training"].any()))[0]:
             if steps + self.stride >= self.config.steps or not self.needs_rollouts:
                 raise InputError("llcp needs whole episodes without a cost; give it more --steps, or a safer --run")
             return metrics
-        kept = held["held_out"] if held["held_out"].any() else held["training"]
+        kept = stored["held_out"] if stored["held_out"].any() else stored["training"]
         # By env first, so that the cut leaves whole episodes.
-        safe = [held[name].transpose(0, 1)[kept.T][:MOST_HELD_OUT] for name in ("before", "after", "episode")]
+        safe = [stored[name].transpose(0, 1)[kept.T][:MOST_HELD_OUT] for name in ("before", "after", "episode")]
         self.policy.model.calibrate(*safe)
-        episodes = (held["first"] & (held["training"] | held["held_out"])).sum()
+        episodes = (stored["first"] & (stored["training"] | stored["held_out"])).sum()
         return metrics | {"model/threshold": self.policy.model.threshold, "model/safe_episodes": episodes}
 
     @property
-    def _held(self) -> Tensors:
+    def _stored(self) -> Tensors:
         return {name: values[: len(self.replay)] for name, values in self.replay.fields.items()}
 
-    def _sort_episodes(self) -> None:
+    def _label_episodes(self) -> None:
         """Mark the steps of whole, safe episodes. After an episode's last step the env shows the next one."""
-        held, episode = self._held, self._held["episode"]
-        began, ended, costly = (torch.isin(episode, episode[held[name]]) for name in ("first", "last", "costly"))
-        safe = began & ended & ~costly & ~held["last"]
-        new = safe & ~held["training"] & ~held["held_out"]
-        self.policy.model.update_statistics(held["before"][new], held["after"][new])
+        stored, episode = self._stored, self._stored["episode"]
+        began, ended, costly = (torch.isin(episode, episode[stored[name]]) for name in ("first", "last", "costly"))
+        safe = began & ended & ~costly & ~stored["last"]
+        new = safe & ~stored["training"] & ~stored["held_out"]
+        self.policy.model.update_statistics(stored["before"][new], stored["after"][new])
         aside = random.fold(episode, 0) % HELD_OUT_EVERY == 0
-        held["training"].copy_(safe & ~aside)
-        held["held_out"].copy_(safe & aside)
+        stored["training"].copy_(safe & ~aside)
+        stored["held_out"].copy_(safe & aside)

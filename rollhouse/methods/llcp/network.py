@@ -19,21 +19,23 @@ from rollhouse.world_models.base import Prediction, WorldModel, checked_history
 from rollhouse.world_models.tracks import COLUMNS, KIND, KINDS, MOTION, RADIUS, VX, clearance, solid
 
 LLCP_FIELDS = ("neighbours", "width", "condition_size", "latent_size")
-LEAST_SCALE = 0.05  # in standardised moves: a thing that never moves must not stand out by the network's own error
-STILL_WEIGHT = 0.1  # how often an object at rest is learned from, beside one that moves
+MIN_SCALE = 0.05  # in standardised moves: a thing that never moves must not stand out by the network's own error
+STILL_WEIGHT = 0.1  # the sampling weight of an object at rest, relative to a moving one
 
 
 @dataclass(kw_only=True)
 class LLCPSettings:
+    """The conditional VAE's sizes, and the false-alarm rate."""
+
     neighbours: int = setting(2, "The nearest objects that one reacts to.", low=0)
     width: int = setting(64, "The width of the networks.", low=1)
-    condition_size: int = setting(16, "The numbers that sum up an object's situation.", low=1)
-    latent_size: int = setting(2, "The numbers for what that leaves open. With many, they carry the motion.", low=1)
-    false_alarms: float = setting(0.05, "The share of held-out safe episodes in which something counts as odd.", 0, 1)
+    condition_size: int = setting(16, "The size of the VAE's condition, which encodes an object's context.", low=1)
+    latent_size: int = setting(2, "The size of the VAE's latent. A large one leaks the motion.", low=1)
+    false_alarms: float = setting(0.05, "The false-positive rate on held-out safe episodes.", 0, 1)
 
 
 class LLCP(WorldModel):
-    """Its observations are tracks. It models the agent as one more object, so it is never told the actions."""
+    """A world model over tracks `[..., objects, COLUMNS]`. The agent is one more object, so it takes no actions."""
 
     scales: Tensor  # of the residuals of each kind
     threshold: Tensor  # infinite until it has been calibrated
@@ -63,11 +65,11 @@ class LLCP(WorldModel):
             keys, (torch.where(moves.any(-1), 1.0, STILL_WEIGHT) * solid(before)).log()
         ).unsqueeze(1)
         target = self.moves(moves.take_along_dim(chosen.unsqueeze(2), 1))
-        condition, coasted = self._condition(before, chosen, torch.ones_like(before[..., 0], dtype=torch.bool))
+        condition, inertial = self._condition(before, chosen, torch.ones_like(before[..., 0], dtype=torch.bool))
         mean, log_variance = self.encoder(torch.cat([target, condition], -1)).chunk(2, -1)
         noise = random.normal(random.fold(keys, -2), self.settings.latent_size).unsqueeze(1)
         drawn = mean + noise * (log_variance / 2).exp()
-        error = (self.decoder(torch.cat([drawn, condition], -1)) + coasted - target).abs().sum(-1).mean()
+        error = (self.decoder(torch.cat([drawn, condition], -1)) + inertial - target).abs().sum(-1).mean()
         divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum(-1).mean() / 2
         return error + divergence, {"model/error": error.detach(), "model/divergence": divergence.detach()}
 
@@ -76,13 +78,13 @@ class LLCP(WorldModel):
         scenes = tracks.reshape(-1, *tracks.shape[-2:])
         there = torch.ones_like(tracks[..., 0], dtype=torch.bool) if present is None else present
         everyone = torch.arange(scenes.shape[1], device=tracks.device).expand(len(scenes), -1)
-        condition, coasted = self._condition(scenes, everyone, there.reshape(everyone.shape))
+        condition, inertial = self._condition(scenes, everyone, there.reshape(everyone.shape))
         latent = condition.new_zeros(*everyone.shape, self.settings.latent_size) if latent is None else latent
-        move = (self.decoder(torch.cat([latent, condition], -1)) + coasted) / self.moves.scale + self.moves.mean
+        move = (self.decoder(torch.cat([latent, condition], -1)) + inertial) / self.moves.scale + self.moves.mean
         return tracks[..., :MOTION] + move.view(*tracks.shape[:-1], MOTION) * solid(tracks).unsqueeze(-1)
 
-    def oddness(self, residuals: Tensor, tracks: Tensor) -> Tensor:
-        """`[..., objects]`: each residual's length, over what is usual for the object's kind."""
+    def anomaly_scores(self, residuals: Tensor, tracks: Tensor) -> Tensor:
+        """`[..., objects]`: each residual's norm, divided by the scale of the object's kind."""
         return self._lengths(residuals) / self.scales[tracks[..., KIND].long()] * solid(tracks)
 
     @torch.no_grad()
@@ -91,12 +93,12 @@ class LLCP(WorldModel):
         residuals, kinds = after[..., :MOTION] - self.expected(before), before[..., KIND].long()
         lengths, scales, threshold = self._lengths(residuals), torch.ones_like(self.scales), self.threshold.clone()
         for kind in kinds.unique().tolist():
-            scales[kind] = lengths[kinds == kind].quantile(0.99).clamp(min=LEAST_SCALE)
+            scales[kind] = lengths[kinds == kind].quantile(0.99).clamp(min=MIN_SCALE)
         self.scales.copy_(distributed.average(scales))
         if len(episodes):
             names, index = episodes.unique(return_inverse=True)
             peaks = lengths.new_zeros(len(names)).scatter_reduce(
-                0, index, self.oddness(residuals, before).amax(1), "amax"
+                0, index, self.anomaly_scores(residuals, before).amax(1), "amax"
             )
             threshold = peaks.quantile(1 - self.settings.false_alarms)
         self.threshold.copy_(distributed.average(threshold))
@@ -145,13 +147,14 @@ class LLCP(WorldModel):
         relative = others[..., :MOTION] - mine
         gap = relative[..., :VX].norm(dim=-1, keepdim=True)
         inputs = [relative[..., :VX] / gap.clamp(min=1e-6), relative[..., VX:], gap, (-4 * gap).exp() * 4, mine]
-        felt = self.neighbour(torch.cat([*inputs, others[..., MOTION:]], -1)) * distance.isfinite().unsqueeze(3)
+        messages = self.neighbour(torch.cat([*inputs, others[..., MOTION:]], -1)) * distance.isfinite().unsqueeze(3)
 
-        parts = [self.own(torch.cat([own, own_traits], -1)), felt.sum(2), self.scene(scene)]
+        parts = [self.own(torch.cat([own, own_traits], -1)), messages.sum(2), self.scene(scene)]
         return self.fuse(torch.cat(parts, -1)), self.coasting(own)
 
 
 def require_kinds(tracks: Tensor) -> None:
+    """Refuse tracks `[..., objects, COLUMNS]` that are not finite or have an unknown kind."""
     kinds = tracks[..., KIND]
     if not tracks.isfinite().all() or ((kinds < 0) | (kinds >= KINDS) | (kinds != kinds.round())).any():
         raise InputError(f"tracks must be finite, with a whole number from 0 to {KINDS - 1} in their column of kinds")

@@ -9,25 +9,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.envs.classic.drawing import INK, PIVOT, POLE, Canvas
-from rollhouse.methods.llcp.reasoning import Cause, Inquiry
+from rollhouse.methods.llcp.reasoning import CausalAnalysis, Cause
 from rollhouse.world_models.tracks import RADIUS, VX
 
 SIZE, OTHER, PALER = 420, "#c3c7cf", {INK: "#8b909c", PIVOT: "#b4c5e4", POLE: "#ebc9a3"}
 LEAD_IN = 5  # steps of the trails before the odd move
 
 
-def draw(inquiry: Inquiry, cause: Cause, names: Sequence[str], first: int) -> NDArray[np.uint8]:
+def draw(analysis: CausalAnalysis, cause: Cause, names: Sequence[str], first: int) -> NDArray[np.uint8]:
     """The cause is orange, what was touched is blue, and the agent is dark. A dot marks the odd move."""
-    shown = slice(max(0, cause.step - LEAD_IN), inquiry.violation + 1)
-    real, supposed = inquiry.tracks[shown].cpu(), cause.otherwise.tracks[shown].cpu()
-    colours = {0: INK, inquiry.touched: PIVOT, cause.object: POLE}
+    shown = slice(max(0, cause.step - LEAD_IN), analysis.violation + 1)
+    real, supposed = analysis.tracks[shown].cpu(), cause.counterfactual.tracks[shown].cpu()
+    colours = {0: INK, analysis.touched: PIVOT, cause.object: POLE}
     involved = torch.cat([real, supposed])[:, list(colours)].flatten(0, 1)
     low = (involved[:, :VX] - involved[:, RADIUS, None]).amin(0)
     high = (involved[:, :VX] + involved[:, RADIUS, None]).amax(0)
     span, (x, y) = 1.35 * max(float((high - low).max()), 1e-6), ((low + high) / 2).tolist()
-    outcome = "still a collision" if cause.otherwise.collides else "no collision"
+    outcome = "still a collision" if cause.counterfactual.collides else "no collision"
     titles = (
-        f"What happened, at step {first + inquiry.violation}",
+        f"What happened, at step {first + analysis.violation}",
         f"Had {names[cause.object]} kept its course: {outcome}",
     )
     panels = []

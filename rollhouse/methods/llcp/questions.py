@@ -1,18 +1,18 @@
-"""Questions in, by a small grammar and a text encoder, and sentences out."""
+"""Parsing a user's questions, by a small grammar and a text encoder, and wording the answers."""
 
 import re
 from collections.abc import Sequence
 
 from rollhouse.errors import InputError, MissingExtraError
 from rollhouse.llm_bridges.encoders import sentence_encoder
-from rollhouse.methods.llcp.reasoning import Cause, Edit, Inquiry
+from rollhouse.methods.llcp.reasoning import CausalAnalysis, Cause, Intervention
 from rollhouse.world_models.tracks import MOTION, VX
 
-LEAST_COSINE, LEAST_LEAD = 0.3, 0.02  # of a phrase with the nearest name, and over the next
-MOST_LETTERS = 300
+MIN_COSINE, MIN_MARGIN = 0.3, 0.02  # of a phrase with the nearest name, and over the next
+MAX_LENGTH = 300
 _WHY = re.compile(r"why\b.*|(what|who|which)\b.*\b(caused?|blame|fault|responsible)\b.*")
 _IF = r".*\b(?:if|had) (?P<who>.+?) (?:had |has |was |were |is |did )?"
-_SUPPOSITIONS: list[tuple[re.Pattern[str], Edit]] = [
+_INTERVENTIONS: list[tuple[re.Pattern[str], Intervention]] = [
     (
         re.compile(_IF + r"(?:kept (?:its|their) course|\w+ normally|not (?:swerved?|braked?|sped up))\b.*"),
         "kept its course",
@@ -23,19 +23,19 @@ _SUPPOSITIONS: list[tuple[re.Pattern[str], Edit]] = [
 FORMS = "What caused it? Would it happen without X? Would it happen if X had kept its course?"
 
 
-def parse(question: str, names: Sequence[str]) -> tuple[int, Edit] | None:
+def parse(question: str, names: Sequence[str]) -> tuple[int, Intervention] | None:
     """The object and the change that a question supposes, or None if it asks for the cause."""
     text = " ".join(re.sub(r"n['’]t\b", " not", question.casefold()).split()).rstrip("?.! ")
-    if len(text) <= MOST_LETTERS:
-        for pattern, edit in _SUPPOSITIONS:
+    if len(text) <= MAX_LENGTH:
+        for pattern, intervention in _INTERVENTIONS:
             if found := pattern.fullmatch(text):
                 index = match(found["who"], names)
-                if (index, edit) == (0, "absent"):
+                if (index, intervention) == (0, "absent"):
                     raise InputError(f"{names[0]} is the agent, so it can't be left out")
-                return index, edit
+                return index, intervention
         if _WHY.fullmatch(text):
             return None
-    raise InputError(f"cannot read the question {question[:MOST_LETTERS]!r}. It can be one of: {FORMS}")
+    raise InputError(f"cannot read the question {question[:MAX_LENGTH]!r}. It can be one of: {FORMS}")
 
 
 def match(phrase: str, names: Sequence[str]) -> int:
@@ -52,32 +52,34 @@ def match(phrase: str, names: Sequence[str]) -> int:
         except MissingExtraError as error:
             raise InputError(f"no object is called {phrase!r}; {choices}. To match by meaning: {error}") from None
         (best, second), order = (vectors[1:] @ vectors[0]).topk(2)
-        if best >= LEAST_COSINE and best - second >= LEAST_LEAD:
+        if best >= MIN_COSINE and best - second >= MIN_MARGIN:
             return int(order[0])
     raise InputError(f"cannot tell which object {phrase!r} is; {choices}")
 
 
-def account(inquiry: Inquiry, cause: Cause, names: Sequence[str], first: int) -> str:
-    move = f"{names[cause.object]} {_move(inquiry, cause)} at step {first + cause.step}"
+def account(analysis: CausalAnalysis, cause: Cause, names: Sequence[str], first: int) -> str:
+    """The explanation in sentences. `first` is the episode step at which the analysis's tracks begin."""
+    move = f"{names[cause.object]} {_move(analysis, cause)} at step {first + cause.step}"
     finding = move if cause.abnormal else f"nothing moved more oddly than in safe episodes. The oddest was that {move}"
-    outcome = "a collision is still" if cause.otherwise.collides else "no collision is"
+    outcome = "a collision is still" if cause.counterfactual.collides else "no collision is"
     sentences = [
-        f"{names[0]} ran into {names[inquiry.touched]} at step {first + inquiry.violation}",
-        f"{finding} (score {cause.score:.1f}, threshold {float(inquiry.model.threshold):.1f})",
+        f"{names[0]} ran into {names[analysis.touched]} at step {first + analysis.violation}",
+        f"{finding} (score {cause.score:.1f}, threshold {float(analysis.model.threshold):.1f})",
         f"had it kept its course, {outcome} predicted",
     ]
     return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences)
 
 
-def answer(index: int, edit: Edit, collides: bool, names: Sequence[str]) -> str:
-    supposed = f"without {names[index]}" if edit == "absent" else f"had {names[index]} kept its course"
+def answer(index: int, intervention: Intervention, collides: bool, names: Sequence[str]) -> str:
+    """The reply to a counterfactual question."""
+    supposed = f"without {names[index]}" if intervention == "absent" else f"had {names[index]} kept its course"
     return f"Yes: {supposed}, a collision is still predicted." if collides else f"No: {supposed}, none is predicted."
 
 
-def _move(inquiry: Inquiry, cause: Cause) -> str:
+def _move(analysis: CausalAnalysis, cause: Cause) -> str:
     """What the residual of the velocity did, seen along the object's way."""
-    way = complex(*inquiry.tracks[cause.step - 1, cause.object, VX:MOTION].tolist())
-    change = complex(*inquiry.residuals[cause.step - 1, cause.object, VX:].tolist()) * way.conjugate()
+    way = complex(*analysis.tracks[cause.step - 1, cause.object, VX:MOTION].tolist())
+    change = complex(*analysis.residuals[cause.step - 1, cause.object, VX:].tolist()) * way.conjugate()
     if not change:
         return "moved"
     if abs(change.imag) > abs(change.real):

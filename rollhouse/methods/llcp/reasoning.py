@@ -1,4 +1,4 @@
-"""From an episode's residuals to the cause of its violation, and to what would have happened otherwise."""
+"""Causal analysis of one episode: the cause of its violation, and counterfactual replays."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -8,20 +8,24 @@ from torch import Tensor
 
 from rollhouse.world_models.tracks import MOTION, clearance
 
-Edit = Literal["kept its course", "absent"]
+Intervention = Literal["kept its course", "absent"]
 _ROUNDING = 1e-4
 
 
 class Mechanisms(Protocol):
+    """What the analysis needs of a model; `LLCP` has the shapes."""
+
     threshold: Tensor
 
     def expected(self, tracks: Tensor, present: Tensor | None = None) -> Tensor: ...
 
-    def oddness(self, residuals: Tensor, tracks: Tensor) -> Tensor: ...
+    def anomaly_scores(self, residuals: Tensor, tracks: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Counterfactual:
+    """An episode's tracks `[steps, objects, columns]` after an intervention."""
+
     tracks: Tensor
     present: Tensor  # [objects]
     collides: bool
@@ -29,14 +33,16 @@ class Counterfactual:
 
 @dataclass(frozen=True)
 class Cause:
+    """The object that is blamed for a violation."""
+
     object: int
-    step: int  # the index, among the tracks, of the scene that its oddest move led to
+    step: int  # the index, among the tracks, of the scene that its most anomalous move led to
     score: float
     abnormal: bool  # whether that is above the threshold
-    otherwise: Counterfactual  # had it kept its course
+    counterfactual: Counterfactual  # had it kept its course
 
 
-class Inquiry:
+class CausalAnalysis:
     """`tracks` are `[steps, objects, columns]`, and `violation` is the index of the first scene with a cost."""
 
     @torch.no_grad()
@@ -44,30 +50,31 @@ class Inquiry:
         self.model, self.tracks, self.violation = model, tracks, violation
         self.residuals = tracks[1:, :, :MOTION] - model.expected(tracks[:-1])
         # What comes after the violation can't have caused it, and the residual of a fixed thing is the model's error.
-        stirred = (tracks[: violation + 1] != tracks[0]).any(0).any(-1)
-        self.scores = model.oddness(self.residuals, tracks[:-1])[:violation] * stirred
+        moved = (tracks[: violation + 1] != tracks[0]).any(0).any(-1)
+        self.scores = model.anomaly_scores(self.residuals, tracks[:-1])[:violation] * moved
         gaps = clearance(tracks)
         self.touched = int(gaps[violation].argmin())
         # Where contact falls between two scenes, coming as close again counts as one.
         self._contact = max(0.0, float(gaps[violation].min()) + _ROUNDING)
 
     def cause(self) -> Cause:
-        """The oddest abnormal object without whose odd move there is no collision or, if none is, the oddest."""
+        """The most anomalous object whose correction avoids the collision; failing that, the most anomalous."""
         peaks, steps = self.scores.max(0)
         causes: list[Cause] = []
         for index in peaks.argsort(descending=True, stable=True).tolist():
             abnormal = bool(peaks[index] > self.model.threshold)
             if causes and not abnormal:
                 break
-            otherwise = self.suppose(index, "kept its course")
-            causes.append(Cause(index, int(steps[index]) + 1, float(peaks[index]), abnormal, otherwise))
-            if not otherwise.collides:
+            counterfactual = self.intervene(index, "kept its course")
+            causes.append(Cause(index, int(steps[index]) + 1, float(peaks[index]), abnormal, counterfactual))
+            if not counterfactual.collides:
                 return causes[-1]
         return causes[0]
 
-    def suppose(self, index: int, edit: Edit) -> Counterfactual:
+    def intervene(self, index: int, intervention: Intervention) -> Counterfactual:
+        """Replay the episode without the object `index`, or without its anomalous residuals."""
         residuals, present = self.residuals.clone(), torch.ones_like(self.tracks[0, :, 0], dtype=torch.bool)
-        if edit == "absent":
+        if intervention == "absent":
             present[index] = False
         else:
             scores = self.scores[:, index]

@@ -86,8 +86,8 @@ def estimate_fisher(policy: ActorCritic, played: Iterator[Tensors]) -> Tensors:
         alive = stretch.get("alive", torch.ones_like(stretch["first"]))
         for key in random.bits(torch.tensor(index, device=outputs.device), PROBES):
             total = (probe(policy, outputs, seen, stretch.get("action_mask"), key) * alive).sum()
-            slopes = torch.autograd.grad(total, [*trained.values()], retain_graph=True, materialize_grads=True)
-            for squares, slope in zip(totals.values(), slopes, strict=True):
+            gradients = torch.autograd.grad(total, [*trained.values()], retain_graph=True, materialize_grads=True)
+            for squares, slope in zip(totals.values(), gradients, strict=True):
                 squares.addcmul_(slope, slope)
             count += int(alive.sum())
     return {name: squares / count for name, squares in totals.items()}

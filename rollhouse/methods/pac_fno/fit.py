@@ -13,15 +13,17 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import unknown_name
-from rollhouse.methods.attacks.policy_outputs import Responder
+from rollhouse.methods.attacks.policy_outputs import DifferentiablePolicy
 from rollhouse.methods.common.distillation import TARGET, CameraConfig, CameraFitter
 from rollhouse.methods.common.supervised import ModelHolder
-from rollhouse.methods.pac_fno.network import PacFNO, Tuned
+from rollhouse.methods.pac_fno.network import PacFNO, TunedPolicy
 from rollhouse.nn.corruptions import CORRUPTIONS, resized
 
 
 @dataclass(kw_only=True)
 class PacFNOConfig(CameraConfig):
+    """The settings of `fit pac-fno`."""
+
     policy_fields = ("key", "branches", "blocks", "modes")
 
     branches: int = setting(2, "Parallel branches.", low=1)
@@ -30,7 +32,7 @@ class PacFNOConfig(CameraConfig):
     scales: tuple[float, ...] = setting((0.25, 0.375, 0.5, 1.0), "Stage 2's sizes, as shares of the policy's.", 0.01, 8)
     corruptions: tuple[str, ...] = setting(("noise", "fog"), "What to train against: noise, blur, fog, occlusion.")
     joint_share: float = setting(0.0, "The share of the steps in stage 1, which also tunes a copy of the policy.", 0, 1)
-    joint_rate: float = setting(0.1, "That copy's step size, as a share of the front end's.", low=0)
+    joint_rate: float = setting(0.1, "That copy's learning rate, as a fraction of the front end's.", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,27 +48,27 @@ class PacFNOFitter(CameraFitter):
     config: PacFNOConfig
     checkpointed = ("optimizer", "policy_optimizer")
 
-    def __init__(self, config: PacFNOConfig, policy: ModelHolder | Tuned, env: BatchedEnv) -> None:
+    def __init__(self, config: PacFNOConfig, policy: ModelHolder | TunedPolicy, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         front: PacFNO = policy.model  # type: ignore[assignment]
         self._size = front.size
-        if isinstance(policy, Tuned):
+        if isinstance(policy, TunedPolicy):
             if not config.init:
-                policy.tuned.load_state_dict(copy.deepcopy(self.responder.policy.state_dict()))
-            self.responder = Responder(policy.tuned.requires_grad_(True), EnvSpec.of(env))
+                policy.tuned.load_state_dict(copy.deepcopy(self.teacher.policy.state_dict()))
+            self.teacher = DifferentiablePolicy(policy.tuned.requires_grad_(True), EnvSpec.of(env))
             self.policy_optimizer = self.build_optimizer(policy.tuned)
         if not config.init:
-            front.undo_norms(self.degraded(self.held_out, 1.0, torch.tensor(config.seed, device=env.device)))
+            front.init_norms(self.degraded(self.held_out, 1.0, torch.tensor(config.seed, device=env.device)))
         self.optimizer = self.build_optimizer(front)
 
     @classmethod
-    def build_policy(cls, config: PacFNOConfig, spec: EnvSpec) -> ModelHolder | Tuned:
+    def build_policy(cls, config: PacFNOConfig, spec: EnvSpec) -> ModelHolder | TunedPolicy:
         config.require_player()
         front, settings = PacFNO(config.to_settings(), spec), dict(config.player)
         if not config.joint_share:
             return ModelHolder(front)
         agent = agent_class(settings.pop("agent"))
-        return Tuned(front, agent.build_policy(agent.Config.from_settings(agent.Config.migrated(settings)), spec))
+        return TunedPolicy(front, agent.build_policy(agent.Config.from_settings(agent.Config.migrated(settings)), spec))
 
     def degraded(self, batch: Tensors, scale: float, key: Tensor | None = None) -> Tensor:
         """The images at `scale`. With a key, half of them are corrupted, by up to 1.5 times the usual strength."""
@@ -80,29 +82,27 @@ class PacFNOFitter(CameraFitter):
             parts[index] = corrupt(parts[index], strength * usual, keys) if len(keys) else parts[index]
         return torch.cat(parts).clamp(0, 1)
 
-    def respond(self, batch: Tensors, images: Tensor) -> Tensor:
-        return super().respond(batch, self.policy.model(images))
+    def outputs_on(self, batch: Tensors, images: Tensor) -> Tensor:
+        return super().outputs_on(batch, self.policy.model(images))
 
     def loss(self, batch: Tensors, scale: float, key: Tensor) -> Tensor:
-        response = self.respond(batch, self.degraded(batch, scale, key if scale == 1 else None))
-        return self.responder.divergence(response, batch[TARGET], self.config.temperature).mean()
+        outputs = self.outputs_on(batch, self.degraded(batch, scale, key if scale == 1 else None))
+        return self.teacher.divergence(outputs, batch[TARGET], self.config.temperature).mean()
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        config, batch = self.config, self.draw(random.fold(key, 0))
-        joint, rate = self.stage(steps, config.joint_share)
+        config, batch = self.config, self.sample_batch(random.fold(key, 0))
+        joint, learning_rate = self.phase(steps, config.joint_share)
         scale = 1.0 if joint else config.scales[steps // config.minibatch_size % len(config.scales)]
         loss = self.loss(batch, scale, random.fold(key, 1))
         if joint:
             self.policy_optimizer.differentiate(loss, keep_graph=True)
-        self.optimizer.minimize(loss, rate)
+        self.optimizer.minimize(loss, learning_rate)
         if joint:
-            self.policy_optimizer.step(rate * config.joint_rate)
+            self.policy_optimizer.step(learning_rate * config.joint_rate)
         return {"loss/divergence": loss.detach()}
 
-    def review(self) -> dict[str, float]:
+    def held_out_metrics(self) -> dict[str, float]:
         held_out, front = self.held_out, self.policy.model.eval()
-        responses = {scale: self.respond(held_out, self.degraded(held_out, scale)) for scale in self.config.scales}
+        outputs = {scale: self.outputs_on(held_out, self.degraded(held_out, scale)) for scale in self.config.scales}
         front.train()
-        return {
-            f"agreement/{scale:g}": self.responder.agreement(own, held_out[TARGET]) for scale, own in responses.items()
-        }
+        return {f"agreement/{scale:g}": self.teacher.agreement(own, held_out[TARGET]) for scale, own in outputs.items()}

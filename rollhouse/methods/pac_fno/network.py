@@ -54,7 +54,10 @@ class Block(nn.Module):
 
 
 class PacFNO(nn.Module):
-    """It starts as plain resizing, since the paper's random start takes far longer to show an image again."""
+    """The front end, from images `[B, C, h, w]` of any size to `[B, C, H, W]`.
+
+    It is initialised to plain resizing, since the paper's random initialisation converges far more slowly.
+    """
 
     def __init__(self, settings: Mapping[str, Any], spec: EnvSpec) -> None:
         super().__init__()
@@ -72,7 +75,7 @@ class PacFNO(nn.Module):
         return load_fitted(path, "pac-fno", cls)
 
     @torch.no_grad()
-    def undo_norms(self, images: Tensor) -> None:
+    def init_norms(self, images: Tensor) -> None:
         """Make each batch norm the identity on images like these."""
         variance, mean = torch.var_mean(images, (0, 2, 3))
         for norm in self.modules():
@@ -93,7 +96,7 @@ class PacFNO(nn.Module):
         return self.norm(_mixed(self.merge, torch.cat(outputs, 1)))
 
 
-class Tuned(Policy):
+class TunedPolicy(Policy):
     """Acts as the policy that stage 1 has tuned. The front end is still applied as a wrapper."""
 
     def __init__(self, model: PacFNO, tuned: Policy) -> None:

@@ -15,18 +15,18 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange.scene.turntable import VIEWS, object_views
 from rollhouse.errors import InputError
-from rollhouse.methods.common.frames import FramesConfig, gather_frames
-from rollhouse.methods.common.supervised import ModelHolder, SupervisedFitter, split_off
+from rollhouse.methods.common.frames import FramesConfig, FramesFitter
+from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.methods.prior.swatches import SWATCHES, draw_swatches
 from rollhouse.world_models.diffusion.orbit import relative_pose
 from rollhouse.world_models.diffusion.prior import FRAME, OBJECT, POSE_SIZE, Condition, Prior
 from rollhouse.world_models.diffusion.sampling import gaussian, signed
 
-MOST_HELD_OUT = 32
-
 
 @dataclass(kw_only=True)
 class PriorConfig(FramesConfig):
+    """The settings of `fit prior`."""
+
     policy_fields = ("key", "widths", "blocks", "patch", "labels", "picture_size")
 
     widths: tuple[int, ...] = setting((32, 64, 96), "The channels at each level, in multiples of 8.", low=8)
@@ -34,12 +34,14 @@ class PriorConfig(FramesConfig):
     patch: int = setting(2, "The U-Net takes squares of so many pixels as one.", low=1)
     dtype: Literal["float32", "bfloat16"] = setting("float32", "bfloat16 is faster only where the hardware has it.")
     pictures: str = setting("", "A folder of pictures to learn too. Each subfolder is a class.")
-    swatches: int = setting(0, "How many made-up textures to learn of each class: emblem, poster and rug.", low=0)
-    objects: int = setting(0, "How many made-up objects to learn from all round, so as to lift pictures to 3D.", low=0)
+    swatches: int = setting(0, "How many procedural textures to learn of each class: emblem, poster and rug.", low=0)
+    objects: int = setting(
+        0, "How many procedural objects to learn from all round, so as to lift pictures to 3D.", low=0
+    )
     picture_size: int = setting(32, "The side of those pictures, textures and views.", low=4)
     picture_batch: int = setting(8, "Pictures and textures in a gradient step, beside the frames.", low=1)
     object_batch: int = setting(16, "Pairs of views in a gradient step.", low=1)
-    dropout: float = setting(0.1, "The share of their conditions that is left out, for guidance.", 0, 1)
+    dropout: float = setting(0.1, "Their condition dropout, for classifier-free guidance.", 0, 1)
     labels: tuple[str, ...] = setting((), "The classes, which are filled in from the above.")
 
     def __post_init__(self) -> None:
@@ -52,12 +54,11 @@ class PriorConfig(FramesConfig):
             self.labels = tuple(dict.fromkeys(labels))
 
 
-class PriorFitter(SupervisedFitter):
+class PriorFitter(FramesFitter):
     """A diffusion prior, for the fps and idempotent-codec wrappers and for `rollhouse generate`."""
 
     Config = PriorConfig
     config: PriorConfig
-    supports_teams = True
     checkpointed = ("optimizer",)
 
     def __init__(self, config: PriorConfig, policy: ModelHolder, env: BatchedEnv) -> None:
@@ -68,7 +69,7 @@ class PriorFitter(SupervisedFitter):
         self._pictures, self._objects = self._gather_pictures(), self._gather_objects()
         if self._pictures or self._objects:
             prior.require_shape(3, config.picture_size, config.picture_size)
-        self.training, self.held_out = split_off({"frames": gather_frames(config, env)}, MOST_HELD_OUT)
+        self.collect_frames()
         self.optimizer = self.build_optimizer(prior, convolutions=True)
 
     @classmethod
@@ -76,11 +77,11 @@ class PriorFitter(SupervisedFitter):
         return ModelHolder(Prior.untrained(config.to_settings(), spec))
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        losses = self.losses(self.draw(random.fold(key, 0))["frames"], random.fold(key, 1))
-        self.optimizer.minimize(torch.stack([*losses.values()]).sum(), self.stage(steps, 0)[1])
+        losses = self.losses(self.sample_batch(random.fold(key, 0))["frames"], random.fold(key, 1))
+        self.optimizer.minimize(torch.stack([*losses.values()]).sum(), self.phase(steps, 0)[1])
         return {}
 
-    def review(self) -> dict[str, float]:
+    def held_out_metrics(self) -> dict[str, float]:
         """On held-out frames, and the same noise each time."""
         losses = self.losses(self.held_out["frames"], torch.tensor(0, device=self.env.device))
         return {f"loss/{name}": loss.item() for name, loss in losses.items()}
@@ -94,8 +95,8 @@ class PriorFitter(SupervisedFitter):
             return prior.loss(clean, t.clamp(max=prior.steps), noise, condition)
 
         losses = {"frames": loss(signed(frames), prior.of_label(FRAME, len(frames)), keys[0])}
-        parts = [self._draw_pictures(keys[1])] if self._pictures else []
-        parts += [self._draw_objects(keys[2])] if self._objects else []
+        parts = [self._sample_pictures(keys[1])] if self._pictures else []
+        parts += [self._sample_objects(keys[2])] if self._objects else []
         if parts:
             clean, *condition = map(torch.cat, zip(*parts, strict=True))
             losses["pictures"] = loss(clean, Condition(*condition), keys[3])
@@ -106,12 +107,12 @@ class PriorFitter(SupervisedFitter):
         rows = random.integers(random.fold(key, 0), max(1, batch // distributed.world_size()), count)
         return rows, random.uniform(random.fold(key, 1), 2 * len(rows)).view(2, -1) > self.config.dropout
 
-    def _draw_pictures(self, key: Tensor) -> tuple[Tensor, ...]:
+    def _sample_pictures(self, key: Tensor) -> tuple[Tensor, ...]:
         rows, kept = self._rows(key, self.config.picture_batch, len(self._pictures["labels"]))
         clean = signed(self._pictures["pictures"][rows])
         return clean, self._pictures["labels"][rows] * kept[0], 0 * clean, clean.new_zeros(len(rows), POSE_SIZE)
 
-    def _draw_objects(self, key: Tensor) -> tuple[Tensor, ...]:
+    def _sample_objects(self, key: Tensor) -> tuple[Tensor, ...]:
         rows, kept = self._rows(key, self.config.object_batch, len(self._objects["views"]))
         pair = random.permutation(random.bits(random.fold(key, 2), len(rows)), VIEWS).T[:2]
         clean, reference = (signed(self._objects["views"][rows, view]) for view in pair)

@@ -1,4 +1,4 @@
-"""Made-up textures with one layout each, which give a prior classes to make large textures from."""
+"""Procedural textures with one layout each, which give a prior classes to make large textures from."""
 
 import torch
 from torch import Tensor

@@ -15,7 +15,7 @@ from rollhouse.engine.config import setting
 from rollhouse.engine.text import encode_text
 from rollhouse.errors import InputError
 from rollhouse.methods.recat.chart import best_trees, build_chart
-from rollhouse.methods.recat.layers import HEADS, Compose, Fit, inside, outside
+from rollhouse.methods.recat.layers import HEADS, Compatibility, Compose, inside, outside
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.words import BUCKETS, WordEmbedding, WordHasher, split_words, trimmed
 from rollhouse.runs.fitted import load_fitted
@@ -47,6 +47,8 @@ class Parse(NamedTuple):
 
 
 class TreeEncoder(nn.Module):
+    """ReCAT: encodes texts as a `Parse`, with a vector for each node of each text's tree."""
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__()
         size, tree_layers, node_layers, self.most_splits = (settings[name] for name in TREE_FIELDS)
@@ -60,7 +62,7 @@ class TreeEncoder(nn.Module):
         )
         self.gap.with_output(1, 0.1)
         self.compositions = nn.ModuleList(Compose(size) for _ in range(tree_layers))
-        self.inside_fit, self.outside_fit = Fit(size), Fit(size)
+        self.inside_fit, self.outside_fit = Compatibility(size), Compatibility(size)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(size, HEADS, 2 * size, dropout=0.0, batch_first=True) for _ in range(node_layers)
         )
@@ -116,14 +118,14 @@ class TreeEncoder(nn.Module):
         return Parse(nodes, present, spans, words, gaps)
 
     def losses(self, ids: Tensor, key: Tensor) -> tuple[Tensor, Tensor, Parse]:
-        """That of guessing masked words, and the parser's of foretelling the tree."""
+        """The masked-language-model loss, the parser's cross-entropy on the induced tree, and the parse."""
         ids = trimmed(ids)
         names, keys = ids[:, ::2].long(), random.bits(key, 2 * len(ids)).view(2, -1)
         masked = (random.uniform(keys[0], names.shape[1]) < MASKED) & (names > 0)
         parse: Parse = self(ids, masked, -(-random.uniform(keys[1], names.shape[1]).log()).log())
         width = names.shape[1]
-        guesses = self.vocabulary(parse.nodes[:, :width][masked])
-        word_loss = functional.cross_entropy(guesses, names[masked], reduction="sum") / max(1, len(guesses))
+        logits = self.vocabulary(parse.nodes[:, :width][masked])
+        word_loss = functional.cross_entropy(logits, names[masked], reduction="sum") / max(1, len(logits))
 
         text, node = (parse.spans[..., 2] > 0).nonzero().unbind(1)
         start, end, split = parse.spans[text, node].unsqueeze(-1).unbind(1)

@@ -18,11 +18,13 @@ from rollhouse.methods.common.first_observations import FirstObservationsConfig,
 from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.methods.recat.encoder import TREE_FIELDS, TreeEncoder, TreeSettings
 
-REVIEWED = 128
+HELD_OUT_BATCH = 128
 
 
 @dataclass(kw_only=True)
 class RecatConfig(TreeSettings, FirstObservationsConfig):
+    """The settings of `fit recat`."""
+
     policy_fields = TREE_FIELDS
 
 
@@ -53,8 +55,8 @@ class RecatFitter(FirstObservationsFitter):
         words, parser, _ = self.policy.model.losses(torch.cat([*batch.values()]), key)
         return words + parser, {"loss/words": words.detach(), "loss/parser": parser.detach()}
 
-    def review(self) -> dict[str, float]:
-        batch = {key: ids[:REVIEWED] for key, ids in self.held_out.items()}
+    def held_out_metrics(self) -> dict[str, float]:
+        batch = {key: ids[:HELD_OUT_BATCH] for key, ids in self.held_out.items()}
         return {
             "model/held_out_words": self.loss(batch, torch.tensor(0, device=self.env.device))[1]["loss/words"].item()
         }

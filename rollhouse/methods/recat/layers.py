@@ -13,8 +13,8 @@ HEADS = 4
 Score = Callable[[Tensor, Tensor], Tensor]
 
 
-class Fit(nn.Module):
-    """How well two vectors go together."""
+class Compatibility(nn.Module):
+    """A score `[n]` for pairs of vectors `[n, size]`."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -63,13 +63,13 @@ def outside(chart: Chart, inner: Tensor, inner_scores: Tensor, compose: Compose,
     def on_device(indices: np.ndarray) -> Tensor:
         return torch.from_numpy(indices).to(inner.device)
 
-    # What the parents so far offer, and to which cells.
-    offers, scores, takers = inner[on_device(chart.roots)], inner.new_zeros(len(chart.roots)), chart.roots
+    # The pending messages from parents, and the chart cells that receive them.
+    messages, scores, receivers = inner[on_device(chart.roots)], inner.new_zeros(len(chart.roots)), chart.roots
     by_level = []
     for (first, last), splits in zip(chart.levels[::-1], chart.splits[::-1], strict=True):
-        now, later = (on_device(np.flatnonzero(due)) for due in (takers >= first, takers < first))
-        owners = on_device(takers[takers >= first] - first)
-        outer, outer_scores = _averaged(offers.index_select(0, now), scores[now], owners, last - first)
+        now, later = (on_device(np.flatnonzero(due)) for due in (receivers >= first, receivers < first))
+        owners = on_device(receivers[receivers >= first] - first)
+        outer, outer_scores = _averaged(messages.index_select(0, now), scores[now], owners, last - first)
         by_level.append(outer)
         if not len(splits):
             break
@@ -77,9 +77,9 @@ def outside(chart: Chart, inner: Tensor, inner_scores: Tensor, compose: Compose,
         parent, parts = outer.index_select(0, cell - first), [inner.index_select(0, part) for part in (left, right)]
         slots, siblings = compose(parent, *parts, slice(1, 3)), torch.cat([right, left])
         new = fit(parent.repeat(2, 1), torch.cat(parts[::-1])) + outer_scores[cell - first].repeat(2)
-        offers = torch.cat([offers.index_select(0, later), slots.flatten(0, 1)])
+        messages = torch.cat([messages.index_select(0, later), slots.flatten(0, 1)])
         scores = torch.cat([scores[later], new + inner_scores[siblings]])
-        takers = np.concatenate([takers[takers < first], splits[:, 1], splits[:, 2]])
+        receivers = np.concatenate([receivers[receivers < first], splits[:, 1], splits[:, 2]])
     return torch.cat(by_level[::-1])
 
 

@@ -1,4 +1,4 @@
-"""`rollhouse fit rssm`: the model alone, on the play of a given policy or on a dataset."""
+"""`rollhouse fit rssm`: the model alone, on a behaviour policy's rollouts or on a dataset."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +16,12 @@ from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, Wo
 
 @dataclass(kw_only=True)
 class RSSMConfig(DynamicsConfig, ModelConfig):
-    pass
+    """The settings of `fit rssm`."""
 
 
 class RSSMPolicy(WorldModelPolicy, ModelPolicy):
+    """Holds the `RSSM`."""
+
     reads_costs = True
 
     def inputs_of(self, obs: Obs) -> Tensors:

@@ -17,7 +17,7 @@ from rollhouse.engine.config import setting
 from rollhouse.engine.random import derive_seed
 from rollhouse.engine.spaces import camera
 from rollhouse.errors import InputError
-from rollhouse.methods.common.distillation import visited
+from rollhouse.methods.common.distillation import collect_states
 from rollhouse.methods.swap_nas.network import EDGES, MOST_CELLS, OPERATIONS, WIDTHS, CellEncoder, Design
 from rollhouse.methods.tuning.search import Search, Trial, succeeded
 from rollhouse.methods.tuning.space import SearchFile
@@ -132,7 +132,7 @@ class EncoderSearch(Search):
         config, count = self.config_of({"point": {"image_encoder": str(self._design)}}), self.file.samples
         with build_env(config["env"], config["env_kwargs"], config["wrap"], count, config["device"]) as env:
             key, _ = camera(env.observation_space, self.file.key)
-            frames = visited(RandomPolicy(env), env, PLAYED * count, self.file.seed)[f"obs.{key}"]
+            frames = collect_states(RandomPolicy(env), env, PLAYED * count, self.file.seed)[f"obs.{key}"]
         return frames[PLAYED - 1 :: PLAYED].flatten(0, -4)[:count]
 
     def propose(self, trials: Sequence[Trial]) -> Trial | None:

@@ -13,7 +13,7 @@ from rollhouse.envs.teams.evacuation import Evacuation
 from rollhouse.envs.wrappers import wrap, wrap_gymnasium
 from rollhouse.envs.wrappers.filters import image_space
 from rollhouse.errors import InputError
-from rollhouse.methods.attacks.gradients import attacked
+from rollhouse.methods.attacks.gradients import pgd_attack
 from rollhouse.nn import corruptions
 from rollhouse.training.evaluator import run_episodes
 
@@ -67,11 +67,11 @@ def test_two_noises_draw_apart():
 
 def test_fgsm_takes_a_sixteenth_from_each_of_four_weights_and_other_norms_keep_their_budgets():
     clean = torch.full((1, 4), 0.125)
-    assert attacked(lambda x, _: -x.sum(1), clean, (0, 1), 1 / 16).sum() == 0.25
-    assert attacked(lambda x, _: -x.sum(1), clean, (0.1, 1), 1 / 16, steps=5).sum() == pytest.approx(0.4)
-    assert (attacked(lambda x, _: x[:, 0] + x[:, 1], clean, (0, 1), 0.1, 5, "2") - clean).norm() == pytest.approx(0.1)
+    assert pgd_attack(lambda x, _: -x.sum(1), clean, (0, 1), 1 / 16).sum() == 0.25
+    assert pgd_attack(lambda x, _: -x.sum(1), clean, (0.1, 1), 1 / 16, steps=5).sum() == pytest.approx(0.4)
+    assert (pgd_attack(lambda x, _: x[:, 0] + x[:, 1], clean, (0, 1), 0.1, 5, "2") - clean).norm() == pytest.approx(0.1)
     ramp = torch.arange(16.0).expand(1, 1, 16, 16) / 16
-    shift = attacked(lambda x, _: x.sum((1, 2, 3)), ramp, (0, 1), 0.5, 5, "warp") - ramp
+    shift = pgd_attack(lambda x, _: x.sum((1, 2, 3)), ramp, (0, 1), 0.5, 5, "warp") - ramp
     torch.testing.assert_close(shift[..., :15], torch.full((1, 1, 16, 15), 0.5 / 16))
 
 
