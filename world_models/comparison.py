@@ -1,4 +1,4 @@
-"""For the report: what a model imagines, beside what then really happens under the same actions."""
+"""For the report: a world model's open-loop predictions, beside the ground truth under the same actions."""
 
 import numpy as np
 import torch
@@ -22,29 +22,36 @@ TILE, PANEL, MOST_PANELS = 80, (150, 84), 6
 
 @torch.no_grad()
 def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> list[ReportSection]:
-    observations, actions, outcomes, lengths = _play(policy, env)
+    """The report section that compares predicted and real frames and curves, on new episodes of `policy`."""
+    observations, actions, outcomes, lengths = _rollout(policy, env)
     pictures = []
     for row in lengths.argsort(descending=True, stable=True)[:EPISODES].tolist():
         length = int(lengths[row])
         context = min(CONTEXT, (length + 1) // 2)
         real = {key: values[: length + 1, row] for key, values in observations.items()}
         seen = from_dict({key: values[:context, None] for key, values in real.items()})
-        foreseen = model.predict(seen, actions[:length, row, None])
+        predicted = model.predict(seen, actions[:length, row, None])
         series = {
-            name: (values[context - 1 : length, row], getattr(foreseen, name)[:, 0])
+            name: (values[context - 1 : length, row], getattr(predicted, name)[:, 0])
             for name, values in outcomes.items()
         }
         numbers: dict[str, tuple[Tensor, Tensor]] = {}
         strips = []
         for key, leaf in leaves(env.observation_space).items():
-            truth, guess = real[key][context:], as_dict(foreseen.obs)[key][:, 0]
+            ground_truth, prediction = real[key][context:], as_dict(predicted.obs)[key][:, 0]
             if found := picture(leaf):
-                strips.append(_strip(*(found.to_pixels(frames).clamp(0, 255).byte() for frames in (truth, guess))))
+                strips.append(
+                    _strip(*(found.to_pixels(frames).clamp(0, 255).byte() for frames in (ground_truth, prediction)))
+                )
             else:
-                columns = zip(truth.reshape(len(truth), -1).T, guess.reshape(len(guess), -1).T, strict=True)
+                columns = zip(
+                    ground_truth.reshape(len(ground_truth), -1).T,
+                    prediction.reshape(len(prediction), -1).T,
+                    strict=True,
+                )
                 numbers |= {f"{key or 'obs'}[{index}]": pair for index, pair in enumerate(columns)}
-        liveliest = sorted(numbers, key=lambda name: -float(numbers[name][0].float().std(correction=0)))
-        series |= {name: numbers[name] for name in numbers if name in liveliest[: MOST_PANELS - len(series)]}
+        by_variance = sorted(numbers, key=lambda name: -float(numbers[name][0].float().std(correction=0)))
+        series |= {name: numbers[name] for name in numbers if name in by_variance[: MOST_PANELS - len(series)]}
         pictures += [*strips, _panels(series)]
     caption = (
         f"The model sees up to {CONTEXT} steps of a new episode, and then only the actions, for up to {HORIZON} more. "
@@ -54,7 +61,7 @@ def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> 
     return [ReportSection("Imagined and real", caption, pictures=pictures)]
 
 
-def _play(policy: Policy, env: BatchedEnv) -> tuple[Tensors, Tensor, Tensors, Tensor]:
+def _rollout(policy: Policy, env: BatchedEnv) -> tuple[Tensors, Tensor, Tensors, Tensor]:
     """The start of an episode in each env, as `[T, N, ...]`, and how many of those steps each lasted."""
     env.autoreset = False
     step, memory = env.reset(seed=0), policy.initial_memory(env.num_envs, env.device)

@@ -82,7 +82,7 @@ class Blur(_Corrupting):
 
 
 class Fog(_Corrupting):
-    """Veil the images in uneven fog (fog[:DENSITY])."""
+    """Cover the images with uneven fog (fog[:DENSITY])."""
 
     name = "fog"
 
@@ -117,6 +117,7 @@ class Masked(ImageFilter):
 
 
 def bounds_of(env: BatchedEnv, key: str) -> tuple[Tensor, Tensor]:
+    """The low and high of the Box under `key`, as float tensors on the env's device."""
     box = leaves(env.observation_space)[key]
     low, high = (torch.tensor(getattr(box, side), dtype=torch.float32, device=env.device) for side in ("low", "high"))
     return low, high

@@ -24,7 +24,8 @@ class Embedding(Keyed):
         self.observation_space = spaces.Dict(kept | added)
 
     @abstractmethod
-    def embed(self, obs: Tensors) -> Tensors: ...
+    def embed(self, obs: Tensors) -> Tensors:
+        """The added entries, `[N, size]` each."""
 
     def transform(self, step: Step) -> Step:
         final_obs = None if step.final_obs is None else self._view(step.final_obs)
@@ -38,6 +39,7 @@ class Embedding(Keyed):
 
 
 def dict_entries(env: BatchedEnv) -> dict[str, spaces.Space[object]]:
+    """The entries of a single-agent env's Dict observation space."""
     if env.team or not isinstance(env.observation_space, spaces.Dict):
         raise InputError("this wrapper needs an env of one agent, whose observation is a Dict")
     return dict(env.observation_space.items())

@@ -1,4 +1,4 @@
-"""The bases of wrappers that draw random numbers, and of those that rework a part of the observation."""
+"""The bases of wrappers that draw random numbers, and of those that transform part of the observation."""
 
 import os
 from abc import abstractmethod
@@ -24,7 +24,7 @@ Rows = Tensor | slice
 
 
 class Keyed(Wrapper):
-    """Keeps a key for each row, which follows the episode's seed and moves on with each of its steps."""
+    """Keeps a random key `[N]` for each env, which the episode's seed sets and each step advances."""
 
     def __init__(self, env: BatchedEnv) -> None:
         super().__init__(env)
@@ -64,7 +64,7 @@ class Keyed(Wrapper):
 
 
 class Filter(Keyed):
-    """What it shows of a row follows from that row's observation and key. On the CPU it works only on new views.
+    """A transform of each row's observation and key alone. On the CPU it skips unchanged rows.
 
     `wrap` passes a subclass's arguments by their annotations: `NAME:FIRST,TERM=VALUE`.
     """
@@ -123,10 +123,11 @@ class ImageFilter(Filter):
     image_keys: Sequence[str]
 
     @abstractmethod
-    def change(self, images: Tensor, keys: Tensor) -> Tensor: ...
+    def change(self, images: Tensor, keys: Tensor) -> Tensor:
+        """Transform float images `[B, C, H, W]`, from 0 to 1, with a random key `[B]` each."""
 
     def change_frames(self, frames: Tensor, keys: Tensor) -> Tensor:
-        """`change` on bytes, for which a subclass may know a quicker way."""
+        """`change` on uint8 `[B, H, W, C]`, for which a subclass may know a quicker way."""
         return to_frames(self.change(to_unit(frames), keys))
 
     def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
@@ -143,6 +144,7 @@ class ImageFilter(Filter):
 
 
 def image_space(height: int, width: int, channels: int) -> Space:
+    """The Box of uint8 images of this shape."""
     return spaces.Box(0, 255, (height, width, channels), np.uint8)
 
 

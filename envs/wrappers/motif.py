@@ -1,4 +1,4 @@
-"""Motif's reward: what a reward model makes of each step's caption, paid less at each repeat within an episode."""
+"""Motif's reward: a reward model's score of each step's caption, discounted by its count in the episode."""
 
 import copy
 import os
@@ -23,6 +23,8 @@ MOST_CACHED = 200_000
 
 @dataclass(kw_only=True)
 class RewardTerms:
+    """How the intrinsic reward is computed, and mixed with the env's."""
+
     intrinsic_weight: float = setting(0.1, "The weight of the captions' reward.", low=0)
     task_weight: float = setting(0.1, "The weight of the env's scaled reward; 0 for intrinsic reward alone.", low=0)
     task_scale: float = setting(0.1, "A factor on the env's reward.", low=0)
@@ -59,7 +61,7 @@ class MotifReward(Wrapper):
         return None
 
     def transform(self, step: Step) -> Step:
-        """For the views that no action led to, which pay nothing."""
+        """For resets, which earn no intrinsic reward."""
         self.read_captions(step)  # an env without captions is refused at once
         self._from_obs = (self.terms.caption_key or CAPTION) not in step.extras
         return self._mixed(step, torch.zeros(self.num_envs, device=self.device))

@@ -39,11 +39,11 @@ class _Transparent(Wrapper):
 class _Meter(_Transparent):
     """Sums the rewards that pass, since the wrapper above may take several steps for one."""
 
-    paid: Tensor | None = None
+    total: Tensor | None = None
 
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
         step = self.env.step(actions, active)
-        self.paid = step.reward.clone() if self.paid is None else self.paid + step.reward
+        self.total = step.reward.clone() if self.total is None else self.total + step.reward
         return step
 
 
@@ -53,7 +53,7 @@ class _OwnReward(_Transparent):
         self._meter = meter
 
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
-        self._meter.paid = None
+        self._meter.total = None
         step = self.env.step(actions, active)
-        paid = self._meter.paid
-        return replace(step, reward=step.reward * 0 if paid is None else paid)
+        total = self._meter.total
+        return replace(step, reward=step.reward * 0 if total is None else total)

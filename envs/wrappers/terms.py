@@ -59,6 +59,7 @@ def _typed(name: str, text: str, hint: Any) -> Any:
 
 
 def within(name: str, value: Number, low: float, high: float = math.inf) -> Number:
+    """`value`, which must lie from `low` to `high`."""
     if not low <= value <= high:
         raise InputError(f"{name} must be from {low:g} to {high:g}, not {value}")
     return value

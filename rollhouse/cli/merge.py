@@ -27,7 +27,7 @@ def merge(
         out: The new run, which has the base's env.
         rule: How the weights are combined: gradient-matching, task-arithmetic, average or fisher.
         alpha: One weight for all the runs, or one for each. A negative one removes a run.
-        delta: What is added to the base's Fisher, and so decides where no run cares about a weight.
+        delta: The damping added to the base's Fisher.
         base_weight: A factor on the base's Fisher. A lower one moves gradient matching towards the fisher rule.
         episodes: How many to score the result on, in each run's env. With 0 and stored Fishers, no env is needed.
     """

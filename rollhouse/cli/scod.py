@@ -21,31 +21,24 @@ def scod(
     """Fit the rule by which a policy hands over to a fallback. `rollhouse eval DIR` then runs the two together.
 
     Args:
-        run: The policy: a run of ppo, bc or llarp, or pretrained:NAME. Its own env is what counts as familiar.
+        run: The policy: a run of ppo, bc or llarp, or pretrained:NAME. Its own env is the in-distribution one.
         out: The new folder.
         env_kwargs: What turns the run's env into the deployment.
         wrap: A wrapper that the deployment adds. May be repeated.
         budget: The share of steps to hand over.
         fallback: expert[:NAME], or your own module:function; by default, the expert that the run imitated.
-        estimator: loss learns from unlabelled deployment states. residual and norm need only the familiar ones.
-        outlier_weight: How much acting on an unfamiliar state counts, against a mistake on a familiar one.
-        inlier_share: For residual and norm: the share of familiar states in deployment.
-        costs: In place of a budget: the costs of handing over a familiar state, and of acting on an unfamiliar one.
+        estimator: loss learns from unlabelled deployment states. residual and norm need only in-distribution ones.
+        outlier_weight: The weight of acting on an out-of-distribution state, against a mistake in distribution.
+        inlier_share: For residual and norm: the share of in-distribution states in deployment.
+        costs: In place of a budget: the costs of handing over an inlier, and of acting on an outlier.
         episodes: In each env. Half fit the estimator, and half calibrate it.
         seed: Seeds the episodes and the estimator.
     """
     from rollhouse.methods.scod.fit import fit_hand_over
     from rollhouse.methods.scod.stored import CURVE
 
-    found = fit_hand_over(
-        run,
-        out,
-        env_kwargs=json_object(env_kwargs, "--env-kwargs"),
-        wrap=wrap,
-        fallback=fallback,
-        device=device,
-        **terms,
-    )
+    kwargs = json_object(env_kwargs, "--env-kwargs")
+    found = fit_hand_over(run, out, env_kwargs=kwargs, wrap=wrap, fallback=fallback, device=device, **terms)
     columns = [curve[name] for curve in found.curves.values() for name in ("rates", "results")]
     form = ".1%" if found.measure == "success" else ".2f"
     rows = [[f"{a:.1%}", f"{b:{form}}", f"{c:.1%}", f"{d:{form}}"] for a, b, c, d in zip(*columns, strict=True)]

@@ -43,21 +43,21 @@ class Replayed(DecoupledSearch):
     def measure(self, function: str, candidate: int, seed: int) -> list[float]:
         return Random(seed).choices(self.cache[self.functions.index(function)][candidate], k=EPISODES)
 
-    def choose(self, belief: ucb.Belief, usable: list[int], trials: Sequence[Trial]) -> tuple[int, str]:
-        candidate, function = super().choose(belief, usable, trials)
+    def choose(self, posterior: ucb.Posterior, usable: list[int], trials: Sequence[Trial]) -> tuple[int, str]:
+        candidate, function = super().choose(posterior, usable, trials)
         if self.arm == "random":
             return candidate, Random(f"{self.file.seed} {len(trials)}").choice(self.functions)
         if self.arm == "ucb-d":
             return candidate, function
         if turn := len(trials) % len(self.functions):
             return trials[-1]["candidate"], self.functions[turn]
-        return (self._most_improving(belief, trials) if self.arm == "ei" else candidate), self.functions[0]
+        return (self._most_improving(posterior, trials) if self.arm == "ei" else candidate), self.functions[0]
 
-    def _most_improving(self, belief: ucb.Belief, trials: Sequence[Trial]) -> int:
+    def _most_improving(self, posterior: ucb.Posterior, trials: Sequence[Trial]) -> int:
         from botorch.acquisition.analytic import LogConstrainedExpectedImprovement
         from botorch.models import ModelListGP
 
-        tried = belief.mean[:, [trial["candidate"] for trial in trials]]
+        tried = posterior.mean[:, [trial["candidate"] for trial in trials]]
         incumbent = tried[0].where((tried[1:] >= 0).all(0), 0).max()
         model = ModelListGP(*(self.model(name, trials) for name in self.functions))
         bounds: Any = dict.fromkeys((1, 2, 3), (0.0, None))
@@ -112,7 +112,7 @@ def _searches(options: Options) -> dict[str, Any]:
                 assert proposal
                 trials.append(proposal | search.run(proposal, trials))
                 if len(trials) > 12 and len(trials) % 4 == 0:
-                    regrets.append(regret[order[ucb.recommendation(search.belief(trials, search.usable(trials)))]])
+                    regrets.append(regret[order[ucb.recommendation(search.posterior(trials, search.usable(trials)))]])
             arms.setdefault(arm, []).append({"regrets": regrets, "queries": Counter(t["function"] for t in trials)})
     return {"arms": arms, "violated": dict(zip(LIMITS, (excess > 0).mean(1).tolist(), strict=True))}
 

@@ -59,11 +59,11 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     for name in OBJECTS:
         mesh, volumes = in_unit_ball(object_mesh(name).turned(40 * seed)), {}
         for arm, priors in SHAPES.items():
-            (lifter := lifter_of(mesh, seed)).sculpt(STEPS, priors)
+            (lifter := lifter_of(mesh, seed)).fit_geometry(STEPS, priors)
             volumes[arm] = lifter.volume
         for arm, sizes in list(TEXTURES.items())[: 3 if seed == options.seed else 2]:
             volumes[arm] = lifter.volume = copy.deepcopy(volumes["View-dependent"])
-            lifter.boost(*sizes)
+            lifter.boost_texture(*sizes)
         pictures = {"Truth": views_of(mesh, UNSEEN)[..., :3].clamp(0, 1)}
         for arm, volume in volumes.items():
             row.setdefault(arm, {})[name], pictures[arm] = judged(volume, mesh)

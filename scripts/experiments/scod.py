@@ -17,7 +17,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange import load_tasks
 from rollhouse.envs.rearrange.tasks.task import Task
-from rollhouse.methods.scod.policy import Diary, HandOver, Rule, Tally, above, at_random, open_fallback
+from rollhouse.methods.scod.policy import HandOver, Rule, StateRecorder, Tally, above, at_random, open_fallback
 from rollhouse.methods.scod.rule import Rejector, Terms, risk_coverage_area
 from rollhouse.methods.scod.stored import Calibration
 from rollhouse.runs.plots import Panel, draw
@@ -71,9 +71,9 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     found = Calibration.load(fitted)
 
     def states(setup: Any) -> Tensors:
-        diary = Diary(policy := helped(setup, at_random(BUDGET)), partial(setup.env.expert_action, "search"))
-        run_episodes(setup.env, policy, 2 * EACH, seed, callbacks=[diary])
-        return diary.states()
+        recorder = StateRecorder(policy := helped(setup, at_random(BUDGET)), partial(setup.env.expert_action, "search"))
+        run_episodes(setup.env, policy, 2 * EACH, seed, callbacks=[recorder])
+        return recorder.states()
 
     def helped(setup: Any, rule: Rule) -> HandOver:
         spec = EnvSpec.of(setup.env)

@@ -7,7 +7,7 @@ from rollhouse.api.loading import read_checkpoint
 from rollhouse.cli import main
 from rollhouse.errors import InputError
 from rollhouse.methods.merging import fisher
-from rollhouse.methods.merging.merge import matched
+from rollhouse.methods.merging.merge import gradient_matching
 from rollhouse.methods.merging.normalizers import share_normalizer
 from rollhouse.runs.directory import Run
 
@@ -23,7 +23,7 @@ def clone(out, **changes):
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("merging")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fisher, "STRETCHES", 2)
+        patch.setattr(fisher, "ROLLOUTS", 2)
         base = clone(root / "base")
         yield [base, *(clone(root / f"tuned{seed}", init=base, anchor=0.1, seed=seed) for seed in (1, 2))]
 
@@ -34,23 +34,26 @@ def weights(run):
 
 def test_the_scalar_case_under_each_rule():
     base, tuned = torch.tensor(0.0), [torch.tensor(1.0), torch.tensor(3.0)]
-    found = [matched(base, h0, tuned, hs, [1, 1]) for h0, hs in ((1, [1, 3]), (1, [0, 0]), (0, [1, 1]), (0, [1, 3]))]
+    found = [
+        gradient_matching(base, h0, tuned, hs, [1, 1])
+        for h0, hs in ((1, [1, 3]), (1, [0, 0]), (0, [1, 1]), (0, [1, 3]))
+    ]
     assert found == pytest.approx([2.8, 4, 2, 2.5])
-    assert matched(torch.tensor(2.8), 5, [torch.tensor(3.25)], [3], [-1]) == pytest.approx(1)
-    assert matched(base, 1, tuned[1:], [3], [-1]).isfinite()
+    assert gradient_matching(torch.tensor(2.8), 5, [torch.tensor(3.25)], [3], [-1]) == pytest.approx(1)
+    assert gradient_matching(base, 1, tuned[1:], [3], [-1]).isfinite()
 
 
 def test_the_fisher_is_the_mean_square_of_each_steps_own_gradient(runs, monkeypatch):
     monkeypatch.setattr(fisher, "PROBES", 600)
     policy = fisher.actor_critic(runs[0])
     with fisher.own_env(runs[0], 1, policy) as env:
-        (stretch,) = fisher.stretches(policy, env, 1)
-    log_probs, exact = (fisher.outputs_of(policy, stretch)[0] / fisher.TEMPERATURE).log_softmax(-1).flatten(), 0
+        (rollout,) = fisher.rollouts(policy, env, 1)
+    log_probs, exact = (fisher.outputs_of(policy, rollout)[0] / fisher.TEMPERATURE).log_softmax(-1).flatten(), 0
     for log_prob in log_probs:
         exact += (
             log_prob.exp().item() * torch.autograd.grad(log_prob, policy.trunk[0].weight, retain_graph=True)[0] ** 2
         )
-    found = fisher.estimate_fisher(policy, iter([stretch]))
+    found = fisher.estimate_fisher(policy, iter([rollout]))
     torch.testing.assert_close(found["trunk.0.weight"], exact / fisher.STEPS, rtol=0.25, atol=0)
     assert found["critic.0.weight"].min() > 0
 
@@ -107,7 +110,7 @@ def test_normalisers_that_no_layer_can_make_up_for_are_refused(runs):
 
 
 def test_runs_that_were_trained_under_attack_anchor_merge_and_are_watched(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(fisher, "STRETCHES", 1)
+    monkeypatch.setattr(fisher, "ROLLOUTS", 1)
     attacked = {"wrap": ["fgsm"], "steps": 1, "rollout_steps": 2}
     base = clone(tmp_path / "base", **attacked)
     tuned = clone(tmp_path / "tuned", init=base, anchor=0.1, **attacked)

@@ -14,8 +14,8 @@ from rollhouse.methods.scod.rule import (
     Terms,
     cost_of_accepting,
     outlier_ratio,
+    rejection_score,
     risk_coverage_area,
-    urgency,
 )
 
 CONFIDENCE, RATIO = torch.tensor([0.9, 0.5, 0.99]), torch.tensor([0.0, 0, 3])
@@ -24,7 +24,7 @@ CONFIDENCE, RATIO = torch.tensor([0.9, 0.5, 0.99]), torch.tensor([0.0, 0, 3])
 def test_the_two_rules_on_three_states():
     sides = cost_of_accepting(CONFIDENCE, RATIO, 0.2, 0.2)
     assert sides.tolist() == pytest.approx([0.06, 0.30, 0.606]) and (sides > 0.2).tolist() == [False, True, True]
-    assert urgency(CONFIDENCE, RATIO, 0.5, 0.75).tolist() == pytest.approx([0.05, 0.25, 1.12625])
+    assert rejection_score(CONFIDENCE, RATIO, 0.5, 0.75).tolist() == pytest.approx([0.05, 0.25, 1.12625])
 
 
 def test_the_mixture_is_corrected_for_its_inliers():

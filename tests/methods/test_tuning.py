@@ -74,9 +74,9 @@ def test_a_bad_file_is_refused_before_anything_is_written(text, cause, tmp_path)
 
 @pytest.mark.parametrize(("deviation", "prices", "function"), [(0.1, [1, 1], 1), (0.3, [1, 1], 0), (0.1, [1, 3], 0)])
 def test_ucb_d_asks_about_the_function_with_the_highest_regret(deviation, prices, function):
-    belief = ucb.Belief(torch.tensor([[1, 2, 5], [1, 0.1, -1]]), torch.tensor([[deviation] * 3, [0.1, 0.5, 0.1]]))
-    assert ucb.query(belief, torch.tensor(prices)) == (1, function)
-    assert ucb.optimistic_choice(belief._replace(mean=belief.mean - 3)) == (0, False)
+    posterior = ucb.Posterior(torch.tensor([[1, 2, 5], [1, 0.1, -1]]), torch.tensor([[deviation] * 3, [0.1, 0.5, 0.1]]))
+    assert ucb.query(posterior, torch.tensor(prices)) == (1, function)
+    assert ucb.optimistic_choice(posterior._replace(mean=posterior.mean - 3)) == (0, False)
 
 
 @pytest.mark.parametrize(
@@ -90,13 +90,13 @@ def test_ucb_d_finds_the_edge_and_leaves_a_slack_limit_alone(edge, answers, quer
     truth, kernel = torch.stack([points, edge - points]), (-((points[:, None] - points) ** 2) / 0.18).exp()
     means, covariances, asked = torch.zeros_like(truth), torch.stack([kernel, kernel]), []
     for turn, error in enumerate(noise):
-        belief = ucb.Belief(means, covariances.diagonal(dim1=1, dim2=2).sqrt())
-        at, function = (50, turn) if turn < 2 else ucb.query(belief)
+        posterior = ucb.Posterior(means, covariances.diagonal(dim1=1, dim2=2).sqrt())
+        at, function = (50, turn) if turn < 2 else ucb.query(posterior)
         gain = covariances[function, at] / (covariances[function, at, at] + 1e-4)
         means[function] += gain * (truth[function, at] + error - means[function, at])
         covariances[function] -= torch.outer(gain, covariances[function, at])
         asked.append(function)
-    assert ucb.recommendation(belief) in answers and sum(asked) in queries
+    assert ucb.recommendation(posterior) in answers and sum(asked) in queries
 
 
 def test_a_constrained_search_over_a_trained_policy(tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from quick_runs import train
 
 from rollhouse.errors import InputError
-from rollhouse.methods.zero_bubble.optimizer import UndoableAdam
+from rollhouse.methods.zero_bubble.optimizer import RollbackAdam
 from rollhouse.methods.zero_bubble.planner import greedy, plan, refined
 from rollhouse.methods.zero_bubble.schedules import HAND_MADE, Costs, forecast, hand_made
 
@@ -53,12 +53,12 @@ def test_the_integer_program_improves_a_poor_order():
 
 def test_undoing_a_step_restores_the_weights_and_the_moments():
     weights = torch.nn.Parameter(torch.linspace(-1, 1, 5))
-    optimizer = UndoableAdam([weights], 0.1, 1e-8)
+    optimizer = RollbackAdam([weights], 0.1, 1e-8)
     for slope in (1.0, -0.3):
         before = {name: own.clone() for name, own in optimizer.state_dict().items()} | {"weights": weights.data.clone()}
         weights.grad = slope * torch.arange(5.0)
         optimizer.step(0.1)
-    optimizer.undo(0.1)
+    optimizer.rollback(0.1)
     torch.testing.assert_close(optimizer.state_dict() | {"weights": weights.data}, before)
 
 

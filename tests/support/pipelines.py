@@ -30,7 +30,7 @@ def trained(schedule, out, **changes):
 
 
 def force_gradients(rank):
-    from rollhouse.methods.zero_bubble.optimizer import UndoableAdam
+    from rollhouse.methods.zero_bubble.optimizer import RollbackAdam
     from rollhouse.methods.zero_bubble.pipeline import Microbatch, Pipeline
     from rollhouse.methods.zero_bubble.schedules import hand_made
 
@@ -42,7 +42,7 @@ def force_gradients(rank):
 
         return [Microbatch(forward, (1,))] * 4
 
-    pipeline = Pipeline(UndoableAdam([weight], 0.1, 1e-8), torch.device("cpu"), 1.0, post_validation=True)
+    pipeline = Pipeline(RollbackAdam([weight], 0.1, 1e-8), torch.device("cpu"), 1.0, post_validation=True)
     pipeline.train(map(minibatch, GRADIENTS), hand_made("zb-h2", 2, 4), False, RATE)
     found = {"weights": distributed.concatenate(weight.detach(), [1, 1]), "redone": torch.tensor(pipeline.redone)}
     safetensors.torch.save_file(found, "forced.pipeline")

@@ -23,7 +23,7 @@ _PREDICTIONS = ("epsilon", "v_prediction", "sample")
 
 
 class Condition(NamedTuple):
-    """For each row. Zeros, like None, say nothing."""
+    """The conditioning of each row. Zeros, like None, mean unconditional."""
 
     label: Tensor | None = None  # [B], from 1
     reference: Tensor | None = None  # [B, C, H, W]: another view of the object
@@ -34,9 +34,9 @@ NOTHING = Condition()
 
 
 class Denoiser(nn.Module, ABC):
-    """All that the samplers need. A step t runs from 0, which is clean, to `steps`."""
+    """What the samplers need of a diffusion model. A timestep t runs from 0, which is clean, to `steps`."""
 
-    signal: Tensor
+    signal: Tensor  # ᾱ, [steps + 1]
     prediction, clips = "epsilon", True
 
     def __init__(self, alphas_cumprod: Tensor) -> None:
@@ -50,7 +50,7 @@ class Denoiser(nn.Module, ABC):
         """What `prediction` names. Each kind is linear in the others, so guidance can mix it as it is."""
 
     def scales(self, t: Tensor | int) -> tuple[Tensor, Tensor]:
-        """The factors on the image and on the noise."""
+        """α and σ of timestep `t`, `[B, 1, 1, 1]`: the factors on the image and on the noise."""
         signal = self.signal[t].view(-1, 1, 1, 1)
         return signal.sqrt(), (1 - signal).sqrt()
 
@@ -73,8 +73,8 @@ class Denoiser(nn.Module, ABC):
 
     def loss(self, clean: Tensor, t: Tensor, noise: Tensor, condition: Condition = NOTHING) -> Tensor:
         alpha, sigma = self.scales(t)
-        wanted = dict(zip(_PREDICTIONS, (noise, alpha * noise - sigma * clean, clean), strict=True))[self.prediction]
-        return (self(self.noised(clean, t, noise), t, condition) - wanted).square().mean()
+        target = dict(zip(_PREDICTIONS, (noise, alpha * noise - sigma * clean, clean), strict=True))[self.prediction]
+        return (self(self.noised(clean, t, noise), t, condition) - target).square().mean()
 
 
 class Prior(Denoiser):
@@ -126,9 +126,9 @@ class Prior(Denoiser):
         if self.posed:
             embedded = embedded + self.pose_embedding(noisy.new_zeros(rows, POSE_SIZE) if pose is None else pose)
             noisy = torch.cat([noisy, torch.zeros_like(noisy) if reference is None else reference], 1)
-        cells = functional.pixel_unshuffle(noisy, self.patch).contiguous(memory_format=torch.channels_last)
-        with torch.autocast("cuda" if cells.is_cuda else "cpu", self.precision, self.precision != torch.float32):
-            output = self.unet(cells, torch.as_tensor(t, device=cells.device) - 1, embedded, return_dict=False)[0]
+        patches = functional.pixel_unshuffle(noisy, self.patch).contiguous(memory_format=torch.channels_last)
+        with torch.autocast("cuda" if patches.is_cuda else "cpu", self.precision, self.precision != torch.float32):
+            output = self.unet(patches, torch.as_tensor(t, device=patches.device) - 1, embedded, return_dict=False)[0]
         return functional.pixel_shuffle(output.float(), self.patch)
 
     def of_label(self, label: str | None, rows: int) -> Condition:

@@ -1,4 +1,4 @@
-"""The features, the linear operators that are fitted on them, and what those foresee."""
+"""The features, the linear operators that are fitted on them, and their forecasts."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -24,6 +24,8 @@ DPNET_FIELDS = ("features", "hidden_sizes")
 
 @dataclass(kw_only=True)
 class DPNetSettings:
+    """The sizes and the objective of a `DPNet`."""
+
     features: int = setting(8, "The learned features, beside a constant.", low=1)
     hidden_sizes: tuple[int, ...] = setting((64, 64), "The widths of the networks' hidden layers.", low=1)
     score: Literal["relaxed", "projection"] = setting("relaxed", "What the features maximise, in discrete time.")
@@ -46,7 +48,7 @@ class DPNet(WorldModel):
     so the constant's forecast is the chance that the episode is still running.
     """
 
-    operator: Tensor  # under the policy that was watched
+    operator: Tensor  # under the behaviour policy
     leap: Tensor  # the same over `lag` steps, to the lifted state alone
     controlled: Tensor  # on the lifted state times a constant, and times each feature of the action
     slow: Tensor  # `leap`, on the constant and the features alone
@@ -70,9 +72,9 @@ class DPNet(WorldModel):
         self.normalizer.update(transitions["before"])
         self.outcome_normalizer.update(transitions["outcomes"])
 
-    def loss(self, runs: Tensors, sde: Sde | None = None) -> tuple[Tensor, Tensors]:
-        """`runs` of `lag` steps hold flat observations `before` and `after`, `outcomes`, `first` and `goes_on`."""
-        pairs = _ends(runs)
+    def loss(self, sequences: Tensors, sde: Sde | None = None) -> tuple[Tensor, Tensors]:
+        """`sequences` of `lag` steps hold flat observations `before` and `after`, `outcomes`, `first` and `goes_on`."""
+        pairs = _ends(sequences)
         if sde:
             before, rates = scores.generated(self._features, pairs["before"], sde)
             covariances = [moment(before, before)]
@@ -90,8 +92,8 @@ class DPNet(WorldModel):
         return loss.float(), {name: value.detach() for name, value in metrics.items()}
 
     @torch.no_grad()
-    def fit_operators(self, runs: Tensors, sde: Sde | None = None) -> None:
-        """By least squares on the frozen features. These runs hold each `action` too."""
+    def fit_operators(self, sequences: Tensors, sde: Sde | None = None) -> None:
+        """By least squares on the frozen features. These sequences hold each `action` too."""
 
         def solved(inputs: Tensor, targets: Tensor) -> Tensor:
             return regress(distributed.average(moment(inputs, inputs)), distributed.average(moment(inputs, targets)))
@@ -99,12 +101,12 @@ class DPNet(WorldModel):
         def lifted(pairs: Tensors) -> tuple[Tensor, Tensor]:
             return self._lifted(pairs["before"]), self._lifted(pairs["after"]) * pairs["goes_on"].unsqueeze(1)
 
-        step, learned, settings = {name: values[0] for name, values in runs.items()}, len(self.slow), self.settings
+        step, learned, settings = {name: values[0] for name, values in sequences.items()}, len(self.slow), self.settings
         before, after = lifted(step)
         targets = torch.cat([after, step["outcomes"]], 1)
         self.operator.copy_(solved(before, targets))
-        self.controlled.copy_(solved(self._steered(before, step["action"]), targets))
-        before, after = scores.generated(self._lifted, step["before"], sde) if sde else lifted(_ends(runs))
+        self.controlled.copy_(solved(self._with_actions(before, step["action"]), targets))
+        before, after = scores.generated(self._lifted, step["before"], sde) if sde else lifted(_ends(sequences))
         leap, slow = solved(before, after), solved(before[:, :learned], after[:, :learned])
         if sde:  # those two are generators
             self.operator[:, : self.size] = torch.linalg.matrix_exp(settings.time_step * leap)
@@ -116,13 +118,13 @@ class DPNet(WorldModel):
         """The mean future under `actions`. It is never sampled, so `seed` has no effect."""
         seen, actions = checked_history(self.spec, observations, actions, self.operator.device)
         assert isinstance(seen, Tensor)
-        return self._foresee(seen[-1], list(actions[len(seen) - 1 :]))
+        return self._predict(seen[-1], list(actions[len(seen) - 1 :]))
 
     def forecast(self, observations: Any, steps: int) -> Prediction:
-        """The mean future of `[B, ...]` observations, under the policy that was watched."""
+        """The mean future of `[B, ...]` observations, under the behaviour policy."""
         if not isinstance(steps, int) or steps < 1:
             raise InputError(f"steps must be a whole number from 1, not {steps!r}")
-        return self._foresee(self._checked(observations), [None] * steps)
+        return self._predict(self._checked(observations), [None] * steps)
 
     @torch.no_grad()
     def value(self, observations: Any, gamma: float, *, cost: bool = False) -> Tensor:
@@ -160,11 +162,11 @@ class DPNet(WorldModel):
         return values[order], vectors[:, order]
 
     @torch.no_grad()
-    def _foresee(self, start: Tensor, actions: list[Tensor] | list[None]) -> Prediction:
+    def _predict(self, start: Tensor, actions: list[Tensor] | list[None]) -> Prediction:
         states, outcomes = [self._lifted(start.reshape(len(start), -1).float()).double()], []
         for action in actions:
             state = states[-1]
-            reached = state @ self.operator if action is None else self._steered(state, action) @ self.controlled
+            reached = state @ self.operator if action is None else self._with_actions(state, action) @ self.controlled
             leaps = action is None and len(states) % self.settings.lag == 0
             states.append(states[-self.settings.lag] @ self.leap if leaps else reached[:, : self.size])
             outcomes.append(reached[:, self.size :])
@@ -187,23 +189,19 @@ class DPNet(WorldModel):
         standard, varies = self.normalizer(obs), self.outcome_normalizer.variance > 0
         return torch.cat([self._features(obs), self.outcomes(standard) * varies, standard], -1)
 
-    def _steered(self, lifted: Tensor, actions: Tensor) -> Tensor:
+    def _with_actions(self, lifted: Tensor, actions: Tensor) -> Tensor:
         """Linear in this is one operator for each discrete action, or one that is affine in a continuous action."""
         chosen = self.action_head.features(self.action_head.to_choice(actions)).to(lifted.dtype)
         return torch.cat([lifted, (chosen.unsqueeze(2) * lifted.unsqueeze(1)).flatten(1)], 1)
 
 
-def _ends(runs: Tensors) -> Tensors:
-    """Each run as one pair. Termination absorbs a run, and one that a time limit cuts is dropped."""
-    same_episode = runs["first"].cumsum(0) == runs["first"][0]
-    ended = (same_episode & ~runs["goes_on"]).any(0)
+def _ends(sequences: Tensors) -> Tensors:
+    """Each sequence's first and last state. Termination is absorbing, and one that a time limit cuts is dropped."""
+    same_episode = sequences["first"].cumsum(0) == sequences["first"][0]
+    ended = (same_episode & ~sequences["goes_on"]).any(0)
     usable = ended | same_episode[-1]
     if distributed.largest(int(not usable.any()))[0]:
         raise InputError(f"the episodes are shorter than the lag of {len(same_episode)} steps; lower it")
-    pairs = {
-        "before": runs["before"][0],
-        "after": runs["after"][-1],
-        "outcomes": runs["outcomes"][0],
-        "goes_on": ~ended,
-    }
+    pairs = {name: sequences[name][0] for name in ("before", "outcomes")}
+    pairs |= {"after": sequences["after"][-1], "goes_on": ~ended}
     return {name: values[usable] for name, values in pairs.items()}

@@ -1,4 +1,4 @@
-"""How well features close the dynamics. Moments are uncentred, and in float64."""
+"""DPNets' scores of how nearly linear the features' dynamics are. Moments are uncentred, and in float64."""
 
 from collections.abc import Callable
 
@@ -12,10 +12,12 @@ Sde = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def moment(left: Tensor, right: Tensor) -> Tensor:
+    """The second moment `[d, e]` of `[B, d]` and `[B, e]`."""
     return left.double().T @ right.double() / len(left)
 
 
 def regress(covariance: Tensor, cross: Tensor) -> Tensor:
+    """Ridge-regression weights `[d, e]`, from the moments `[d, d]` and `[d, e]`."""
     return torch.linalg.solve(covariance + RIDGE * torch.eye(len(covariance)).to(covariance), cross)
 
 

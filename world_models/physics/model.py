@@ -23,10 +23,12 @@ PHYSICS_FIELDS = ("horizon", "basis_size", "width", "dilations", "experts")
 
 @dataclass(kw_only=True)
 class PhysicsSettings:
-    horizon: int = setting(16, "The steps that one solve foresees.", low=1)
+    """The sizes of a `PhysicsModel`, and of its solver."""
+
+    horizon: int = setting(16, "The steps that one solve predicts.", low=1)
     basis_size: int = setting(8, "The basis fields that the network proposes.", low=1)
     width: int = setting(48, "The channels of the network.", low=1)
-    dilations: tuple[int, ...] = setting((1, 2, 4, 8, 2, 1), "The reach of each convolution, in cells.", low=1)
+    dilations: tuple[int, ...] = setting((1, 2, 4, 8, 2, 1), "The dilation of each convolution, in cells.", low=1)
     experts: int = setting(4, "Blocks of cells, each with its own solve; 0 only penalises the residual.", low=0)
     points: int = setting(128, "The points at which each expert enforces the equation.", low=1)
     overlap: int = setting(6, "How many cells beyond its block those points may lie.", low=0)
@@ -36,12 +38,16 @@ class PhysicsSettings:
 
 
 class Solution(NamedTuple):
+    """The predicted fields of one plan, and how well they meet the equation."""
+
     fields: Tensor  # [horizon + 1, B, cells], from the start on
     residuals: Tensor  # [horizon, B, cells]: how far u_t is from the equation's. Large ones warn of a poor forecast
     jumps: Tensor  # [horizon + 1, B, experts]: how far neighbouring experts disagree where their blocks meet
 
 
 class PhysicsModel(WorldModel):
+    """A neural operator whose output is projected onto the equation, by a mixture of least-squares experts."""
+
     def __init__(self, spec: EnvSpec, settings: PhysicsSettings, equation: Equation) -> None:
         super().__init__()
         self.spec, self.settings, self.equation = spec, settings, equation
@@ -94,8 +100,8 @@ class PhysicsModel(WorldModel):
         """`[B, horizon + 1, cells, N]`. The network gives each field's u_t. The first has the start and forcing too."""
         drift = self.equation.rate(*differences(start, self.equation.length)) * self.duration / 4
         hidden = self.lift(torch.cat([start.unsqueeze(1), drift.unsqueeze(1), forcing * self.duration / 4], 1).mT)
-        for layer, reach in zip(self.layers, self.settings.dilations, strict=True):
-            taps = torch.cat([hidden.roll(reach, 1), hidden, hidden.roll(-reach, 1)], -1)
+        for layer, dilation in zip(self.layers, self.settings.dilations, strict=True):
+            taps = torch.cat([hidden.roll(dilation, 1), hidden, hidden.roll(-dilation, 1)], -1)
             hidden = hidden + functional.silu(layer(taps)) / 2
         rates = self.head(hidden).unflatten(-1, (self.settings.horizon, -1)).transpose(1, 2)
         first = functional.one_hot(torch.tensor(0), self.settings.basis_size).to(rates)

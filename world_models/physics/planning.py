@@ -12,18 +12,18 @@ FIRST_STEP, MOMENTUM = 0.25, 0.7  # the step is a share of the actions' range
 
 @torch.enable_grad()
 def improve_plan(
-    foresee: Callable[[Tensor, Tensor], Tensor],
+    predict: Callable[[Tensor, Tensor], Tensor],
     equation: Equation,
     obs: Tensor,
     plan: Tensor,
     bounds: tuple[Tensor, Tensor],
     iterations: int,
 ) -> Tensor:
-    """A better `[steps, B, ...]` plan. `foresee` gives the field after each step, from the present one and a plan."""
+    """A better `[steps, B, ...]` plan. `predict` gives the field after each step, from the present one and a plan."""
     (low, high), velocity = bounds, torch.zeros_like(plan)
     for iteration in range(iterations):
         plan = plan.detach().requires_grad_()
-        total = equation.reward(with_fields(obs, foresee(obs[:, 0], plan)), plan).sum()
+        total = equation.reward(with_fields(obs, predict(obs[:, 0], plan)), plan).sum()
         (gradient,) = torch.autograd.grad(total, plan)
         # What pushes against a bound must not set the scale, and each episode has its own.
         gradient = gradient * torch.where(gradient > 0, plan < high, plan > low)

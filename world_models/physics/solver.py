@@ -76,8 +76,8 @@ def _levenberg_marquardt(constraints: Constraints, weights: Tensor, most_steps: 
         residuals, jacobian = constraints.linearised(weights)
         curvature = jacobian.mT @ jacobian
         shift = damping * curvature.diagonal(dim1=-2, dim2=-1).mean(-1, keepdim=True)
-        slope = (jacobian.mT @ residuals.unsqueeze(-1)).squeeze(-1)
-        step = torch.linalg.solve(curvature + torch.diag_embed(shift.expand_as(weights)), slope)
+        gradient = (jacobian.mT @ residuals.unsqueeze(-1)).squeeze(-1)
+        step = torch.linalg.solve(curvature + torch.diag_embed(shift.expand_as(weights)), gradient)
         # The margin lets the last steps through, whose gain is smaller than the sum's rounding.
         better = _squared(constraints.residuals(weights - step)) <= _squared(residuals) * (1 + 1e-13)
         weights = torch.where(better & moving, weights - step, weights)

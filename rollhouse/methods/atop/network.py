@@ -62,9 +62,8 @@ class Inpainter(nn.Module):
     def forward(self, images: Tensor, hidden: Tensor) -> Tensor:
         """Images `[B, C, H, W]` with the pixels filled in where `hidden` `[B, 1, H, W]` is 1."""
         height, width = images.shape[2:]
-        inputs = functional.pad(
-            torch.cat([(images - 0.5) * (1 - hidden) * 4, hidden], 1), (0, -width % 8, 0, -height % 8)
-        )
+        inputs = torch.cat([(images - 0.5) * (1 - hidden) * 4, hidden], 1)
+        inputs = functional.pad(inputs, (0, -width % 8, 0, -height % 8))
         fine = self.down[0](inputs.contiguous(memory_format=torch.channels_last))
         medium = self.down[1](fine.relu())
         coarse = self.down[2](medium.relu())

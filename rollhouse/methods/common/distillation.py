@@ -81,14 +81,13 @@ class CameraFitter(DistillationFitter):
         return self.teacher(view.with_obs({key: to_frames(images, whole=False).reshape(view.obs[key].shape)}))
 
 
+@torch.no_grad()
 def collect_labelled_states(teacher: DifferentiablePolicy, env: BatchedEnv, count: int, seed: int) -> Tensors:
     """`collect_states`, with the teacher's outputs under `TARGET`."""
     states = collect_states(teacher.policy, env, count, seed)
-    with torch.no_grad():
-        parts = zip(*(values.split(CHUNK) for values in states.values()), strict=True)
-        return states | {
-            TARGET: torch.cat([teacher(PolicyInput.of(dict(zip(states, part, strict=True)))) for part in parts])
-        }
+    chunks = zip(*(values.split(CHUNK) for values in states.values()), strict=True)
+    outputs = [teacher(PolicyInput.of(dict(zip(states, chunk, strict=True)))) for chunk in chunks]
+    return states | {TARGET: torch.cat(outputs)}
 
 
 @torch.no_grad()

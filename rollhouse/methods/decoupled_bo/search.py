@@ -32,14 +32,16 @@ def _own_return(episode: Episode) -> float:
 
 @dataclass(kw_only=True)
 class DecoupledFile(SearchFile):
-    run: str = setting("", "A trained policy whose ways of acting are searched. Without one, each point is trained.")
+    """The keys of a decoupled-bo search file."""
+
+    run: str = setting("", "A trained policy whose acting settings are searched. Without one, each point is trained.")
     limits: dict[str, Any] = setting({}, "For each scenario, its limit on an episode's mean cost.")
     candidates: int = setting(512, "The points to choose among.", 2, 8192)
     first_points: int = setting(3, "The points at which every function is tried first.", low=1)
 
 
 class DecoupledSearch(Search):
-    """The return is in units of its first values' size, and each cost in units of its limit."""
+    """UCB-D over Sobol candidates. The return is scaled by its first values, and each cost by its limit."""
 
     File = DecoupledFile
     file: DecoupledFile
@@ -103,12 +105,12 @@ class DecoupledSearch(Search):
             return None
         asked = {(trial["candidate"], trial["function"]) for trial in trials}
         first = ((c, f) for c in usable[: self.file.first_points] for f in self.functions if (c, f) not in asked)
-        candidate, function = next(first, None) or self.choose(self.belief(trials, usable), usable, trials)
+        candidate, function = next(first, None) or self.choose(self.posterior(trials, usable), usable, trials)
         return {"function": function, "candidate": candidate, "point": self.points[candidate]}
 
-    def choose(self, belief: ucb.Belief, usable: list[int], trials: Sequence[Trial]) -> tuple[int, str]:
+    def choose(self, posterior: ucb.Posterior, usable: list[int], trials: Sequence[Trial]) -> tuple[int, str]:
         prices = torch.tensor([1.0, *(limit.get("price", 1.0) for limit in self.file.limits.values())])
-        candidate, function = ucb.query(belief, prices)
+        candidate, function = ucb.query(posterior, prices)
         return usable[candidate], self.functions[function]
 
     def usable(self, trials: Sequence[Trial]) -> list[int]:
@@ -128,14 +130,14 @@ class DecoupledSearch(Search):
             zero, unit = self.units(function, trials)
             scores, variances = (self.features.new_tensor([t[key] for t in own]) for key in ("score", "variance"))
             points = self.features[[trial["candidate"] for trial in own]]
-            # A few episodes that happen to cost nothing would look exact, so each variance leans on their mean.
+            # A few episodes that happen to cost nothing would look exact, so variances shrink towards their mean.
             pooled = (variances + variances.mean()) / 2
             self._models[function] = len(own), ucb.fitted_gp(points, (scores - zero) / unit, pooled / unit**2)
         return self._models[function][1]
 
-    def belief(self, trials: Sequence[Trial], usable: list[int]) -> ucb.Belief:
+    def posterior(self, trials: Sequence[Trial], usable: list[int]) -> ucb.Posterior:
         parts = (ucb.predicted(self.model(function, trials), self.features[usable]) for function in self.functions)
-        return ucb.Belief(*map(torch.stack, zip(*parts, strict=True)))
+        return ucb.Posterior(*map(torch.stack, zip(*parts, strict=True)))
 
     def best(self, trials: Sequence[Trial]) -> tuple[dict[str, Any], list[str]]:
         counts, usable = Counter(trial["function"] for trial in succeeded(trials)), self.usable(trials)
@@ -143,17 +145,17 @@ class DecoupledSearch(Search):
             errors = [trial["error"] for trial in trials if "error" in trial]
             cause = errors[-1] if errors else "raise the budget"
             raise InputError(f"there is no score of {', '.join(missing) or 'a sound point'} yet: {cause}")
-        belief = self.belief(trials, usable)
-        chosen = ucb.recommendation(belief)
+        posterior = self.posterior(trials, usable)
+        chosen = ucb.recommendation(posterior)
         point = self.points[usable[chosen]]
         lines = [f"best: {described(point)}"]
         for index, function in enumerate(self.functions):
             zero, unit = self.units(function, trials)
-            bounds: Tensor = torch.stack([belief.lower[index, chosen], belief.upper[index, chosen]])
+            bounds: Tensor = torch.stack([posterior.lower[index, chosen], posterior.upper[index, chosen]])
             low, high = sorted((zero + unit * bounds).tolist())
             verdict = "" if not index else f"; {'within' if high <= zero else 'NOT shown to be within'} {zero:g}"
             lines.append(f"{function}: {low:.4g} to {high:.4g}, from {counts[function]} queries{verdict}")
-        if not ucb.optimistic_choice(belief)[1]:
+        if not ucb.optimistic_choice(posterior)[1]:
             lines.append("probably no point keeps all the limits")
         return self.config_of({"point": point}), lines
 

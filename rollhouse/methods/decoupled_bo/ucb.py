@@ -14,39 +14,41 @@ from rollhouse.imports import require
 ROOT_BETA = 2.0
 
 
-class Belief(NamedTuple):
+class Posterior(NamedTuple):
+    """The GPs' mean and std, `[functions, candidates]`, with their confidence bounds."""
+
     mean: Tensor
-    deviation: Tensor
+    std: Tensor
 
     @property
     def upper(self) -> Tensor:
-        return self.mean + ROOT_BETA * self.deviation
+        return self.mean + ROOT_BETA * self.std
 
     @property
     def lower(self) -> Tensor:
-        return self.mean - ROOT_BETA * self.deviation
+        return self.mean - ROOT_BETA * self.std
 
 
-def optimistic_choice(belief: Belief) -> tuple[int, bool]:
+def optimistic_choice(posterior: Posterior) -> tuple[int, bool]:
     """The best candidate that may be feasible, and True; or else the one that is nearest to that, and False."""
-    upper = belief.upper
+    upper = posterior.upper
     shortfall = (-upper[1:]).relu().sum(0)
     if not (shortfall == 0).any():
         return int(shortfall.argmin()), False
     return int(upper[0].masked_fill(shortfall > 0, -torch.inf).argmax()), True
 
 
-def query(belief: Belief, prices: Tensor | float = 1.0) -> tuple[int, int]:
+def query(posterior: Posterior, prices: Tensor | float = 1.0) -> tuple[int, int]:
     """The candidate, and the function whose regret there may be the highest for its price."""
-    candidate, _ = optimistic_choice(belief)
-    regrets = torch.cat([2 * ROOT_BETA * belief.deviation[:1, candidate], -belief.lower[1:, candidate]])
+    candidate, _ = optimistic_choice(posterior)
+    regrets = torch.cat([2 * ROOT_BETA * posterior.std[:1, candidate], -posterior.lower[1:, candidate]])
     return candidate, int((regrets / prices).argmax())
 
 
-def recommendation(belief: Belief) -> int:
+def recommendation(posterior: Posterior) -> int:
     """The candidate with the least bound on its summed regret."""
-    best = belief.upper[0, optimistic_choice(belief)[0]]
-    return int(((best - belief.lower[0]).relu() + (-belief.lower[1:]).relu().sum(0)).argmin())
+    best = posterior.upper[0, optimistic_choice(posterior)[0]]
+    return int(((best - posterior.lower[0]).relu() + (-posterior.lower[1:]).relu().sum(0)).argmin())
 
 
 def fitted_gp(points: Tensor, values: Tensor, variances: Tensor) -> Any:
@@ -69,6 +71,7 @@ def fitted_gp(points: Tensor, values: Tensor, variances: Tensor) -> Any:
 
 @torch.no_grad()
 def predicted(model: Any, candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """A GP's mean and std `[candidates]`, at `candidates` `[candidates, features]`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         posterior = model.posterior(candidates)

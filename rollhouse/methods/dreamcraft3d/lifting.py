@@ -19,8 +19,8 @@ from rollhouse.world_models.diffusion.orbit import ELEVATIONS, relative_pose
 from rollhouse.world_models.diffusion.prior import NOTHING, OBJECT, Condition, Denoiser, Prior
 from rollhouse.world_models.diffusion.sampling import gaussian, guided, sample
 
-VIEWS, DREAMED_VIEWS, FILL = 4, 32, 0.85
-RATE, TEXTURE_RATE, MODEL_RATE = 0.02, 0.01, 1e-4
+VIEWS, AUGMENTED_VIEWS, FILL = 4, 32, 0.85
+SHAPE_LR, TEXTURE_LR, MODEL_LR = 0.02, 0.01, 1e-4
 FIRST_TIMES, LAST_TIMES, LOWEST_TIME, BOOSTING_TIMES = (0.7, 0.85), (0.2, 0.5), 0.05, (0.5, 0.2)
 SHARPEST = 4.0
 WEIGHTS = {"rgb": 1000.0, "mask": 100.0, "depth": 0.05, "roughness": 1.0, "sparsity": 0.5, "opacity": 0.5}
@@ -29,6 +29,8 @@ GUIDANCE = {"view": 1.5, "class": 1.5, "boosting": 1.0}
 
 
 class Reference(NamedTuple):
+    """The one given view of an object."""
+
     rgb: Tensor  # [3, side, side], from 0 to 1, over white
     mask: Tensor  # [side, side]
     elevation: float  # the degrees that the camera looks down by
@@ -54,33 +56,36 @@ class Reference(NamedTuple):
         top, left = centre.round().long().tolist()
         square = functional.pad(layers, [half] * 4)[:, top : top + 2 * half, left : left + 2 * half]
         small = functional.adaptive_avg_pool2d(square, side)
-        return cls(
-            small[:3] + 1 - small[3], small[3], elevation, None if depth is None else small[4] / (small[3] + 1e-6)
-        )
+        distances = None if depth is None else small[4] / (small[3] + 1e-6)
+        return cls(small[:3] + 1 - small[3], small[3], elevation, distances)
 
 
 Predict = Callable[[Tensor, Tensor], Tensor]
 
 
 def noise_predictor(model: Denoiser, condition: Condition = NOTHING, guidance: float = 1.0) -> Predict:
+    """From noisy images `[B, C, H, W]` and timesteps `[B]` to the predicted noise, with classifier-free guidance."""
+
     def predict(noisy: Tensor, t: Tensor) -> Tensor:
-        told = model(noisy, t, condition)
-        untold = told if guidance == 1 else model(noisy, t, NOTHING)
-        return model.split(guided(untold, told, untold, guidance), noisy, t)[1]
+        conditional = model(noisy, t, condition)
+        unconditional = conditional if guidance == 1 else model(noisy, t, NOTHING)
+        return model.split(guided(unconditional, conditional, unconditional, guidance), noisy, t)[1]
 
     return predict
 
 
 @torch.no_grad()
-def score_gap(
-    model: Denoiser, images: Tensor, t: Tensor, noise: Tensor, wanted: Predict, own: Predict | None
+def distillation_gradient(
+    model: Denoiser, images: Tensor, t: Tensor, noise: Tensor, target: Predict, baseline: Predict | None
 ) -> Tensor:
-    """The gradient that distillation sends into `images`: against the noise itself, or against a model of them."""
+    """The score-distillation gradient in `images`: SDS without `baseline`, and VSD with a model of the renders."""
     noisy = model.noised(images, t, noise)
-    return model.scales(t)[1].square() * (wanted(noisy, t) - (noise if own is None else own(noisy, t)))
+    return model.scales(t)[1].square() * (target(noisy, t) - (noise if baseline is None else baseline(noisy, t)))
 
 
 class Lifter:
+    """Optimises a `Volume` to match the reference view, under the prior's score for all other views."""
+
     def __init__(self, prior: Prior, reference: Reference, seed: int = 0) -> None:
         if not prior.posed:
             raise InputError("lifting needs a prior that was fitted with --objects, as pretrained:rearrange-prior was")
@@ -93,56 +98,57 @@ class Lifter:
         self.volume = Volume().to(self.device)
         self._key = torch.tensor(random.derive_seed(seed, "lifting"), device=self.device)
 
-    def sculpt(self, steps: int, priors: Mapping[str, float] = PRIOR_WEIGHTS) -> None:
+    def fit_geometry(self, steps: int, priors: Mapping[str, float] = PRIOR_WEIGHTS) -> None:
         """Shape and colour, from a cloud to a surface. The cameras spread out over the first half, as t falls."""
         optimizer = FlatAdam(self.volume.requires_grad_(True), 0.0, eps=1e-8)
         for step in range(steps):
             self.volume.sharpness, done = SHARPEST ** (step / steps), min(1.0, 2 * step / steps)
             loss = self.reference_loss(functional.mse_loss) + WEIGHTS["roughness"] * self.volume.roughness()
             if priors:
-                render, condition = self.look(VIEWS, max(0.25, done))
+                render, condition = self.render_views(VIEWS, max(0.25, done))
                 times = [first + done * (last - first) for first, last in zip(FIRST_TIMES, LAST_TIMES, strict=True)]
                 opacity = render.opacity.clamp(1e-3, 1 - 1e-3)
                 loss += WEIGHTS["sparsity"] * (opacity.square() + 0.01).sqrt().mean()
                 loss += WEIGHTS["opacity"] * done * functional.binary_cross_entropy(opacity, opacity)
                 for kind, weight in priors.items():
-                    told = condition if kind == "view" else Condition(condition.label)
-                    wanted = noise_predictor(self.prior, told, GUIDANCE[kind])
-                    loss += weight * self.distilled(render, times, wanted)
-            optimizer.minimize(loss, RATE * annealed(step, steps))
+                    conditional = condition if kind == "view" else Condition(condition.label)
+                    target = noise_predictor(self.prior, conditional, GUIDANCE[kind])
+                    loss += weight * self.distillation_loss(render, times, target)
+            optimizer.minimize(loss, SHAPE_LR * annealed(step, steps))
 
-    def boost(self, rounds: int, tuning_steps: int, steps: int) -> None:
+    def boost_texture(self, rounds: int, tuning_steps: int, steps: int) -> None:
         """The texture alone. With no `tuning_steps` it is plain distillation, and with one round no bootstrapping."""
         self.volume.shape_grids.requires_grad_(False)
-        optimizer = torch.optim.Adam(self.volume.colour_grids.parameters(), TEXTURE_RATE)
-        dreamer, follower = (copy.deepcopy(self.prior).requires_grad_(bool(tuning_steps)) for _ in range(2))
-        tuners = {model: FlatAdam(model, 1.0, eps=1e-8) for model in (dreamer, follower) if tuning_steps}
+        optimizer = torch.optim.Adam(self.volume.colour_grids.parameters(), TEXTURE_LR)
+        scene_model, render_model = (copy.deepcopy(self.prior).requires_grad_(bool(tuning_steps)) for _ in range(2))
+        optimizers = {model: FlatAdam(model, 1.0, eps=1e-8) for model in (scene_model, render_model) if tuning_steps}
 
         def tune(model: Prior, images: Tensor, condition: Condition) -> None:
             t, noise = self.noise(images, (LOWEST_TIME, BOOSTING_TIMES[0]))
-            tuners[model].minimize(model.loss(images, t, noise, condition), MODEL_RATE)
+            optimizers[model].minimize(model.loss(images, t, noise, condition), MODEL_LR)
 
         for number, highest in enumerate(np.linspace(*BOOSTING_TIMES, rounds).tolist()):
             if tuning_steps:
-                dreams, conditions = self.dream(highest)
-                for rows in random.integers(random.bits(self.next_key(), tuning_steps), VIEWS, len(dreams)):
-                    tune(dreamer, dreams[rows], Condition._make(part[rows] for part in conditions if part is not None))
+                augmented, conditions = self.augmented_renders(highest)
+                for rows in random.integers(random.bits(self.next_key(), tuning_steps), VIEWS, len(augmented)):
+                    condition = Condition._make(part[rows] for part in conditions if part is not None)
+                    tune(scene_model, augmented[rows], condition)
             for step in range(steps):
-                render, condition = self.look(VIEWS)
-                wanted = noise_predictor(dreamer, condition, GUIDANCE["boosting"])
-                own = noise_predictor(follower, condition) if tuning_steps else None
-                loss = BOOSTING_WEIGHT * self.distilled(render, (LOWEST_TIME, highest), wanted, own)
+                render, condition = self.render_views(VIEWS)
+                target = noise_predictor(scene_model, condition, GUIDANCE["boosting"])
+                baseline = noise_predictor(render_model, condition) if tuning_steps else None
+                loss = BOOSTING_WEIGHT * self.distillation_loss(render, (LOWEST_TIME, highest), target, baseline)
                 optimizer.zero_grad()
                 (loss + self.reference_loss(functional.l1_loss)).backward()
-                optimizer.param_groups[0]["lr"] = TEXTURE_RATE * annealed(number * steps + step, rounds * steps)
+                optimizer.param_groups[0]["lr"] = TEXTURE_LR * annealed(number * steps + step, rounds * steps)
                 optimizer.step()
                 if tuning_steps:
-                    tune(follower, 2 * render.rgb.detach() - 1, condition)
+                    tune(render_model, 2 * render.rgb.detach() - 1, condition)
 
     @torch.no_grad()
-    def dream(self, start: float) -> tuple[Tensor, Condition]:
+    def augmented_renders(self, start: float) -> tuple[Tensor, Condition]:
         """Renders from all round, with the detail that the frozen prior adds on denoising them."""
-        (render, condition), keys = self.look(DREAMED_VIEWS), random.bits(self.next_key(), DREAMED_VIEWS)
+        (render, condition), keys = self.render_views(AUGMENTED_VIEWS), random.bits(self.next_key(), AUGMENTED_VIEWS)
         images = 2 * render.rgb - 1
         return sample(self.prior, images.shape[1:], keys, 5, condition, around=images, start=start), condition
 
@@ -156,21 +162,22 @@ class Lifter:
             loss = loss + WEIGHTS["depth"] * (1 - functional.cosine_similarity(first, second, 0))
         return loss
 
-    def look(self, count: int, spread: float = 1.0) -> tuple[Render, Condition]:
+    def render_views(self, count: int, spread: float = 1.0) -> tuple[Render, Condition]:
         """From `count` cameras, which stray from the reference's by the share `spread` of all that they can."""
         draws, first = random.uniform(self.next_key(), count + 1), self.reference.elevation
         azimuth = spread * (360 * (torch.arange(count, device=self.device) + draws[0]) / count - 180)
         elevation = first + spread * (ELEVATIONS[0] + (ELEVATIONS[1] - ELEVATIONS[0]) * draws[1:] - first)
         pose = relative_pose(azimuth, elevation, torch.full_like(elevation, first))
         reference = (2 * self.reference.rgb - 1).expand(count, -1, -1, -1)
-        return self.volume(azimuth, elevation, self.side), Condition(
-            self.prior.of_label(OBJECT, count).label, reference, pose
-        )
+        condition = Condition(self.prior.of_label(OBJECT, count).label, reference, pose)
+        return self.volume(azimuth, elevation, self.side), condition
 
-    def distilled(self, render: Render, times: Iterable[float], wanted: Predict, own: Predict | None = None) -> Tensor:
+    def distillation_loss(
+        self, render: Render, times: Iterable[float], target: Predict, baseline: Predict | None = None
+    ) -> Tensor:
         images = 2 * render.rgb - 1
-        gap = score_gap(self.prior, images, *self.noise(images, times), wanted, own)
-        return (gap * images).sum() / len(images)
+        gradient = distillation_gradient(self.prior, images, *self.noise(images, times), target, baseline)
+        return (gradient * images).sum() / len(images)
 
     def noise(self, images: Tensor, times: Iterable[float]) -> tuple[Tensor, Tensor]:
         low, high = times
@@ -197,6 +204,6 @@ def lift(
         raise InputError(f"lifting takes at least 1 step and 0 rounds, not {steps} and {rounds}")
     side = prior.native_sizes.get(OBJECT, (32, 32))[0]
     lifter = Lifter(prior, Reference.read(picture, elevation, side, depth), seed)
-    lifter.sculpt(steps)
-    lifter.boost(rounds, max(1, steps // 6), steps // 3)
+    lifter.fit_geometry(steps)
+    lifter.boost_texture(rounds, max(1, steps // 6), steps // 3)
     return lifter.volume.to_glb()

@@ -17,13 +17,15 @@ SAMPLES, DENSEST, FIRST_RADIUS = 32, 60.0, 0.45
 
 
 class Render(NamedTuple):
+    """What `B` cameras see of a volume."""
+
     rgb: Tensor  # [B, 3, side, side], from 0 to 1, over white
     opacity: Tensor  # [B, side, side]
     depth: Tensor
 
 
 def ray_weights(density: Tensor, length: float) -> Tensor:
-    """How much of a ray each sample on the last axis stops."""
+    """The volume-rendering weight of each sample on the last axis."""
     thickness = density * length
     return (thickness - thickness.cumsum(-1)).exp() * -(-thickness).expm1()
 

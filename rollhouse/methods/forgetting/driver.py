@@ -21,9 +21,11 @@ from rollhouse.training.schedule import Due, Schedule
 
 
 class TaskSchedule(Schedule):
+    """A schedule that also evaluates at the end of each task."""
+
     @property
     def ends_task(self) -> bool:
-        """Whether the last update did."""
+        """Whether the last update finished a task."""
         return self._passed(self.config.task_steps)
 
     def advance(self, signal: int) -> Due:
@@ -54,6 +56,8 @@ class ExpertGap(Wrapper):
 
 
 class ContinualDriver(Driver):
+    """Trains on each task for `task_steps` in turn, and evaluates on all of them."""
+
     schedule: TaskSchedule
 
     def __init__(self, agent: Agent, eval_env: BatchedEnv | None) -> None:

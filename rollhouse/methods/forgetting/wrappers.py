@@ -1,4 +1,4 @@
-"""One env as a sequence of tasks, with a dial for how much each differs from the one before."""
+"""One env as a sequence of tasks, with a setting for how much each differs from the one before."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol, runtime_checkable

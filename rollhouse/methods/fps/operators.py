@@ -1,4 +1,4 @@
-"""Known linear damage to an image. Each kind can invert `s A A' + r I` element by element, in its SVD basis."""
+"""Known linear degradations. Each can invert `s A A' + r I` element by element, in its SVD basis."""
 
 from abc import ABC, abstractmethod
 
@@ -11,6 +11,8 @@ from rollhouse.nn.corruptions import blur_matrix, resized
 
 
 class Operator(nn.Module, ABC):
+    """The measurement operator A, from images `[..., H, W]` to measurements `[..., h, w]`."""
+
     size: tuple[int, int]  # of the undamaged image
 
     @abstractmethod
@@ -25,6 +27,8 @@ class Operator(nn.Module, ABC):
 
 
 class Mask(Operator):
+    """Zeroes the pixels where `shown` `[H, W]` is false."""
+
     shown: Tensor
 
     def __init__(self, shown: Tensor) -> None:

@@ -10,17 +10,19 @@ from rollhouse.engine import random
 from rollhouse.errors import InputError
 from rollhouse.methods.fps.operators import Operator, operator_of
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, NOTHING, Condition, Denoiser, Prior, load_prior
-from rollhouse.world_models.diffusion.sampling import as_frames, descent, gaussian, signed, transition
+from rollhouse.world_models.diffusion.sampling import as_frames, gaussian, signed, timesteps, transition
 
-FRESH, LEAST_NOISE, PIXELS_AT_ONCE = 0.95, 1 / 255, 2**16
+FRESH, LEAST_NOISE, CHUNK_PIXELS = 0.95, 1 / 255, 2**16
 
 
-def measurement_path(operator: Operator, seen: Tensor, levels: list[float], fresh: float, keys: Tensor) -> list[Tensor]:
-    """`seen` at each signal level, from the noisiest on, noised as DDIM noises the image."""
-    shape = (seen.shape[1], *operator.size)
+def measurement_path(
+    operator: Operator, measured: Tensor, levels: list[float], fresh: float, keys: Tensor
+) -> list[Tensor]:
+    """`measured` at each signal level, from the noisiest on, noised as DDIM noises the image."""
+    shape = (measured.shape[1], *operator.size)
     noise, path = operator(gaussian(random.fold(keys, 0), shape)), []
     for index, level in enumerate(levels, 1):
-        path.append(math.sqrt(level) * seen + math.sqrt(1 - level) * noise)
+        path.append(math.sqrt(level) * measured + math.sqrt(1 - level) * noise)
         noise = math.sqrt(1 - fresh) * noise + math.sqrt(fresh) * operator(gaussian(random.fold(keys, index), shape))
     return path
 
@@ -29,7 +31,7 @@ def measurement_path(operator: Operator, seen: Tensor, levels: list[float], fres
 def filter_particles(
     prior: Denoiser,
     operator: Operator,
-    seen: Tensor,
+    measured: Tensor,
     keys: Tensor,
     deviation: float,
     steps: int,
@@ -38,30 +40,30 @@ def filter_particles(
     condition: Condition = NOTHING,
 ) -> tuple[Tensor, Tensor]:
     """`[B, particles, C, H, W]`, equally likely; and each row's effective sample size, averaged over the steps."""
-    times, shape = descent(prior, steps), (seen.shape[1], *operator.size)
+    times, shape = timesteps(prior, steps), (measured.shape[1], *operator.size)
     levels = [prior.levels[t] for t, _ in times]
-    path = measurement_path(operator, seen, levels, fresh, random.fold(keys, 0))
-    mean, s, sizes = seen.new_zeros(len(seen), particles, *shape), 1.0, []
-    rows = torch.arange(len(seen), device=seen.device).unsqueeze(1)
-    for (t, after), level, measured in zip(times, levels, path, strict=True):
+    path = measurement_path(operator, measured, levels, fresh, random.fold(keys, 0))
+    mean, s, sizes = measured.new_zeros(len(measured), particles, *shape), 1.0, []
+    rows = torch.arange(len(measured), device=measured.device).unsqueeze(1)
+    for (t, after), level, noised in zip(times, levels, path, strict=True):
         own, r = random.bits(random.fold(keys, t), particles), deviation**2 * level
         if particles > 1:  # the weight depends only on the ancestor, so resampling can come first
-            gap = measured.unsqueeze(1) - operator(mean)
-            weights = (-0.5 * gap * operator.solve(gap, s, r)).sum((2, 3, 4)).softmax(1)
+            residual = noised.unsqueeze(1) - operator(mean)
+            weights = (-0.5 * residual * operator.solve(residual, s, r)).sum((2, 3, 4)).softmax(1)
             sizes.append(1 / weights.square().sum(1))
             chosen = torch.searchsorted(weights.cumsum(1), random.uniform(random.fold(own, 0), 1)[..., 0])
             mean = mean[rows, chosen.clamp(max=particles - 1)]
         # A draw from the transition, corrected towards a perturbed measurement, is a draw from their product.
         images = mean + math.sqrt(s) * gaussian(random.fold(own, 1), shape)
-        gap = measured.unsqueeze(1) + math.sqrt(r) * gaussian(random.fold(own, 2), seen.shape[1:]) - operator(images)
-        images = images + s * operator.adjoint(operator.solve(gap, s, r))
+        perturbed = noised.unsqueeze(1) + math.sqrt(r) * gaussian(random.fold(own, 2), measured.shape[1:])
+        images = images + s * operator.adjoint(operator.solve(perturbed - operator(images), s, r))
         mean, s = transition(*prior.denoise(images.flatten(0, 1), t, condition), prior.levels[after], fresh)
         mean = mean.unflatten(0, images.shape[:2])
-    return mean, torch.stack(sizes).mean(0) if sizes else seen.new_ones(len(seen))
+    return mean, torch.stack(sizes).mean(0) if sizes else measured.new_ones(len(measured))
 
 
 class Restorer(nn.Module):
-    """Restores frames of one `shape`, `(H, W, C)`, from the damage that the other arguments name.
+    """Restores frames of one `shape`, `(H, W, C)`, from the degradation that the other arguments name.
 
     Frames that are smaller than the prior's own are taken to have been resized, unless `height` and `width` say more.
     """
@@ -84,21 +86,20 @@ class Restorer(nn.Module):
         if not (blur >= 0 and 0 <= noise <= 1 and min(particles, runs) >= 1):
             raise InputError("blur must be at least 0, noise from 0 to 1, and particles and runs at least 1")
         self.prior = prior if isinstance(prior, Prior) else load_prior(prior)
-        self.shape, seen, native = tuple(shape), (shape[0], shape[1]), self.prior.native_sizes[None]
-        usual = native if not mask and seen[0] <= native[0] and seen[1] <= native[1] else seen
+        self.shape, measured, native = tuple(shape), (shape[0], shape[1]), self.prior.native_sizes[None]
+        usual = native if not mask and measured[0] <= native[0] and measured[1] <= native[1] else measured
         self.size = height or usual[0], width or height or usual[1]
         self.prior.require_shape(shape[2], *self.size)
-        self.operator = operator_of(seen, self.size, mask, blur)
+        self.operator = operator_of(measured, self.size, mask, blur)
         self.deviation, self.particles, self.runs = 2 * max(noise, LEAST_NOISE), particles, runs
-        self.steps = len(descent(self.prior, steps))
+        self.steps = len(timesteps(self.prior, steps))
 
-    def draws(self, seen: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def draws(self, measured: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
         """For images from -1 to 1: one particle of each independent run, `[B, runs, C, H, W]`; and the sample sizes."""
-        seen, keys = seen.repeat_interleave(self.runs, 0), random.bits(keys, self.runs).flatten()
-        most, parts = max(1, PIXELS_AT_ONCE // (math.prod(self.size) * self.particles)), []
-        for own, own_keys in zip(
-            *(part.split(len(seen) if seen.is_cuda else most) for part in (seen, keys)), strict=True
-        ):
+        measured, keys = measured.repeat_interleave(self.runs, 0), random.bits(keys, self.runs).flatten()
+        most, parts = max(1, CHUNK_PIXELS // (math.prod(self.size) * self.particles)), []
+        chunk = len(measured) if measured.is_cuda else most
+        for own, own_keys in zip(measured.split(chunk), keys.split(chunk), strict=True):
             condition = self.prior.of_label(None, len(own) * self.particles)
             terms = self.deviation, self.steps, self.particles, FRESH, condition
             found, sizes = filter_particles(self.prior, self.operator, own, own_keys, *terms)

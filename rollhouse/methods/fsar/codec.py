@@ -16,7 +16,7 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, prefixed, section
 from rollhouse.errors import InputError
 from rollhouse.methods.fsar import kernels
-from rollhouse.methods.fsar.network import FSARModel, LatentEncoder, cumulative, entmax
+from rollhouse.methods.fsar.network import FSARModel, LatentEncoder, cumulative, entmax, is_cumulative
 from rollhouse.runs.fitted import load_fitted
 
 MODEL_VERSION, CHUNK = 1, 16
@@ -128,8 +128,5 @@ class FSAR(FrameCodec):
             table = self.tensors[name]
             if table.shape != shape or table.dtype != torch.int32 or not table.numel():
                 raise InputError(f"its table {name!r} has the wrong shape or type")
-            whole = name in ("prior", "pixels")
-            if whole and (
-                table[..., 0].any() or (table[..., -1] != kernels.TOTAL).any() or table.long().diff().min() < 1
-            ):
+            if name in ("prior", "pixels") and not is_cumulative(table):
                 raise InputError(f"its table {name!r} holds no frequencies")

@@ -41,6 +41,11 @@ def cumulative(probabilities: Tensor) -> Tensor:
     return functional.pad(counts.cumsum(-1), (1, 0)).int()
 
 
+def is_cumulative(tables: Tensor) -> bool:
+    """Whether each row is one that `cumulative` could give. The kernels index with them unchecked."""
+    return not tables[..., 0].any() and bool((tables[..., -1] == TOTAL).all() and tables.long().diff().min() >= 1)
+
+
 def _mass(distance: Tensor, scale: Tensor) -> Tensor:
     """That of a Gaussian within half a level of `distance`, worked out in the tail where it is exact."""
     width = SMALLEST_SCALE * math.sqrt(2) * (scale * SCALE_STEP).exp()

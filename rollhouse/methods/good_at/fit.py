@@ -70,9 +70,8 @@ class GoodATFitter(DistillationFitter):
             partial(team_attack_loss, self.teacher, view, graphs[TARGET]),
             random.bits(key, len(graphs[TARGET])),
         )
-        return view.obs | {
-            LINKS: pgd_edge_attack(loss, view.obs[LINKS].float(), config.budget, keys, config.attack_steps)
-        }
+        links = pgd_edge_attack(loss, view.obs[LINKS].float(), config.budget, keys, config.attack_steps)
+        return view.obs | {LINKS: links}
 
     @torch.no_grad()
     def _labelled_links(self, graphs: Tensors, key: Tensor) -> Tensors:
@@ -86,9 +85,8 @@ class GoodATFitter(DistillationFitter):
         losses = []
         for index, (detector, links) in enumerate(zip(self.policy.model.detectors, self._links, strict=True)):
             batch = self.sample_batch(random.fold(key, index), links)
-            losses.append(
-                functional.binary_cross_entropy_with_logits(detector(batch["pairs"])[:, 0], batch["inserted"])
-            )
+            logits = detector(batch["pairs"])[:, 0]
+            losses.append(functional.binary_cross_entropy_with_logits(logits, batch["inserted"]))
         self.optimizer.minimize(loss := torch.stack(losses).mean(), self.phase(steps, 0)[1])
         return {"loss/detection": loss.detach()}
 

@@ -11,9 +11,9 @@ from rollhouse.engine import random
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.methods.idempotent_codec.network import STRIDE, Autoencoder
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, Prior, load_prior
-from rollhouse.world_models.diffusion.sampling import as_frames, descent, sample, signed
+from rollhouse.world_models.diffusion.sampling import as_frames, sample, signed, timesteps
 
-CHUNK = 16
+CHUNK, DECODERS, CONSTRAINTS = 16, ("mse", "perceptual"), ("pixels", "code")
 
 
 class Received(NamedTuple):
@@ -40,12 +40,10 @@ class CameraLink(nn.Module):
         constraint: str = "pixels",
     ) -> None:
         super().__init__()
-        for kind, name, known in (
-            ("decoder", decoder, ("mse", "perceptual")),
-            ("constraint", constraint, ("pixels", "code")),
-        ):
-            if name not in known:
-                raise unknown_name(kind, name, known)
+        if decoder not in DECODERS:
+            raise unknown_name("decoder", decoder, DECODERS)
+        if constraint not in CONSTRAINTS:
+            raise unknown_name("constraint", constraint, CONSTRAINTS)
         if budget < 1 or not strength >= 0:
             raise InputError(
                 f"the budget must be at least 1 byte and the strength at least 0, not {budget} and {strength}"
@@ -54,7 +52,7 @@ class CameraLink(nn.Module):
         self.steps, self.start, self.strength = steps, start, strength
         self.prior = None if decoder == "mse" else prior if isinstance(prior, Prior) else load_prior(prior)
         if self.prior:
-            descent(self.prior, steps, start)
+            timesteps(self.prior, steps, start)
 
     def require_shape(self, height: int, width: int, channels: int) -> None:
         if channels != self.model.channels or height % STRIDE or width % STRIDE:

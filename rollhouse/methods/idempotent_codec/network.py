@@ -13,7 +13,7 @@ from rollhouse.engine.spaces import camera
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
 from rollhouse.methods.fsar import kernels
-from rollhouse.methods.fsar.network import cumulative
+from rollhouse.methods.fsar.network import cumulative, is_cumulative
 from rollhouse.runs.fitted import load_fitted
 
 STREAM_VERSION, STRIDE = 1, 8
@@ -54,11 +54,7 @@ class Autoencoder(nn.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         model = load_fitted(path, "idempotent-codec", cls)
-        if (
-            model.tables[..., 0].any()
-            or (model.tables[..., -1] != kernels.TOTAL).any()
-            or model.tables.diff().min() < 1
-        ):
+        if not is_cumulative(model.tables):
             raise InputError(f"the tables of {os.fspath(path)} hold no frequencies")
         return model
 

@@ -23,9 +23,8 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
 def offsets(boxes: Tensor, targets: Tensor) -> Tensor:
     """How far each target's centre lies from its box's, in the box's sides, and the logarithms of their ratios."""
     sides = _sides(boxes).clamp(min=1e-4)
-    return torch.cat(
-        [(_centres(targets) - _centres(boxes)) / sides, (_sides(targets).clamp(min=1e-4) / sides).log()], -1
-    )
+    shift = (_centres(targets) - _centres(boxes)) / sides
+    return torch.cat([shift, (_sides(targets).clamp(min=1e-4) / sides).log()], -1)
 
 
 def apply_offsets(boxes: Tensor, by: Tensor) -> Tensor:
@@ -65,11 +64,8 @@ class CentreHead(nn.Module):
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.hidden, self.heat, self.box = (
-            nn.Linear(width, 2 * width),
-            nn.Linear(2 * width, classes),
-            nn.Linear(2 * width, 4),
-        )
+        self.hidden = nn.Linear(width, 2 * width)
+        self.heat, self.box = nn.Linear(2 * width, classes), nn.Linear(2 * width, 4)
         nn.init.constant_(self.heat.bias, -math.log(100 * classes))
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,9 +61,8 @@ class LLCP(WorldModel):
     def loss(self, before: Tensor, after: Tensor, key: Tensor) -> tuple[Tensor, Tensors]:
         """On one object of each of the scenes `[B, objects, COLUMNS]`."""
         moves, keys = (after - before)[..., :MOTION], random.bits(key, len(before))
-        chosen = random.categorical(
-            keys, (torch.where(moves.any(-1), 1.0, STILL_WEIGHT) * solid(before)).log()
-        ).unsqueeze(1)
+        weights = torch.where(moves.any(-1), 1.0, STILL_WEIGHT) * solid(before)
+        chosen = random.categorical(keys, weights.log()).unsqueeze(1)
         target = self.moves(moves.take_along_dim(chosen.unsqueeze(2), 1))
         condition, inertial = self._condition(before, chosen, torch.ones_like(before[..., 0], dtype=torch.bool))
         mean, log_variance = self.encoder(torch.cat([target, condition], -1)).chunk(2, -1)
@@ -97,9 +96,8 @@ class LLCP(WorldModel):
         self.scales.copy_(distributed.average(scales))
         if len(episodes):
             names, index = episodes.unique(return_inverse=True)
-            peaks = lengths.new_zeros(len(names)).scatter_reduce(
-                0, index, self.anomaly_scores(residuals, before).amax(1), "amax"
-            )
+            scores = self.anomaly_scores(residuals, before).amax(1)
+            peaks = lengths.new_zeros(len(names)).scatter_reduce(0, index, scores, "amax")
             threshold = peaks.quantile(1 - self.settings.false_alarms)
         self.threshold.copy_(distributed.average(threshold))
 

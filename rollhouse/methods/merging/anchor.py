@@ -1,4 +1,4 @@
-"""Fine-tuning under the penalty that gradient matching assumes."""
+"""The EWC-style penalty under which gradient matching assumes that policies are fine-tuned."""
 
 from collections.abc import Callable
 

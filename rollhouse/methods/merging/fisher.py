@@ -1,4 +1,4 @@
-"""The diagonal of a policy's Fisher information, over the states that it plays through."""
+"""The diagonal of a policy's Fisher information, over the states that it visits."""
 
 import hashlib
 import os
@@ -23,24 +23,23 @@ from rollhouse.errors import InputError
 from rollhouse.nn.actions import Categorical
 
 FILE, VERSION = "fisher.safetensors", 1
-ENVS, STEPS, STRETCHES, PROBES = 8, 32, 32, 4
-TEMPERATURE = 4.0  # a policy that is sure of its choices has a Fisher near 0, however much they matter
+ENVS, STEPS, ROLLOUTS, PROBES = 8, 32, 32, 4
+TEMPERATURE = 4.0  # a confident policy has a Fisher near 0, however much its choices matter
 Source = str | os.PathLike[str]
 
 
 def actor_critic(source: Source) -> ActorCritic:
+    """The run's policy, which must be an `ActorCritic`."""
     if not isinstance(policy := load(source).network, ActorCritic):
         raise InputError(f"{os.fspath(source)} holds no policy of ppo, bc or llarp, and only those have a Fisher here")
     return policy
 
 
-def stretches(policy: ActorCritic, env: BatchedEnv, count: int, seed: int = 0) -> Iterator[Tensors]:
-    """`[STEPS, N]` of sampled play at a time, with the memory that each begins from."""
+def rollouts(policy: ActorCritic, env: BatchedEnv, count: int, seed: int = 0) -> Iterator[Tensors]:
+    """`[STEPS, N]` of sampled steps at a time, with the memory that each begins from."""
     env.autoreset, env.keep_final = True, False
-    step, memory = (
-        env.reset(seed=random.derive_seed(seed, "fisher") % 2**30),
-        policy.initial_memory(env.num_envs, env.device),
-    )
+    step = env.reset(seed=random.derive_seed(seed, "fisher") % 2**30)
+    memory = policy.initial_memory(env.num_envs, env.device)
     keys, first = random.bits(torch.tensor(seed, device=env.device), env.num_envs), torch.ones_like(step.done)
     for _ in range(count):
         memory, rows = policy.drop_caches(memory), []
@@ -55,17 +54,18 @@ def stretches(policy: ActorCritic, env: BatchedEnv, count: int, seed: int = 0) -
         yield start | {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
 
-def outputs_of(policy: ActorCritic, stretch: Tensors) -> tuple[Tensor, Tensor]:
-    return policy(section("input", stretch), section("memory", stretch), stretch["first"])[:2]
+def outputs_of(policy: ActorCritic, rollout: Tensors) -> tuple[Tensor, Tensor]:
+    """The actor's outputs and the critic's features, `[STEPS, N, ...]` each."""
+    return policy(section("input", rollout), section("memory", rollout), rollout["first"])[:2]
 
 
-def probe(policy: ActorCritic, outputs: Tensor, seen: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
+def probe(policy: ActorCritic, outputs: Tensor, features: Tensor, mask: Tensor | None, key: Tensor) -> Tensor:
     """A number for each step, whose gradient has mean 0 and, squared, that step's Fisher as its mean.
 
     The steps' draws are independent, so the square of their summed gradient is an unbiased sum of their Fishers.
     """
     head, shape = policy.head, outputs.shape[:-1]
-    if isinstance(head, Categorical):  # unlike a sampled action's, this misses no rare one of a sure policy
+    if isinstance(head, Categorical):  # unlike a sampled action's, this misses no rare action of a confident policy
         roots = ((head.logits(outputs, mask) / TEMPERATURE).log_softmax(-1) / 2).exp()
         score = (2 * roots * random.normal(random.fold(key, 0), roots.numel()).view_as(roots)).sum((-2, -1))
     else:
@@ -74,21 +74,21 @@ def probe(policy: ActorCritic, outputs: Tensor, seen: Tensor, mask: Tensor | Non
     if policy.central:
         return score
     # A unit Gaussian around the value, for the critic's own weights.
-    return score + policy.value(seen.detach()) * random.normal(random.fold(key, 1), shape.numel()).view(shape)
+    return score + policy.value(features.detach()) * random.normal(random.fold(key, 1), shape.numel()).view(shape)
 
 
 def estimate_fisher(policy: ActorCritic, played: Iterator[Tensors]) -> Tensors:
     """The mean over steps, for each trainable weight."""
     trained = {name: weights for name, weights in policy.named_parameters() if weights.requires_grad}
     totals, count = {name: torch.zeros_like(weights) for name, weights in trained.items()}, 0.0
-    for index, stretch in enumerate(played):
-        outputs, seen = outputs_of(policy, stretch)
-        alive = stretch.get("alive", torch.ones_like(stretch["first"]))
+    for index, rollout in enumerate(played):
+        outputs, features = outputs_of(policy, rollout)
+        alive = rollout.get("alive", torch.ones_like(rollout["first"]))
         for key in random.bits(torch.tensor(index, device=outputs.device), PROBES):
-            total = (probe(policy, outputs, seen, stretch.get("action_mask"), key) * alive).sum()
+            total = (probe(policy, outputs, features, rollout.get("action_mask"), key) * alive).sum()
             gradients = torch.autograd.grad(total, [*trained.values()], retain_graph=True, materialize_grads=True)
-            for squares, slope in zip(totals.values(), gradients, strict=True):
-                squares.addcmul_(slope, slope)
+            for squares, gradient in zip(totals.values(), gradients, strict=True):
+                squares.addcmul_(gradient, gradient)
             count += int(alive.sum())
     return {name: squares / count for name, squares in totals.items()}
 
@@ -103,7 +103,7 @@ def fisher_of(source: Source) -> Tensors:
             return section("weights", stored)
     policy = actor_critic(source)
     with own_env(source, ENVS, policy) as env:
-        found = estimate_fisher(policy, stretches(policy, env, STRETCHES))
+        found = estimate_fisher(policy, rollouts(policy, env, ROLLOUTS))
     if not os.fspath(source).startswith(PRETRAINED):
         parts = {f"weights.{name}": part.contiguous() for name, part in found.items()}
         with suppress(OSError):  # a run that can't be written to is measured each time

@@ -15,7 +15,7 @@ from rollhouse.api.evaluation import own_env
 from rollhouse.api.loading import copy_policy, load_weights, read_checkpoint
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.methods.merging.fisher import ENVS, Source, actor_critic, fisher_of, outputs_of, stretches
+from rollhouse.methods.merging.fisher import ENVS, Source, actor_critic, fisher_of, outputs_of, rollouts
 from rollhouse.methods.merging.normalizers import share_normalizer
 from rollhouse.runs.checkpoints import Checkpoint
 from rollhouse.runs.directory import Run
@@ -32,7 +32,7 @@ DELTA, LEAST_SHARE = 1e-6, 0.05
 Curvature = Tensor | float
 
 
-def matched(
+def gradient_matching(
     base: Tensor, h0: Curvature, tuned: Sequence[Tensor], hs: Sequence[Curvature], alphas: Sequence[float]
 ) -> Tensor:
     """θ0 + (H0 + Σ α H)⁻¹ Σ α (H0 + H)(θ - θ0). A removal never leaves less than a little of the curvature."""
@@ -71,7 +71,7 @@ def merged_checkpoint(
             for own, fisher, count in zip(fixed, fishers, counts, strict=True)
         )
         h0, hs = (h0 + delta, hs) if fixed[0] is None else (h0, [h + delta * (fixed[1] is None) for h in hs])
-        weights[name] = matched(origin[name], h0, [own[name] for own in tuned], hs, alphas)
+        weights[name] = gradient_matching(origin[name], h0, [own[name] for own in tuned], hs, alphas)
     return replace(start, policy=weights, raw={}, best=None)
 
 
@@ -104,14 +104,14 @@ def merge(
 
 
 def mismatch(merged: Source, run: Source, count: int = 4) -> float:
-    """The length of the merged policy's gradient on what the run's own does, where the run's own is about 0."""
+    """The norm of the gap between the two policies' log-likelihood gradients, on the rollouts of `run`."""
     own, policy = actor_critic(run), actor_critic(merged)
     trained = [weights for weights in policy.parameters() if weights.requires_grad]
     with own_env(run, ENVS, own) as env:
-        for stretch in stretches(own, env, count):
+        for rollout in rollouts(own, env, count):
             for network, sign in ((policy, 1), (own, -1)):
                 scores = network.head.score(
-                    outputs_of(network, stretch)[0], stretch.get("action_mask"), stretch["choice"]
+                    outputs_of(network, rollout)[0], rollout.get("action_mask"), rollout["choice"]
                 )
                 (sign * scores[0].mean() / count).backward()
     others = [weights for weights in own.parameters() if weights.requires_grad]

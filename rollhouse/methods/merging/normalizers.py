@@ -21,7 +21,7 @@ def share_normalizer(
 ) -> tuple[list[Tensors], list[Tensors]]:
     """The `states` of `policy`, and their `fishers`, for the normaliser of all their observations together.
 
-    A normaliser is affine short of its clipping, so the layers that read it can take up the difference.
+    A normaliser is affine short of its clipping, so the first linear layers can absorb the difference.
     """
     trained = dict(policy.named_parameters(remove_duplicate=False))
     moved = {name for name in states[0].keys() - trained if any(not s[name].equal(states[0][name]) for s in states)}

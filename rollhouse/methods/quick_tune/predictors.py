@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 else:
     gpytorch = require("gpytorch", "tune")
 
-WIDTH, BATCH, LEAST_COST = 32, 32, 1e-3
+WIDTH, BATCH, MIN_COST = 32, 32, 1e-3
 
 
 class Rows(NamedTuple):
@@ -35,9 +35,10 @@ class Rows(NamedTuple):
         return Rows(*(part[rows] for part in self))
 
 
-def expected_improvement(mean: Tensor, deviation: Tensor, incumbent: Tensor) -> Tensor:
-    z = (mean - incumbent) / deviation
-    return (mean - incumbent) * torch.special.ndtr(z) + deviation * (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
+def expected_improvement(mean: Tensor, std: Tensor, incumbent: Tensor) -> Tensor:
+    """The expected improvement over `incumbent` of a Gaussian score, element by element."""
+    z = (mean - incumbent) / std
+    return (mean - incumbent) * torch.special.ndtr(z) + std * (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
 
 
 def incumbent_at(curves: Sequence[Sequence[float]], epoch: int) -> float:
@@ -64,7 +65,7 @@ class _Features(nn.Module):
         return self.joined(torch.cat([*parts, self.task(rows.task)], 1))
 
 
-class _Process(gpytorch.models.ExactGP):
+class _GP(gpytorch.models.ExactGP):
     def __init__(self) -> None:
         likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=gpytorch.constraints.GreaterThan(1e-4))
         super().__init__(None, None, likelihood)
@@ -77,16 +78,18 @@ class _Process(gpytorch.models.ExactGP):
 
 
 class Predictors(nn.Module):
+    """A deep-kernel GP of the next epoch's score, and a network for its cost."""
+
     def __init__(self, example: Rows, seed: int) -> None:
         super().__init__()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random.derive_seed(seed, "predictors"))
-            self.features, self.process = _Features(example), _Process()
+            self.features, self.process = _Features(example), _GP()
             self.costs = nn.Sequential(_Features(example), nn.LeakyReLU(), nn.Linear(WIDTH, 1), nn.Flatten(0))
 
-    def fit(self, tasks: Sequence[Rows], steps: int, rate: float, seed: int) -> None:
+    def fit(self, tasks: Sequence[Rows], steps: int, learning_rate: float, seed: int) -> None:
         """Each step is on pairs from one of the `tasks`: the GP's marginal likelihood, and the log cost's error."""
-        optimizer, process = torch.optim.Adam(self.train().parameters(), rate, fused=True), self.process
+        optimizer, process = torch.optim.Adam(self.train().parameters(), learning_rate, fused=True), self.process
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(1, steps))
         likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(process.likelihood, process)
         for key in random.bits(torch.tensor(random.derive_seed(seed, "fitting")), steps):
@@ -94,16 +97,16 @@ class Predictors(nn.Module):
             rows = task.at(random.permutation(random.fold(key, 1), len(task.score))[:BATCH])
             loss = -likelihood(process.forward(self.features(rows)), rows.score)
             optimizer.zero_grad()
-            (loss + functional.mse_loss(self.costs(rows), rows.cost.clamp(min=LEAST_COST).log())).backward()
+            (loss + functional.mse_loss(self.costs(rows), rows.cost.clamp(min=MIN_COST).log())).backward()
             optimizer.step()
             schedule.step()
 
     @torch.no_grad()
-    def forward(self, known: Rows, asked: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean and the deviation of each score, and each cost."""
+    def forward(self, known: Rows, queries: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean and the std of each score, and each cost."""
         self.process.train().set_train_data(self.features(known), known.score, strict=False)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            belief = self.process.eval()(self.features(asked))
-            deviation = (belief.variance + self.process.likelihood.noise).sqrt()
-        return belief.mean, deviation, self.costs(asked).exp().clamp(min=LEAST_COST)
+            posterior = self.process.eval()(self.features(queries))
+            std = (posterior.variance + self.process.likelihood.noise).sqrt()
+        return posterior.mean, std, self.costs(queries).exp().clamp(min=MIN_COST)

@@ -34,11 +34,13 @@ from rollhouse.training.evaluator import run_episodes
 if TYPE_CHECKING:
     from rollhouse.methods.quick_tune.predictors import Predictors, Rows
 
-META_RATE, REFIT_RATE, REFIT_STEPS, FRESH_STEPS, FIRST_TRIALS = 3e-3, 1e-3, 3, 20, 3
+META_LR, REFIT_LR, REFIT_STEPS, FRESH_STEPS, FIRST_TRIALS = 3e-3, 1e-3, 3, 20, 3
 
 
 @dataclass(kw_only=True)
 class QuickTuneFile(SearchFile):
+    """The keys of a quick-tune search file."""
+
     starts: tuple[str, ...] = setting((), "The runs to start from, or folders of them.")
     history: tuple[str, ...] = setting((), "The folders of earlier searches over the same starts and space.")
     epochs: int = setting(6, "The most epochs of a pipeline.", 1, 1000)
@@ -49,6 +51,8 @@ class QuickTuneFile(SearchFile):
 
 
 class QuickTune(Search):
+    """Multi-fidelity Bayesian optimisation over pipelines: pairs of a starting policy and a point of the space."""
+
     File = QuickTuneFile
     file: QuickTuneFile
 
@@ -74,13 +78,13 @@ class QuickTune(Search):
             return None
         untried = [n for n in left if not curves[n]]
         if untried and len(succeeded(trials)) < (1 if self.history else FIRST_TRIALS):
-            chosen = self.opening(untried, trials)
+            chosen = self.initial_choice(untried, trials)
         else:
-            chosen = left[int(self.worth(trials, left).argmax())]
+            chosen = left[int(self.acquisition(trials, left).argmax())]
         start, point = self.pipelines[chosen]
         return {"pipeline": chosen, "epoch": len(curves[chosen]) + 1, "start": start, "point": point}
 
-    def opening(self, untried: list[int], trials: Sequence[Trial]) -> int:
+    def initial_choice(self, untried: list[int], trials: Sequence[Trial]) -> int:
         """Before anything is known of this task: what did best on the earlier ones, or else a spread of pipelines."""
         if not self.history:
             return untried[len(trials) * (len(self.file.starts) + 1) % len(untried)]
@@ -90,17 +94,17 @@ class QuickTune(Search):
         known = known.at((known.curve == 0).all(1).nonzero()[:512, 0])
         return untried[int(self.predictors(known, self.rows([self._next(n, []) for n in untried]))[0].argmax())]
 
-    def worth(self, trials: Sequence[Trial], left: list[int]) -> torch.Tensor:
+    def acquisition(self, trials: Sequence[Trial], left: list[int]) -> torch.Tensor:
         """The expected improvement of each pipeline's next epoch, for its cost."""
         from rollhouse.methods.quick_tune.predictors import expected_improvement, incumbent_at
 
         curves, known = self.curves(trials), self.rows(with_curves(succeeded(trials), self.file.return_range))
         predictors = copy.deepcopy(self.predictors)
-        steps, rate = (REFIT_STEPS, REFIT_RATE) if self.history else (FRESH_STEPS, META_RATE)
-        predictors.fit([known], steps, rate, self.file.seed + len(trials))
-        mean, deviation, cost = predictors(known, self.rows([self._next(n, curves[n]) for n in left]))
+        steps, learning_rate = (REFIT_STEPS, REFIT_LR) if self.history else (FRESH_STEPS, META_LR)
+        predictors.fit([known], steps, learning_rate, self.file.seed + len(trials))
+        mean, std, cost = predictors(known, self.rows([self._next(n, curves[n]) for n in left]))
         incumbents = torch.tensor([incumbent_at(curves, len(curves[n]) + 1) for n in left])
-        return expected_improvement(mean, deviation, incumbents) / self.price(cost)
+        return expected_improvement(mean, std, incumbents) / self.price(cost)
 
     def price(self, cost: torch.Tensor) -> torch.Tensor:
         return cost
@@ -158,7 +162,7 @@ class QuickTune(Search):
 
         predictors = Predictors(self.rows([self._next(0, [])]), self.file.seed)
         if self.history:
-            predictors.fit(self.history, self.file.meta_steps, META_RATE, self.file.seed)
+            predictors.fit(self.history, self.file.meta_steps, META_LR, self.file.seed)
         return predictors
 
     @cached_property

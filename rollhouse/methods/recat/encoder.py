@@ -26,6 +26,8 @@ MASKED = 0.15
 
 @dataclass(kw_only=True)
 class TreeSettings:
+    """The sizes of a `TreeEncoder`."""
+
     text_size: int = setting(48, "The width of word vectors.", low=1)
     tree_layers: int = setting(2, "recat: the inside-outside layers.", low=1)
     node_layers: int = setting(1, "recat: the Transformer layers over the tree's nodes.", low=1)
@@ -56,11 +58,8 @@ class TreeEncoder(nn.Module):
             raise InputError(f"recat's text_size must be divisible by {HEADS}, and is {size}")
         self.output_size, self.hasher, self.embedding = size, WordHasher(), WordEmbedding(size)
         self.masked_word, self.no_context = (nn.Parameter(torch.randn(size) * 0.7) for _ in range(2))
-        self.parser, self.gap = (
-            nn.LSTM(size, size // 2, batch_first=True, bidirectional=True),
-            MLP(2 * size, [size], "relu"),
-        )
-        self.gap.with_output(1, 0.1)
+        self.parser = nn.LSTM(size, size // 2, batch_first=True, bidirectional=True)
+        self.gap = MLP(2 * size, [size], "relu").with_output(1, 0.1)
         self.compositions = nn.ModuleList(Compose(size) for _ in range(tree_layers))
         self.inside_fit, self.outside_fit = Compatibility(size), Compatibility(size)
         self.blocks = nn.ModuleList(

@@ -57,9 +57,8 @@ class RecatFitter(FirstObservationsFitter):
 
     def held_out_metrics(self) -> dict[str, float]:
         batch = {key: ids[:HELD_OUT_BATCH] for key, ids in self.held_out.items()}
-        return {
-            "model/held_out_words": self.loss(batch, torch.tensor(0, device=self.env.device))[1]["loss/words"].item()
-        }
+        _, losses = self.loss(batch, torch.tensor(0, device=self.env.device))
+        return {"model/held_out_words": losses["loss/words"].item()}
 
 
 def _text_keys(spec: EnvSpec) -> list[str]:

@@ -1,4 +1,4 @@
-"""Widening what a U-Net's convolutions see, for the length of one call and without changing a weight."""
+"""Re-dilation: widening a U-Net's receptive field for one call, without changing a weight."""
 
 import math
 import re

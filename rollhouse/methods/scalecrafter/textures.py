@@ -9,13 +9,13 @@ from rollhouse.engine import random
 from rollhouse.errors import InputError
 from rollhouse.methods.scalecrafter.dilation import Rates, redilated
 from rollhouse.world_models.diffusion.prior import NOTHING, Prior
-from rollhouse.world_models.diffusion.sampling import ancestral_step, as_frames, descent, gaussian, guided
+from rollhouse.world_models.diffusion.sampling import ancestral_step, as_frames, gaussian, guided, timesteps
 
 MOST_PIXELS = 2**22
 
 
 def rates_at(ratios: Rates, depths: range, step: int, dilated_steps: int) -> dict[int, Rates]:
-    """A ratio above 2 is reached only at the deepest level, and shrinks to 2 as sampling goes on."""
+    """Each depth's dilation. A ratio above 2 is reached only at the deepest, and shrinks to 2 during sampling."""
 
     def rate(ratio: float, depth: int) -> float:
         if ratio <= 2:
@@ -53,14 +53,16 @@ def draw_textures(
     ratios, depths = (height / native[0], width / native[1]), range(min(1, levels - 1), levels)
     keys = random.bits(torch.tensor(random.derive_seed(seed, "textures"), device=device), count)
     images = gaussian(random.fold(keys, 0), (prior.channels, height, width))
-    for step, (t, after) in enumerate(descent(prior, steps)):
+    for step, (t, after) in enumerate(timesteps(prior, steps)):
         rates = rates_at(ratios, depths, step, round(dilated_share * steps))
         with redilated(prior.unet, rates, disperse):
-            told = prior(images, t, condition)
-            untold = base = prior(images, t, NOTHING) if prior.labels and (guidance != 1 or damp_noise) else told
+            conditional = prior(images, t, condition)
+            unconditional = base = (
+                prior(images, t, NOTHING) if prior.labels and (guidance != 1 or damp_noise) else conditional
+            )
         if damp_noise and rates:
             with redilated(prior.unet, {depths[-1]: rates[depths[-1]]}, disperse):
                 base = prior(images, t, NOTHING)
-        clean, noise = prior.split(guided(base, told, untold, guidance), images, t)
+        clean, noise = prior.split(guided(base, conditional, unconditional, guidance), images, t)
         images = ancestral_step(prior, clean, noise, t, after, keys)
     return as_frames(images)

@@ -1,4 +1,4 @@
-"""Fitting a rejector to a trained policy, and finding what each threshold comes to."""
+"""Fitting a rejector to a trained policy, and calibrating its threshold."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -16,10 +16,10 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.scod.policy import (
-    Diary,
     FallbackChoice,
     HandOver,
     Rule,
+    StateRecorder,
     Tally,
     above,
     at_random,
@@ -56,8 +56,9 @@ def fit_hand_over(
     progress: bool = True,
     trust: bool = False,
 ) -> Calibration:
-    """The run's own env is what is familiar, and `env_kwargs` and `wrap` turn it into the deployment.
+    """Fit the rule by which a run's policy hands over to a fallback, and write both to `out`.
 
+    The run's own env is in-distribution, and `env_kwargs` and `wrap` turn it into the deployment.
     Half of the `episodes` of each fit the estimator, and the other half calibrate it.
     """
     terms, source = Terms(estimator, outlier_weight, inlier_share, costs), one_run(run)
@@ -117,10 +118,10 @@ class _Trials:
             self._tasks = [own[index % len(own)] for index in range(self._count) for own in halves]
 
     def states(self, half: int, share: float) -> Tensors:
-        """Under help at random, so that neither env's states are mostly those of a policy that is stuck."""
+        """With random hand-overs, so that neither env's states are mostly those of a policy that is stuck."""
         policy = HandOver(self._policy, self._spec, at_random(share), self._fallback)
-        self._play(policy, half, diary := Diary(policy, self._expert))
-        return diary.states()
+        self._play(policy, half, recorder := StateRecorder(policy, self._expert))
+        return recorder.states()
 
     def score(self, rule: Rule) -> tuple[float, str, float]:
         policy = HandOver(self._policy, self._spec, rule, self._fallback)
@@ -128,7 +129,7 @@ class _Trials:
         measure, key = ("success", "success_rate") if "success_rate" in summary else ("return", "return_mean")
         return tally.rate, measure, summary[key]
 
-    def _play(self, policy: HandOver, half: int, callback: Diary | Tally) -> dict[str, Any]:
+    def _play(self, policy: HandOver, half: int, callback: StateRecorder | Tally) -> dict[str, Any]:
         tasks, seed = self._tasks and self._tasks[half::2], random.derive_seed(self._seed, "hand-over", half)
         return summarise(run_episodes(self.env, policy, self._count, seed, callbacks=[callback], tasks=tasks))
 

@@ -1,4 +1,4 @@
-"""The policy that hands over, its fallbacks, and a record of what it saw."""
+"""The policy that hands over to a fallback, and the evaluation callbacks that record it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ FallbackChoice = str | Callable[[Any], Any]
 
 
 class HandOver(Policy):
-    """The inner policy remembers the action that was carried out, whoever chose it."""
+    """A policy that defers to `fallback` where `rule` says so. Its memory holds the action that was taken."""
 
     capturable = False
 
@@ -56,14 +56,17 @@ class HandOver(Policy):
 
 
 def above(score: Callable[[Tensor, Tensor], Tensor], threshold: float) -> Rule:
+    """The rule that hands over where `score` exceeds `threshold`."""
     return lambda confidence, features, _: score(confidence, features) > threshold
 
 
 def at_random(share: float) -> Rule:
+    """The rule that hands over each step with probability `share`."""
     return lambda _, __, key: random.uniform(random.fold(key, -4), 1)[:, 0] < share
 
 
 def is_expert(choice: FallbackChoice) -> bool:
+    """Whether a fallback is `expert[:NAME]`."""
     return isinstance(choice, str) and choice.partition(":")[0] == EXPERT
 
 
@@ -105,8 +108,8 @@ class Tally(EpisodeCallback):
         self._handed += int(self._policy.last["handed"][[*rows]].sum())
 
 
-class Diary(EpisodeCallback):
-    """Keeps what the policy made of each state, with its episode and whether the `expert` would have done otherwise."""
+class StateRecorder(EpisodeCallback):
+    """Records each state's confidence, features and episode, and whether the action differed from the `expert`'s."""
 
     def __init__(self, policy: HandOver, expert: Callable[[], Tensor] | None) -> None:
         self._policy, self._expert = policy, expert

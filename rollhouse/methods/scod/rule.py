@@ -1,4 +1,4 @@
-"""The plug-in rules for selective classification with outliers, and their estimates of how foreign a state is."""
+"""The plug-in rules for selective classification with out-of-distribution detection, and their OOD scores."""
 
 import copy
 import math
@@ -21,6 +21,8 @@ CHECK_EVERY, MOST_LOGIT, MOST_INLIERS, EXPLAINED = 10, 8.0, 0.99, 0.9
 
 @dataclass(frozen=True)
 class Terms:
+    """The settings of a rejector."""
+
     estimator: Estimator = "loss"
     outlier_weight: float = 0.75  # of accepting an outlier, against a mistake on an inlier
     inlier_share: float = 0.5  # in deployment; the loss-based estimator finds it itself
@@ -40,7 +42,7 @@ def cost_of_accepting(confidence: Tensor, ratio: Tensor, refusing: float, accept
     return (1 - refusing - accepting) * (1 - confidence) + accepting * ratio
 
 
-def urgency(confidence: Tensor, ratio: Tensor, inlier_share: Tensor | float, outlier_weight: float) -> Tensor:
+def rejection_score(confidence: Tensor, ratio: Tensor, inlier_share: Tensor | float, outlier_weight: float) -> Tensor:
     """Under a budget, hand over where this is highest."""
     risk = (1 - outlier_weight) * (1 - confidence) + outlier_weight * ratio
     return risk / (inlier_share + (1 - inlier_share) * ratio)
@@ -60,7 +62,7 @@ def risk_coverage_area(scores: Tensor, wrong: Tensor, outlier: Tensor, outlier_w
 
 
 class Rejector(nn.Module):
-    """Scores a state, from a frozen policy's confidence and features. Higher is more urgent."""
+    """Scores states `[B]` from a frozen policy's confidence `[B]` and features `[B, size]`. High scores hand over."""
 
     mean: Tensor
     scale: Tensor
@@ -71,43 +73,42 @@ class Rejector(nn.Module):
     def __init__(self, size: int, terms: Terms) -> None:
         super().__init__()
         self.terms, self.head = terms, MLP(size, [HEAD_WIDTH], "relu").with_output(1, 0.1)
-        kept = {"mean": torch.zeros(size), "scale": torch.ones(size), "minor": torch.zeros(size, size)}
-        for name, value in (
-            kept | {"typical": torch.ones(()), "inlier_share": torch.tensor(terms.inlier_share)}
-        ).items():
+        buffers = {"mean": torch.zeros(size), "scale": torch.ones(size), "minor": torch.zeros(size, size)}
+        buffers |= {"typical": torch.ones(()), "inlier_share": torch.tensor(terms.inlier_share)}
+        for name, value in buffers.items():
             self.register_buffer(name, value)
 
     def forward(self, confidence: Tensor, features: Tensor) -> Tensor:
         if self.terms.costs:
             return cost_of_accepting(confidence, self.ratio(features), *self.terms.costs)
-        return urgency(confidence, self.ratio(features), self.inlier_share, self.terms.outlier_weight)
+        return rejection_score(confidence, self.ratio(features), self.inlier_share, self.terms.outlier_weight)
 
     def ratio(self, features: Tensor) -> Tensor:
         if self.terms.estimator == "loss":
             return outlier_ratio((-self._logit(features)).exp(), self.inlier_share)
-        return self._strangeness(features) / self.typical
+        return self._ood_score(features) / self.typical
 
-    def fit(self, familiar: tuple[Tensor, Tensor], mixed: tuple[Tensor, Tensor], key: Tensor) -> None:
-        """Each pair is features to learn from and others held out. Only the loss-based estimator reads `mixed`."""
-        inliers, held_out = familiar
+    def fit(self, inlier_sets: tuple[Tensor, Tensor], mixture_sets: tuple[Tensor, Tensor], key: Tensor) -> None:
+        """Each pair is training and held-out features `[n, size]`. Only the loss estimator reads `mixture_sets`."""
+        inliers, held_out = inlier_sets
         self.mean.copy_(inliers.mean(0))
         self.scale.copy_(inliers.std(0, False) + inliers.std(0, False).mean() / 10 + 1e-6)
         if self.terms.estimator != "loss":
             variances, axes = torch.linalg.eigh((inliers - self.mean).T @ (inliers - self.mean))
             minor = axes[:, : max(1, int((variances.cumsum(0) <= (1 - EXPLAINED) * variances.sum()).sum()))]
             self.minor.copy_(minor @ minor.T)
-            self.typical.copy_(self._strangeness(held_out).median())
+            self.typical.copy_(self._ood_score(held_out).median())
             return
         optimizer = FlatAdam(self.head, max_grad_norm=1.0, weight_decay=WEIGHT_DECAY)
         best = (math.inf, self.state_dict())
         for update, own in enumerate(random.bits(key, UPDATES), 1):
             drawn = [
                 rows[random.integers(random.fold(own, index), BATCH, len(rows))]
-                for index, rows in enumerate((inliers, mixed[0]))
+                for index, rows in enumerate((inliers, mixture_sets[0]))
             ]
             optimizer.minimize(self._loss(*drawn), LEARNING_RATE * annealed(update, UPDATES))
-            # A head that has learned its episodes by heart takes every new inlier for an outlier.
-            if update % CHECK_EVERY == 0 and (loss := self._loss(held_out, mixed[1]).item()) < best[0]:
+            # A head that has overfitted its episodes takes every new inlier for an outlier.
+            if update % CHECK_EVERY == 0 and (loss := self._loss(held_out, mixture_sets[1]).item()) < best[0]:
                 best = loss, copy.deepcopy(self.state_dict())
         self.load_state_dict(best[1])
         self.inlier_share.copy_((-self._logit(held_out).detach()).exp().mean().clamp(max=MOST_INLIERS))
@@ -118,7 +119,7 @@ class Rejector(nn.Module):
     def _logit(self, features: Tensor) -> Tensor:
         return self.head((features - self.mean) / self.scale)[:, 0].clamp(-MOST_LOGIT, MOST_LOGIT)
 
-    def _strangeness(self, features: Tensor) -> Tensor:
+    def _ood_score(self, features: Tensor) -> Tensor:
         """One over a positive inlier score."""
         if self.terms.estimator == "norm":
             return 1 / (features.abs().sum(1) + 1e-6)

@@ -1,4 +1,4 @@
-"""A hand-over's folder: the policy, its rejector, and what each budget came to in calibration."""
+"""A hand-over's folder: the policy, its rejector, and its calibration."""
 
 import math
 import os
@@ -28,6 +28,8 @@ KIND = "hand-over"
 
 @dataclass(frozen=True)
 class Calibration:
+    """A rejector, with the hand-over rate and the result that each threshold gave."""
+
     rejector: Rejector
     budget: float
     fallback: str  # expert[:NAME], or empty for the user's own
@@ -39,7 +41,7 @@ class Calibration:
     risks: dict[str, float]
 
     def threshold(self, budget: float | None = None) -> float:
-        """Help changes the states that follow, so a budget is looked up among the rates that were realised."""
+        """Hand-overs change the states that follow, so a budget is looked up among the rates that were realised."""
         if budget is None and self.rejector.terms.costs:
             return self.rejector.terms.costs[0]
         budget, curve = checked_budget(self.budget if budget is None else budget), self.curves["rule"]
@@ -90,12 +92,14 @@ def threshold_at(quantiles: list[float], share: float) -> float:
 
 
 def checked_budget(budget: Any) -> float:
+    """`budget`, which must be a fraction of steps."""
     if type(budget) not in (int, float) or not 0 <= budget <= 1:
         raise InputError(f"the budget is a share of steps, from 0 to 1, not {budget!r}")
     return budget
 
 
 def is_hand_over(path: PathLike) -> bool:
+    """Whether `path` is a folder that `fit scod` wrote."""
     return os.path.isfile(os.path.join(os.path.expanduser(path), ABOUT))
 
 

@@ -16,6 +16,8 @@ WIDTHS, MOST_CELLS, GRID = (8, 16, 32), 3, 4
 
 
 class Design(NamedTuple):
+    """An encoder's architecture: its channels, and its cells."""
+
     width: int
     cells: tuple[str, ...]  # an operation for each of `EDGES`
 
@@ -73,20 +75,18 @@ def _node(arrivals: list[Tensor]) -> Tensor:
 
 
 class CellEncoder(nn.Module):
-    """An `Encoder`. The stem leaves about 16 cells a side, and a convolution halves that between cells."""
+    """From uint8 `[B, H, W, C]` to `[B, output_size]`. The stem's map is about 16 × 16, and halves between cells."""
 
     output_size = ImageEncoder.output_size
 
     def __init__(self, design: Design, height: int, width: int, channels: int) -> None:
         super().__init__()
         stride = max(1, min(height, width) // 16)
-        self.body = nn.Sequential(
-            _convolution(channels, design.width, 2 * (stride // 2) + 1 + 2 * (stride == 1), stride)
-        )
+        kernel = 2 * (stride // 2) + 1 + 2 * (stride == 1)
+        self.body = nn.Sequential(_convolution(channels, design.width, kernel, stride))
         for index, cell in enumerate(design.cells):
-            self.body.extend(
-                [_convolution(design.width, design.width, 3, 2)] * (index > 0) + [_Cell(cell, design.width)]
-            )
+            downsample = _convolution(design.width, design.width, 3, 2)  # built even if unused: it draws from the RNG
+            self.body.extend([downsample] * (index > 0) + [_Cell(cell, design.width)])
         self.head = nn.Sequential(
             nn.AdaptiveMaxPool2d(GRID), nn.Flatten(), linear(design.width * GRID**2, self.output_size), nn.ReLU()
         )

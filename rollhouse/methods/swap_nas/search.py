@@ -62,59 +62,65 @@ def untrained(design: Design, shape: Sequence[int], seed: int) -> CellEncoder:
     return encoder
 
 
-def random_design(draw: Random) -> Design:
+def random_design(rng: Random) -> Design:
+    """A random connected architecture."""
     while True:
-        cells = ("".join(draw.choices(OPERATIONS, k=len(EDGES))) for _ in range(draw.randint(1, MOST_CELLS)))
-        if (design := Design(draw.choice(WIDTHS), tuple(cells))).connected:
+        cells = ("".join(rng.choices(OPERATIONS, k=len(EDGES))) for _ in range(rng.randint(1, MOST_CELLS)))
+        if (design := Design(rng.choice(WIDTHS), tuple(cells))).connected:
             return design
 
 
-def mutated(design: Design, draw: Random) -> Design:
+def mutated(design: Design, rng: Random) -> Design:
     """With another operation on one edge, or two edges exchanged, or now and then another width or depth."""
     while True:
-        width, cells, kind = design.width, [list(cell) for cell in design.cells], draw.random()
-        cell, (first, second) = draw.choice(cells), draw.sample(range(len(EDGES)), 2)
+        width, cells, kind = design.width, [list(cell) for cell in design.cells], rng.random()
+        cell, (first, second) = rng.choice(cells), rng.sample(range(len(EDGES)), 2)
         if kind < 0.55:
-            cell[first] = draw.choice(OPERATIONS)
+            cell[first] = rng.choice(OPERATIONS)
         elif kind < 0.8:
             cell[first], cell[second] = cell[second], cell[first]
         elif kind < 0.9:
-            width = draw.choice(WIDTHS)
+            width = rng.choice(WIDTHS)
         else:
-            cells = [*cells, cell, cell][: draw.randint(1, MOST_CELLS)]
+            cells = [*cells, cell, cell][: rng.randint(1, MOST_CELLS)]
         if (mutant := Design(width, tuple(map("".join, cells)))) != design and mutant.connected:
             return mutant
 
 
-def crossed(first: Design, second: Design, draw: Random) -> Design:
+def crossed(first: Design, second: Design, rng: Random) -> Design:
+    """Uniform crossover, edge by edge; or `first`, if the child is not connected."""
     pairs = zip(first.cells, second.cells * MOST_CELLS, strict=False)
-    child = Design(first.width, tuple("".join(map(draw.choice, zip(*pair, strict=True))) for pair in pairs))
+    child = Design(first.width, tuple("".join(map(rng.choice, zip(*pair, strict=True))) for pair in pairs))
     return child if child.connected else first
 
 
 def evolution(seed: int) -> Generator[Design, float, None]:
     """Yields each design to score, and is sent its score."""
-    draw, population = Random(seed), []
-    for design in [random_design(draw) for _ in range(POPULATION)]:
+    rng, population = Random(seed), []
+    for design in [random_design(rng) for _ in range(POPULATION)]:
         population.append(((yield design), design))
     while True:
-        (_, best), (_, second), *_ = sorted(draw.sample(population, SAMPLED), reverse=True)
-        parent, mutants = crossed(best, second, draw) if draw.random() < CROSSOVER else best, []
-        for design in [mutated(parent, draw) for _ in range(MUTANTS)]:
+        (_, best), (_, second), *_ = sorted(rng.sample(population, SAMPLED), reverse=True)
+        parent, mutants = crossed(best, second, rng) if rng.random() < CROSSOVER else best, []
+        for design in [mutated(parent, rng) for _ in range(MUTANTS)]:
             mutants.append(((yield design), design))
         population = sorted([*population, max(mutants)])[1:]
 
 
 @dataclass(kw_only=True)
 class EncoderFile(SearchFile):
+    """The keys of a swap-nas search file."""
+
     size: float = setting(20.0, "μ: the preferred size of the convolutions, in thousands of weights.", low=0.1)
     tolerance: float = setting(0.0, "σ: how far from it a design may stray; 0 takes size.", low=0)
     samples: int = setting(32, "The frames that a design is scored on.", 2, 63)
-    initialisations: int = setting(3, "The random weights that its score is the mean over.", low=1)
+    initialisations: int = setting(3, "The random initialisations that its score is averaged over.", low=1)
     key: str = setting("", "The observation; by default, the only image, or rgb.")
 
 
 class EncoderSearch(Search):
+    """Evolves architectures by their regularised SWAP score on frames of random play."""
+
     File, score_name = EncoderFile, "regularised log score"
     file: EncoderFile
 

@@ -22,6 +22,7 @@ Trial = dict[str, Any]  # a proposal, with its `trial` number and `seconds`, and
 
 
 def succeeded(trials: Sequence[Trial]) -> list[Trial]:
+    """The trials that ended without an error."""
     return [trial for trial in trials if "error" not in trial]
 
 
@@ -31,6 +32,7 @@ def rank(trial: Trial) -> list[float]:
 
 
 def over_limit(trial: Trial) -> bool:
+    """Whether the trial's mean episode cost exceeded its cost limit."""
     return trial.get("episode_cost", 0.0) > trial.get("cost_limit", math.inf)
 
 
@@ -39,6 +41,8 @@ def _better(first: Trial, second: Trial) -> Trial:
 
 
 class Search(ABC):
+    """A search method: it proposes trials, runs them, and recommends a config."""
+
     File: ClassVar[type[SearchFile]] = SearchFile
     score_name = "return"
 
@@ -113,6 +117,7 @@ class Search(ABC):
 
 
 def play(run: Run | str, episodes: int, seed: int, **options: Any) -> list[Episode]:
+    """Evaluate a run's policy. `options` are those of `prepare`."""
     with prepare(run, episodes=episodes, **options) as setup:
         return run_episodes(setup.env, setup.policy, episodes, seed)
 
@@ -143,6 +148,7 @@ def scored(run: Run, episodes: int, seed: int) -> Trial:
 
 
 def described(point: Point) -> str:
+    """A point, as `name = value, ...`."""
     return ", ".join(f"{name} = {value}" for name, value in point.items())
 
 

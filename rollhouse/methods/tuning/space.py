@@ -17,12 +17,14 @@ Point = dict[str, Any]
 
 @dataclass(frozen=True)
 class Range:
+    """A numeric axis, linear or logarithmic."""
+
     low: float
     high: float
     log: bool = False
 
     def at(self, share: float) -> float:
-        """Whole numbers where both ends are."""
+        """The value at `share` of the range: an integer if both ends are."""
         whole = isinstance(self.low, int) and isinstance(self.high, int)
         high = self.high + whole
         value = self.low * (high / self.low) ** share if self.log else self.low + share * (high - self.low)
@@ -35,6 +37,8 @@ class Range:
 
 @dataclass(frozen=True)
 class Choice:
+    """A categorical axis."""
+
     options: list[Any]
 
     def at(self, share: float) -> Any:
@@ -45,6 +49,8 @@ class Choice:
 
 
 class Space:
+    """The search space, which maps the unit cube to points."""
+
     def __init__(self, table: Mapping[str, Any]) -> None:
         if not table:
             raise InputError("the search file needs a [space] with at least one entry")
@@ -62,11 +68,11 @@ class Space:
 
     def extremes(self) -> list[Point]:
         """Points that among them hold each option, and each end of each range."""
-        most = max(2, *(len(axis.options) for axis in self.axes.values() if isinstance(axis, Choice)), 2)
+        most = max([2, *(len(axis.options) for axis in self.axes.values() if isinstance(axis, Choice))])
         return [self.at([share / (2 * most)] * len(self.axes)) for share in range(2 * most + 1)]
 
     def features(self, point: Point) -> list[float]:
-        """From 0 to 1."""
+        """The point's encoding for a surrogate model, each number from 0 to 1."""
         return [number for name, axis in self.axes.items() for number in axis.features(point[name])]
 
 
@@ -84,6 +90,7 @@ def _axis(name: str, entry: Any) -> Range | Choice:
 
 
 def is_number(value: Any) -> bool:
+    """Whether `value` is a finite int or float, and no bool."""
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 

@@ -16,6 +16,7 @@ _MAY_CHANGE = ("budget", "seconds")
 
 
 def read_search(folder: Path) -> dict[str, Any]:
+    """The contents of `search.json`."""
     return read_object(folder / SEARCH, KIND)
 
 
@@ -30,22 +31,24 @@ def read_trials(folder: Path) -> list[Trial]:
 
 
 def require_same_search(folder: Path, table: dict[str, Any]) -> None:
+    """Refuse a folder that holds anything but this same search. Its budget may differ."""
     if (folder / SEARCH).exists():
         stored = read_search(folder)["file"]
-        if changed := [
-            name for name in table if name not in _MAY_CHANGE and table[name] != stored.get(name, table[name])
-        ]:
-            raise InputError(f"{folder} holds a search with another {changed[0]}; choose another --out")
+        for name, value in table.items():
+            if name not in _MAY_CHANGE and value != stored.get(name, value):
+                raise InputError(f"{folder} holds a search with another {name}; choose another --out")
     elif folder.exists() and (not folder.is_dir() or {p.name for p in folder.iterdir()} - {LOCK, SEARCH + PARTIAL}):
         raise InputError(f"{folder} is not empty, and holds no search; choose another --out")
 
 
 def begin(folder: Path, table: dict[str, Any]) -> None:
+    """Record the search file, unless the search is being resumed."""
     if not (folder / SEARCH).exists():
         write_object(folder / SEARCH, KIND, {"file": table})
 
 
 def append(folder: Path, trial: Trial) -> None:
+    """Add a trial to the log and sync it, dropping any half-written last line."""
     with writing(folder / LOG), (folder / LOG).open("a+b") as log:
         log.seek(0)
         log.truncate(log.read().rfind(b"\n") + 1)

@@ -34,6 +34,8 @@ BEST, PLOT = "best.toml", "trials.png"
 
 
 class Tuned(NamedTuple):
+    """What `tune` found."""
+
     config: Path  # for `train`
     summary: list[str]
     trials: list[Trial]
@@ -70,9 +72,8 @@ def tune(
     with Run(folder).locked():
         log.begin(folder, complete)
         trials = [*map(search.completed, log.read_trials(folder))]
-        while len(trials) < (given.budget or math.inf) and sum(t["seconds"] for t in trials) < (
-            given.seconds or math.inf
-        ):
+        max_trials, max_seconds = given.budget or math.inf, given.seconds or math.inf
+        while len(trials) < max_trials and sum(t["seconds"] for t in trials) < max_seconds:
             start = time.perf_counter()
             if (proposal := search.propose(trials)) is None:
                 break

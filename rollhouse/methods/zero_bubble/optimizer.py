@@ -1,4 +1,4 @@
-"""AdamW for one stage's weights, which can take a step back without having kept a copy."""
+"""AdamW for one stage's weights, with a rollback that needs no copy of them."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.nn.optim import FlatAdam
 
 
-class UndoableAdam:
-    """It steps against each parameter's `grad`, which must stay as it is until the step stands."""
+class RollbackAdam:
+    """Steps by each parameter's `grad`, which must stay unchanged until the step is validated."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], weight_decay: float, eps: float) -> None:
         self.parameters, self.weight_decay, self.eps = list(parameters), weight_decay, eps
@@ -32,21 +32,21 @@ class UndoableAdam:
             parameter.grad = None
 
     @torch.no_grad()
-    def step(self, rate: float, scale: float = 1.0) -> None:
+    def step(self, lr: float, scale: float = 1.0) -> None:
         gradients = self.gradients if scale == 1 else [gradient * scale for gradient in self.gradients]
         state, (beta1, beta2) = (self._means, self._squares, list[Tensor](), self._steps), FlatAdam.betas
-        terms = {"beta1": beta1, "beta2": beta2, "lr": rate, "weight_decay": self.weight_decay, "eps": self.eps}
+        terms = {"beta1": beta1, "beta2": beta2, "lr": lr, "weight_decay": self.weight_decay, "eps": self.eps}
         if self.parameters:
             adamw([*self.parameters], gradients, *state, fused=True, amsgrad=False, maximize=False, **terms)  # type: ignore[arg-type]
 
     @torch.no_grad()
-    def undo(self, rate: float) -> None:
-        """Exact but for rounding."""
+    def rollback(self, lr: float) -> None:
+        """Invert the last step, exactly but for rounding."""
         first, second = FlatAdam.betas
         parts = zip(self.parameters, self.gradients, self._means, self._squares, self._steps, strict=True)
         for weights, gradient, mean, square, steps in parts:
-            spread = square.sqrt() / math.sqrt(1 - second ** int(steps)) + self.eps
-            weights.addcdiv_(mean, spread, value=rate / (1 - first ** int(steps))).div_(1 - rate * self.weight_decay)
+            denominator = square.sqrt() / math.sqrt(1 - second ** int(steps)) + self.eps
+            weights.addcdiv_(mean, denominator, value=lr / (1 - first ** int(steps))).div_(1 - lr * self.weight_decay)
             mean.sub_(gradient, alpha=1 - first).div_(first)
             square.addcmul_(gradient, gradient, value=second - 1).div_(second).clamp_(min=0)
             steps -= 1

@@ -18,11 +18,13 @@ from torch import Tensor
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 from rollhouse.engine import distributed
-from rollhouse.methods.zero_bubble.optimizer import UndoableAdam
+from rollhouse.methods.zero_bubble.optimizer import RollbackAdam
 from rollhouse.methods.zero_bubble.schedules import Costs
 
 
 class Microbatch(NamedTuple):
+    """One microbatch's forward pass through this stage."""
+
     # From what the stage before sent (None in the first) to what the next one gets, or in the last to the loss.
     forward: Callable[[Tensor | None], Tensor]
     incoming: tuple[int, ...]  # the shape of what it is sent, as float32
@@ -35,23 +37,27 @@ def _channels() -> tuple[Any, Any, Any]:
 
 
 class Pipeline:
-    def __init__(self, optimizer: UndoableAdam, device: torch.device, max_grad_norm: float, post_validation: bool):
+    """Runs this process's stage. With `post_validation`, it steps before the global gradient norm is known."""
+
+    def __init__(self, optimizer: RollbackAdam, device: torch.device, max_grad_norm: float, post_validation: bool):
         self.optimizer, self.device, self.post_validation = optimizer, device, post_validation
-        self.stage, self.last, self.most = distributed.rank(), distributed.world_size() - 1, max_grad_norm or math.inf
-        self.onward, self.backward, self.norms = _channels()
+        self.stage, self.last, self.max_norm = (
+            distributed.rank(),
+            distributed.world_size() - 1,
+            max_grad_norm or math.inf,
+        )
+        self.forward_group, self.backward_group, self.norm_group = _channels()
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.found_norms: list[float] = []
         self.redone = 0
         self._sent: list[Any] = []
-        self._unvalidated: tuple[float, bool] | None = None  # the rate of the last step, and whether it was taken
+        self._unvalidated: tuple[float, bool] | None = None  # the lr of the last step, and whether it was taken
 
-    def train(
-        self, minibatches: Iterable[Sequence[Microbatch]], order: Sequence[str], fused: bool, rate: float
-    ) -> None:
+    def train(self, minibatches: Iterable[Sequence[Microbatch]], order: Sequence[str], fused: bool, lr: float) -> None:
         """A step for each minibatch. One whose gradient is not finite is skipped."""
         self.seconds.clear()
         self.found_norms, self.redone = [], 0
-        warm_ups = [word.index("B") for word in order[:-1]] + [0]
+        warm_ups = [passes.index("B") for passes in order[:-1]] + [0]
         with distributed.talking():
             for microbatches in minibatches:
                 begun: list[tuple[Tensor | None, Tensor]] = []
@@ -59,11 +65,11 @@ class Pipeline:
                     begun = [self._forward(own) for own in microbatches[: warm_ups[self.stage]]]
                     if not self._validate():
                         for stale in microbatches[len(begun) : warm_ups[self.stage - 1] if self.stage else 0]:
-                            self._receive(stale.incoming, self.stage - 1, self.onward)
+                            self._receive(stale.incoming, self.stage - 1, self.forward_group)
                         begun, self.redone = [], self.redone + 1
                 self.optimizer.clear()
                 self._run(microbatches, order[self.stage][len(begun) :], begun, fused)
-                self._step(rate)
+                self._step(lr)
             if self._unvalidated:
                 self._validate()
             while self._sent:
@@ -75,83 +81,89 @@ class Pipeline:
         for turn in range(4):  # the first only brings the stages together
             start = time.perf_counter() if turn == 1 else start
             with distributed.talking():
-                dist.broadcast(message, turn % 2, self.onward)
+                dist.broadcast(message, turn % 2, self.forward_group)
         times = [*(median(self.seconds[kind]) for kind in "FBW"), (self._now() - start) / 3]
         return Costs(*(distributed.total(torch.tensor(times) * (self.stage > 0)) / self.last).tolist())
 
-    def _run(self, microbatches: Sequence[Microbatch], word: str, begun: list[Any], fused: bool) -> None:
-        waiting, running, weighing = deque(microbatches[len(begun) :]), deque(begun), deque[Callable[[], Any]]()
+    def _run(self, microbatches: Sequence[Microbatch], passes: str, begun: list[Any], fused: bool) -> None:
+        waiting, running, weight_passes = deque(microbatches[len(begun) :]), deque(begun), deque[Callable[[], Any]]()
         del begun[:]  # so that a microbatch's memory goes with its W
-        for kind in word:
+        for kind in passes:
             if kind == "F":
                 running.append(self._forward(waiting.popleft()))
             elif kind == "B":
-                weighing.append(self._backward(running.popleft(), fused))
+                weight_passes.append(self._backward(running.popleft(), fused))
             else:
                 start = self._now()
-                weighing.popleft()()
+                weight_passes.popleft()()
                 self.seconds["W"].append(self._now() - start)
 
     def _forward(self, microbatch: Microbatch) -> tuple[Tensor | None, Tensor]:
-        given = self._receive(microbatch.incoming, self.stage - 1, self.onward).requires_grad_() if self.stage else None
+        given = (
+            self._receive(microbatch.incoming, self.stage - 1, self.forward_group).requires_grad_()
+            if self.stage
+            else None
+        )
         start, output = self._now(), microbatch.forward(given)
         self.seconds["F"].append(self._now() - start)
         if self.stage < self.last:
-            self._send(output, self.stage + 1, self.onward)
+            self._send(output, self.stage + 1, self.forward_group)
         return given, output
 
     def _backward(self, passed: tuple[Tensor | None, Tensor], fused: bool) -> Callable[[], Any]:
         """Returns the W pass."""
         given, output = passed
-        slope = self._receive(output.shape, self.stage + 1, self.backward) if self.stage < self.last else None
+        gradient = self._receive(output.shape, self.stage + 1, self.backward_group) if self.stage < self.last else None
         if given is None:  # nothing waits for the first stage, so its whole backward pass is its W
             self.seconds["B"].append(0.0)
-            return lambda: output.backward(slope)
+            return lambda: output.backward(gradient)
         start, weights, groups = self._now(), self.optimizer.parameters, None
         if fused or not weights:
-            output.backward(slope)
+            output.backward(gradient)
         else:
             # The function detaches its outputs in place, and Python must still own their graph for W.
-            _, groups = stage_backward_input([output * 1], None if slope is None else [slope], [given], iter(weights))
+            _, groups = stage_backward_input(
+                [output * 1], None if gradient is None else [gradient], [given], iter(weights)
+            )
         self.seconds["B"].append(self._now() - start)
-        self._send(torch.zeros_like(given) if given.grad is None else given.grad, self.stage - 1, self.backward)
+        self._send(torch.zeros_like(given) if given.grad is None else given.grad, self.stage - 1, self.backward_group)
         return lambda: groups and stage_backward_weight(iter(weights), groups)
 
-    def _step(self, rate: float) -> None:
+    def _step(self, lr: float) -> None:
         squares = torch.tensor(self.optimizer.squared_norm(), dtype=torch.float64)
         if not self.post_validation:
-            dist.all_reduce(squares, group=self.norms)
-            self._step_by(squares.sqrt().item(), rate)
+            dist.all_reduce(squares, group=self.norm_group)
+            self._step_by(squares.sqrt().item(), lr)
             return
         if self.stage:
             squares += self._receive_norm(self.stage - 1)
         for stage in [self.stage + 1] if self.stage < self.last else range(self.last):
-            self._send(squares, stage, self.norms)
-        self._running_total, hopeful = squares, self._stands(squares.sqrt().item())
-        self._unvalidated = rate, hopeful
-        if hopeful:
-            self.optimizer.step(rate)
+            self._send(squares, stage, self.norm_group)
+        self._running_total, optimistic = squares, self._is_valid(squares.sqrt().item())
+        self._unvalidated = lr, optimistic
+        if optimistic:
+            self.optimizer.step(lr)
 
     def _validate(self) -> bool:
-        """Whether the last step stands as it was. If not, it is put right."""
+        """Whether the optimistic step was right. If not, roll it back and redo it with clipping."""
         assert self._unvalidated
-        (rate, taken), self._unvalidated = self._unvalidated, None
+        (lr, taken), self._unvalidated = self._unvalidated, None
         norm = (self._running_total if self.stage == self.last else self._receive_norm(self.last)).sqrt().item()
-        if self._stands(norm):
+        if self._is_valid(norm):
             self.found_norms.append(norm)
             return True
         if taken:
-            self.optimizer.undo(rate)
-        self._step_by(norm, rate)
+            self.optimizer.rollback(lr)
+        self._step_by(norm, lr)
         return False
 
-    def _stands(self, norm: float) -> bool:
-        return math.isfinite(norm) and norm <= self.most
+    def _is_valid(self, norm: float) -> bool:
+        return math.isfinite(norm) and norm <= self.max_norm
 
-    def _step_by(self, norm: float, rate: float) -> None:
+    def _step_by(self, norm: float, lr: float) -> None:
         self.found_norms.append(norm)
         if math.isfinite(norm):
-            self.optimizer.step(rate, 1 / max(1.0, norm / self.most))
+            self.optimizer.step(lr, 1 / max(1.0, norm / self.max_norm))
 
     def _send(self, tensor: Tensor, stage: int, channel: Any) -> None:
         self._sent.append(dist.isend(tensor.detach().contiguous(), stage, channel))
@@ -161,7 +173,7 @@ class Pipeline:
         return tensor
 
     def _receive_norm(self, stage: int) -> Tensor:
-        dist.recv(squares := torch.zeros((), dtype=torch.float64), stage, self.norms)
+        dist.recv(squares := torch.zeros((), dtype=torch.float64), stage, self.norm_group)
         return squares
 
     def _now(self) -> float:

@@ -15,7 +15,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.stages import BackboneStage, packed
-from rollhouse.methods.zero_bubble.optimizer import UndoableAdam
+from rollhouse.methods.zero_bubble.optimizer import RollbackAdam
 from rollhouse.methods.zero_bubble.pipeline import Microbatch, Pipeline
 from rollhouse.methods.zero_bubble.planner import plan
 from rollhouse.methods.zero_bubble.schedules import Costs, forecast, hand_made
@@ -61,7 +61,7 @@ class PipelinedPPO(PPO):
             raise InputError(f"{config.pipeline} holds {held:g} microbatches, above pipeline_memory; choose auto")
 
     def build_optimizer(self, eps: float) -> Any:
-        return UndoableAdam(self._owned[self._rank], self.config.weight_decay, eps)
+        return RollbackAdam(self._owned[self._rank], self.config.weight_decay, eps)
 
     def optimise(self, data: Tensors, key: Tensor, learning_rate: Any, critic_only: bool) -> Tensors:
         config, pipeline, fused = self.config, self._pipeline, self.config.pipeline == "1f1b"

@@ -1,7 +1,7 @@
-"""In which order each stage takes its passes, and what an order costs.
+"""Pipeline schedules, and what each costs.
 
-An order is a word for each stage. Its n-th F, B and W are the n-th microbatch's forward pass, the backward pass to the
-stage's input, and the one to its weights.
+An order holds a string for each stage. Its n-th F, B and W are the n-th microbatch's forward pass, the backward pass to
+the stage's input, and the one to its weights.
 """
 
 from collections import Counter
@@ -13,6 +13,8 @@ HAND_MADE = ("1f1b", "zb-h1", "zb-h2")
 
 
 class Costs(NamedTuple):
+    """The time of an F, a B and a W pass, and of sending between stages."""
+
     forward: float = 1.0
     backward: float = 1.0
     weights: float = 1.0
@@ -27,12 +29,15 @@ class Costs(NamedTuple):
 
 
 class Forecast(NamedTuple):
+    """A schedule's simulated cost."""
+
     cost: float  # the longest that a stage takes from its first F to its last W
     bubble: float  # the share of that in which it idles
     memory: float  # the most that a stage holds, in microbatches
 
 
 def hand_made(name: str, stages: int, microbatches: int) -> list[str]:
+    """The order of a named schedule: 1f1b, zb-h1 or zb-h2."""
     words = []
     for stage in range(stages):
         later = stages - 1 - stage
@@ -66,6 +71,7 @@ def end_times(order: Sequence[str], costs: Costs, fused: bool = False) -> list[d
 
 
 def forecast(order: Sequence[str], costs: Costs, fused: bool = False) -> Forecast:
+    """Simulate an order. `fused` joins each B to its W, as 1F1B does."""
     cost = max(own["W"][-1] - own["F"][0] + costs.forward for own in end_times(order, costs, fused))
     work = sum(count * costs.time(kind) for kind, count in Counter(order[0]).items())
     return Forecast(cost, 1 - work / cost, max(max(accumulate(map(costs.memory, word))) for word in order))

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from rollhouse.engine import random
-from rollhouse.methods.dreamcraft3d.lifting import noise_predictor, score_gap
+from rollhouse.methods.dreamcraft3d.lifting import distillation_gradient, noise_predictor
 from rollhouse.methods.dreamcraft3d.volume import ray_weights
 from rollhouse.methods.fps.operators import Mask, operator_of
 from rollhouse.methods.fps.restorer import filter_particles, measurement_path
@@ -15,7 +15,7 @@ from rollhouse.methods.scalecrafter.dilation import dilated, dispersion
 from rollhouse.methods.scalecrafter.textures import rates_at
 from rollhouse.nn.corruptions import blurred, resized
 from rollhouse.world_models.diffusion.prior import NOTHING, Denoiser
-from rollhouse.world_models.diffusion.sampling import descent, gaussian, guided, sample
+from rollhouse.world_models.diffusion.sampling import gaussian, guided, sample, timesteps
 
 LINEAR = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)
 
@@ -47,7 +47,7 @@ def test_particles_approach_the_kalman_filter():
         Mask(torch.tensor([[1, 0]])),
         torch.tensor([1.0, 0]).expand(24, 1, 1, 2),
     )
-    times, eye = descent(prior, 100), torch.eye(2)
+    times, eye = timesteps(prior, 100), torch.eye(2)
     path = measurement_path(mask, seen, [prior.levels[t] for t, _ in times], 0.95, random.fold(keys(24), 0))
     mean, covariance = torch.zeros(24, 2), eye
     for (t, after), measured in zip(times, path, strict=True):
@@ -129,7 +129,10 @@ def test_distillation_and_its_bootstrapped_form():
     images, noise, t = torch.full((20_000, 1, 1, 1), 3.0), gaussian(keys(20_000), (1, 1, 1)), torch.tensor(1)
 
     def gap(images, second):
-        return score_gap(prior, images, t, noise, noise_predictor(prior), second and noise_predictor(second)) / 0.36
+        return (
+            distillation_gradient(prior, images, t, noise, noise_predictor(prior), second and noise_predictor(second))
+            / 0.36
+        )
 
     assert gap(images, None).mean() == pytest.approx(0.48, abs=0.02) and abs(gap(images - 1, None).mean()) < 0.02
     torch.testing.assert_close(gap(images, own), torch.full_like(images, 0.48))
