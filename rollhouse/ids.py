@@ -7,10 +7,14 @@ import gymnasium as gym
 
 
 class Native(NamedTuple):
+    """What is known of a native env without importing it."""
+
     batched: str  # the class, below `rollhouse.envs`
     max_episode_steps: int | None  # what Gymnasium's spec says; a test holds it equal to the env's own
     kwargs: dict[str, Any] = {}
     reward_threshold: float | None = None
+    test_kwargs: dict[str, Any] = {}  # the arguments that choose its test tasks, on which `eval` scores it
+    task_filters: tuple[str, ...] = ()  # the arguments that narrow a task set
 
     @property
     def reference(self) -> str:
@@ -18,7 +22,9 @@ class Native(NamedTuple):
 
 
 NATIVE_ENVS = {
-    "LangRearrange-v0": Native("rearrange.env:LangRearrange", 32),
+    "LangRearrange-v0": Native(
+        "rearrange.env:LangRearrange", 32, test_kwargs={"split": "test"}, task_filters=("families",)
+    ),
     "rollhouse/CartPole-v1": Native("classic.cartpole:CartPole", 500, reward_threshold=475.0),
     "rollhouse/Pendulum-v1": Native("classic.pendulum:Pendulum", 200),
     "rollhouse/MatrixGame-v0": Native("teams.matrix_game:MatrixGame", 1),
@@ -43,9 +49,13 @@ NATIVE_ENVS = {
     "rollhouse/Roundabout-v0": Native("roundabout:Roundabout", 40),
     "rollhouse/SpatialTreatment-v0": Native("spatial.env:SpatialTreatment", 1),
 }
+# The env arguments that choose a task set, and those that narrow it. Choosing another set drops the filters too.
+TASK_SETS = ("tasks", "split")
+TASK_FILTERS = tuple(name for native in NATIVE_ENVS.values() for name in native.task_filters)
 
 
 def register_ids() -> None:
+    """Register `NATIVE_ENVS` with Gymnasium."""
     for env_id, native in NATIVE_ENVS.items():
         if env_id not in gym.registry:
             gym.register(

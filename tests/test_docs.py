@@ -1,6 +1,5 @@
 """The manual's examples run, its links lead somewhere, and it covers all that is registered."""
 
-import dataclasses
 import itertools
 import re
 import shlex
@@ -153,7 +152,7 @@ def test_the_reference_has_every_module_that_an_example_imports_from():
 
 
 def test_the_table_for_sb3_users_names_settings_that_exist():
-    ours = {field.name for agent in ("ppo", "hasac") for field in dataclasses.fields(agent_class(agent).Config)}
+    ours = {name for agent in ("ppo", "hasac") for name in agent_class(agent).Config.setting_names()}
     rows = re.findall(r"^\|.*\|(.*)\|$", (checkout.ROOT / "docs/from-sb3.md").read_text(), re.M)
     assert set(re.findall(r"`(\w+)`", " ".join(rows))) - ours == {"ppo", "hasac"}
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.bc.demonstrations import load_demonstrations
-from rollhouse.agents.common.actor_critic import ActorCriticAgent, NetworkConfig
+from rollhouse.agents.common.actor_critic import ActorCriticAgent, ActorCriticConfig
 from rollhouse.agents.common.off_policy import build_replay
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.engine import distributed, random
@@ -24,7 +24,7 @@ VALIDATION_STEPS = 8192
 
 
 @dataclass(kw_only=True)
-class BCConfig(NetworkConfig):
+class BCConfig(ActorCriticConfig):
     ema: bool = setting(True, "Keep a moving average of the policy's weights, and deploy that.")
     dataset: str = setting("", "A Minari dataset to learn from, instead of the env's expert.")
     held_out: float = setting(0.05, "The share of the dataset's episodes that only score the loss.", 0, 0.5)
@@ -42,6 +42,7 @@ class BC(ActorCriticAgent):
 
     Config = BCConfig
     config: BCConfig
+    needs_final_obs = False
     checkpointed = ("optimizer", "expert_share", "replay")
     transient = ("_sources",)  # a dataset is read again on resuming
 

@@ -15,11 +15,17 @@ from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
+from rollhouse.imports import Registry
+
+# Replacements for PPO, by the setting that turns each on.
+LEARNERS = Registry({"pipeline": "rollhouse.methods.zero_bubble.ppo:PipelinedPPO"})
 
 
 @dataclass(kw_only=True)
 class LLaRPConfig(PPOConfig, BCConfig):
-    policy: str = setting("llarp", "The network: llarp, compact, transformer, or, for LangRearrange, tied.")
+    policy: str = setting(
+        "llarp", "The network: llarp, compact, transformer or tied. With --help, it shows its own settings."
+    )
     ema: bool = setting(False, "Keep a moving average of the policy's weights, and deploy that.")
     imitation_steps: int = setting(0, "Env steps of imitating the env's expert before PPO; 0 for PPO alone.", low=0)
     imitation_learning_rate: float = setting(1e-3, "The step size in imitation, annealed over it.", low=0)
@@ -51,13 +57,7 @@ class LLaRP(ActorCriticAgent):
     def __init__(self, config: LLaRPConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         policy.capturable = False  # a graph would go on replaying the first learner
-        self.ppo: PPO
-        if config.pipeline == "off":
-            self.ppo = PPO(config, policy, env)
-        else:
-            from rollhouse.methods.zero_bubble.ppo import PipelinedPPO
-
-            self.ppo = PipelinedPPO(config, policy, env)  # type: ignore[arg-type]
+        self.ppo: PPO = (PPO if config.pipeline == "off" else LEARNERS["pipeline"])(config, policy, env)
         self.steps = torch.tensor(0)
         if config.imitation_steps:
             rates = replace(config, learning_rate=config.imitation_learning_rate, anneal_steps=config.imitation_steps)

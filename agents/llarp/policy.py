@@ -1,5 +1,6 @@
 """LLaRP's policy (Szot et al., 2024): a language model reads the instruction, and then one token per observation."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor, nn
 
 from rollhouse.agents.llarp.layers import Readout, SlowLinear
 from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.agents.policies.settings import NetworkConfig, PolicySettings
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Encoder
+from rollhouse.engine.config import setting
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.causal import CausalBackbone, Past, Sequences, by_length
+from rollhouse.llm_bridges.pretrained import choose_dtype
 from rollhouse.llm_bridges.table import decode_rows
 from rollhouse.nn.layers import linear
 from rollhouse.nn.observations import ObservationEncoder, join
@@ -22,6 +26,32 @@ from rollhouse.nn.observations import ObservationEncoder, join
 _ANCHOR = 0.2
 _FEATURE_GAIN = 12.0  # features are few and sparse, beside hundreds of standardised activations
 _REPETITION, _SAME_VIEW = 20.0, 0.5  # what a repeat takes off a logit, and by how much features may differ in one
+
+
+@dataclass(kw_only=True)
+class LLaRPSettings(PolicySettings):
+    """`--policy llarp`."""
+
+    needs_language_model = True
+    exclusive = ("language_layers", "language_from_scratch", "lora_rank")
+
+    language_layers: int = setting(0, "Keep only this many of the language model's first layers; 0 for all.", low=0)
+    language_from_scratch: bool = setting(False, "Start the language model from random weights, and train them all.")
+    lora_rank: int = setting(0, "The rank of LoRA in the language model's attention; 0 for none.", low=0)
+    adapter_size: int = setting(4096, "The hidden width of the adapter from features to a token.", low=1)
+    adapter_scale: float = setting(1.0, "A factor on the adapter's output.", low=0)
+    adapter_rate: float = setting(1.0, "The adapter's learning rate, as a multiple of the others'.", low=1e-3)
+    skip_connections: bool = setting(False, "The heads also read the features and each layer's attention.")
+    context_steps: int = setting(32, "The context length, in steps. A full context starts afresh.", low=1)
+    avoid_repeats: bool = setting(False, "Outside training, don't repeat an action on the same observation.")
+
+    def build(self, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+        dtype, tuning = choose_dtype(config.dtype, config.device), (self.lora_rank, self.language_from_scratch)
+        backbone = CausalBackbone(
+            config.language_model, self.language_layers, dtype, *tuning, taps=self.skip_connections
+        )
+        vision = config.load_vision_encoder()
+        return LanguageModelPolicy(spec, backbone, vision, config.normalize_observations, config.hidden_sizes, self)
 
 
 class Windows(NamedTuple):
@@ -50,24 +80,20 @@ class LanguageModelPolicy(ActorCritic):
         backbone: CausalBackbone,
         vision: Encoder | None,
         normalize: bool,
-        adapter_size: int,
-        adapter_scale: float,
-        adapter_rate: float,
         hidden_sizes: tuple[int, ...],
-        context_steps: int,
-        avoid_repeats: bool = False,
+        settings: LLaRPSettings,
     ) -> None:
         super().__init__(spec, ObservationEncoder(spec.observation_space, normalize, vision, hash_words=False))
         if spec.team or not self.encoder.output_size:
             raise InputError("the llarp policy is for one agent that observes images or vectors beside its text")
-        if avoid_repeats and not isinstance(spec.action_space, spaces.Discrete):
+        if settings.avoid_repeats and not isinstance(spec.action_space, spaces.Discrete):
             raise InputError("avoid_repeats is for Discrete actions")
-        self.avoid_repeats = avoid_repeats
-        self.backbone, self.adapter_scale, self.context_steps = backbone, adapter_scale, context_steps
+        self.avoid_repeats, self.context_steps = settings.avoid_repeats, settings.context_steps
+        self.backbone, self.adapter_scale = backbone, settings.adapter_scale
         self.adapter = nn.Sequential(
-            SlowLinear(self.encoder.output_size, adapter_size, adapter_rate),
+            SlowLinear(self.encoder.output_size, settings.adapter_size, settings.adapter_rate),
             nn.ReLU(),
-            SlowLinear(adapter_size, backbone.width, adapter_rate, _ANCHOR),
+            SlowLinear(settings.adapter_size, backbone.width, settings.adapter_rate, _ANCHOR),
         )
         self.trunk, width = nn.Sequential(), backbone.output_sizes[0]
         for size in hidden_sizes:

@@ -10,15 +10,12 @@ from torch import Tensor
 from rollhouse.agents.motif.config import MotifConfig
 from rollhouse.agents.motif.report import caption_tables
 from rollhouse.agents.motif.steps import Products, run_steps
-from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo.agent import PPO
-from rollhouse.api.config import stored_config
 from rollhouse.atomic_files import writing
 from rollhouse.engine import distributed
-from rollhouse.engine.agent import Decision, Rollout
+from rollhouse.engine.agent import Decision, OpenEvaluation, Rollout
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.report_section import ReportSection
-from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.wrappers.motif import INTRINSIC, TASK, MotifReward, RewardTerms
 from rollhouse.llm_bridges.preferences import RewardModel
@@ -35,26 +32,18 @@ class Motif(PPO):
     config: MotifConfig
     checkpointed: ClassVar[tuple[str, ...]] = ()
 
-    @classmethod
-    def build_policy(cls, config: Any, spec: EnvSpec) -> ActorCritic:
-        if config.policy == "nethack":
-            from rollhouse.agents.motif.nethack import NetHackPolicy
-
-            return NetHackPolicy(spec, config.hidden_sizes, config.activation)
-        return super().build_policy(config, spec)
-
-    def prepare(self, run: Path | None, visible: bool) -> None:
+    def before_training(self, run: Path | None, visible: bool, open_evaluation: OpenEvaluation) -> None:
         """No language model runs after this, and none at all when a run is resumed."""
 
         def obtain() -> Products:
             if run is not None and find_reward(run):
                 return Products(None, None, RewardModel.load(run))
-            return run_steps(self.config, visible)
+            return run_steps(self.config, open_evaluation, visible)
 
         self._products = distributed.from_leader(obtain)
-        self.env = _TaskRewardShown(_rewarded(self.env, self._products.reward, self.config))
+        self.env = _TaskRewardShown(_rewarded(self.env, self._products.reward, self.config.to_settings()))
 
-    def save_files(self, run: Path) -> None:
+    def write_run_files(self, run: Path) -> None:
         if find_reward(run):
             return
         folder, products = run / IN_RUN.parent, self._products
@@ -74,11 +63,11 @@ class Motif(PPO):
 
     @classmethod
     def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
-        return caption_tables(_rewarded(env, RewardModel.load(run), stored_config(Run(run))[1]), policy)
+        return caption_tables(_rewarded(env, RewardModel.load(run), cls.Config.migrated(Run(run).settings)), policy)
 
 
-def _rewarded(env: BatchedEnv, model: RewardModel, config: Any) -> MotifReward:
-    return MotifReward(env, model, **{term.name: getattr(config, term.name) for term in fields(RewardTerms)})
+def _rewarded(env: BatchedEnv, model: RewardModel, settings: dict[str, Any]) -> MotifReward:
+    return MotifReward(env, model, **{term.name: settings.get(term.name, term.default) for term in fields(RewardTerms)})
 
 
 class _TaskRewardShown(Wrapper):

@@ -5,19 +5,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from rollhouse.agents.policies.settings import POLICIES, PolicySettings
 from rollhouse.agents.ppo.agent import PPOConfig
 from rollhouse.engine.config import setting
+from rollhouse.engine.plug_ins import plug_in
 from rollhouse.envs.wrappers.motif import RewardTerms
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.imports import Registry
 from rollhouse.llm_bridges.backends.settings import require_no_secret
 from rollhouse.llm_bridges.judges import STRATEGIES
 
 FILES = ("captions", "preferences", "reward")
+_POLICIES = Registry(POLICIES | {"nethack": "rollhouse.agents.motif.nethack:NetHackSettings"})
 
 
 @dataclass(kw_only=True)
 class MotifConfig(RewardTerms, PPOConfig):
     former_values: ClassVar[Mapping[str, Any]] = {**PPOConfig.former_values, "task_clip": 10.0}
+
+    network: PolicySettings = plug_in("policy", _POLICIES)
 
     captions: str = setting("", "A file of captions, to use instead of collecting them.")
     preferences: str = setting("", "A file of labelled pairs, to use instead of asking a judge.")
@@ -42,9 +48,7 @@ class MotifConfig(RewardTerms, PPOConfig):
     held_out: float = setting(0.2, "The share of distinct pairs that tests the reward model.", low=0, high=0.9)
 
     def __post_init__(self) -> None:
-        policy, self.policy = self.policy, "compact" if self.policy == "nethack" else self.policy
         super().__post_init__()
-        self.policy = policy
         require_no_secret(self.judge_kwargs)
         if self.strategy and self.strategy not in STRATEGIES:
             raise unknown_name("strategy", self.strategy, STRATEGIES)

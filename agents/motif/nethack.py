@@ -1,6 +1,7 @@
 """A NetHack policy for a CPU. One small network looks in each of four directions, so every step teaches all four."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from gymnasium import spaces
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from rollhouse.agents.motif.nethack_view import CELLS, CHANNELS, DIRECTIONS, SLOTS, WIDTH, MapView, turned_slots
 from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.agents.policies.settings import NetworkConfig, PolicySettings
 from rollhouse.engine import random
 from rollhouse.engine.spaces import as_dict, leaves
 from rollhouse.engine.spec import EnvSpec
@@ -21,6 +23,14 @@ OPENING_BYTES, OPENINGS = 14, 512  # a message is known by a hash of its start, 
 # Columns of nle's blstats.
 X, Y, HEALTH, MOST_HEALTH, DEPTH, EXPERIENCE, TIME, HUNGER, DUNGEON, LEVEL = 0, 1, 10, 11, 12, 18, 20, 21, 23, 24
 _OTHER_ACTIONS, _STATUS = ACTIONS - STEPS, 8
+
+
+@dataclass(kw_only=True)
+class NetHackSettings(PolicySettings):
+    """`motif`'s `--policy nethack`."""
+
+    def build(self, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+        return NetHackPolicy(spec, config.hidden_sizes, config.activation)
 
 
 class NetHackPolicy(ActorCritic):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rollhouse.agents.motif.config import MotifConfig
-from rollhouse.api.evaluation import prepare
+from rollhouse.engine.agent import OpenEvaluation
 from rollhouse.engine.config import merge_env_kwargs
 from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv, Step
@@ -49,23 +49,25 @@ class Products:
     reward: RewardModel
 
 
-def run_steps(config: MotifConfig, visible: bool = False) -> Products:
+def run_steps(config: MotifConfig, open_evaluation: OpenEvaluation, visible: bool = False) -> Products:
     if config.reward:
         return Products(None, None, RewardModel.load(config.reward))
     if config.preferences:
         captions, labelled = None, Preferences.load(config.preferences)
     else:
         with judge_of(config, visible) as judge:  # first, so that a mistake in it shows at once
-            captions = CaptionCounts.load(config.captions) if config.captions else collect(config, visible)
+            captions = (
+                CaptionCounts.load(config.captions) if config.captions else collect(config, open_evaluation, visible)
+            )
             labelled = annotate(config, judge, captions, visible)
     return Products(captions, labelled, fit(config, labelled, visible))
 
 
-def collect(config: MotifConfig, visible: bool = False) -> CaptionCounts:
+def collect(config: MotifConfig, open_evaluation: OpenEvaluation, visible: bool = False) -> CaptionCounts:
     source, kwargs = config.collect_policy, merge_env_kwargs(config.env_kwargs, config.collect_env_kwargs)
     wrap = () if os.path.isdir(source) else config.wrap  # a run brings its own
     say(f"collecting captions from {config.collect_episodes:,} episodes of {source}", visible)
-    with prepare(source, config.env or None, kwargs, wrap, config.collect_episodes, config.device) as setup:
+    with open_evaluation(source, config.env or None, kwargs, wrap, config.collect_episodes, config.device) as setup:
         tally, tasks = CaptionTally(setup.env, config.caption_key), spread_tasks(setup.env, setup.episodes)
         progress = ProgressCallback(setup.episodes)
         with progress if visible else nullcontext():

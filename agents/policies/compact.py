@@ -1,20 +1,68 @@
 """The default policy, for any supported observation and action, with or without memory."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.policies.central_critic import CentralView
-from rollhouse.agents.policies.grounding import Grounding
+from rollhouse.agents.policies.grounding import Grounding, TrainedTextEncoder
+from rollhouse.agents.policies.settings import NetworkConfig, PolicySettings
 from rollhouse.engine.agent import Encoder, TextEncoder
+from rollhouse.engine.config import setting
+from rollhouse.engine.plug_ins import PlugIn, plug_in
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
-from rollhouse.methods.recat.encoder import TreeEncoder
+from rollhouse.imports import Registry
 from rollhouse.nn.layers import GRU, MLP, linear, run_with_output
 from rollhouse.nn.observations import ObservationEncoder, join
+
+TEXT_ENCODERS = Registry(
+    {
+        "words": "rollhouse.agents.policies.compact:TextEncoderSettings",
+        "recat": "rollhouse.methods.recat.plug_in:RecatTextSettings",
+    }
+)
+
+
+@dataclass(kw_only=True)
+class TextEncoderSettings(PlugIn):
+    """A text encoder as a plug-in. This default one leaves the text to word embeddings, or to a `language_model`."""
+
+    def build(self) -> TrainedTextEncoder | None:
+        """The encoder to train with the policy, if any."""
+        return None
+
+    def warm_start(self, policy: ActorCritic) -> None:
+        """Load any pretrained weights into the encoder within a new run's policy."""
+
+
+@dataclass(kw_only=True)
+class CompactSettings(PolicySettings):
+    """`--policy compact`."""
+
+    exclusive = ("text_encoder",)
+
+    recurrent: bool = setting(False, "Add a GRU, and show the policy its own last action.")
+    memory_size: int = setting(128, "The GRU's hidden size.", low=1)
+    text_size: int = setting(48, "The width of word embeddings.", low=1)
+    text_encoder: Literal["words", "recat"] = setting("words", "Read text word by word, or as a tree.")
+    text: TextEncoderSettings = plug_in("text_encoder", TEXT_ENCODERS)
+
+    def build(self, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+        trained, vision = self.text.build(), config.load_vision_encoder()
+        language = config.load_language_encoder() if config.language_model else trained
+        sizes = self.memory_size if self.recurrent else 0, self.text_size
+        return CompactPolicy(
+            spec, config.hidden_sizes, config.activation, *sizes, config.normalize_observations, vision, language
+        )
+
+    def warm_start(self, policy: ActorCritic) -> None:
+        self.text.warm_start(policy)
 
 
 class CompactPolicy(ActorCritic):
@@ -34,9 +82,9 @@ class CompactPolicy(ActorCritic):
         text_size: int,
         normalize: bool,
         vision: Encoder | None,
-        language: TextEncoder | TreeEncoder | None,
+        language: TextEncoder | TrainedTextEncoder | None,
     ) -> None:
-        frozen = None if isinstance(language, TreeEncoder) else language
+        frozen = None if isinstance(language, TrainedTextEncoder) else language
         super().__init__(spec, ObservationEncoder(spec.observation_space, normalize, vision, frozen is None))
         self.memory_size, self.recurrent, self.capturable = memory_size, memory_size > 0, language is None
         self._clear_cache = frozen.clear_cache if frozen else None
@@ -48,7 +96,7 @@ class CompactPolicy(ActorCritic):
         width = hidden_sizes[-1]
 
         self.grounding = Grounding(texts, features, width, text_size, language) if texts else None
-        if isinstance(language, TreeEncoder) and not texts:
+        if isinstance(language, TrainedTextEncoder) and not texts:
             raise InputError("a text_encoder is set, and the env's observation has no text")
         self.trunk = MLP(features + (self.grounding.output_size if self.grounding else 0), hidden_sizes, activation)
         self.gru = GRU(width, memory_size) if memory_size else None

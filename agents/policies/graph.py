@@ -1,6 +1,7 @@
 """A team's policy in which agents hear one another over links."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.policies.central_critic import CentralView
+from rollhouse.agents.policies.settings import NetworkConfig, PolicySettings
 from rollhouse.engine.spaces import as_dict, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import LINKS
@@ -22,6 +24,16 @@ def require_links(spec: EnvSpec, user: str) -> None:
     links = leaves(spec.observation_space).get(LINKS)
     if not spec.team or links is None or links.shape != spec.agent_shape:
         raise InputError(f"{user} needs a team whose observation has {LINKS!r}: a 0 or 1 for each of its agents")
+
+
+@dataclass(kw_only=True)
+class GraphSettings(PolicySettings):
+    """`--policy graph`."""
+
+    unsupported = ("recurrent", "vision", "language_model")
+
+    def build(self, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+        return GraphPolicy(spec, config.hidden_sizes, config.activation, config.normalize_observations)
 
 
 class GraphPolicy(ActorCritic):

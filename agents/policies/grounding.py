@@ -1,7 +1,7 @@
 """Reading an instruction, and tying what it names to what is seen and done."""
 
 import math
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from rollhouse.engine.agent import TextEncoder
 from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.engine.triton_ops import allows_operators
-from rollhouse.methods.recat.encoder import Parse, TreeEncoder
 from rollhouse.nn.layers import linear
 from rollhouse.nn.reading import MOST_SIZE, ReadTexts, add_positions, attend, convolve, read_once
 from rollhouse.nn.words import ReadOnce, WordEmbedding, trimmed
@@ -78,19 +77,12 @@ def _plain_weights(reader: Any) -> list[Tensor] | None:
     return [reader.embedding.table, reader.context.positions, taps, biases, reader.queries.weight, reader.queries.bias]
 
 
-class TreeReader(nn.Module):
-    """As `TextReader`, with queries that attend to the phrases of a tree."""
+@runtime_checkable
+class TrainedTextEncoder(Protocol):
+    """An encoder of hashed words that trains with the policy, and brings a replacement for `TextReader`."""
 
-    def __init__(self, encoder: TreeEncoder) -> None:
-        super().__init__()
-        self.encoder, self.queries = encoder, nn.Linear(encoder.output_size, TEXT_SLOTS)
-
-    def forward(self, text: Tensor) -> Tensor:
-        parse: Parse = self.encoder(text)
-        attention = torch.where(parse.present.unsqueeze(-1), self.queries(parse.nodes), -1e9).softmax(1)
-        places = torch.arange(parse.words.shape[1], device=text.device)
-        covered = (places >= parse.spans[..., :1]) & (places < parse.spans[..., 1:2])
-        return attention.mT @ (covered / covered.sum(-1, keepdim=True)) @ parse.words
+    def slot_reader(self, slots: int) -> nn.Module:
+        """A module from word ids `[B, 2W]` to `[B, slots, size]`, whose `queries` are a linear layer."""
 
 
 class Grounding(nn.Module):
@@ -101,16 +93,18 @@ class Grounding(nn.Module):
     """
 
     def __init__(
-        self, texts: int, features: int, state: int, size: int, encoder: TextEncoder | TreeEncoder | None
+        self, texts: int, features: int, state: int, size: int, encoder: TextEncoder | TrainedTextEncoder | None
     ) -> None:
         super().__init__()
         slots = texts * TEXT_SLOTS
-        self.reader = TreeReader(encoder) if isinstance(encoder, TreeEncoder) else TextReader(size, encoder)
+        self.reader: Any = (
+            encoder.slot_reader(TEXT_SLOTS) if isinstance(encoder, TrainedTextEncoder) else TextReader(size, encoder)
+        )
         self.probes, self.pointer = linear(features, PROBES * size, 1.0), linear(state, slots, 0.1)
         self.texts, self.size, self.output_size = texts, size, slots * (size + PROBES)
         self._known, self._known_for = ReadOnce(), b""
         self._fixed_shapes = encoder is None  # the other encoders work on the host anyway
-        self._hashed = encoder is None or isinstance(encoder, TreeEncoder)
+        self._hashed = encoder is None or isinstance(encoder, TrainedTextEncoder)
 
     def clear_cache(self) -> None:
         self._known.clear()
@@ -133,7 +127,7 @@ class Grounding(nn.Module):
 
     def _read_now(self, text: Tensor) -> Tensor:
         """An instruction stays for a whole episode, so acting need not read it at each step."""
-        if torch.is_grad_enabled() or not (on_host(text) or isinstance(self.reader, TreeReader)):
+        if torch.is_grad_enabled() or (not on_host(text) and isinstance(self.reader, TextReader)):
             return self.reader(text)
         # Any gradient step, and any other checkpoint, changes the queries.
         if (queries := self.reader.queries.weight.cpu().numpy().tobytes()) != self._known_for:

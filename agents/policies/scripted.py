@@ -23,6 +23,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
 from rollhouse.nn.actions import action_head
+from rollhouse.training.policy_source import PolicySource
 
 EXPERT = "expert"
 
@@ -125,6 +126,37 @@ class UserPolicy(Policy):
                     return given.astype(dtype)
         returned = reprlib.repr(answer) + (f" for {owner}" if owner else "")
         raise InputError(f"{self.reference} returned {returned}, which is not an action of {space}")
+
+
+class ExpertSource(PolicySource):
+    """`expert[:NAME]`."""
+
+    def open(self, env: BatchedEnv, env_id: str, env_kwargs: dict[str, Any]) -> tuple[BatchedEnv, Policy]:
+        _refuse_options(self)
+        return env, ExpertPolicy(env, self.argument or None)
+
+
+class RandomSource(PolicySource):
+    """`random`."""
+
+    def open(self, env: BatchedEnv, env_id: str, env_kwargs: dict[str, Any]) -> tuple[BatchedEnv, Policy]:
+        _refuse_options(self)
+        return env, RandomPolicy(env)
+
+
+class UserSource(PolicySource):
+    """`module:function`, which plays one env at a time."""
+
+    def batch_size(self, default: int, is_native: bool) -> int:
+        return 1
+
+    def open(self, env: BatchedEnv, env_id: str, env_kwargs: dict[str, Any]) -> tuple[BatchedEnv, Policy]:
+        return env, UserPolicy(self.name, env, self.options)
+
+
+def _refuse_options(source: PolicySource) -> None:
+    if source.options:
+        raise InputError(f"{source.name} takes no --policy-kwargs")
 
 
 def _signature(function: Any) -> inspect.Signature | None:

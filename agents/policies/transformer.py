@@ -1,13 +1,16 @@
 """A small causal Transformer policy over the latest observations."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.agents.policies.settings import NetworkConfig, PolicySettings
 from rollhouse.engine.agent import Encoder
+from rollhouse.engine.config import setting
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
@@ -15,6 +18,19 @@ from rollhouse.nn.layers import MLP, linear
 from rollhouse.nn.observations import ObservationEncoder, join
 
 HEADS = 4
+
+
+@dataclass(kw_only=True)
+class TransformerSettings(PolicySettings):
+    """`--policy transformer`."""
+
+    unsupported = ("language_model",)
+
+    context_steps: int = setting(32, "The context length, in steps.", low=1)
+
+    def build(self, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+        shape = config.hidden_sizes, config.activation, self.context_steps
+        return TransformerPolicy(spec, *shape, config.normalize_observations, config.load_vision_encoder())
 
 
 class _Block(nn.Module):

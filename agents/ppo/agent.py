@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollhouse.agents.common.actor_critic import ActorCriticAgent, NetworkConfig
+from rollhouse.agents.common.actor_critic import ActorCriticAgent, ActorCriticConfig
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.ppo import cpu
 from rollhouse.engine import distributed, random
@@ -30,7 +30,7 @@ SCORING_STEPS = 4096
 
 
 @dataclass(kw_only=True)
-class PPOConfig(NetworkConfig):
+class PPOConfig(ActorCriticConfig):
     epochs: int = setting(8, "Passes over each rollout.", low=1)
     gamma: float = setting(0.99, "The discount.", low=0, high=1)
     gae_lambda: float = setting(0.95, "The decay of advantage estimates.", low=0, high=1)

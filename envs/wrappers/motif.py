@@ -3,6 +3,7 @@
 import copy
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, tree_m
 from rollhouse.envs.wrappers.terms import with_terms_of
 from rollhouse.llm_bridges.captions import CAPTION, CAPTION_BYTES, caption_reader
 from rollhouse.llm_bridges.preferences import RewardModel
+from rollhouse.llm_bridges.preferences.model import find_reward
 
 INTRINSIC, TASK = "intrinsic_reward", "task_reward"  # in `Step.extras`
 MOST_COUNTED = 512  # distinct paid captions in an episode; beyond them, the earliest is forgotten
@@ -59,6 +61,10 @@ class MotifReward(Wrapper):
     @staticmethod
     def for_evaluation(spec: str) -> None:
         return None
+
+    @staticmethod
+    def file_read(path: Path) -> Path:
+        return find_reward(path) or path
 
     def transform(self, step: Step) -> Step:
         """For resets, which earn no intrinsic reward."""

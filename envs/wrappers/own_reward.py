@@ -31,7 +31,7 @@ class _Transparent(Wrapper):
     """A user's wrapper may read any attribute of the env that it is given in training."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("env", "defines_reward"):
+        if name == "env":
             raise AttributeError(name)
         return getattr(self.env, name)
 

@@ -9,13 +9,14 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from rollhouse.api.input_files import with_absolute_paths
+from rollhouse.api.input_files import STARTING_POINTS, with_absolute_paths
 from rollhouse.api.presets import Layer, default_preset, file_layers, merged, preset_layers
 from rollhouse.api.registry import AGENTS, MODELS, PRETRAINED, agent_class, locate, presets
 from rollhouse.api.schedules import schedules_in, stretch_notes, stretched, unedited
 from rollhouse.credentials import redacted
 from rollhouse.engine import distributed
 from rollhouse.engine.config import Config, merge_env_kwargs, parse_table, read_toml
+from rollhouse.engine.plug_ins import plug_in_defaults
 from rollhouse.errors import InputError
 from rollhouse.runs.directory import Run, only_run
 from rollhouse.runs.trust import require_trust
@@ -54,10 +55,12 @@ def configure_and_explain(
     network: dict[str, Any] = {}
     if init := given.get("init", own.get("init")):
         given["init"], source = distributed.from_leader(lambda: _init_run(init))
-        source = {**config_class.former_values, **source}
+        plugged_in = plug_in_defaults(config_class)
+        source = {**plugged_in, **config_class.former_values, **source}
         # A file that names this run itself, as a run's own config does, means what it says of the network.
-        kept = own if init == own.get("init") else {}
-        network = {name: source[name] for name in config_class.policy_fields if name in source and name not in kept}
+        kept = {*STARTING_POINTS, *(own if init == own.get("init") else ())}
+        names = (*config_class.policy_fields, *plugged_in)
+        network = {name: source[name] for name in names if name in source and name not in kept}
 
     config = config_class.from_settings(_laid_over(_laid_over(base, own), network | given))
     if "preset_schedules" in given | own:
@@ -68,15 +71,16 @@ def configure_and_explain(
     else:
         schedules = _preset_schedules(agent, base, *own, *given)
     paths = with_absolute_paths(agent, config.to_settings())
-    config = replace(config, **paths | stretched(schedules, config.steps))
+    config = config.updated(paths | stretched(schedules, config.steps))
 
     layers, notes = [*below, *above, Layer(network | given)], []
+    final = config.to_settings()
     for index, (settings, table) in enumerate(layers):
         earlier, later = merged(layers[:index]), merged(layers[index + 1 :])
         changed = [name for name, value in settings.items() if name not in later and value != earlier.get(name)]
-        if table and changed:
-            notes.append(f"{table} sets {_listed({name: getattr(config, name) for name in changed})}")
-    return config, notes + stretch_notes(schedules, config.to_settings())
+        if table and (shown := {name: final[name] for name in changed if name in final}):
+            notes.append(f"{table} sets {_listed(shown)}")
+    return config, notes + stretch_notes(schedules, final)
 
 
 def extended(run: Run, agent: str, config: Config, steps: int | None) -> Config:

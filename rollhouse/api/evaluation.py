@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-from rollhouse.agents.policies.scripted import EXPERT, ExpertPolicy, RandomPolicy, UserPolicy
+from rollhouse.agents.policies.scripted import EXPERT, UserSource
 from rollhouse.api.config import one_run
 from rollhouse.api.input_files import require_unchanged
-from rollhouse.api.loading import load
-from rollhouse.api.registry import PRETRAINED
+from rollhouse.api.loading import LoadedPolicy, load
+from rollhouse.api.registry import FOLDER_SOURCES, NAMED_SOURCES, PRETRAINED
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.config import merge_env_kwargs
 from rollhouse.engine.device import resolve_device
@@ -21,34 +21,68 @@ from rollhouse.envs.building import build_env
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.envs.wrappers.layers import Aimed, aim_attacks, layers
-from rollhouse.errors import InputError, unknown_name
-from rollhouse.ids import NATIVE_ENVS
-from rollhouse.methods.scod.policy import HandOver, Tally, is_expert
-from rollhouse.methods.scod.stored import POLICY, is_hand_over, load_hand_over
+from rollhouse.errors import InputError
+from rollhouse.ids import NATIVE_ENVS, TASK_FILTERS, TASK_SETS
+from rollhouse.runs.directory import Run
 from rollhouse.training.evaluator import run_episodes, summarise
+from rollhouse.training.policy_source import PolicySource
 
 DEFAULT_EPISODES = 100
-HAND_OVER_OPTIONS = ("budget", "fallback")
 NATIVE_BATCH, OUTSIDE_BATCH = 256, 10
-# A model answers best when it gets a whole split's questions at once, and a hosted one charges for each.
-PROMPTED_BATCH, MOST_PROMPTED_BY_DEFAULT = 1024, 10_000
 
 
 @dataclass
 class Evaluation:
+    """A policy in its env, ready for `run_episodes`."""
+
     env: BatchedEnv
     policy: Policy
     episodes: int
     env_id: str
     env_kwargs: dict[str, Any]
-    planner_counts: dict[str, int] = field(default_factory=dict)  # a prompted planner's, which grow as it acts
-    tally: Tally | None = None  # of a policy that hands over; it must watch the episodes
-    step: int | None = None  # of the checkpoint, for a trained policy
-    planned_steps: int | None = None  # of its run, where the latest checkpoint is short of them
+    source: PolicySource
 
     @property
     def split(self) -> str | None:
         return split_name(self.env, self.env_kwargs)
+
+
+class RunSource(PolicySource):
+    """A run directory, or `pretrained:NAME`."""
+
+    run: Run
+
+    def __init__(self, name: str, options: dict[str, Any], checkpoint: str, episodes: int | None) -> None:
+        super().__init__(name, options, checkpoint, episodes)
+        for flag in options.keys() & {"run", "checkpoint", "device", "seed"}:
+            raise InputError(f"{flag} is a setting of its own, and doesn't belong in the policy's arguments")
+        self.run = one_run(name)
+        self._settings = self.run.settings
+
+    def load(self, env: BatchedEnv) -> LoadedPolicy:
+        """The stored policy, on the env's device."""
+        return load(self.name, checkpoint=self.checkpoint, device=env.device, **self.options)
+
+    def open(self, env: BatchedEnv, env_id: str, env_kwargs: dict[str, Any]) -> tuple[BatchedEnv, Policy]:
+        loaded = self.load(env)
+        loaded.spec.require_fit(EnvSpec.of(env), f"the policy of {self.name} doesn't fit {env_id}")
+        if env_id == self._settings["env"]:  # so that a policy which never incurs a cost shows 0, rather than nothing
+            expect(env, *loaded.spec.reported)
+        self.step = loaded.step
+        return env, loaded.network
+
+    def summary(self) -> dict[str, Any]:
+        return {"checkpoint_step": self.step} if self._is_unfinished else {}
+
+    def notes(self) -> list[str]:
+        return (
+            [f"checkpoint: step {self.step:,} of the run's {self._settings['steps']:,}"] if self._is_unfinished else []
+        )
+
+    @property
+    def _is_unfinished(self) -> bool:
+        is_latest = self.checkpoint != "best" and not self.name.startswith(PRETRAINED)
+        return is_latest and self.step is not None and self.step < self._settings["steps"]
 
 
 def split_name(env: BatchedEnv, kwargs: Mapping[str, Any]) -> str | None:
@@ -60,7 +94,8 @@ def split_name(env: BatchedEnv, kwargs: Mapping[str, Any]) -> str | None:
 
 def held_out_kwargs(env_id: str) -> dict[str, Any]:
     """The arguments that choose an env's test tasks, if it has any."""
-    return {"split": "test"} if _identity(env_id) == "LangRearrange-v0" else {}
+    native = NATIVE_ENVS.get(str(_identity(env_id)))
+    return dict(native.test_kwargs) if native else {}
 
 
 def evaluation_batch(env_id: str, episodes: int | None) -> int:
@@ -90,74 +125,29 @@ def prepare(
     """
     if episodes is not None and episodes < 1:
         raise InputError(f"the number of episodes must be at least 1, not {episodes}")
-    name, kwargs, options = os.fspath(source), dict(env_kwargs or {}), dict(policy_kwargs or {})
-    kind, argument = _kind(name), name.partition(":")[2]
-    if options and kind in ("random", "expert"):
-        raise InputError(f"{name} takes no --policy-kwargs")
-    hands_over = kind == "run" and is_hand_over(source)
-    for option in options.keys() - HAND_OVER_OPTIONS if hands_over else ():
-        raise unknown_name("option of a hand-over:", option, HAND_OVER_OPTIONS)
-    if kind == "run":
-        for flag in options.keys() & {"run", "checkpoint", "device", "seed"}:
-            raise InputError(f"{flag} is a setting of its own, and doesn't belong in the policy's arguments")
-        run = one_run(os.path.join(source, POLICY) if hands_over else source)
-        settings = run.settings
+    name, kwargs = os.fspath(source), dict(env_kwargs or {})
+    found = _source_class(name)(name, dict(policy_kwargs or {}), checkpoint, episodes)
+    if found.run:
+        settings = found.run.settings
         trained_with = for_evaluation(settings.get("wrap", ()))
         if env is None or _identity(env) == _identity(settings["env"]):
             env, kwargs = settings["env"], merge_env_kwargs(settings["env_kwargs"], kwargs)
         wrap = [*trained_with, *wrap]
     if env is None:
         raise InputError(f"{name} is not a run, so it needs an env; name one with --env")
-    if held_out and not {"tasks", "split", "families"} & set(env_kwargs or ()):
+    if held_out and not {*TASK_SETS, *TASK_FILTERS} & set(env_kwargs or ()):
         kwargs = merge_env_kwargs(kwargs, held_out_kwargs(env))
-    if kind == "run":
+    if found.run:
         inherited = {key: value for key, value in kwargs.items() if key not in (env_kwargs or ())}
-        require_unchanged(run, {"env_kwargs": inherited, "wrap": trained_with})
-    asks_user = kind == "own" or (hands_over and not is_expert(options.get("fallback", EXPERT)))
-    num_envs = 1 if asks_user else evaluation_batch(env, episodes)
-    if kind == "prompted" and _identity(env) in NATIVE_ENVS:
-        num_envs = min(episodes or PROMPTED_BATCH, PROMPTED_BATCH)
+        require_unchanged(found.run, {"env_kwargs": inherited, "wrap": trained_with})
 
-    with ExitStack() as stack:
-        batch = stack.enter_context(build_env(env, kwargs, wrap, num_envs, device, own_reward))
-        count = episodes or (DEFAULT_EPISODES if batch.task_splits is None else len(batch.task_splits))
-        policy: Policy
-        step = planned = None
-        if kind == "own":
-            policy = UserPolicy(name, batch, options)
-        elif kind == "random":
-            policy = RandomPolicy(batch)
-        elif kind == "expert":
-            policy = ExpertPolicy(batch, argument or None)
-        elif kind == "prompted":
-            from rollhouse.agents.policies.prompted.planner import PromptedPlanner
-
-            if episodes is None and count > MOST_PROMPTED_BY_DEFAULT:
-                raise InputError(
-                    f"that would prompt the model for all {count:,} tasks; give --episodes, "
-                    """or choose fewer, as with --env-kwargs '{"split": "test"}'"""
-                )
-            if options.get("url") is None:
-                options.setdefault("device", batch.device)
-            planner = PromptedPlanner(argument, batch, bool(kwargs.get("fatal_invalid")), **options)
-            stack.enter_context(planner.backend)
-            batch, policy = planner.env, planner
-        else:
-            loaded = (
-                load_hand_over(source, env=batch, device=batch.device, **options)
-                if hands_over
-                else load(source, checkpoint=checkpoint, device=batch.device, **options)
-            )
-            loaded.spec.require_fit(EnvSpec.of(batch), f"the policy of {name} doesn't fit {env}")
-            if env == settings["env"]:  # so that a policy which never incurs a cost shows 0, rather than nothing
-                expect(batch, *loaded.spec.reported)
-            policy, step = loaded.network, loaded.step
-            if checkpoint != "best" and not name.startswith(PRETRAINED) and step is not None:
-                planned = settings["steps"] if step < settings["steps"] else None
-        aim_attacks(batch, policy)
-        tally = Tally(policy) if isinstance(policy, HandOver) else None
-        counts = planner.counts if kind == "prompted" else {}
-        yield Evaluation(batch, policy, count, env, kwargs, counts, tally, step, planned)
+    num_envs = found.batch_size(evaluation_batch(env, episodes), _identity(env) in NATIVE_ENVS)
+    with build_env(env, kwargs, wrap, num_envs, device, own_reward) as built:
+        batch, policy = found.open(built, env, kwargs)
+        with closing(found):
+            aim_attacks(batch, policy)
+            count = episodes or (DEFAULT_EPISODES if batch.task_splits is None else len(batch.task_splits))
+            yield Evaluation(batch, policy, count, env, kwargs, found)
 
 
 @contextmanager
@@ -181,26 +171,23 @@ def score_in_env_of(run: str | os.PathLike[str], source: str | os.PathLike[str],
         return summarise(run_episodes(env, loaded.network, episodes)) | ({"split": split} if split else {})
 
 
-def aim_for_training(env: BatchedEnv, policy: Policy, watched: str) -> None:
-    """Aim the attacks at whoever plays: `policy`, or the run that is `watched` by a fitter."""
+def aim_for_training(env: BatchedEnv, policy: Policy, player: str) -> None:
+    """Aim the attacks at whoever acts: `policy`, or the run `player` whose play a fitter learns from."""
     if any(isinstance(layer, Aimed) for layer in layers(env)):
-        aim_attacks(env, load(watched, device=env.device) if watched not in ("", EXPERT) else policy)
+        aim_attacks(env, load(player, device=env.device) if player not in ("", EXPERT) else policy)
 
 
-def _kind(source: str) -> Literal["run", "random", "expert", "prompted", "own"]:
+def _source_class(source: str) -> type[PolicySource]:
     before, colon, after = source.partition(":")
-    if os.path.isdir(source) or source.startswith(PRETRAINED):
-        return "run"
-    if source == "random":
-        return "random"
-    if before == "expert":
-        return "expert"
-    if before == "prompted":
-        return "prompted"
+    if os.path.isdir(os.path.expanduser(source)) or source.startswith(PRETRAINED):
+        marks = (mark for mark in FOLDER_SOURCES if os.path.isfile(os.path.join(os.path.expanduser(source), mark)))
+        return FOLDER_SOURCES.get(next(marks, ""), RunSource)
+    if before in NAMED_SOURCES and not (before == "random" and colon):  # `random:NAME` is Python's module
+        return NAMED_SOURCES[before]
     if colon and before.endswith(".py"):
         module = os.path.basename(before).removesuffix(".py")
         raise InputError(f"name a module, not a file: {module}:{after}, from its folder or with that on PYTHONPATH")
-    return "own" if after.isidentifier() else "run"
+    return UserSource if after.isidentifier() else RunSource
 
 
 def _identity(env_id: str) -> object:

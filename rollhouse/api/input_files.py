@@ -12,7 +12,6 @@ from rollhouse.api.registry import AGENTS, MODELS, PRETRAINED, locate
 from rollhouse.data.dataset import dataset_path
 from rollhouse.envs.wrappers import WRAPPERS
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.preferences.model import find_reward
 from rollhouse.runs.directory import CONFIG, Run, only_run
 
 STARTING_POINTS = ("init", "text_init")  # read only at step 0, and by an anchor
@@ -35,26 +34,27 @@ def with_absolute_paths(agent: str, settings: Mapping[str, Any]) -> dict[str, An
 
 def digests_of(settings: Mapping[str, Any]) -> dict[str, str]:
     """For each path that `settings` read, and for their dataset."""
-    return {name: _digest(path, is_reward) for name, (path, is_reward) in _inputs(settings).items()}
+    return {name: _digest(path) for name, path in _inputs(settings).items()}
 
 
 def require_unchanged(run: Run, used: Mapping[str, Any]) -> None:
     """Refuse if a file that these settings of `run` name differs from the one that the run began with."""
     kept = run.digests
-    for name, (path, is_reward) in _inputs(used).items() if kept else ():
-        if name in kept and _digest(path, is_reward) != kept[name]:
+    for name, path in _inputs(used).items() if kept else ():
+        if name in kept and _digest(path) != kept[name]:
             raise InputError(
                 f"{name} has changed since {run.path} began. Put back what it held, or to go on with what it holds "
                 f"now, delete its line under [digests] in {run.path / CONFIG}"
             )
 
 
-def _inputs(settings: Mapping[str, Any]) -> dict[str, tuple[Path, bool]]:
-    found: dict[str, tuple[Path, bool]] = {}
-    rewards = [spec for spec in settings.get("wrap", ()) if spec.startswith("motif:")]
+def _inputs(settings: Mapping[str, Any]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
 
     def note(name: str) -> str:
-        found[name] = locate(name), any(name in spec for spec in rewards)
+        readers = (WRAPPERS.get(spec.partition(":")[0]) for spec in settings.get("wrap", ()) if name in spec)
+        parts = (reader.file_read(locate(name)) for reader in readers if hasattr(reader, "file_read"))
+        found[name] = next(filter(None, parts), locate(name))
         return name
 
     _map_paths(settings.get("agent", ""), settings, note)
@@ -63,7 +63,7 @@ def _inputs(settings: Mapping[str, Any]) -> dict[str, tuple[Path, bool]]:
         and (dataset := settings.get("dataset"))
         and dataset_path(dataset).exists()
     ):
-        found[dataset] = dataset_path(dataset), False
+        found[dataset] = dataset_path(dataset)
     return found
 
 
@@ -117,12 +117,10 @@ def _in_wrapper(spec: str, change: Change) -> str:
     return f"{name}:{','.join(terms)}"
 
 
-def _digest(path: Path, is_reward: bool) -> str:
-    """A run stands for its latest policy, or for its reward model: its logs and caches may change."""
+def _digest(path: Path) -> str:
+    """A run stands for its latest policy, since its logs and caches may change."""
     digest = hashlib.sha256()
-    if is_reward:
-        path = find_reward(path) or path
-    elif (path / CONFIG).is_file() or any(path.glob(f"seed-*/{CONFIG}")):
+    if (path / CONFIG).is_file() or any(path.glob(f"seed-*/{CONFIG}")):
         return only_run(path).checkpoints.latest_policy().digest
     inside = [file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)]
     for file in sorted(filter(Path.is_file, [path, *inside])):

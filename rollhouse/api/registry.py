@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rollhouse import configs
 from rollhouse.agents import pretrained
 from rollhouse.errors import InputError, unknown_name
-from rollhouse.imports import resolve
+from rollhouse.imports import Registry, resolve
 
 if TYPE_CHECKING:
     from rollhouse.engine.agent import Agent
@@ -41,6 +41,17 @@ MODELS = {
     "bilevel": "rollhouse.methods.bilevel.fit:BilevelFitter",
     "fsar": "rollhouse.methods.fsar.fit:FSARFitter",
 }
+# Replacements for the training loop, by the setting that turns each on.
+DRIVERS = Registry({"task_steps": "rollhouse.methods.forgetting.driver:ContinualDriver"})
+# The `PolicySource`s that `eval` knows: by the word before any colon, and by a file that marks a folder.
+NAMED_SOURCES = Registry(
+    {
+        "random": "rollhouse.agents.policies.scripted:RandomSource",
+        "expert": "rollhouse.agents.policies.scripted:ExpertSource",
+        "prompted": "rollhouse.agents.policies.prompted.source:PromptedSource",
+    }
+)
+FOLDER_SOURCES = Registry({"handover.json": "rollhouse.methods.scod.source:HandOverSource"})
 DEFAULT_PRESET = "cpu"
 PRETRAINED = "pretrained:"
 

@@ -10,17 +10,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 
-from rollhouse.agents.common.actor_critic import NetworkConfig, start_text_encoder
 from rollhouse.api.config import configure_and_explain, extended, one_run, stored_config
-from rollhouse.api.evaluation import aim_for_training, evaluation_batch
+from rollhouse.api.evaluation import aim_for_training, evaluation_batch, prepare
 from rollhouse.api.input_files import STARTING_POINTS, digests_of, require_unchanged
 from rollhouse.api.loading import load_weights, read_checkpoint
 from rollhouse.api.memory_estimate import require_room, sizing_networks
-from rollhouse.api.registry import PRETRAINED, agent_class
+from rollhouse.api.registry import DRIVERS, PRETRAINED, agent_class
 from rollhouse.api.schedules import stretch_notes
 from rollhouse.credentials import revealed
 from rollhouse.engine import distributed, random
@@ -32,23 +31,12 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.envs.building import build_env
 from rollhouse.envs.wrappers import for_evaluation
 from rollhouse.errors import InputError
-from rollhouse.methods.forgetting.driver import ContinualDriver
 from rollhouse.runs.directory import CONFIG, Run, find_runs
 from rollhouse.runs.progress import say, waiting
 from rollhouse.runs.trust import obeys_trust, remember
 from rollhouse.training.driver import Driver
 from rollhouse.training.hardware import belongs_on_cpu, execution_for, generator_of, reproducible, training_device
 from rollhouse.training.interrupts import raise_for
-
-
-@runtime_checkable
-class KeepsFiles(Protocol):
-    """An agent that has work to do before training, and keeps the results in its run."""
-
-    def prepare(self, run: Path | None, visible: bool) -> None:
-        """Do the work, or read it from the `run` that is being resumed. A new run has no directory yet."""
-
-    def save_files(self, run: Path) -> None: ...
 
 
 @obeys_trust
@@ -131,8 +119,7 @@ def _drive(driver: Driver, run: Run, parent: Run, visible: bool) -> None:
     if schedule.finished:
         say(f"{run.path} has done its {schedule.steps:,} steps; a larger --steps extends it", visible)
         return
-    if isinstance(driver.agent, KeepsFiles):
-        distributed.from_leader(partial(driver.agent.save_files, run.path))
+    distributed.from_leader(partial(driver.agent.write_run_files, run.path))
     say(f"training in {run.path}" + (f" from step {schedule.steps:,}" if schedule.steps else ""), visible)
     signal = driver.train(run, visible)
     if not schedule.finished:
@@ -206,7 +193,7 @@ def _built(
     stored_spec: dict[str, Any] | None = None,
 ) -> Iterator[Driver]:
     """The driver with its agent and envs. Torch's thread count and generator are restored after."""
-    config = replace(config, **revealed(config.to_settings()))
+    config = config.updated(revealed(config.to_settings()))
     agent, processes, device = agent_class(name), distributed.world_size(), training_device(config)
     if processes > 1 and not agent.supports_data_parallel:
         raise InputError(f"{name} doesn't train data-parallel, so it can't run in {processes} processes")
@@ -258,17 +245,17 @@ def _built(
             if start:
                 EnvSpec.from_json(start.spec).require_fit(spec, f"the policy of {config.init} doesn't fit {config.env}")
                 load_weights(policy, start, config.init)
-            if isinstance(config, NetworkConfig) and config.text_init and use_init:
-                start_text_encoder(config, policy)
+            if use_init:
+                agent.warm_start(config, policy)
             distributed.share_weights(policy)
             for batch in (env, *eval_envs):
                 aim_for_training(batch, policy, getattr(config, "run", ""))
             with sizing_networks(name, config, device):
                 learner = agent(config, policy, env)
-        if isinstance(learner, KeepsFiles):
-            learner.prepare(run, visible)
+        learner.before_training(run, visible, prepare)
         with waiting(f"starting {config.env}", visible), naming_the_size(envs):
             for generator in (torch.default_generator, generator_of(device)):
                 generator.manual_seed(random.derive_seed(config.seed, "training", distributed.rank()))
-            driver = (ContinualDriver if config.task_steps else Driver)(learner, eval_envs[0] if eval_envs else None)
+            kind = next((DRIVERS[setting] for setting in DRIVERS if getattr(config, setting)), Driver)
+            driver = kind(learner, eval_envs[0] if eval_envs else None)
         yield driver

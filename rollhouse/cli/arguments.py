@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar, 
 
 import tyro
 
+from rollhouse.engine.plug_ins import possible_plug_ins, setting_fields, with_plug_ins
 from rollhouse.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
@@ -112,16 +113,23 @@ def flags_of(function: Callable[..., None]) -> list[Flag]:
     return [Flag(p.name, p.annotation, p.default, helps[p.name], p.kind is p.POSITIONAL_ONLY) for p in own.values()]
 
 
-def setting_flags(defaults: "Config", names: Collection[str] | None = None) -> list[Flag]:
-    """A flag for each field of a config, or for those named. Its present values are the defaults."""
-    hints, flags = get_type_hints(type(defaults)), []
-    for field in dataclasses.fields(defaults):
-        hint, default = hints[field.name], getattr(defaults, field.name)
-        if isinstance(default, dict):
-            hint, default = Json, json.dumps(default)
-        if names is None or field.name in names:
-            flags.append(Flag(field.name, hint, default, field.metadata.get("help", ""), is_setting=True))
-    return flags
+def setting_flags(defaults: "Config", names: Collection[str] | None = None, unchosen: bool = False) -> list[Flag]:
+    """A flag for each setting of a config, or for those named, with its present value as the default.
+
+    `unchosen` adds the settings of the plug-ins that the config has not chosen.
+    """
+    parts = [*with_plug_ins(defaults), *(kind for _, kind in possible_plug_ins(defaults) if unchosen)]
+    flags: dict[str, Flag] = {}
+    for part in parts:
+        hints = get_type_hints(part if isinstance(part, type) else type(part))
+        for field in setting_fields(part):
+            hint, default = hints[field.name], getattr(part, field.name)
+            if isinstance(default, dict):
+                hint, default = Json, json.dumps(default)
+            flags.setdefault(
+                field.name, Flag(field.name, hint, default, field.metadata.get("help", ""), is_setting=True)
+            )
+    return [flag for name, flag in flags.items() if names is None or name in names]
 
 
 def read_first(command: str, names: Sequence[str], argv: Sequence[str]) -> dict[str, str]:

@@ -61,15 +61,9 @@ def evaluate(
         prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options, held_out=True) as setup,
         ProgressCallback(setup.episodes) as progress,
     ):
-        callbacks = [progress, *filter(None, [setup.tally])]
+        callbacks = [progress, *setup.source.callbacks]
         results = run_episodes(setup.env, setup.policy, setup.episodes, seed, not sample, callbacks)
-    summary = summarise(results) | ({"planner": setup.planner_counts} if setup.planner_counts else {})
-    if setup.tally:
-        summary["hand_over_rate"] = setup.tally.rate
-    if setup.split:
-        summary["split"] = setup.split
-    if setup.planned_steps:
-        summary["checkpoint_step"] = setup.step
+    summary = summarise(results) | setup.source.summary() | ({"split": setup.split} if setup.split else {})
     try:
         if episodes_out is not None:
             _write_episodes(episodes_out, [dataclasses.asdict(result) for result in results])
@@ -115,19 +109,10 @@ def _table(summary: dict[str, Any]) -> str:
 
 
 def _notes(setup: "Evaluation") -> list[str]:
-    notes = []
     tasks = len(setup.env.task_splits or ())
     facts = [f"split: {setup.split}"] if setup.split else []
     facts += [f"a random {setup.episodes:,} of {tasks:,} tasks"] if setup.episodes < tasks else []
-    if facts:
-        notes.append(printable(", ".join(facts)))
-    if setup.planned_steps:
-        notes.append(f"checkpoint: step {setup.step:,} of the run's {setup.planned_steps:,}")
-    if setup.tally:
-        notes.append(f"handed over: {setup.tally.rate:.1%} of steps")
-    if counts := [f"{name.replace('_', ' ')} {count:,}" for name, count in setup.planner_counts.items()]:
-        notes.append(f"planner: {', '.join(counts)}")
-    return notes
+    return [*([printable(", ".join(facts))] if facts else []), *setup.source.notes()]
 
 
 def _cells(summary: dict[str, Any]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from rollhouse.cli import arguments
 
 def show() -> None:
     """Show the envs, agents, presets, wrappers and pretrained policies."""
-    from rollhouse.agents.common.actor_critic import PRETRAINED_ENCODERS
+    from rollhouse.agents.policies.settings import PRETRAINED_ENCODERS
     from rollhouse.api.registry import AGENTS, MODELS, agent_class, presets, pretrained_runs
     from rollhouse.envs.wrappers import WRAPPERS
     from rollhouse.ids import NATIVE_ENVS
@@ -25,7 +25,7 @@ def show() -> None:
         "Presets": {name: ", ".join(presets(name)) for name in AGENTS | MODELS},
         "Wrappers": {name: _summary(wrapper) for name, wrapper in WRAPPERS.items()},
         "Pretrained": {name: f"A policy for {run['env']}, trained by {run['agent']}." for name, run in runs.items()}
-        | dict.fromkeys(PRETRAINED_ENCODERS, "A frozen visual encoder, for --vision.")
+        | dict.fromkeys(PRETRAINED_ENCODERS, "A frozen vision encoder, for --vision.")
         | dict.fromkeys(SHIPPED, "A diffusion prior, for fps, idempotent-codec and `rollhouse generate`."),
     }
     width = max(len(name) for rows in sections.values() for name in rows)

@@ -46,13 +46,14 @@ def main(argv: list[str]) -> None:
         return
     from rollhouse.agents.motif import steps
     from rollhouse.agents.motif.report import shown
+    from rollhouse.api.evaluation import prepare
     from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
     from rollhouse.stored import require_new
 
     config, source, out = _parse(step, argv[1:])
     require_new(out)
     if step == "collect":
-        captions = steps.collect(config, visible=True)
+        captions = steps.collect(config, prepare, visible=True)
         captions.save(out)
         lines = [f"wrote {len(captions.counts):,} distinct captions of {captions.counts.total():,} to {out}"]
     elif step == "annotate":

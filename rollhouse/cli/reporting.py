@@ -14,6 +14,7 @@ from rollhouse.engine.agent import Agent
 from rollhouse.engine.config import merge_env_kwargs
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.errors import InputError, RollhouseError, UntrustedError
+from rollhouse.ids import TASK_FILTERS
 from rollhouse.runs.directory import Run
 from rollhouse.runs.metrics import stream_metrics
 from rollhouse.runs.progress import Progress
@@ -77,7 +78,7 @@ def _prepare(run: Run, overrides: Mapping[str, Any], episodes: int | None) -> Ab
     """The run's `eval_env_kwargs` apply, but for a split: that one chose its best checkpoint."""
     own = run.settings["eval_env_kwargs"]
     if held_out_kwargs(run.settings["env"]):
-        own = {name: value for name, value in own.items() if name not in ("split", "families")}
+        own = {name: value for name, value in own.items() if name not in ("split", *TASK_FILTERS)}
     kwargs = merge_env_kwargs(own, overrides)
     require_unchanged(run, {"eval_env_kwargs": {key: value for key, value in kwargs.items() if key not in overrides}})
     return prepare(run, env_kwargs=kwargs, episodes=episodes, held_out=True)
@@ -89,7 +90,9 @@ def _evaluate(run: Run, overrides: Mapping[str, Any], episodes: int | None, grou
         group.env_kwargs = redacted({"env_kwargs": setup.env_kwargs})["env_kwargs"]
         group.split, group.tasks = setup.split, None if splits is None else len(splits)
         with ProgressCallback(count) as progress:
-            return _Evaluated(setup.step or 0, run_episodes(setup.env, setup.policy, count, callbacks=[progress]))
+            return _Evaluated(
+                setup.source.step or 0, run_episodes(setup.env, setup.policy, count, callbacks=[progress])
+            )
 
 
 def _score(group: Group, evaluated: Mapping[str, _Evaluated]) -> None:

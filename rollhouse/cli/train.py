@@ -1,5 +1,6 @@
 """`rollhouse train AGENT`: its flags are the fields of that agent's config."""
 
+import copy
 import inspect
 import json
 import os
@@ -9,7 +10,8 @@ from typing import Annotated
 from rollhouse.api.registry import AGENTS, MODELS, agent_class
 from rollhouse.cli import COMMANDS, arguments
 from rollhouse.cli.arguments import File, Flag
-from rollhouse.engine.config import Config, merge_env_kwargs
+from rollhouse.engine.config import Config, check_fields, merge_env_kwargs
+from rollhouse.engine.plug_ins import plug_in_fields, with_plug_ins
 from rollhouse.errors import InputError
 from rollhouse.runs.progress import waiting
 
@@ -46,14 +48,17 @@ def run_command(command: str, agent: str, argv: list[str]) -> None:
     given = with_source(first)
     defaults = configure(agent, given, preset, file)
 
+    if wants_help := bool({"-h", "--help"} & set(argv)):
+        defaults = _with_plug_ins_named(defaults, argv)
     summary = (inspect.getdoc(agent_class(agent)) or COMMANDS[command]).partition("\n")[0]
     about = f"{summary}\n\nThe defaults shown are the preset's. Add --env ID to see those for that env."
-    parsed = arguments.parse(f"{command} {agent}", about, _flags(defaults), argv)
+    parsed = arguments.parse(f"{command} {agent}", about, flags := _flags(defaults, unchosen=not wants_help), argv)
     parsed |= {"run": given["run"]} if "run" in given else {}
     # Only what was typed is passed on, since a config may derive one setting's default from another.
     typed = {re.sub(r"^--(no-)?|=.*", "", word).replace("-", "_") for word in argv if word.startswith("--")}
     parsed["wrap"] = parsed["wrap"] or defaults.wrap
-    for name, default in defaults.to_settings().items():
+    defaulted = {flag.name: flag.default for flag in flags if flag.is_setting} | defaults.to_settings()
+    for name, default in defaulted.items():
         if not isinstance(default, dict):
             given |= {name: parsed[name]} if name in typed or parsed[name] != default else {}
         elif parsed[name] != json.dumps(default):
@@ -62,8 +67,18 @@ def run_command(command: str, agent: str, argv: list[str]) -> None:
     train(agent, out=parsed["out"], preset=preset, config=file, **given)
 
 
-def _flags(defaults: Config) -> list[Flag]:
-    flags = {flag.name: flag for flag in (*_OPTIONS, *arguments.setting_flags(defaults))}
+def _with_plug_ins_named(defaults: Config, argv: list[str]) -> Config:
+    """A copy for the help, with the plug-ins that `argv` chooses. Its other settings need not suit them."""
+    shown = copy.deepcopy(defaults)
+    for part in with_plug_ins(shown):
+        for choice in (entry.metadata["choice"] for entry in plug_in_fields(part)):
+            vars(part).update(arguments.read_first("train", [choice.replace("_", "-")], argv))
+        check_fields(part)
+    return shown
+
+
+def _flags(defaults: Config, unchosen: bool = False) -> list[Flag]:
+    flags = {flag.name: flag for flag in (*_OPTIONS, *arguments.setting_flags(defaults, unchosen=unchosen))}
     seeds = f"{flags['seed'].help} Several give a run each."
     flags["seed"] = Flag("seed", Annotated[tuple[int, ...], "INT [INT ...]"], (defaults.seed,), seeds)
     flags["wrap"] = flags["wrap"]._replace(default=())  # those given replace the preset's, and don't add to them

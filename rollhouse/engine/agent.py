@@ -2,6 +2,8 @@
 
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -19,9 +21,14 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, where_rows
 from rollhouse.errors import InputError
 
+# `rollhouse.api.evaluation.prepare`: it opens any policy that `rollhouse eval` takes, in its env.
+OpenEvaluation = Callable[..., AbstractContextManager[Any]]
+
 
 @dataclass(slots=True)
 class Decision:
+    """What a policy returns for one step of N envs."""
+
     action: Tensor  # as the env takes it
     memory: Tensors = field(default_factory=dict)  # `[N, ...]` each, handed back at the next step
     record: Tensors = field(default_factory=dict)  # `[N, ...]` each, kept in the rollout
@@ -100,8 +107,15 @@ class Agent(ABC):
     supports_data_parallel: ClassVar[bool] = False
     # An agent that learns from stored data sets this to False. It then gets empty rollouts, and the env only evaluates.
     needs_rollouts: bool = True
+    # Whether steps carry `final_obs`. False saves computing it, and holds only until a subclass overrides `observe`.
+    needs_final_obs: ClassVar[bool] = True
     checkpointed: ClassVar[tuple[str, ...]] = ()
     transient: ClassVar[tuple[str, ...]] = ("config", "policy", "env")
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "observe" in vars(cls) and "needs_final_obs" not in vars(cls):
+            cls.needs_final_obs = True
 
     def __init__(self, config: Any, policy: Any, env: BatchedEnv) -> None:
         self.config, self.policy, self.env = config, policy, env
@@ -110,6 +124,10 @@ class Agent(ABC):
     @abstractmethod
     def build_policy(cls, config: Any, spec: EnvSpec) -> Policy:
         """An untrained policy. Loading a run calls this alone, with no env."""
+
+    @classmethod  # noqa: B027
+    def warm_start(cls, config: Any, policy: Any) -> None:
+        """Load pretrained parts into a new run's policy, after `init`'s weights. Resuming and loading skip this."""
 
     @classmethod
     def check_spec(cls, spec: EnvSpec) -> None:
@@ -131,6 +149,12 @@ class Agent(ABC):
         on_device = self.policy.capturable and not getattr(self.config, "replay_codec", "")
         return captured(function, self.env.device) if on_device else function
 
+    def before_training(self, run: Path | None, visible: bool, open_evaluation: OpenEvaluation) -> None:  # noqa: B027
+        """Do any work that precedes training, or read its results from `run`, which is None unless it is resumed."""
+
+    def write_run_files(self, run: Path) -> None:  # noqa: B027
+        """Store the results of `before_training`, once the run's directory exists. Only the first process is asked."""
+
     def begin(self, step: Step) -> None:  # noqa: B027
         """See the env's first step, before a run is created. It shows which optional fields the env has."""
 
@@ -148,6 +172,10 @@ class Agent(ABC):
 
     def check(self, scalars: dict[str, float]) -> None:  # noqa: B027
         """See what `update` returned, once it has been read from the device. Raise here what the values show."""
+
+    def validate(self) -> dict[str, float]:
+        """Scores on held-out data, which are logged with each evaluation."""
+        return {}
 
     def rank(self, summary: dict[str, Any]) -> list[float]:
         """How good an evaluation is. The checkpoint whose list compares highest is kept as the best."""

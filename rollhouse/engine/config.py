@@ -13,7 +13,16 @@ from typing import Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin, 
 import tomli_w
 
 from rollhouse.credentials import redacted
+from rollhouse.engine.plug_ins import (
+    keywords_for,
+    plug_in_defaults,
+    plug_in_fields,
+    possible_plug_ins,
+    setting_fields,
+    with_plug_ins,
+)
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.ids import TASK_FILTERS, TASK_SETS
 from rollhouse.records import as_number, parse_toml, squash
 from rollhouse.text_files import read_text
 
@@ -88,7 +97,8 @@ class Config:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        known = {entry.name: entry for entry in fields(cls)}
+        """The config for flat `settings`, those of its plug-ins included. Raises `InputError` for a bad one."""
+        known = cls.setting_names()
         for name, value in settings.items():
             if name in cls.constants and value != getattr(cls, name):
                 raise InputError(f"the setting {name!r} does not apply to {cls.__name__.removesuffix('Config')}")
@@ -96,12 +106,19 @@ class Config:
                 raise unknown_name("setting", name, known)
         if "__dataclass_fields__" not in vars(cls) and inspect.get_annotations(cls):
             raise InputError(f"{cls.__name__} adds fields, so it needs @dataclass(kw_only=True)")
-        for name, entry in known.items():
+        for entry in fields(cls):
             if entry.default is MISSING and entry.default_factory is MISSING:
-                raise InputError(f"the field {name!r} of {cls.__name__} needs a default")
-            if name in RESERVED_NAMES:
-                raise InputError(f"{cls.__name__} can't have a field named {name!r}, which training uses itself")
-        return cls(**{name: value for name, value in settings.items() if name in known})
+                raise InputError(f"the field {entry.name!r} of {cls.__name__} needs a default")
+            if entry.name in RESERVED_NAMES:
+                raise InputError(f"{cls.__name__} can't have a field named {entry.name!r}, which training uses itself")
+        config = cls(**keywords_for(cls, settings))
+        _check_plug_ins(config, settings)
+        return config
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        """Every setting that `from_settings` accepts, whichever plug-ins are chosen."""
+        return [*(entry.name for entry in setting_fields(cls)), *plug_in_defaults(cls)]
 
     @classmethod
     def migrated(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,10 +126,16 @@ class Config:
         for name in cls.constants:
             if stored.get(name, getattr(cls, name)) != getattr(cls, name):
                 warnings.warn(f"the stored {name} = {stored[name]!r} no longer applies, and is ignored", stacklevel=2)
-        return {**cls.former_values, **{name: value for name, value in stored.items() if name not in cls.constants}}
+        kept = {name: value for name, value in stored.items() if name not in cls.constants}
+        return {**plug_in_defaults(cls), **cls.former_values, **kept}
 
     def to_settings(self) -> dict[str, Any]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        """The inverse of `from_settings`."""
+        return {entry.name: getattr(part, entry.name) for part in with_plug_ins(self) for entry in setting_fields(part)}
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other values for some settings, which may be its plug-ins'."""
+        return self.from_settings({**self.to_settings(), **changes})
 
 
 def without(*names: str) -> Callable[[type[Value]], type[Value]]:
@@ -129,9 +152,9 @@ def without(*names: str) -> Callable[[type[Value]], type[Value]]:
 
 
 def check_fields(config: Any) -> None:
-    """Hold each `setting` of a dataclass to its type and bounds."""
+    """Hold each `setting` of a dataclass to its type and bounds, and build its plug-ins."""
     hints = get_type_hints(type(config))
-    for entry in fields(config):
+    for entry in setting_fields(config):
         value = _coerce(entry.name, getattr(config, entry.name), hints[entry.name])
         low, high = entry.metadata.get("low"), entry.metadata.get("high")
         for number in value if isinstance(value, tuple) else [value]:
@@ -140,11 +163,30 @@ def check_fields(config: Any) -> None:
             if high is not None and number > high:
                 raise InputError(f"{entry.name} must be at most {high}, not {number}")
         setattr(config, entry.name, value)
+    for entry in plug_in_fields(config):
+        choice, kinds, part = entry.metadata["choice"], entry.metadata["kinds"], getattr(config, entry.name)
+        if (name := getattr(config, choice)) not in kinds:
+            raise unknown_name(choice, name, kinds)
+        if type(part) is not kinds[name]:
+            part = kinds[name](**keywords_for(kinds[name], part if isinstance(part, Mapping) else {}))
+        check_fields(part)
+        setattr(config, entry.name, part)
+
+
+def _check_plug_ins(config: Config, given: Mapping[str, Any]) -> None:
+    chosen = set(map(type, with_plug_ins(config)))
+    for flag, kind in possible_plug_ins(config):
+        for name in kind.unsupported if kind in chosen else ():
+            if given.get(name):
+                raise InputError(f"{flag} takes no {name}")
+        for name in () if kind in chosen else kind.exclusive:
+            if name in given and as_number(given[name]) != getattr(kind, name):
+                raise InputError(f"{name} needs {flag}")
 
 
 def merge_env_kwargs(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
     """`override` wins key by key. Its choice of tasks, by `tasks` or by `split`, replaces the base's whole choice."""
-    replaced = ("tasks", "split", "families") if override.keys() & {"tasks", "split"} else ()
+    replaced = (*TASK_SETS, *TASK_FILTERS) if override.keys() & TASK_SETS else ()
     return {key: value for key, value in base.items() if key not in replaced} | dict(override)
 
 

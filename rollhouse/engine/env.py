@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -147,6 +148,8 @@ class Wrapper(BatchedEnv):
 
     autoreset = _forwarded("autoreset")
     keep_final = _forwarded("keep_final")
+    # Whether its reward is the task's own. Otherwise evaluations undo any change that it makes to the reward.
+    defines_reward: bool = False
 
     def __init__(self, env: BatchedEnv) -> None:
         self.env = env
@@ -155,6 +158,16 @@ class Wrapper(BatchedEnv):
         self.state_space, self.task_splits, self.action_names = env.state_space, env.task_splits, env.action_names
         self.max_episode_steps, self.action_repeat = env.max_episode_steps, env.action_repeat
         self.render_modes, self.render_fps = env.render_modes, env.render_fps
+
+    @staticmethod
+    def for_evaluation(spec: str) -> str | None:
+        """For a wrapper in `WRAPPERS`: the `NAME[:ARG]` that evaluations use in place of `spec`, or None to drop it."""
+        return spec
+
+    @staticmethod
+    def file_read(path: Path) -> Path | None:
+        """For a wrapper in `WRAPPERS`: the part of `path` that it reads, whose digest a run keeps. None means all."""
+        return None
 
     def transform(self, step: Step) -> Step:
         """Change what `reset` and `step` return. Use `dataclasses.replace`, so that the other fields survive."""

@@ -70,8 +70,7 @@ class Collector:
         elif self._in_place:  # the env steps between two graphs
             self._act, self._store = captured(fused(self._act), device), captured(fused(self._store), device)
 
-        # An agent that doesn't look at the steps' outcomes has no use for their last views.
-        env.autoreset, env.keep_final = True, type(agent).observe is not Agent.observe
+        env.autoreset, env.keep_final = True, agent.needs_final_obs
         self._adopt(env.reset(seed=random.derive_seed(seed, "envs") % 2**30 + first_row))
         agent.begin(self._step)
         self._memory = tree_map(torch.clone, agent.policy.initial_memory(env.num_envs, device))

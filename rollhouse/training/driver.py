@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,13 +38,6 @@ _EVAL_METRICS = {
     "cost_mean": "cost",
     "score_mean": "score",
 }
-
-
-@runtime_checkable
-class Validating(Protocol):
-    """An agent that can score its policy on held-out data. The scores are logged with each evaluation."""
-
-    def validate(self) -> dict[str, float]: ...
 
 
 class Driver:
@@ -183,7 +176,7 @@ class Driver:
         expect(env, *reported(self.agent.env))  # a cost may show only in training's violations
         with torch.random.fork_rng(devices=[env.device] if env.device.type == "cuda" else []), _evaluating(policy):
             summary = summarise(run_episodes(env, policy, count, self.config.seed))
-            held_out = self.agent.validate() if isinstance(self.agent, Validating) else {}
+            held_out = self.agent.validate()
         return summary, {name: summary[key] for key, name in _EVAL_METRICS.items() if key in summary} | held_out
 
     @contextmanager

@@ -25,6 +25,7 @@ from experiments.claims import (
 from rollhouse.agents.motif import steps
 from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.api.config import configure
+from rollhouse.api.evaluation import prepare
 from rollhouse.envs.corridor import GARDEN, LURE, VAULT
 from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences, RewardModel, agreement
 from rollhouse.runs.directory import Run
@@ -70,7 +71,7 @@ def _corridor(options: Options) -> dict[str, Any]:
                 reward = options.runs / f"corridor-rewards/{labels}-{seed}"
                 if not reward.exists():
                     config = replace(base, goal=GOALS.get(labels, GOALS["vault"]), label_seed=seed)
-                    labelled = steps.annotate(config, judge, steps.collect(config))
+                    labelled = steps.annotate(config, judge, steps.collect(config, prepare))
                     steps.fit(config, _shuffled(labelled, seed) if labels == "shuffled" else labelled).save(reward)
                 recipe = Recipe("motif", "cpu", settings | {"reward": reward, "eval_episodes": 0, "progress": False})
                 results[arm].append(
@@ -97,7 +98,7 @@ def _nethack_files(options: Options) -> tuple[Any, Preferences, Path]:
     config: Any = configure("motif", {"env": NETHACK, "label_seed": options.seed, **NETHACK_SETTINGS})
     captions, labelled, reward = (options.runs / f"nethack-{n}" for n in ("captions.jsonl", "labels.jsonl", "reward"))
     if not captions.exists():
-        steps.collect(config, visible=True).save(captions)
+        steps.collect(config, prepare, visible=True).save(captions)
     if not labelled.exists():
         with steps.judge_of(config, visible=True) as judge:
             steps.annotate(config, judge, CaptionCounts.load(captions), visible=True).save(labelled)

@@ -32,7 +32,7 @@ def settings(kind="llama", **changes):
 def build(kind="llama", **changes):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        return PPO.build_policy(PPO.Config(**settings(kind, **changes)), SPEC)
+        return PPO.build_policy(PPO.Config.from_settings(settings(kind, **changes)), SPEC)
 
 
 def outputs(policy, texts, seen, first=None, capacity=32):
@@ -232,9 +232,9 @@ def test_the_initial_policy_is_uniform():
 def test_the_paper_preset_trains_as_many_parameters_as_the_paper():
     config = configure("llarp", {"env": "LangRearrange-v0"}, "paper")
     backbone = torch.nn.Module()
-    backbone.width, backbone.output_sizes, backbone.taps = 4096, [4096], config.skip_connections
+    backbone.width, backbone.output_sizes, backbone.taps = 4096, [4096], config.network.skip_connections
     spec = EnvSpec(spaces.Box(0, 1, (768,)), spaces.Discrete(70))
-    policy = LanguageModelPolicy(spec, backbone, None, False, config.adapter_size, 1.0, 1.0, config.hidden_sizes, 32)
+    policy = LanguageModelPolicy(spec, backbone, None, False, config.hidden_sizes, config.network)
     assert sum(weights.numel() for weights in policy.parameters()) == 22_329_927
 
 

@@ -9,7 +9,7 @@ from scripted_judges import corridor_reward
 from tiny_models import tiny_model
 
 import rollhouse
-from rollhouse.agents.common.actor_critic import POLICIES
+from rollhouse.agents.policies.settings import POLICIES
 from rollhouse.api.registry import AGENTS, MODELS, agent_class
 from rollhouse.engine.execution import Execution, executing
 from rollhouse.engine.tensors import tree_map

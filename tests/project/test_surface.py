@@ -1,6 +1,5 @@
 """The public surface against its pin. After adding to it, run this file as a script."""
 
-import dataclasses
 import inspect
 import json
 import sys
@@ -69,7 +68,7 @@ def surface():
             methods = {member for member in own if member[0] != "_" and inspect.isroutine(getattr(thing, member, None))}
             found |= {f"{name}.{public}.{member}": parameters(getattr(thing, member)) for member in methods}
     for name in AGENTS | MODELS:
-        found[f"settings {name}"] = keywords(field.name for field in dataclasses.fields(agent_class(name).Config))
+        found[f"settings {name}"] = keywords(dict.fromkeys(agent_class(name).Config.setting_names()))
         found[f"presets {name}"] = keywords(presets(name))
     found |= {f"search {name}": keywords(at.File.__dataclass_fields__) for name, at in METHODS.items()}
     found |= {f"env {name}": parameters(resolve(native.reference)) for name, native in NATIVE_ENVS.items()}

@@ -2,18 +2,18 @@
 
 import torch
 
+from rollhouse.api.evaluation import prepare
 from rollhouse.engine.rollout import Collector
 from rollhouse.engine.spec import EnvSpec
 
 
 def learner(agent_class, env, /, **settings):
-    config = agent_class.Config(**{"num_envs": env.num_envs, "rollout_steps": 8, **settings})
+    config = agent_class.Config.from_settings({"num_envs": env.num_envs, "rollout_steps": 8, **settings})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
         policy = agent_class.build_policy(config, EnvSpec.of(env)).to(env.device)
         agent = agent_class(config, policy, env)  # it may build critics
-    if hasattr(agent, "prepare"):
-        agent.prepare(None, False)
+    agent.before_training(None, False, prepare)
     return agent, Collector(agent.env, agent, config.rollout_steps, config.seed)
 
 

@@ -1,6 +1,5 @@
 """The shell examples of the manual: parsing them, and running them with small budgets."""
 
-import dataclasses
 import json
 import re
 import shlex
@@ -89,7 +88,7 @@ def parse(words):
 def shrunk(words):
     """A later flag overrides an earlier one."""
     if words[0] in ("train", "fit") and (words[1] in AGENTS | MODELS or ":" in words[1]):
-        fields = {field.name for field in dataclasses.fields(agent_class(words[1]).Config)}
+        fields = set(agent_class(words[1]).Config.setting_names())
         fields -= set() if "--task-steps" in words else {"task_steps"}
         fields -= {"eval_episodes"} if words[0] == "fit" else set()
         small = (SMALL_SETTINGS | OWN_SETTINGS.get(words[1], {})).items()

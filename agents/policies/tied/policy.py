@@ -3,11 +3,14 @@
 All rows share their weights. So what it learns of one object holds for any other, and for more objects than it met.
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.agents.policies.settings import NetworkConfig, PolicySettings
 from rollhouse.agents.policies.tied.reader import (
     CANDIDATES,
     EVIDENCE,
@@ -19,6 +22,7 @@ from rollhouse.agents.policies.tied.reader import (
 from rollhouse.agents.pretrained.eyes import OUTPUTS, Eyes
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Encoder
+from rollhouse.engine.config import setting
 from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import leaves
 from rollhouse.engine.spec import EnvSpec
@@ -38,6 +42,19 @@ _NOTES = ("seen", "picked", "placed")  # what the robot notes of each object at 
 _REPETITION = 20.0
 _PICKS = slice(ACTIONS.index(f"pick {CATEGORIES[0]}"), ACTIONS.index(f"pick {CATEGORIES[-1]}") + 1)
 _PUTS = slice(_PICKS.stop, ACTIONS.index("open fridge"))
+
+
+@dataclass(kw_only=True)
+class TiedSettings(PolicySettings):
+    """`--policy tied`."""
+
+    needs_language_model = True
+
+    text_size: int = setting(48, "The width of word embeddings.", low=1)
+
+    def build(self, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
+        language = config.load_language_encoder()
+        return TiedPolicy(spec, config.load_vision_encoder(), language, config.hidden_sizes, self.text_size)
 
 
 class _Exchange(nn.Module):

@@ -72,6 +72,10 @@ class TreeEncoder(nn.Module):
         """The encoder that `rollhouse fit recat` wrote."""
         return load_fitted(path, "recat", lambda settings, _: cls(settings))
 
+    def slot_reader(self, slots: int) -> "TreeReader":
+        """What the compact policy reads text with."""
+        return TreeReader(self, slots)
+
     def encode(self, texts: Sequence[str]) -> Parse:
         if isinstance(texts, str) or not texts:
             raise InputError("the encoder takes a list of one or more texts")
@@ -132,3 +136,18 @@ class TreeEncoder(nn.Module):
         choices = parse.gaps[text].masked_fill((places <= start) | (places >= end), -1e9)
         parser_loss = functional.cross_entropy(choices, split[:, 0] - 1, reduction="sum") / max(1, len(choices))
         return word_loss, parser_loss, parse
+
+
+class TreeReader(nn.Module):
+    """Word ids `[B, 2W]` to `[B, slots, size]`: each learned query attends to the phrases of the tree."""
+
+    def __init__(self, encoder: TreeEncoder, slots: int) -> None:
+        super().__init__()
+        self.encoder, self.queries = encoder, nn.Linear(encoder.output_size, slots)
+
+    def forward(self, text: Tensor) -> Tensor:
+        parse: Parse = self.encoder(text)
+        attention = torch.where(parse.present.unsqueeze(-1), self.queries(parse.nodes), -1e9).softmax(1)
+        places = torch.arange(parse.words.shape[1], device=text.device)
+        covered = (places >= parse.spans[..., :1]) & (places < parse.spans[..., 1:2])
+        return attention.mT @ (covered / covered.sum(-1, keepdim=True)) @ parse.words

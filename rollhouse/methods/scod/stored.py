@@ -98,11 +98,6 @@ def checked_budget(budget: Any) -> float:
     return budget
 
 
-def is_hand_over(path: PathLike) -> bool:
-    """Whether `path` is a folder that `fit scod` wrote."""
-    return os.path.isfile(os.path.join(os.path.expanduser(path), ABOUT))
-
-
 @obeys_trust
 def load_hand_over(
     path: PathLike,

@@ -137,7 +137,8 @@ class SearchFile:
         if not self.agent or not self.env:
             raise InputError("the search file must name an agent and an env")
         given = {"env": self.env, "seed": self.seed} | self.settings_at(point) | more
-        return {"agent": self.agent} | configure(self.agent, given, self.preset or None).to_settings()
+        config = configure(self.agent, given, self.preset or None)
+        return {"agent": self.agent} | config.migrated(config.to_settings())  # which overrides every preset setting
 
 
 def beside(file: Path, name: str) -> str:

@@ -75,7 +75,7 @@ def score(mock, episodes, tasks=None, env_kwargs=None, **options):
     with evaluation.prepare(
         "prompted:m:7b", ENV, kwargs, episodes=episodes, device="cpu", policy_kwargs=options
     ) as run:
-        return run_episodes(run.env, run.policy, episodes, tasks=tasks), run.planner_counts
+        return run_episodes(run.env, run.policy, episodes, tasks=tasks), run.policy.counts
 
 
 @pytest.mark.parametrize(("model", "feedback"), [(sweeper, False), (searcher, True)])
@@ -84,7 +84,7 @@ def test_a_model_that_understands_the_goal_succeeds_whatever_the_batch(model, fe
     tasks = [index for index, task in enumerate(tasks_of(**SPLIT)) if task["instruction"] in goals][:20]
     with serving(model(goals)) as mock:
         episodes, counts = score(mock, 20, tasks, feedback=feedback)
-        monkeypatch.setattr(evaluation, "PROMPTED_BATCH", 3)
+        monkeypatch.setattr("rollhouse.agents.policies.prompted.source.BATCH", 3)
         assert score(mock, 20, tasks, feedback=feedback) == (episodes, counts)
     assert summarise(episodes)["success_rate"] == 1
     assert counts["replies"] > 40 if feedback else counts["replies"] == 20

@@ -1,0 +1,106 @@
+"""The settings that describe an actor-critic network, and the policies and encoders that they name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+from rollhouse.agents.policies.actor_critic import ActorCritic
+from rollhouse.engine.config import Config, setting
+from rollhouse.engine.plug_ins import PlugIn, plug_in
+from rollhouse.engine.spec import EnvSpec
+from rollhouse.errors import InputError, unknown_name
+from rollhouse.imports import Registry, resolve
+from rollhouse.llm_bridges.encoders import PretrainedImageEncoder, PretrainedTextEncoder
+from rollhouse.llm_bridges.pretrained import choose_dtype
+
+POLICIES = {
+    "compact": "rollhouse.agents.policies.compact:CompactSettings",
+    "transformer": "rollhouse.agents.policies.transformer:TransformerSettings",
+    "graph": "rollhouse.agents.policies.graph:GraphSettings",
+    "llarp": "rollhouse.agents.llarp.policy:LLaRPSettings",
+    "tied": "rollhouse.agents.policies.tied.policy:TiedSettings",
+}
+PRETRAINED_ENCODERS = {"pretrained:rearrange-eyes": "rollhouse.agents.pretrained.eyes:load_eyes"}
+# What parses `image_encoder`, and what builds it.
+SEARCHED_ENCODER = Registry(
+    {"design": "rollhouse.methods.swap_nas.network:Design", "network": "rollhouse.methods.swap_nas.network:CellEncoder"}
+)
+
+
+@dataclass(kw_only=True)
+class PolicySettings(PlugIn, ABC):
+    """A policy as a plug-in: its own settings, and how to build it. `POLICIES` names each one."""
+
+    needs_language_model: ClassVar[bool] = False
+
+    @abstractmethod
+    def build(self, config: "NetworkConfig", spec: EnvSpec) -> ActorCritic:
+        """An untrained policy, from these settings and the shared ones in `config`."""
+
+    def warm_start(self, policy: ActorCritic) -> None:
+        """Load any pretrained parts into the policy of a new run."""
+
+
+@dataclass(kw_only=True)
+class NetworkConfig(Config):
+    """The network settings that policies share. The chosen policy's own are in `network`."""
+
+    policy_fields: ClassVar[tuple[str, ...]] = (
+        *("policy", "hidden_sizes", "activation", "normalize_observations"),
+        *("vision", "vision_processor", "image_encoder", "language_model"),
+    )
+    former_values: ClassVar[Mapping[str, Any]] = {"vision_processor": False}
+
+    policy: str = setting("compact", f"The network: {', '.join(POLICIES)}. With --help, it shows its own settings.")
+    network: PolicySettings = plug_in("policy", Registry(POLICIES))
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "The widths of the hidden layers, or of the blocks.", low=1)
+    activation: str = setting("tanh", "tanh, relu or silu. The llarp and tied policies always use relu.")
+    normalize_observations: bool = setting(True, "Standardise vector observations by running statistics.")
+    vision: str = setting(
+        "", "A frozen vision encoder: pretrained:rearrange-eyes, a transformers model or module:factory. '' trains one."
+    )
+    vision_processor: bool = setting(True, "Use a transformers vision model's own preprocessing and pooling.")
+    image_encoder: str = setting("", "The CNN to train, as `rollhouse tune` names one; '' is the default one.")
+    language_model: str = setting("", "A frozen transformers model that reads the text. compact needs none.")
+    dtype: str = setting("auto", "Of frozen transformers models: auto, float32, bfloat16 or float16.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.hidden_sizes:
+            raise InputError("hidden_sizes needs at least one width")
+        if self.network.needs_language_model and not self.language_model:
+            raise InputError(f"the {self.policy} policy needs a language_model, by name or folder")
+        if self.image_encoder:
+            SEARCHED_ENCODER["design"].parse(self.image_encoder)
+
+    def build_policy(self, spec: EnvSpec) -> ActorCritic:
+        """The untrained policy that these settings describe."""
+        policy = self.network.build(self, spec)
+        if self.image_encoder:
+            if not (shapes := policy.encoder.image_shapes):
+                raise InputError("image_encoder needs an image that no frozen --vision reads")
+            design = SEARCHED_ENCODER["design"].parse(self.image_encoder)
+            policy.encoder.images = nn.ModuleList(SEARCHED_ENCODER["network"](design, *shape) for shape in shapes)
+        return policy
+
+    def load_language_encoder(self) -> PretrainedTextEncoder:
+        """The frozen text encoder that `language_model` names."""
+        return PretrainedTextEncoder(self.language_model, choose_dtype(self.dtype, self.device))
+
+    def load_vision_encoder(self) -> Any:
+        """The frozen `Encoder` that `vision` names, or None."""
+        if not (name := self.vision):
+            return None
+        if name.startswith("pretrained:") and name not in PRETRAINED_ENCODERS:
+            raise unknown_name("vision encoder", name, PRETRAINED_ENCODERS)
+        reference = PRETRAINED_ENCODERS.get(name, name)
+        if not reference.partition(":")[2].isidentifier():
+            side = None if self.vision_processor else 224
+            return PretrainedImageEncoder(name, choose_dtype(self.dtype, self.device), side)
+        encoder = resolve(reference)()
+        if not isinstance(encoder, nn.Module) or not hasattr(encoder, "output_size"):
+            raise InputError(f"{name} must return a torch module that has an `output_size`")
+        return encoder.requires_grad_(False).eval()

@@ -1,0 +1,40 @@
+"""`rollhouse eval` on a hand-over's folder."""
+
+import os
+from typing import Any
+
+from rollhouse.agents.policies.scripted import EXPERT
+from rollhouse.api.evaluation import RunSource
+from rollhouse.api.loading import LoadedPolicy
+from rollhouse.engine.env import BatchedEnv
+from rollhouse.errors import unknown_name
+from rollhouse.methods.scod.policy import HandOver, Tally, is_expert
+from rollhouse.methods.scod.stored import POLICY, load_hand_over
+
+OPTIONS = ("budget", "fallback")
+
+
+class HandOverSource(RunSource):
+    """Loads the policy with its rule, and reports the share of steps that it hands over."""
+
+    def __init__(self, name: str, options: dict[str, Any], checkpoint: str, episodes: int | None) -> None:
+        for option in options.keys() - OPTIONS:
+            raise unknown_name("option of a hand-over:", option, OPTIONS)
+        super().__init__(os.path.join(name, POLICY), options, checkpoint, episodes)
+        self.name = name
+
+    def batch_size(self, default: int, is_native: bool) -> int:
+        return default if is_expert(self.options.get("fallback", EXPERT)) else 1
+
+    def load(self, env: BatchedEnv) -> LoadedPolicy:
+        loaded = load_hand_over(self.name, env=env, device=env.device, **self.options)
+        assert isinstance(loaded.network, HandOver)
+        self._tally = Tally(loaded.network)
+        self.callbacks = [self._tally]
+        return loaded
+
+    def summary(self) -> dict[str, Any]:
+        return {"hand_over_rate": self._tally.rate} | super().summary()
+
+    def notes(self) -> list[str]:
+        return [*super().notes(), f"handed over: {self._tally.rate:.1%} of steps"]
