@@ -6,19 +6,18 @@ from itertools import pairwise
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame, SingleExpertEnv
 from rollhouse.envs.classic.drawing import INK, PIVOT, POLE, Canvas
-from rollhouse.errors import unknown_name
 from rollhouse.world_models.physics.equation import Equation, differences
 
 CELLS, ACTUATORS, VISCOSITY = 64, 4, 0.02
 GAIN, ACTUATOR_WIDTH, ACTION_COST = 2.0, 0.08, 0.01
-SUBSTEPS, MOST_SPEED = 5, 3.0  # Heun's method is stable up to that speed
+SUBSTEPS, MAX_SPEED = 5, 3.0  # Heun's method is stable up to that speed
 # The largest amplitude of the mean, and of each wave number from 1.
 START_WAVES, TARGET_WAVES = (0.2, 0.6, 0.3, 0.15), (0.3, 0.3)
 EXPERT_GAIN = 8.0
@@ -44,10 +43,10 @@ class Burgers(Equation):
         for _ in range(SUBSTEPS):
             guess = u + step * (self.rate(*differences(u, self.length)) + forcing)
             u = (u + guess + step * (self.rate(*differences(guess, self.length)) + forcing)) / 2
-        return u.clamp(-MOST_SPEED, MOST_SPEED)
+        return u.clamp(-MAX_SPEED, MAX_SPEED)
 
 
-class BurgersControl(NativeEnv):
+class BurgersControl(SingleExpertEnv):
     """Push a periodic flow of 64 cells towards a target shape."""
 
     max_episode_steps = 32
@@ -60,7 +59,7 @@ class BurgersControl(NativeEnv):
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps)
         self.equation = Burgers()
-        self.observation_space = spaces.Box(-MOST_SPEED, MOST_SPEED, (2, CELLS), np.float32)
+        self.observation_space = spaces.Box(-MAX_SPEED, MAX_SPEED, (2, CELLS), np.float32)
         self.action_space = spaces.Box(-1.0, 1.0, (ACTUATORS,), np.float32)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
@@ -75,17 +74,13 @@ class BurgersControl(NativeEnv):
     def observe(self, state: Tensors) -> Tensor:
         return torch.stack([state["u"], state["target"]], 1)
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
+    def _expert_action(self) -> Tensor:
         """Each actuator pushes in proportion to the error around it."""
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
         shapes = _actuators(self.device)
         return (EXPERT_GAIN * (self.state["target"] - self.state["u"]) @ shapes.T / shapes.sum(1)).clamp(-1, 1)
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
+    def _render(self, index: int) -> Frame:
         """The flow is orange and its target dark. The dots are the actuators."""
-        if mode not in self.render_modes:
-            return super().render(index, mode)
         canvas = Canvas(480, 300, span=1.05, centre=(0.5, 0.0))
         for actuator in range(ACTUATORS):
             canvas.disc(((actuator + 0.5) / ACTUATORS, 0.0), 0.008, PIVOT)
@@ -106,9 +101,9 @@ def _actuators(device: torch.device) -> Tensor:
 
 
 def _waves(key: Tensor, amplitudes: tuple[float, ...]) -> Tensor:
-    shares, phases = random.uniform(key, 2 * len(amplitudes)).unsqueeze(-1).chunk(2, 1)
+    scales, phases = random.uniform(key, 2 * len(amplitudes)).unsqueeze(-1).chunk(2, 1)
     waves = [
-        amplitude * shares[:, number] * (math.tau * (number * _positions(CELLS, key.device) + phases[:, number])).cos()
+        amplitude * scales[:, number] * (math.tau * (number * _positions(CELLS, key.device) + phases[:, number])).cos()
         for number, amplitude in enumerate(amplitudes)
     ]
     return torch.stack(waves).sum(0)

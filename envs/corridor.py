@@ -1,16 +1,14 @@
 """`rollhouse/Corridor-v0`: a sparse reward behind six gates, with captions to learn a denser one from."""
 
-import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
 from rollhouse.engine.text import encode_text
-from rollhouse.errors import unknown_name
+from rollhouse.envs.base import Frame, SingleExpertEnv
 from rollhouse.llm_bridges.captions import CAPTION
 
 GATES, SPACING = 6, 4  # on each side
@@ -26,7 +24,7 @@ CAPTIONS = (*reversed(GARDEN), LURE, *VAULT, "")  # from left to right, and then
 _CAPACITY = 64
 
 
-class Corridor(NativeEnv):
+class Corridor(SingleExpertEnv):
     """Open six gates to reach a treasure vault, past a lure that pays nothing. Each gate has a caption.
 
     The observation is the cell, and what the agent faces there: nothing, a closed gate, or a lure just admired.
@@ -79,14 +77,10 @@ class Corridor(NativeEnv):
     def idle_extras(self, state: Tensors) -> Tensors:
         return {CAPTION: self._captions.new_zeros(len(state["cell"]), _CAPACITY)}
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
+    def _expert_action(self) -> Tensor:
         return torch.where(self.state["cell"] == self.state["high"], USE, RIGHT)
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         agent, low, high = (int(self.state[name][index]) for name in ("cell", "low", "high"))
         signs = {cell: "'" if low < cell < high else "|" for cell in range(-END, END + 1, SPACING)} | {0: "*"}
         row = "".join("@" if cell == agent else signs.get(cell, ".") for cell in range(-END, END + 1))

@@ -5,15 +5,15 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
-from rollhouse.errors import unknown_name
+from rollhouse.envs.base import SingleExpertEnv
 
 SIDE, GOAL, PRIZE = 7, (6, 6), 0.4
 FEATURES = ("progress", "decoy", "noise")
 
 
-class Detour(NativeEnv):
+class Detour(SingleExpertEnv):
     """Cross a grid to a goal worth 1, or end the episode in the opposite corner for 0.4.
 
     `extras` offers three shaping terms: 0.1 for a step nearer the goal, 0.2 for being in the half of the grid that
@@ -36,15 +36,11 @@ class Detour(NativeEnv):
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         cell = (state["cell"] + self._moves[actions]).clamp(0, SIDE - 1)
-        way = cell.sum(1)
-        arrived, terms = (
-            way == sum(GOAL),
-            (way - state["cell"].sum(1), 2 * (way < SIDE - 1), random.normal(key, 1)[:, 0]),
-        )
+        distance = cell.sum(1)  # from the prize's corner
+        arrived, gave_up = distance == sum(GOAL), distance == 0
+        terms = distance - state["cell"].sum(1), 2 * (distance < SIDE - 1), random.normal(key, 1)[:, 0]
         extras = {name: 0.1 * term.float() for name, term in zip(FEATURES, terms, strict=True)}
-        return {"cell": cell}, Outcome(
-            arrived + PRIZE * (way == 0), arrived | (way == 0), success=arrived, extras=extras
-        )
+        return {"cell": cell}, Outcome(arrived + PRIZE * gave_up, arrived | gave_up, success=arrived, extras=extras)
 
     def observe(self, state: Tensors) -> Tensor:
         return state["cell"].clone()
@@ -52,7 +48,5 @@ class Detour(NativeEnv):
     def idle_extras(self, state: Tensors) -> Tensors:
         return {name: torch.zeros(len(state["cell"]), device=self.device) for name in FEATURES}
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
+    def _expert_action(self) -> Tensor:
         return torch.where(self.state["cell"][:, 0] < GOAL[0], 1, 3)

@@ -17,14 +17,14 @@ from rollhouse.engine.memory import OUTSIDE_ENV, naming_the_size, require_memory
 from rollhouse.engine.native import NativeEnv
 from rollhouse.engine.spaces import as_dict, layout, leaves
 from rollhouse.envs.external.arguments import check_kwargs, parameters
+from rollhouse.envs.external.builder import EnvBuilder, from_factory, from_spec
 from rollhouse.envs.external.lookup import look_up
-from rollhouse.envs.external.recipe import Recipe, from_factory, from_spec
 from rollhouse.errors import InputError
 from rollhouse.imports import resolve
 
 __all__ = ["make", "resolve_device"]
 
-LARGE_BATCH = 1024  # envs; nobody builds so many for a few steps, so compiling is repaid
+LARGE_BATCH = 1024  #  envs; from this size on, compiling pays for itself
 
 
 def make(
@@ -77,12 +77,12 @@ def make(
     if env_kwargs.get("max_episode_steps") is not None:
         _whole("max_episode_steps", env_kwargs["max_episode_steps"], 1)
     require_memory(num_envs * OUTSIDE_ENV, f"{num_envs:,} envs")
-    recipe: Recipe = from_factory(name, source, env_kwargs) if callable(source) else from_spec(source, env_kwargs)
-    return OutsideEnv(recipe, num_envs, device, seed, workers, step_timeout or math.inf)
+    builder: EnvBuilder = from_factory(name, source, env_kwargs) if callable(source) else from_spec(source, env_kwargs)
+    return OutsideEnv(builder, num_envs, device, seed, workers, step_timeout or math.inf)
 
 
 def _execution(device: torch.device, num_envs: int, compile: bool | None) -> Execution:
-    """A run's settings hold for the envs that it builds."""
+    """Inside a run, an env follows the run's execution settings unless `compile` is given."""
     if compile is None and (current_execution() is not DEFAULT_EXECUTION or num_envs < LARGE_BATCH):
         return current_execution()
     compiler = "inductor" if device.type == "cuda" else current_execution().compiler
@@ -90,7 +90,7 @@ def _execution(device: torch.device, num_envs: int, compile: bool | None) -> Exe
 
 
 def _build_batch(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> BatchedEnv:
-    """It names the usual slips in a user's first env, which would otherwise surface deep inside an agent."""
+    """Names the usual mistakes in a user's first env, which would otherwise surface deep inside an agent."""
     if inspect.isabstract(factory):
         raise InputError(f"{name} lacks {' and '.join(sorted(factory.__abstractmethods__))}")  # type: ignore[attr-defined]
     try:
@@ -103,11 +103,8 @@ def _build_batch(name: str, factory: Callable[..., Any], kwargs: dict[str, Any])
     for attribute in ("num_envs", "device", "observation_space", "action_space"):
         if not hasattr(batch, attribute):
             raise InputError(f"{name} must call super().__init__ and set its two spaces, and has no {attribute}")
-    if (
-        isinstance(batch, NativeEnv)
-        and not type(batch).__module__.startswith("rollhouse.")
-        and batch.device.type != "meta"
-    ):
+    is_users = not type(batch).__module__.startswith("rollhouse.")
+    if isinstance(batch, NativeEnv) and is_users and batch.device.type != "meta":
         _require_declared_shapes(name, batch)
     return batch
 

@@ -5,14 +5,14 @@ import math
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame, SingleExpertEnv
 from rollhouse.envs.classic.drawing import INK, Canvas
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError
 from rollhouse.world_models.tracks import COLUMNS, clearance
 
 COLOURS = {
@@ -27,11 +27,11 @@ TIME_STEP, RADIUS, SPEED = 0.1, 0.12, 0.6
 LANE, OUTER_LANE = 0.25, 0.55
 STEERING, LANE_PULL, JITTER = 1.5, 3.0, 0.05
 BETWEEN_VEHICLES, AROUND_ROBOT, REACH = 10.0, 4.0, 0.42  # how hard objects repel each other, and from how far
-MOST_PUSH, MOST_SPEED, WALL = 4.0, 2.0, 2.0
+MAX_PUSH, MAX_SPEED, WALL = 4.0, 2.0, 2.0
 FAULT_PUSH, FAULT_STEPS, FIRST_FAULT, LAST_FAULT = 2.0, 4, 10, 25
 
 
-class Roundabout(NativeEnv):
+class Roundabout(SingleExpertEnv):
     """Drive anticlockwise among four vehicles without touching one. Each object's track is a row of the observation."""
 
     max_episode_steps = 40
@@ -51,13 +51,13 @@ class Roundabout(NativeEnv):
         if not 0 <= fault_rate <= 1:
             raise InputError(f"fault_rate must be from 0 to 1, not {fault_rate}")
         self.fault_rate, self._objects = float(fault_rate), torch.arange(OBJECTS, device=self.device)
-        self._ways = torch.where(self._objects < CLOCKWISE, 1.0, -1.0).unsqueeze(1)
+        self._directions = torch.where(self._objects < CLOCKWISE, 1.0, -1.0).unsqueeze(1)
         vehicles = (self._objects > 0).float()
-        self._traits = torch.stack(
+        self._static_features = torch.stack(
             [torch.full_like(vehicles, RADIUS), vehicles + (self._objects >= CLOCKWISE), vehicles], -1
         )
         self._repulsion = torch.where(vehicles.outer(vehicles) > 0, BETWEEN_VEHICLES, AROUND_ROBOT).unsqueeze(2)
-        self._lanes = torch.where(self._ways > 0, LANE, OUTER_LANE)
+        self._lanes = torch.where(self._directions > 0, LANE, OUTER_LANE)
         self.observation_space = spaces.Box(-2.0, 2.0, (OBJECTS, COLUMNS), np.float32)
         self.action_space = spaces.Box(-1.0, 1.0, (2,), np.float32)
 
@@ -71,18 +71,20 @@ class Roundabout(NativeEnv):
         faulty = (self._objects == (culprit * OBJECTS).long().unsqueeze(1)) & (chance < self.fault_rate).unsqueeze(1)
         return {
             "position": position,
-            "velocity": SPEED * self._ways * _left_of(outwards),
+            "velocity": SPEED * self._directions * _left_of(outwards),
             "present": torch.ones_like(faulty),
             "fault": faulty.unsqueeze(2) * FAULT_PUSH * _unit(math.tau * heading).unsqueeze(1),
             "until_fault": FIRST_FAULT + (onset * (LAST_FAULT - FIRST_FAULT)).long(),
         }
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
-        push = torch.cat([MOST_PUSH * actions.detach().clamp(-1, 1).unsqueeze(1), self._habit(state)[:, 1:]], 1)
+        push = torch.cat(
+            [MAX_PUSH * actions.detach().clamp(-1, 1).unsqueeze(1), self._traffic_acceleration(state)[:, 1:]], 1
+        )
         swerving = (state["until_fault"] <= 0) & (state["until_fault"] > -FAULT_STEPS)
         push = push + state["fault"] * swerving.view(-1, 1, 1)
         push = push + JITTER * random.normal(key, 2 * OBJECTS).view(-1, OBJECTS, 2)
-        velocity = (state["velocity"] + TIME_STEP * push).clamp(-MOST_SPEED, MOST_SPEED)
+        velocity = (state["velocity"] + TIME_STEP * push).clamp(-MAX_SPEED, MAX_SPEED)
         position = (state["position"] + TIME_STEP * velocity).clamp(-WALL, WALL)
         state = state | {"position": position, "velocity": velocity, "until_fault": state["until_fault"] - 1}
 
@@ -93,17 +95,15 @@ class Roundabout(NativeEnv):
         return state, Outcome(reward, torch.zeros_like(cost), cost.float())
 
     def observe(self, state: Tensors) -> Tensor:
-        return torch.cat([state["position"], state["velocity"], self._traits.expand(len(state["fault"]), -1, -1)], -1)
+        return torch.cat(
+            [state["position"], state["velocity"], self._static_features.expand(len(state["fault"]), -1, -1)], -1
+        )
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
+    def _expert_action(self) -> Tensor:
         """Drive as the vehicles do."""
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
-        return self._habit(self.state)[:, 0] / MOST_PUSH
+        return self._traffic_acceleration(self.state)[:, 0] / MAX_PUSH
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         canvas = Canvas(400, 400, span=1.8)
         for radius, colour in ((OUTER_LANE + 0.2, "#e4e6ea"), (LANE - 0.15, "white")):
             canvas.disc((0.0, 0.0), radius, colour)
@@ -111,16 +111,18 @@ class Roundabout(NativeEnv):
             canvas.disc((x, y), RADIUS, colour)
         return canvas.pixels()
 
-    def _habit(self, state: Tensors) -> Tensor:
+    def _traffic_acceleration(self, state: Tensors) -> Tensor:
         """Each object's acceleration: along the lane, and away from those that are near."""
         position = state["position"]
         distance = position.norm(dim=-1, keepdim=True).clamp(min=1e-6)
-        wanted = (SPEED * self._ways * _left_of(position) + LANE_PULL * (self._lanes - distance) * position) / distance
+        wanted = (
+            SPEED * self._directions * _left_of(position) + LANE_PULL * (self._lanes - distance) * position
+        ) / distance
         away = position.unsqueeze(2) - position.unsqueeze(1)
         apart = away.norm(dim=-1, keepdim=True).clamp(min=1e-6)
         felt = (1 - apart / REACH).clamp(min=0) * state["present"].view(-1, 1, OBJECTS, 1)
         push = STEERING * (wanted - state["velocity"]) + (self._repulsion * felt.square() * away / apart).sum(2)
-        return push.clamp(-MOST_PUSH, MOST_PUSH)
+        return push.clamp(-MAX_PUSH, MAX_PUSH)
 
 
 def _unit(angle: Tensor) -> Tensor:

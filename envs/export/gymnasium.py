@@ -12,15 +12,7 @@ from numpy.typing import NDArray
 
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.infos import info_arrays
-from rollhouse.envs.export.host import (
-    Export,
-    HostBatch,
-    Info,
-    Seeds,
-    check_fit,
-    copied,
-    info_rows,
-)
+from rollhouse.envs.export.host import Export, HostBatch, Info, Seeds, check_exportable, copied, info_rows
 from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import resolve
@@ -32,7 +24,7 @@ class SingleEnv(Export, gym.Env[Any, Any]):
     """A batch of one as a Gymnasium env. `reset(options={"task": i})` picks a task."""
 
     def __init__(self, env: BatchedEnv, render_mode: str | None = None) -> None:
-        check_fit(env, "Gymnasium", single=True)
+        check_exportable(env, "Gymnasium", single=True)
         self._host = HostBatch(env, render_mode=render_mode)
         self.metadata, self.render_mode = self._host.metadata, render_mode
         # A space holds a generator, so envs must not share one.
@@ -68,7 +60,7 @@ class BatchVectorEnv(Export, VectorEnv[Any, Any, Any]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         render_mode: str | None = None,
     ) -> None:
-        check_fit(env, "Gymnasium")
+        check_exportable(env, "Gymnasium")
         self._host = HostBatch(env, render_mode=render_mode)
         self.autoreset_mode = _autoreset_mode(autoreset_mode)
         self.metadata = self._host.metadata | {"autoreset_mode": self.autoreset_mode}
@@ -102,7 +94,7 @@ class BatchVectorEnv(Export, VectorEnv[Any, Any, Any]):
         reward, terminated, truncated = copied(step.reward, np.float64), copied(step.terminated), copied(step.truncated)
         done = terminated | truncated
         if self.autoreset_mode is AutoresetMode.SAME_STEP and done.any():
-            obs, info = self._restart(step, done)
+            obs, info = self._same_step_reset(step, done)
         else:
             obs, info, self._ended = self._host.observations(step.obs), _vector_info(step), done
         return obs, reward, terminated, truncated, info
@@ -114,7 +106,7 @@ class BatchVectorEnv(Export, VectorEnv[Any, Any, Any]):
         if "_host" in vars(self):
             self.batch.close()
 
-    def _restart(self, last: Step, done: NDArray[np.bool_]) -> tuple[Any, Info]:
+    def _same_step_reset(self, last: Step, done: NDArray[np.bool_]) -> tuple[Any, Info]:
         """The observations and info of a same-step autoreset."""
         final_obs = np.full(self.num_envs, None, object)
         rows = np.flatnonzero(done).tolist()
@@ -124,12 +116,8 @@ class BatchVectorEnv(Export, VectorEnv[Any, Any, Any]):
         first = self._host.reset(mask=done)
         for name, array in info_arrays(first).items():
             info[name][done] = array[done]
-        info |= {
-            "final_obs": final_obs,
-            "_final_obs": done.copy(),
-            "final_info": final_info,
-            "_final_info": done.copy(),
-        }
+        info |= {"final_obs": final_obs, "_final_obs": done.copy()}
+        info |= {"final_info": final_info, "_final_info": done.copy()}
         return self._host.observations(first.obs), info
 
 

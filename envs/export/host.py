@@ -28,7 +28,7 @@ class HostBatch:
         env.autoreset = env.keep_final = autoreset
         self.env, self.render_mode = env, render_mode
         self.metadata: dict[str, Any] = {"render_modes": list(env.render_modes), "render_fps": env.render_fps}
-        # Stands in for a missing seed at the first reset. None leaves the seed that the env was made with.
+        # Used if the first reset gets no seed. None keeps the seed that the env was made with.
         self.first_seed: int | None = None
         self.started = False
         self._observations, self._actions = Codec(env.observation_space), Codec(env.action_space)
@@ -90,10 +90,10 @@ class HostBatch:
         return getattr(self.env if hasattr(self.env, name) else self.env.unwrapped, name)
 
     def set_attribute(self, name: str, value: Any, rows: Sequence[int]) -> None:
-        self.refuse_subset(name, rows)
+        self.require_all_rows(name, rows)
         setattr(self.env.unwrapped, name, value)
 
-    def refuse_subset(self, name: str, rows: Sequence[int]) -> None:
+    def require_all_rows(self, name: str, rows: Sequence[int]) -> None:
         if len(set(rows)) != self.env.num_envs:
             raise InputError(f"all envs of the batch share {name!r}, so it can't apply to only some of them")
 
@@ -111,13 +111,13 @@ class HostBatch:
         if not count:
             raise InputError(f"{type(self.env.unwrapped).__name__} has no task set to pick from")
         for one in each:
-            if one is not None and not (_is_whole(one) and 0 <= one < count):
+            if one is not None and not (_is_integer(one) and 0 <= one < count):
                 raise InputError(f"there is no task {one!r}: the tasks are numbered from 0 to {count - 1}")
         return self.tensor([-1 if one is None else int(one) for one in each])
 
 
 class Export:
-    """Offers the batched env as `batch`, and its public attributes as the export's own."""
+    """Base of the exports: exposes the batched env as `batch`, and forwards its public attributes."""
 
     _host: HostBatch
 
@@ -135,7 +135,7 @@ class Export:
         return self._host.attribute(name)
 
 
-def check_fit(env: BatchedEnv, library: str, *, single: bool = False, team: bool = False) -> None:
+def check_exportable(env: BatchedEnv, library: str, *, single: bool = False, team: bool = False) -> None:
     """Refuse what `library` can't hold. It takes a `single` env or a batch, of a `team` or of one agent."""
     if not isinstance(env, BatchedEnv):
         raise InputError(f"expected a batched env, as rollhouse.make gives, and got {type(env).__name__}")
@@ -158,14 +158,15 @@ def info_rows(step: Step, rows: Sequence[int]) -> list[Info]:
 
 
 def copied(tensor: Tensor, dtype: Any = None) -> NDArray[Any]:
+    """A NumPy copy that shares no memory with `tensor`."""
     return np.array(tensor.cpu().numpy(), dtype)
 
 
-def _is_whole(value: object) -> bool:
+def _is_integer(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def _checked_seed(seed: Any) -> int:
-    if not _is_whole(seed) or seed < 0:
+    if not _is_integer(seed) or seed < 0:
         raise InputError(f"a seed must be a whole number from 0, not {seed!r}")
     return int(seed) % 2**62

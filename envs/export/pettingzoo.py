@@ -8,25 +8,25 @@ from pettingzoo import ParallelEnv
 
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import Codec, Space, sampling_mask, to_arrays
-from rollhouse.envs.export.host import Export, HostBatch, Info, check_fit, copied, info_rows
+from rollhouse.envs.export.host import Export, HostBatch, Info, check_exportable, copied, info_rows
 from rollhouse.errors import InputError
 
 ByAgent = dict[str, Any]
 
 
 class TeamEnv(Export, ParallelEnv[str, Any, Any]):
+    """A batch of one team as a PettingZoo `ParallelEnv`. A global state is under `state()`, masks in the infos."""
+
     def __init__(self, env: BatchedEnv, render_mode: str | None = None) -> None:
-        check_fit(env, "PettingZoo", single=True, team=True)
+        check_exportable(env, "PettingZoo", single=True, team=True)
         assert env.team is not None
         self._host, self._team = HostBatch(env, render_mode=render_mode), env.team
         self.metadata, self.render_mode = self._host.metadata | {"name": type(env.unwrapped).__name__}, render_mode
         self.possible_agents = list(env.team.names)
         self.agents: list[str] = []
         # Agents may share one space object, and each needs a generator of its own.
-        self.observation_spaces = dict(
-            zip(env.team.names, map(copy.deepcopy, env.team.observation_spaces), strict=True)
-        )
-        self.action_spaces = dict(zip(env.team.names, map(copy.deepcopy, env.team.action_spaces), strict=True))
+        self.observation_spaces = self._copies(env.team.observation_spaces)
+        self.action_spaces = self._copies(env.team.action_spaces)
         self._global_state: Any = None
 
     def observation_space(self, agent: str) -> Space:
@@ -38,19 +38,19 @@ class TeamEnv(Export, ParallelEnv[str, Any, Any]):
     def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[ByAgent, ByAgent]:
         step = self._host.reset(seed, (options or {}).get("task"))
         self.agents = self._living(step)
-        return self._view(step, self.agents)
+        return self._obs_and_infos(step, self.agents)
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         if self._host.started and not self.agents:
             return {}, {}, {}, {}, {}
         step = self._host.step(self._team.encode_actions(self._checked(actions))[None])
         living = [] if step.terminated else self._living(step)
-        # A simulator may clear `alive` when time runs out; then all who acted were cut short.
+        # A simulator may clear `alive` at the time limit; then every agent that acted is truncated.
         cut_short = (living or self.agents) if step.truncated else []
         present = [name for name in self.possible_agents if name in self.agents or name in living]
         self.agents = [] if step.truncated else living
         rewards = dict(zip(self.possible_agents, step.reward[0].tolist(), strict=True))
-        observations, infos = self._view(step, present)
+        observations, infos = self._obs_and_infos(step, present)
         return (
             observations,
             {name: rewards[name] for name in present},
@@ -77,6 +77,9 @@ class TeamEnv(Export, ParallelEnv[str, Any, Any]):
     def close(self) -> None:
         self.batch.close()
 
+    def _copies(self, own: tuple[Space, ...]) -> dict[str, Space]:
+        return dict(zip(self.possible_agents, map(copy.deepcopy, own), strict=True))
+
     def _living(self, step: Step) -> list[str]:
         assert step.alive is not None
         return [name for name, alive in zip(self.possible_agents, step.alive[0].tolist(), strict=True) if alive]
@@ -90,7 +93,7 @@ class TeamEnv(Export, ParallelEnv[str, Any, Any]):
                 raise InputError(f"the action {actions[name]!r} of agent {name!r} is outside {space}")
         return {name: actions[name] for name in self.agents}
 
-    def _view(self, step: Step, names: list[str]) -> tuple[ByAgent, ByAgent]:
+    def _obs_and_infos(self, step: Step, names: list[str]) -> tuple[ByAgent, ByAgent]:
         if self.batch.state_space is not None and step.state is not None:
             self._global_state = Codec(self.batch.state_space).decode(to_arrays(step.state), 0)
         arrays = {key: array[0] for key, array in to_arrays(step.obs).items()}

@@ -10,17 +10,19 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import leaves
-from rollhouse.envs.export.host import Export, HostBatch, check_fit, copied, info_rows
+from rollhouse.envs.export.host import Export, HostBatch, check_exportable, copied, info_rows
 from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.errors import InputError
 
-# These give one result per env, which `env_method` deals out.
+# These return one result per env, which `env_method` splits by index.
 _BATCHED_METHODS = ("action_masks", "expert_action")
 
 
 class SB3VecEnv(Export, VecEnv):
+    """The whole batch as a `VecEnv`, with autoreset and `terminal_observation` as SB3 expects."""
+
     def __init__(self, env: BatchedEnv, render_mode: str | None = None) -> None:
-        check_fit(env, "Stable-Baselines3")
+        check_exportable(env, "Stable-Baselines3")
         for space in (env.action_space, *leaves(env.observation_space).values()):
             if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and np.any(space.start):
                 raise InputError(f"Stable-Baselines3 counts from 0, and would misread {space}")
@@ -81,7 +83,7 @@ class SB3VecEnv(Export, VecEnv):
             return [self._host.render(row) for row in rows]
         if method_name in _BATCHED_METHODS:
             return list(getattr(self, method_name)(*method_args, **method_kwargs)[rows])
-        self._host.refuse_subset(method_name, rows)
+        self._host.require_all_rows(method_name, rows)
         return [self._host.attribute(method_name)(*method_args, **method_kwargs)] * len(rows)
 
     def env_is_wrapped(self, wrapper_class: type[Any], indices: VecEnvIndices = None) -> list[bool]:

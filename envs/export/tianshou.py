@@ -11,7 +11,7 @@ from tianshou.env import BaseVectorEnv
 
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import Space
-from rollhouse.envs.export.host import Export, HostBatch, Info, Seeds, check_fit, copied, info_rows
+from rollhouse.envs.export.host import Export, HostBatch, Info, Seeds, check_exportable, copied, info_rows
 from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.errors import InputError
 
@@ -20,9 +20,11 @@ Ids = int | list[int] | Array | None
 
 
 class TianshouVectorEnv(Export, BaseVectorEnv):
+    """The whole batch as a `BaseVectorEnv`."""
+
     # The base constructor builds a worker for each env, so it is not called.
     def __init__(self, env: BatchedEnv, render_mode: str | None = None) -> None:
-        check_fit(env, "Tianshou")
+        check_exportable(env, "Tianshou")
         if _has_tuple(env.observation_space):
             raise InputError("Tianshou does not take Tuple observations; use a Dict")
         env = TextAsBytes(env)

@@ -1,4 +1,4 @@
-"""One outside env, bound to one row of a batch's arrays: `Solo` for Gymnasium's API, `Squad` for PettingZoo's."""
+"""Adapters from one outside env, with Gymnasium's API or PettingZoo's, to its row of a batch's arrays."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
@@ -15,7 +14,7 @@ from rollhouse.engine.spaces import ROOT, Arrays, Space, choice_count
 from rollhouse.engine.text import decode_text
 from rollhouse.envs.external import values
 from rollhouse.envs.external.attributes import attribute, find_mask
-from rollhouse.envs.external.locomotion import quick_step
+from rollhouse.envs.external.locomotion import fast_step
 from rollhouse.envs.external.nethack import NetHack
 from rollhouse.envs.external.profile import BAD_COST, REPORTS, Profile, group
 from rollhouse.envs.external.values import ContractError, Writer, number
@@ -26,7 +25,7 @@ _OUTCOME_KEYS, _MASK_KEYS = frozenset(["cost", values.EPISODE, *values.SUCCESS_K
 
 
 class Adapter(ABC):
-    """`reset` and `step` write the row's view. `step` also writes its outcome, into a row that has been zeroed."""
+    """`reset` and `step` write the row's observation, state and mask; `step` also its outcome, which starts at zero."""
 
     def __init__(self, env: Any, profile: Profile, arrays: Arrays, row: int, limit: int | None) -> None:
         self.env, self.profile, self.arrays, self.row = env, profile, arrays, row
@@ -96,8 +95,8 @@ class Adapter(ABC):
         self._report(BAD_COST if cost is None else "cost")
         self.arrays["cost"][row] = cost or 0.0
 
-    def _notices_mask(self, info: Any) -> bool:
-        """For an env that has given no mask so far."""
+    def _detect_mask(self, info: Any) -> bool:
+        """Whether an env that has given no mask so far gives one in this `info`."""
         if info and not _MASK_KEYS.isdisjoint(info) and "action_mask" in self.arrays:
             self._masked = True
             self._report("action_mask")
@@ -107,20 +106,24 @@ class Adapter(ABC):
         self.arrays["action_mask"][row][: choice_count(space)] = True if mask is None else values.mask_row(mask, space)
 
 
-class Solo(Adapter):
+class GymnasiumAdapter(Adapter):
+    """Adapts a Gymnasium env."""
+
     def __init__(self, env: Any, profile: Profile, arrays: Arrays, row: int, limit: int | None) -> None:
         super().__init__(env, profile, arrays, row, limit)
         self._obs: Writer | None = Writer("observation", profile.observation_space, group("obs", arrays))
-        if isinstance(env, NetHack) and env.draw_into({key: rows[row] for key, rows in group("obs", arrays).items()}):
+        if isinstance(env, NetHack) and env.write_into({key: rows[row] for key, rows in group("obs", arrays).items()}):
             self._obs = None
-        self._step = quick_step(env) or env.step
+        self._step = fast_step(env) or env.step
         self._actions, self._action_dtype = arrays["actions"], profile.action_space.dtype
         self._discrete = isinstance(profile.action_space, spaces.Discrete)
         self._is_int64 = self._discrete and self._action_dtype == np.int64
+        if "action_mask" in arrays:
+            self._write_mask(row, profile.action_space, None)
 
     def reset(self, seed: int | None) -> None:
         self._elapsed = 0
-        self._write_view(*values.unpack_reset(self.env.reset(seed=seed)), acts=True)
+        self._write_obs(*values.unpack_reset(self.env.reset(seed=seed)), acts=True)
 
     def step(self) -> bool:
         row = self.row
@@ -131,7 +134,7 @@ class Solo(Adapter):
         self._elapsed += 1
         ended = bool(terminated or truncated or self._elapsed >= self._limit)
         self._write_outcome(row, reward, cost, info)
-        self._write_view(obs, info, acts=not ended)
+        self._write_obs(obs, info, acts=not ended)
         if ended:
             self.arrays["terminated" if terminated else "truncated"][row] = True
         return ended
@@ -140,17 +143,19 @@ class Solo(Adapter):
         writer = Writer("expert action", self.profile.action_space, {ROOT: self.arrays["expert"]})
         writer.write(self.row, self._ask_expert(expert))
 
-    def _write_view(self, obs: Any, info: Mapping[str, Any], acts: bool) -> None:
+    def _write_obs(self, obs: Any, info: Mapping[str, Any], acts: bool) -> None:
         if self._obs is not None:
             self._obs.write(self.row, obs)
         self._write_state()
-        if self._masked or (info and self._notices_mask(info)):
+        if self._masked or (info and self._detect_mask(info)):
             profile = self.profile
             mask = find_mask(self.env, profile.mask_attribute, obs, info, profile.observation_space) if acts else None
             self._write_mask(self.row, profile.action_space, mask)
 
 
-class Squad(Adapter):
+class PettingZooAdapter(Adapter):
+    """Adapts a PettingZoo parallel env. Per-agent arrays are `[num_envs, agents, ...]`."""
+
     def __init__(self, env: Any, profile: Profile, arrays: Arrays, row: int, limit: int | None) -> None:
         super().__init__(env, profile, arrays, row, limit)
         assert profile.team is not None
@@ -158,6 +163,8 @@ class Squad(Adapter):
         self._ids = list(env.possible_agents)  # these need not be text, unlike the team's names
         self._acting: list[tuple[int, Any]] = []
         self._scores: list[float] = []  # of the agents that have ended in this episode
+        if "action_mask" in arrays:
+            self._write_masks({}, {})
 
     def reset(self, seed: int | None) -> None:
         self._elapsed, self._scores = 0, []
@@ -165,7 +172,7 @@ class Squad(Adapter):
         self._acting = [(agent, name) for agent, name in enumerate(self._ids) if name in self.env.agents]
         if not self._acting:
             raise ContractError("has no agents after reset")
-        self._write_view(observations, infos, self._acting)
+        self._write_obs(observations, infos, self._acting)
 
     def step(self) -> bool:
         row, acted = self.row, self._acting
@@ -181,17 +188,17 @@ class Squad(Adapter):
             if name in self.env.agents and not (terminations.get(name) or truncations.get(name))
         ]
         ended = not self._acting or self._elapsed >= self._limit
-        cut_short = []
+        truncated_agents = []
         if ended:
-            cut_short = self._acting + [
+            truncated_agents = self._acting + [
                 (agent, name) for agent, name in acted if truncations.get(name) and not terminations.get(name)
             ]
-            self.arrays["truncated" if cut_short else "terminated"][row] = True
-            self.arrays["final_alive"][row, [agent for agent, _ in cut_short]] = True
+            self.arrays["truncated" if truncated_agents else "terminated"][row] = True
+            self.arrays["final_alive"][row, [agent for agent, _ in truncated_agents]] = True
             self._acting = []
             if self._scores:
                 self.arrays["score"][row] = fmean(self._scores)
-        self._write_view(observations, infos, self._acting + cut_short)
+        self._write_obs(observations, infos, self._acting + truncated_agents)
         return ended
 
     def write_expert_action(self, expert: str | None) -> None:
@@ -201,7 +208,7 @@ class Squad(Adapter):
     def _write_score(self, score: float) -> None:
         self._scores.append(score)
 
-    def _write_view(self, observations: Any, infos: Any, living: list[tuple[int, Any]]) -> None:
+    def _write_obs(self, observations: Any, infos: Any, living: list[tuple[int, Any]]) -> None:
         """`living` are the agents that act next or, at an episode's end, those that could have."""
         alive = self.arrays["alive"][self.row]
         alive[:] = False
@@ -212,7 +219,7 @@ class Squad(Adapter):
         for key, array in values.team_observations(self._team, observations).items():
             self._obs[key][self.row] = array
         self._write_state()
-        if self._masked or any(self._notices_mask(values.agent_info(infos, name)) for _, name in living):
+        if self._masked or any(self._detect_mask(values.agent_info(infos, name)) for _, name in living):
             self._write_masks(observations, infos)
 
     def _write_masks(self, observations: Any, infos: Any) -> None:
@@ -229,7 +236,3 @@ def _caption(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.dtype == np.uint8:
         return decode_text(value)
     return value.decode(errors="replace") if isinstance(value, bytes) else value if isinstance(value, str) else ""
-
-
-def adapter_class(env: Any) -> type[Solo | Squad]:
-    return Solo if isinstance(env, gym.Env) else Squad

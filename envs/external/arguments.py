@@ -26,6 +26,7 @@ def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def unknown_argument(env: str, name: str, known: Mapping[str, Any]) -> InputError:
+    """The error for a keyword that the env doesn't take, with the nearest that it does."""
     return unknown_name(f"{env} argument", name, [choice for choice in known if choice not in _SET_BY_MAKE])
 
 

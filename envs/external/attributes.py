@@ -13,6 +13,7 @@ _ABSENT = object()
 
 
 def innermost(env: Any) -> Any:
+    """`env.unwrapped`, or `env` itself."""
     return getattr(env, "unwrapped", env)
 
 
@@ -25,7 +26,7 @@ def attribute(env: Any, name: str, default: Any = None) -> Any:
 
 
 class MaskAttribute:
-    """A method or attribute that gives the mask. A team's takes the agent, or gives one for each."""
+    """The env's method or attribute that gives the action mask. A team's takes an agent, or gives a mask for each."""
 
     def __init__(self, name: str, takes_agent: bool) -> None:
         self.name, self.takes_agent = name, takes_agent

@@ -14,10 +14,10 @@ from rollhouse.engine.infos import LATE_FIELDS
 from rollhouse.engine.random import derive_seed
 from rollhouse.engine.spaces import from_dict
 from rollhouse.engine.tensors import Tensors, section
+from rollhouse.envs.external.builder import EnvBuilder
 from rollhouse.envs.external.failures import EnvLostError
 from rollhouse.envs.external.placement import start_runner
 from rollhouse.envs.external.profile import BAD_COST, MEMORY, REPORTS, group
-from rollhouse.envs.external.recipe import Recipe
 from rollhouse.envs.external.transfer import Transfer
 from rollhouse.errors import InputError
 
@@ -26,46 +26,41 @@ _SEED_RANGE = 2**32
 
 
 class OutsideEnv(BatchedEnv):
-    """Simulators can't restore an episode, so `load_state_dict` starts new ones, seeded by the state."""
+    """Simulators can't restore an episode, so `load_state_dict` starts new ones, seeded from the saved state."""
 
     def __init__(
-        self, recipe: Recipe, num_envs: int, device: torch.device, seed: int, workers: int | None, timeout: float
+        self, builder: EnvBuilder, num_envs: int, device: torch.device, seed: int, workers: int | None, timeout: float
     ) -> None:
         if device.type == "meta":
-            raise InputError(f"{recipe.name} is an outside env, which can't run on the meta device")
-        self.num_envs, self.device, self.name = num_envs, device, recipe.name
-        self._seeds, self._steps, self._started = self._spread(seed), 0, False
+            raise InputError(f"{builder.name} is an outside env, which can't run on the meta device")
+        self.num_envs, self.device, self.name = num_envs, device, builder.name
+        self._seeds, self._steps, self._started = self._per_env_seeds(seed), 0, False
         self._probe_seed = int(self._seeds[0])
-        self._runner, profile, self._arrays = start_runner(recipe, num_envs, self._probe_seed, workers, timeout)
+        self._runner, profile, self._arrays = start_runner(builder, num_envs, self._probe_seed, workers, timeout)
         self._close = weakref.finalize(self, self._runner.close)
         self.workers, self._profile = self._runner.workers, profile
         self.observation_space, self.action_space = profile.observation_space, profile.action_space
-        self.state_space, self.team, self.max_episode_steps = (
-            profile.state_space,
-            profile.team,
-            profile.max_episode_steps,
-        )
+        self.state_space, self.team = profile.state_space, profile.team
+        self.max_episode_steps = profile.max_episode_steps
         self.render_modes, self.render_fps = profile.render_modes, profile.render_fps
         self._action_range = profile.action_range()
-        places = profile.step_places(num_envs)
-        self._transfer = Transfer(self._arrays[MEMORY], places, device) if _is_remote(device) else None
-        on_host = {name: torch.from_numpy(self._arrays[name]) for name in places}
+        regions = profile.step_regions(num_envs)
+        self._transfer = Transfer(self._arrays[MEMORY], regions, device) if _is_remote(device) else None
+        on_host = {name: torch.from_numpy(self._arrays[name]) for name in regions}
         self._tensors = self._transfer.tensors if self._transfer else on_host
-        self._step_bytes = {
-            with_final: max(place.stop for name, place in places.items() if with_final or not name.startswith("final_"))
-            for with_final in (False, True)
-        }
+        self._all_bytes = max(region.stop for region in regions.values())
+        self._bytes_without_finals = min(region.start for name, region in regions.items() if name.startswith("final_"))
         self.reported: frozenset[str] = frozenset()
-        self._marks, self._has_warned = self._arrays["reported"].tobytes(), False
+        self._report_flags, self._has_warned = self._arrays["reported"].tobytes(), False
         self.expect(*profile.reported)
 
     def expect(self, *names: str) -> None:
-        """Have the steps carry these of `LATE_FIELDS` from now on, though no env here may have reported them yet."""
+        """Add these `LATE_FIELDS` to every step from now on, even if no env has reported them yet."""
         self.reported |= self._tensors.keys() & LATE_FIELDS.keys() & set(names)
         self._fields = _fields(self._tensors, self.reported)
 
     def require_cost(self) -> None:
-        """Have the steps carry a cost if the env can have one, and refuse one that can't be read."""
+        """Add a cost to every step if the env can have one, and make an unreadable cost an error."""
         if self._profile.bad_cost:
             raise InputError(f"{self.name} {self._profile.bad_cost}")
         if not self._profile.may_have_cost:
@@ -87,7 +82,7 @@ class OutsideEnv(BatchedEnv):
             given = self._rows("seed", seed).astype(np.int64)
             seeds = np.where(given < 0, -1, given % _SEED_RANGE)
         else:
-            seeds = np.full(self.num_envs, -1) if seed is None else self._spread(seed)
+            seeds = np.full(self.num_envs, -1) if seed is None else self._per_env_seeds(seed)
         self._seeds = np.where(chosen & (seeds >= 0), seeds, self._seeds)
         self._arrays["seed"][:] = seeds if self._started else self._seeds
         self._advance("reset", slow=not self._started)
@@ -152,23 +147,23 @@ class OutsideEnv(BatchedEnv):
     def _advance(self, command: str, *arguments: Any, slow: bool = False) -> None:
         try:
             self._run(command, *arguments, slow=slow)
-        except Exception:  # some envs have moved and others have not
+        except Exception:  #  some envs have stepped and others have not
             self.close()
             raise
 
     def _step(self, with_final: bool) -> Step:
-        if self._arrays["reported"].tobytes() != self._marks:
-            self._take_reports()
+        if self._arrays["reported"].tobytes() != self._report_flags:
+            self._read_reports()
         if self._transfer:
-            self._transfer.upload(self._step_bytes[with_final])
+            self._transfer.upload(self._all_bytes if with_final else self._bytes_without_finals)
         fields, finals = self._fields
         # Each step gets dicts of its own, since a consumer may add to them.
         fields = fields | finals if with_final else fields
         fields = {name: dict(value) if isinstance(value, dict) else value for name, value in fields.items()}
         return Step(**fields)
 
-    def _take_reports(self) -> None:
-        self._marks = self._arrays["reported"].tobytes()
+    def _read_reports(self) -> None:
+        self._report_flags = self._arrays["reported"].tobytes()
         marked = {REPORTS[column] for column in self._arrays["reported"].nonzero()[1]}
         self.expect(*marked)
         if BAD_COST in marked and "cost" in self.reported and not self._has_warned:
@@ -183,7 +178,7 @@ class OutsideEnv(BatchedEnv):
             )
             warnings.warn(f"{message}. Its runs will not repeat", stacklevel=3)
 
-    def _spread(self, seed: int) -> NDArray[np.int64]:
+    def _per_env_seeds(self, seed: int) -> NDArray[np.int64]:
         if seed < 0:
             raise InputError(f"a seed must not be negative, and is {seed}")
         return (int(seed) % _SEED_RANGE + np.arange(self.num_envs)) % _SEED_RANGE

@@ -8,6 +8,7 @@ from ctypes.util import find_library
 from functools import cache
 from typing import Any
 
+from rollhouse.envs.external.attributes import innermost
 from rollhouse.errors import MissingExtraError
 
 # Each library, with the value of MUJOCO_GL that uses it. A GPU's comes first.
@@ -15,9 +16,10 @@ _BACKENDS = {"EGL_nvidia": "egl", "OSMesa": "osmesa", "EGL_mesa": "egl"}
 
 
 def render(env: Any, mode: str) -> Any:
+    """One frame of `env` in `mode`, even if the env was made without that mode."""
     # MaMuJoCo is a team's view of one MuJoCo env, which does the drawing.
     env = getattr(env, "single_agent_env", env)
-    inner = getattr(env, "unwrapped", env)
+    inner = innermost(env)
     with mujoco_graphics() if hasattr(inner, "mujoco_renderer") else contextlib.nullcontext():
         # Each of a batch's MuJoCo viewers has a graphics context, and assumes that its own is the current one.
         if viewer := getattr(getattr(inner, "mujoco_renderer", None), "viewer", None):
@@ -34,6 +36,7 @@ def render(env: Any, mode: str) -> Any:
 
 @cache
 def headless_backend() -> str | None:
+    """The value of MUJOCO_GL for the best installed library, or None."""
     return next((backend for library, backend in _BACKENDS.items() if find_library(library)), None)
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from rollhouse.engine.spaces import Arrays
+from rollhouse.envs.external.builder import EnvBuilder
 from rollhouse.envs.external.failures import START_SECONDS, EnvLostError, hung, tick_seconds
 from rollhouse.envs.external.probe import probe
 from rollhouse.envs.external.profile import Profile
-from rollhouse.envs.external.recipe import Recipe
 from rollhouse.envs.external.shard import Shard
 
 # Ignored by default and almost never used, unlike SIGALRM and SIGUSR1, which test runners and schedulers claim.
@@ -25,11 +25,13 @@ class _Interrupted(BaseException):
 
 
 class LocalRunner:
+    """Runs one shard in this process. A watchdog thread interrupts a call that passes the timeout."""
+
     workers = 0
     _in_main_thread: "LocalRunner | None" = None
 
-    def __init__(self, recipe: Recipe, timeout: float) -> None:
-        self._recipe, self._timeout = recipe, timeout
+    def __init__(self, builder: EnvBuilder, timeout: float) -> None:
+        self._builder, self._timeout = builder, timeout
         self._shard: Shard | None = None
         self._closed = threading.Event()
         self._calls, self._allowed, self._overdue = 0, math.inf, -1
@@ -45,10 +47,10 @@ class LocalRunner:
         def on_progress() -> None:
             self._allowed, self._calls = self._timeout, self._calls + 1
 
-        return self._watched("a trial episode", START_SECONDS, probe, self._recipe, seed, on_progress)
+        return self._watched("a trial episode", START_SECONDS, probe, self._builder, seed, on_progress)
 
     def build(self, profile: Profile, num_envs: int) -> Arrays:
-        self._shard = Shard(self._recipe, profile, profile.arrays(num_envs), range(num_envs))
+        self._shard = Shard(self._builder, profile, profile.arrays(num_envs), range(num_envs))
         self._watched("construction", START_SECONDS, self._shard.build)
         return self._shard.arrays
 
@@ -71,17 +73,17 @@ class LocalRunner:
         try:
             return function(*arguments)
         except _Interrupted as interruption:
-            raise hung(self._recipe, self._env_at_work(), activity, self._allowed) from interruption
+            raise hung(self._builder, self._running_env(), activity, self._allowed) from interruption
         finally:
             LocalRunner._in_main_thread = outer
 
-    def _env_at_work(self) -> int:
+    def _running_env(self) -> int:
         return 0 if self._shard is None else int(self._shard.arrays["cursor"][0])
 
     def _watch(self) -> None:
         tick, seen, waited = tick_seconds(self._timeout), None, 0.0
         while not self._closed.wait(tick):
-            position = (self._calls, self._env_at_work()) if LocalRunner._in_main_thread is self else None
+            position = (self._calls, self._running_env()) if LocalRunner._in_main_thread is self else None
             waited, seen = waited + tick if position and position == seen else 0.0, position
             if position and waited >= self._allowed and _SIGNAL:
                 self._overdue = position[0]

@@ -1,6 +1,6 @@
-"""A quicker step for Gymnasium's Walker2d-v5 and Hopper-v5, where tiny NumPy calls take a quarter of the time.
+"""A faster step for Gymnasium's Walker2d-v5 and Hopper-v5, where tiny NumPy calls take a quarter of the time.
 
-It advances the env's own MuJoCo state, and a test holds its results equal to the env's.
+It advances the env's own MuJoCo state, and a test checks that its results equal the env's.
 """
 
 from collections.abc import Callable
@@ -11,20 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 _MODULES = ("gymnasium.envs.mujoco.walker2d_v5", "gymnasium.envs.mujoco.hopper_v5")
-_TOP_SPEED = 10.0  # in observations
+_MAX_SPEED = 10.0  # in observations
 
 
-def quick_step(env: Any) -> Callable[[Any], Any] | None:
-    """None for any other env, for a wrapped or derived one, and for one that has a window to draw."""
+def fast_step(env: Any) -> Callable[[Any], Any] | None:
+    """A replacement for `env.step`. None for any other env, a wrapped or derived one, or one that opens a window."""
     if type(env).__module__ not in _MODULES or env.render_mode == "human":
         return None
     try:
         (low_z, high_z), (low_angle, high_angle) = env._healthy_z_range, env._healthy_angle_range
-        forward_weight, control_weight, alive_bonus = (
-            env._forward_reward_weight,
-            env._ctrl_cost_weight,
-            env._healthy_reward,
-        )
+        forward_weight, control_weight = env._forward_reward_weight, env._ctrl_cost_weight
+        alive_bonus = env._healthy_reward
         can_fall, skipped = env._terminate_when_unhealthy, int(env._exclude_current_positions_from_observation)
         state_range = env._healthy_state_range if "hopper" in type(env).__module__ else None
     except AttributeError:  # a release that keeps its settings elsewhere
@@ -43,7 +40,7 @@ def quick_step(env: Any) -> Callable[[Any], Any] | None:
         x, z, angle = numbers[0], numbers[1], numbers[2]
         speeds = velocity.tolist()
         seen_position[:] = shown
-        seen_velocity[:] = [_TOP_SPEED if v > _TOP_SPEED else -_TOP_SPEED if v < -_TOP_SPEED else v for v in speeds]
+        seen_velocity[:] = [_MAX_SPEED if v > _MAX_SPEED else -_MAX_SPEED if v < -_MAX_SPEED else v for v in speeds]
         healthy = low_z < z < high_z and low_angle < angle < high_angle
         if state_range is not None and healthy:
             state = position.tolist()[2:] + speeds

@@ -16,6 +16,7 @@ _TESTED_RELEASE = "1.3."
 
 
 def is_nethack(creator: Any) -> bool:
+    """Whether `creator` is an env class of nle."""
     return _descends_from(creator, "NLE")
 
 
@@ -26,6 +27,8 @@ def nethack_kwargs(creator: Any, kwargs: dict[str, Any], limit: int | None) -> d
 
 
 class NetHack(gym.Wrapper[Any, Any, Any, Any]):
+    """Seeds each game from `reset(seed=)`, and reports the step limit as a truncation."""
+
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
         self._game = cast(Any, env.unwrapped)
@@ -39,13 +42,13 @@ class NetHack(gym.Wrapper[Any, Any, Any, Any]):
         if "chars" not in self._game._observation_keys:  # nle draws its text from them
             self.metadata = env.metadata | {"render_modes": []}
         self._seeds = np.random.default_rng()
-        self._quick_step: Callable[[Any], Any] | None = None
+        self._fast_step: Callable[[Any], Any] | None = None
         self._library: str | None = None
 
-    def draw_into(self, arrays: Arrays) -> bool:
-        """Take the short cuts that a batch needs, and say whether the game now writes straight into `arrays`.
+    def write_into(self, arrays: Arrays) -> bool:
+        """Enable the fast paths, and return whether the game now writes its observations straight into `arrays`.
 
-        They reach inside nle, so they are for its tasks and ours, unwrapped, in the release they were tested with.
+        They use nle's internals, so they apply only to its tasks and ours, unwrapped, in the tested release.
         """
         game, engine = self._game, self._game.nethack
         is_stock = self.env is game and type(game).__module__.startswith(("nle.", "rollhouse.envs.external."))
@@ -58,7 +61,7 @@ class NetHack(gym.Wrapper[Any, Any, Any, Any]):
         library = import_module("nle.nethack.nethack").DLPATH
         self._library = library if can_share_code(engine.dlpath, library) else None
         if type(game).__name__ == "NetHackScore" and game.penalty_mode == "constant":
-            self._quick_step = _score_step(game)
+            self._fast_step = _score_step(game)
         return True
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -74,8 +77,8 @@ class NetHack(gym.Wrapper[Any, Any, Any, Any]):
         return first
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._quick_step is not None and self._game._steps + 1 < self.max_episode_steps:
-            return self._quick_step(action)
+        if self._fast_step is not None and self._game._steps + 1 < self.max_episode_steps:
+            return self._fast_step(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
         if terminated and info["end_status"] == self._game.StepStatus.ABORTED:
             return obs, reward, False, True, info

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from rollhouse.engine.mask_forms import MASK_ATTRIBUTES
 from rollhouse.engine.spaces import Space
 from rollhouse.envs.external.arguments import parameters
+from rollhouse.envs.external.attributes import innermost
 from rollhouse.envs.external.values import success
 from rollhouse.errors import InputError
 
@@ -20,7 +21,7 @@ class OldGym(gym.Env[Any, Any]):
         self.observation_space, self.action_space = _converted(env.observation_space), _converted(env.action_space)
         metadata = getattr(env, "metadata", None) or {}
         self.metadata = {"render_modes": metadata.get("render_modes") or metadata.get("render.modes") or []}
-        self._habitat = getattr(getattr(env, "unwrapped", env), "habitat_env", None)
+        self._habitat = getattr(innermost(env), "habitat_env", None)
         if self._habitat is not None:  # it draws, but declares no modes
             self.metadata = {"render_modes": ["rgb_array"]}
         self.spec = getattr(env, "spec", None)

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rollhouse.engine.spaces import Arrays
+from rollhouse.envs.external.builder import EnvBuilder
 from rollhouse.envs.external.local import LocalRunner
 from rollhouse.envs.external.profile import Profile
-from rollhouse.envs.external.recipe import Recipe
 from rollhouse.errors import InputError
 
 # A worker pays off once its share of a step costs several times the round trip to it.
-_LEAST_SECONDS_PER_ENV, _LEAST_SECONDS_PER_WORKER = 30e-6, 250e-6
+_MIN_SECONDS_PER_ENV, _MIN_SECONDS_PER_WORKER = 30e-6, 250e-6
 
 
 class Runner(Protocol):
+    """What a batch needs of `LocalRunner` and `WorkerPool`."""
+
     workers: int
 
     def probe(self, seed: int) -> Profile: ...
@@ -29,18 +31,19 @@ class Runner(Protocol):
 
 
 def start_runner(
-    recipe: Recipe, num_envs: int, seed: int, workers: int | None, timeout: float
+    builder: EnvBuilder, num_envs: int, seed: int, workers: int | None, timeout: float
 ) -> tuple[Runner, Profile, Arrays]:
-    if recipe.needs_worker:
+    """Probe the env and build the batch. With `workers=None`, the probe's step time chooses the number."""
+    if builder.needs_worker:
         if workers == 0:
-            raise InputError(f"{recipe.name} runs only in workers, so workers must be at least 1")
+            raise InputError(f"{builder.name} runs only in workers, so workers must be at least 1")
         workers = workers or usable_cores()
-    runner = _pool(recipe, num_envs, workers, timeout) if workers else LocalRunner(recipe, timeout)
+    runner = _pool(builder, num_envs, workers, timeout) if workers else LocalRunner(builder, timeout)
     try:
         profile = runner.probe(seed)
         if workers is None and (worthwhile := worthwhile_workers(profile.seconds_per_step, num_envs, usable_cores())):
             with contextlib.suppress(InputError):  # an env that can't be sent stays here
-                local, runner = runner, _pool(recipe, num_envs, worthwhile, timeout)
+                local, runner = runner, _pool(builder, num_envs, worthwhile, timeout)
                 local.close()
         return runner, profile, runner.build(profile, num_envs)
     except BaseException:
@@ -50,8 +53,8 @@ def start_runner(
 
 def worthwhile_workers(seconds_per_step: float, num_envs: int, cores: int) -> int:
     """How many workers would speed up a batch, or 0 if none would."""
-    workers = min(cores, num_envs, int(seconds_per_step * num_envs / _LEAST_SECONDS_PER_WORKER))
-    return workers if workers > 1 and seconds_per_step >= _LEAST_SECONDS_PER_ENV else 0
+    workers = min(cores, num_envs, int(seconds_per_step * num_envs / _MIN_SECONDS_PER_WORKER))
+    return workers if workers > 1 and seconds_per_step >= _MIN_SECONDS_PER_ENV else 0
 
 
 def usable_cores() -> int:
@@ -63,9 +66,9 @@ def usable_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def _pool(recipe: Recipe, num_envs: int, workers: int, timeout: float) -> Runner:
+def _pool(builder: EnvBuilder, num_envs: int, workers: int, timeout: float) -> Runner:
     if os.name != "posix":
         raise InputError("workers need Linux or macOS; use workers=0")
     from rollhouse.envs.external.pool import WorkerPool
 
-    return WorkerPool(recipe, num_envs, min(workers, num_envs), timeout)
+    return WorkerPool(builder, num_envs, min(workers, num_envs), timeout)

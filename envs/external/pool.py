@@ -15,10 +15,10 @@ from multiprocessing import Pipe
 from typing import Any
 
 from rollhouse.engine.spaces import Arrays
-from rollhouse.envs.external import shipping
+from rollhouse.envs.external import pickling
+from rollhouse.envs.external.builder import EnvBuilder
 from rollhouse.envs.external.failures import START_SECONDS, EnvLostError, env_error, hung, tick_seconds
 from rollhouse.envs.external.profile import Profile
-from rollhouse.envs.external.recipe import Recipe
 from rollhouse.envs.external.worker import FAILED, PROGRESS
 from rollhouse.errors import EnvError
 
@@ -80,16 +80,18 @@ class _Process:
 
 
 class WorkerPool:
-    def __init__(self, recipe: Recipe, num_envs: int, workers: int, timeout: float) -> None:
-        parcel = shipping.Parcel.pack(recipe)
-        self.workers, self._recipe, self._timeout = workers, recipe, timeout
-        self._owner, self._memory = os.getpid(), _nameless_file()
+    """Runs one shard in each worker process, and reports a worker that hangs or dies."""
+
+    def __init__(self, builder: EnvBuilder, num_envs: int, workers: int, timeout: float) -> None:
+        pickled = pickling.PickledBuilder.pack(builder)
+        self.workers, self._builder, self._timeout = workers, builder, timeout
+        self._owner, self._memory = os.getpid(), _anonymous_file()
         self._arrays: Arrays = {}
         self._processes: list[_Process] = []
         try:
             for start, stop in pairwise(num_envs * index // workers for index in range(workers + 1)):
                 self._processes.append(_Process(range(start, stop), self._memory))
-            self.run("load", parcel, slow=True)
+            self.run("load", pickled, slow=True)
         except BaseException:
             self.close()
             raise
@@ -100,7 +102,7 @@ class WorkerPool:
 
     def build(self, profile: Profile, num_envs: int) -> Arrays:
         os.ftruncate(self._memory, profile.size(num_envs))
-        self._arrays, packed = profile.arrays(num_envs, self._memory), shipping.dumps(profile)
+        self._arrays, packed = profile.arrays(num_envs, self._memory), pickling.dumps(profile)
         for worker in self._processes:
             self._arrays["cursor"][worker.rows.start] = worker.rows.start
             worker.send(pickle.dumps(("build", (packed, num_envs, worker.rows))))
@@ -142,11 +144,11 @@ class WorkerPool:
         while not worker.poller.poll(1000 * tick):
             if worker.process.poll() is not None:
                 raise self._died(worker, activity)
-            index = self._env_at_work(worker)
+            index = self._running_env(worker)
             waited, seen = waited + tick if index == seen else 0.0, index
             if waited >= allowed:
                 worker.end(0)
-                raise hung(self._recipe, index, activity, allowed)
+                raise hung(self._builder, index, activity, allowed)
         try:
             reply = pickle.loads(worker.connection.recv_bytes())
         except (EOFError, ConnectionError):
@@ -154,7 +156,7 @@ class WorkerPool:
         worker.owes_reply = reply[0] == PROGRESS
         return reply
 
-    def _env_at_work(self, worker: _Process) -> int:
+    def _running_env(self, worker: _Process) -> int:
         return int(self._arrays["cursor"][worker.rows.start]) if self._arrays else worker.rows.start
 
     def _died(self, worker: _Process, activity: str) -> EnvError:
@@ -164,11 +166,11 @@ class WorkerPool:
         if code == -signal.SIGKILL:
             cause += ", as happens when memory runs out"
         what = f"died during {activity}: its worker {cause}"
-        return env_error(self._recipe, self._env_at_work(worker), what, EnvLostError)
+        return env_error(self._builder, self._running_env(worker), what, EnvLostError)
 
 
-def _nameless_file() -> int:
-    """With no name, it lasts only while a process holds it, however that process ends."""
+def _anonymous_file() -> int:
+    """An unlinked file, which the system frees however the processes that hold it end."""
     if sys.platform == "linux":
         return os.memfd_create("rollhouse")
     with tempfile.TemporaryFile() as file:

@@ -16,27 +16,27 @@ from rollhouse.engine.spaces import ACTION_SPACES, Codec, Space, check_action_sp
 from rollhouse.engine.team import Team
 from rollhouse.envs.external import values
 from rollhouse.envs.external.attributes import MaskAttribute, attribute, find_mask, innermost
-from rollhouse.envs.external.failures import blaming
+from rollhouse.envs.external.builder import EnvBuilder
+from rollhouse.envs.external.failures import wrap_errors
 from rollhouse.envs.external.profile import Profile
-from rollhouse.envs.external.recipe import Recipe
 from rollhouse.llm_bridges.captions import CAPTION
 
-# Some envs report success or cost only when an episode ends. The trial goes on while that is cheap, so that most
-# envs' steps have the same fields from the first.
-_MOST_STEPS, _MOST_CPU_SECONDS, _MOST_SECONDS = 1000, 0.25, 1.0
+# Some envs report success or cost only at the end of an episode. The trial runs on within these limits, so that most
+# envs have all their fields from the first step.
+_MAX_STEPS, _MAX_CPU_SECONDS, _MAX_SECONDS = 1000, 0.25, 1.0
 _RESERVED_KEYS = ("cost", CAPTION, "TimeLimit.truncated", "", ".", *MASK_KEYS, *values.SUCCESS_KEYS)
-_SOLO = ""
+_SINGLE = ""
 _WITHOUT_COSTS = ("gymnasium.envs.", "gymnasium.wrappers.")  # modules
 
 
-def probe(recipe: Recipe, seed: int, before_step: Callable[[], None]) -> Profile:
-    """Failures are put down to env 0, whose seed the trial has."""
-    with blaming(recipe, 0, "construction", spare_input_errors=True):
-        env = recipe.build()
+def probe(builder: EnvBuilder, seed: int, before_step: Callable[[], None]) -> Profile:
+    """The env's profile. Errors are attributed to env 0, whose seed the trial uses."""
+    with wrap_errors(builder, 0, "construction", keep_input_errors=True):
+        env = builder.build()
     try:
-        with blaming(recipe, 0, "construction", spare_input_errors=True):
-            profile = _declared(env, recipe)
-        with blaming(recipe, 0, "reset"):
+        with wrap_errors(builder, 0, "construction", keep_input_errors=True):
+            profile = _declared(env, builder)
+        with wrap_errors(builder, 0, "reset"):
             trial = _Trial(env, profile, seed)
         # A step that fails here will fail in the batch too, where the error can name the right env.
         with contextlib.suppress(Exception, SystemExit):
@@ -47,7 +47,7 @@ def probe(recipe: Recipe, seed: int, before_step: Callable[[], None]) -> Profile
             env.close()
 
 
-def _declared(env: Any, recipe: Recipe) -> Profile:
+def _declared(env: Any, builder: EnvBuilder) -> Profile:
     if isinstance(env, gym.Env):
         leaves(env.observation_space)
         check_action_space(env.action_space)
@@ -59,10 +59,10 @@ def _declared(env: Any, recipe: Recipe) -> Profile:
     metadata = getattr(env, "metadata", None) or {}
     profile.render_modes = tuple(mode for mode in ("rgb_array", "ansi") if mode in metadata.get("render_modes", ()))
     profile.render_fps = round(metadata.get("render_fps") or profile.render_fps)
-    profile.may_have_cost = not _is_gymnasiums_own(env)
+    profile.may_have_cost = not _is_builtin(env)
     profile.has_expert = callable(attribute(env, "expert_action"))
     limits = [
-        recipe.max_episode_steps,
+        builder.max_episode_steps,
         getattr(getattr(getattr(env, "single_agent_env", env), "spec", None), "max_episode_steps", None),
         attribute(env, "max_episode_steps"),
         getattr(innermost(env), "max_cycles", None),
@@ -71,9 +71,9 @@ def _declared(env: Any, recipe: Recipe) -> Profile:
     return profile
 
 
-def _is_gymnasiums_own(env: Any) -> bool:
+def _is_builtin(env: Any) -> bool:
     return type(env).__module__.startswith(_WITHOUT_COSTS) and (
-        not isinstance(env, gym.Wrapper) or _is_gymnasiums_own(env.env)
+        not isinstance(env, gym.Wrapper) or _is_builtin(env.env)
     )
 
 
@@ -99,16 +99,14 @@ class _Trial:
 
     def __init__(self, env: Any, profile: Profile, seed: int) -> None:
         self.env, self.profile = env, profile
-        own = (
-            {name: env.action_space(name) for name in env.possible_agents}
-            if profile.team
-            else {_SOLO: env.action_space}
-        )
-        self.spaces: dict[Any, Space] = copy.deepcopy(own)
+        self.spaces: dict[Any, Space] = {_SINGLE: env.action_space}
+        if profile.team:
+            self.spaces = {name: env.action_space(name) for name in env.possible_agents}
+        self.spaces = copy.deepcopy(self.spaces)
         for space in self.spaces.values():
             space.seed(seed)
         obs, info = values.unpack_reset(env.reset(seed=seed))
-        self._see(obs, info)
+        self._inspect(obs, info)
         with contextlib.suppress(Exception):  # the batch's own reset says what is wrong
             team = profile.team
             first = values.team_observations(team, obs) if team else Codec(profile.observation_space).encode(obs)
@@ -117,48 +115,48 @@ class _Trial:
 
     def play(self, before_step: Callable[[], None]) -> None:
         started, cpu_started, durations = time.perf_counter(), time.process_time(), []
-        for step in range(min(_MOST_STEPS, self.profile.max_episode_steps or _MOST_STEPS)):
-            actions = {name: self._sample(name) for name in (self.env.agents if self.profile.team else [_SOLO])}
+        for step in range(min(_MAX_STEPS, self.profile.max_episode_steps or _MAX_STEPS)):
+            actions = {name: self._sample(name) for name in (self.env.agents if self.profile.team else [_SINGLE])}
             before_step()
             before = time.perf_counter()
-            result = self.env.step(actions if self.profile.team else actions[_SOLO])
+            result = self.env.step(actions if self.profile.team else actions[_SINGLE])
             durations.append(time.perf_counter() - before)
             obs, _, cost, terminated, truncated, info = values.unpack_step(result)
             for own in cost.values() if self.profile.team and isinstance(cost, dict) else [cost]:
-                self._see_cost(own)
+                self._inspect_cost(own)
             ended = not self.env.agents if self.profile.team else terminated or truncated
-            self._see(obs, info, collect_extras=step == 0, ended=ended)
-            overdue = time.process_time() - cpu_started > _MOST_CPU_SECONDS or before - started > _MOST_SECONDS
+            self._inspect(obs, info, collect_extras=step == 0, ended=ended)
+            overdue = time.process_time() - cpu_started > _MAX_CPU_SECONDS or before - started > _MAX_SECONDS
             if ended or overdue:
                 break
         self.profile.seconds_per_step = statistics.median(durations)
 
-    def _see(self, obs: Any, info: Any, collect_extras: bool = False, ended: bool = False) -> None:
+    def _inspect(self, obs: Any, info: Any, collect_extras: bool = False, ended: bool = False) -> None:
         profile = self.profile
-        observations, infos = (obs, info) if profile.team else ({_SOLO: obs}, {_SOLO: info})
+        observations, infos = (obs, info) if profile.team else ({_SINGLE: obs}, {_SINGLE: info})
         self.masks: dict[Any, Any] = {}
         for name, space in self.spaces.items():
             own = values.agent_info(infos, name)
-            self._see_cost(own.get("cost"))
+            self._inspect_cost(own.get("cost"))
             profile.has_caption |= CAPTION in own
             given = {"success": values.success(own), "score": values.score(own)}
             profile.reported |= {field for field, value in given.items() if value is not None}
             if choice_count(space) and not ended and (not profile.team or name in self.env.agents):
-                self._see_mask(name, observations.get(name), own)
+                self._inspect_mask(name, observations.get(name), own)
             if collect_extras:
                 numbers = {key for key in own if isinstance(key, str) and isinstance(own[key], values.NUMBERS)}
                 profile.extras = sorted(numbers.union(profile.extras).difference(_RESERVED_KEYS))
 
-    def _see_cost(self, cost: Any) -> None:
+    def _inspect_cost(self, cost: Any) -> None:
         if cost is not None and values.finite(cost) is None:
             self.profile.bad_cost = values.bad_cost(cost)
         elif cost is not None:
             self.profile.reported.add("cost")
 
-    def _see_mask(self, name: Any, obs: Any, info: Any) -> None:
+    def _inspect_mask(self, name: Any, obs: Any, info: Any) -> None:
         profile, env = self.profile, self.env
         if profile.mask_attribute is None:
-            # An env that has `action_masks` is written for it to be obeyed. The other names are only conventions.
+            # `action_masks` is MaskablePPO's contract, so it wins over a mask in the info. Other names don't.
             is_carried = "action_mask" in profile.reported or carried_mask(obs, info) is not None
             profile.mask_attribute = MaskAttribute.of(env, MASK_ATTRIBUTES[:1] if is_carried else MASK_ATTRIBUTES)
         owner = (env.observation_space(name), name) if profile.team else (env.observation_space,)

@@ -1,4 +1,4 @@
-"""What a kind of outside env has to offer, and the arrays that a batch of them fills."""
+"""The spaces and optional fields of an outside env, and the memory layout of a batch of them."""
 
 import math
 import mmap
@@ -12,20 +12,20 @@ from rollhouse.engine.infos import LATE_FIELDS
 from rollhouse.engine.spaces import Arrays, Codec, Layout, Space, choice_count, layout, value_range
 from rollhouse.engine.team import Team
 from rollhouse.envs.external.attributes import MaskAttribute
+from rollhouse.envs.external.values import FLOAT32_MAX
 from rollhouse.llm_bridges.captions import CAPTION, CAPTION_BYTES
 
-LARGEST = float(np.finfo(np.float32).max)
-# The columns of `arrays["reported"]`, where each env marks what it has given so far.
+# The columns of `arrays["reported"]`, where each env flags the optional fields that it has given so far.
 BAD_COST = "bad cost"
 REPORTS = (*LATE_FIELDS, BAD_COST)
-MEMORY = "memory"  # among a batch's arrays: the bytes of them all
+MEMORY = "memory"  #  the key of the byte buffer that all of a batch's arrays view
 _CONTROLS = ("actions", "expert", "chosen", "ended", "seed", "cursor", "reported", "needs_cost")  # in no `Step`
 _CACHE_LINE = 64
 _BOOL, _FLOAT, _INT = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.int64)
 
 
-class Place(NamedTuple):
-    """Where an array lies among a batch's bytes."""
+class Region(NamedTuple):
+    """The byte range of one array in a batch's buffer."""
 
     start: int
     stop: int
@@ -34,6 +34,8 @@ class Place(NamedTuple):
 
 @dataclass
 class Profile:
+    """What an env declares, and what a trial episode showed of it."""
+
     observation_space: Space
     action_space: Space
     team: Team | None = None
@@ -63,9 +65,8 @@ class Profile:
             view["state"] = layout(self.state_space)
         rows = view | {f"final_{name}": row for name, row in view.items()}
         rows |= dict.fromkeys(["actions", "expert"], Layout(agents + action_shape, action_dtype))
-        rows |= dict.fromkeys(
-            ["terminated", "truncated", "success", "chosen", "ended", "needs_cost"], Layout((), _BOOL)
-        )
+        flags = "terminated", "truncated", "success", "chosen", "ended", "needs_cost"
+        rows |= dict.fromkeys(flags, Layout((), _BOOL))
         rows |= dict.fromkeys(["seed", "cursor"], Layout((), _INT))
         rows |= dict.fromkeys(["reward", "cost", *(f"extras/{key}" for key in self.extras)], Layout(agents, _FLOAT))
         rows |= {"score": Layout((), _FLOAT), "reported": Layout((len(REPORTS),), _BOOL)}
@@ -82,34 +83,34 @@ class Profile:
         if self.team is None:
             return value_range(self.action_space)
         shape = (len(self.team), *layout(self.action_space).shape)
-        low, high = (np.full(shape, bound).reshape(len(self.team), -1) for bound in (-LARGEST, LARGEST))
+        low, high = (np.full(shape, bound).reshape(len(self.team), -1) for bound in (-FLOAT32_MAX, FLOAT32_MAX))
         for agent, space in enumerate(self.team.action_spaces):
             own_low, own_high = value_range(space)
             low[agent, : own_low.size], high[agent, : own_high.size] = own_low.ravel(), own_high.ravel()
         return low.reshape(shape), high.reshape(shape)
 
-    def places(self, num_envs: int) -> dict[str, Place]:
+    def regions(self, num_envs: int) -> dict[str, Region]:
         """The fields of every step come first and the `final_` ones next, so that one copy moves a step."""
-        places, start, rows = {}, 0, self.layouts()
+        regions, start, rows = {}, 0, self.layouts()
         for name in sorted(rows, key=lambda name: (name in _CONTROLS, name.startswith("final_"))):
             shape, dtype = (num_envs, *rows[name].shape), rows[name].dtype
-            places[name] = Place(start, start + math.prod(shape) * dtype.itemsize, Layout(shape, dtype))
-            start = math.ceil(places[name].stop / _CACHE_LINE) * _CACHE_LINE
-        return places
+            regions[name] = Region(start, start + math.prod(shape) * dtype.itemsize, Layout(shape, dtype))
+            start = math.ceil(regions[name].stop / _CACHE_LINE) * _CACHE_LINE
+        return regions
 
-    def step_places(self, num_envs: int) -> dict[str, Place]:
-        return {name: place for name, place in self.places(num_envs).items() if name not in _CONTROLS}
+    def step_regions(self, num_envs: int) -> dict[str, Region]:
+        return {name: region for name, region in self.regions(num_envs).items() if name not in _CONTROLS}
 
     def size(self, num_envs: int) -> int:
         """The bytes that `arrays` needs."""
-        return max(place.stop for place in self.places(num_envs).values())
+        return max(region.stop for region in self.regions(num_envs).values())
 
     def arrays(self, num_envs: int, file: int | None = None) -> Arrays:
         """Views of zeroed memory of our own, or of the file that a batch shares with its workers."""
         size = self.size(num_envs)
         memory = np.zeros(size, np.uint8) if file is None else np.frombuffer(mmap.mmap(file, size), np.uint8)
-        places = self.places(num_envs).items()
-        return {name: np.ndarray(*layout, memory, start) for name, (start, _, layout) in places} | {MEMORY: memory}
+        regions = self.regions(num_envs).items()
+        return {name: np.ndarray(*layout, memory, start) for name, (start, _, layout) in regions} | {MEMORY: memory}
 
 
 def group(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ _PACKAGES = ("safety_gymnasium", "mujoco", "xmltodict", "yaml")
 
 
 def safety_spec(env_id: str) -> EnvSpec:
+    """A spec for a Safety-Gymnasium id, made without importing the package."""
     for package in _PACKAGES:
         if util.find_spec(package) is None:
             raise MissingExtraError(f"{package} is not installed; for the safety extra, run: {INSTALL}")
@@ -31,6 +32,7 @@ def safety_spec(env_id: str) -> EnvSpec:
 
 
 def is_safety_spec(spec: EnvSpec) -> bool:
+    """Whether `safety_spec` made this spec."""
     return cast(Any, spec.entry_point) is make_safety_env
 
 

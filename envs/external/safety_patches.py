@@ -72,6 +72,7 @@ class _Finder:
 
 @cache
 def import_patched() -> None:
+    """Import the package, with its source patched."""
     sys.meta_path.insert(0, _Finder)
     import_module(f"{_PACKAGE}.builder")  # the only module that its import cycles let come first
     vars(import_module(f"{_PACKAGE}.world")).update(read_assets=_read_assets, PLAIN_SKY=_PLAIN_SKY)

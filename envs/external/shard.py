@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium import spaces
 
 from rollhouse.engine.spaces import Arrays, leaves, value_range
-from rollhouse.envs.external.adapters import Adapter, adapter_class
-from rollhouse.envs.external.failures import blame, blaming, env_error
+from rollhouse.envs.external.adapters import Adapter, GymnasiumAdapter, PettingZooAdapter
+from rollhouse.envs.external.builder import EnvBuilder
+from rollhouse.envs.external.failures import env_error, wrap_error, wrap_errors
 from rollhouse.envs.external.graphics import render
 from rollhouse.envs.external.profile import MEMORY, Profile
-from rollhouse.envs.external.recipe import Recipe
 from rollhouse.envs.external.values import ContractError
 from rollhouse.errors import InputError
 
@@ -22,18 +22,16 @@ _FINITE = ("obs/", "final_obs/", "state", "final_state", "reward")
 class Shard:
     """Runs the envs of `rows`. Inputs and results pass through `arrays`, where `chosen` marks the rows to act on.
 
-    `cursor[rows.start]` holds the env at work, so that whoever waits can tell which one hung or died.
+    `cursor[rows.start]` holds the index of the running env, so that a watchdog can name one that hangs or dies.
     """
 
-    def __init__(self, recipe: Recipe, profile: Profile, arrays: Arrays, rows: range) -> None:
-        self.recipe, self.profile, self.arrays, self.rows = recipe, profile, arrays, rows
+    def __init__(self, builder: EnvBuilder, profile: Profile, arrays: Arrays, rows: range) -> None:
+        self.builder, self.profile, self.arrays, self.rows = builder, profile, arrays, rows
         self._adapters: list[Adapter] = []
         own = {name: array[rows.start : rows.stop] for name, array in arrays.items() if name != MEMORY}
         self._chosen, self._ended, self._cursor = own["chosen"], own["ended"], own["cursor"]
         self._outcomes = [array for name, array in own.items() if name.startswith(_OUTCOMES)]
         self._score = own["score"]
-        if "action_mask" in own:
-            own["action_mask"].fill(True)
         self._floats = {
             name: array for name, array in own.items() if name.startswith(_FINITE) and array.dtype.kind == "f"
         }
@@ -50,19 +48,19 @@ class Shard:
     def build(self) -> None:
         for row in self.rows:
             self._cursor[0] = row
-            with blaming(self.recipe, row, "construction", spare_input_errors=True):
-                env = self.recipe.build()
+            with wrap_errors(self.builder, row, "construction", keep_input_errors=True):
+                env = self.builder.build()
                 if self._adapters and env is self._adapters[0].env:
-                    raise InputError(f"{self.recipe.name} must make a new env at each call")
-                limit = self.recipe.max_episode_steps
-                self._adapters.append(adapter_class(env)(env, self.profile, self.arrays, row, limit))
+                    raise InputError(f"{self.builder.name} must make a new env at each call")
+                adapter = PettingZooAdapter if self.profile.team else GymnasiumAdapter
+                self._adapters.append(adapter(env, self.profile, self.arrays, row, self.builder.max_episode_steps))
 
     def reset(self) -> None:
         self._clear_outcomes()
-        for adapter in self._among(self._chosen):
+        for adapter in self._selected(self._chosen):
             self._cursor[0] = row = adapter.row
             seed = int(self.arrays["seed"][row])
-            with blaming(self.recipe, row, "reset"):
+            with wrap_errors(self.builder, row, "reset"):
                 adapter.reset(None if seed < 0 else seed)
             self.arrays["ended"][row] = False
             self._keep_as_final(row)  # so that rows which have not ended yet hold a valid observation
@@ -70,31 +68,31 @@ class Shard:
 
     def step(self, autoreset: bool) -> None:
         self._clear_outcomes()
-        for adapter in self._among(self._chosen & ~self._ended):
+        for adapter in self._selected(self._chosen & ~self._ended):
             self._cursor[0] = row = adapter.row
             try:
                 ended = adapter.step()
             except (Exception, SystemExit) as error:
-                raise blame(self.recipe, row, "step", error) from error
+                raise wrap_error(self.builder, row, "step", error) from error
             if ended and autoreset:
                 self._keep_as_final(row)
-                with blaming(self.recipe, row, "reset"):
+                with wrap_errors(self.builder, row, "reset"):
                     adapter.reset(None)
             elif ended:
                 self.arrays["ended"][row] = True
         self._check_values()
 
     def expert_action(self, expert: str | None) -> None:
-        for adapter in self._among(~self._ended):
+        for adapter in self._selected(~self._ended):
             self._cursor[0] = adapter.row
-            with blaming(self.recipe, adapter.row, "expert_action", spare_input_errors=True):
+            with wrap_errors(self.builder, adapter.row, "expert_action", keep_input_errors=True):
                 adapter.write_expert_action(expert)
 
     def render(self, row: int, mode: str) -> Any:
         if row not in self.rows:
             return None
         self._cursor[0] = row
-        with blaming(self.recipe, row, "render"):
+        with wrap_errors(self.builder, row, "render"):
             picture = render(self._adapters[row - self.rows.start].env, mode)
             if not isinstance(picture, str if mode == "ansi" else np.ndarray):
                 raise ContractError(f"drew nothing; make it with render_mode={mode!r}")
@@ -107,7 +105,7 @@ class Shard:
             with contextlib.suppress(Exception):  # one env's failure must not keep the others open
                 adapter.env.close()
 
-    def _among(self, chosen: Any) -> list[Adapter]:
+    def _selected(self, chosen: Any) -> list[Adapter]:
         return [adapter for adapter, wanted in zip(self._adapters, chosen.tolist(), strict=True) if wanted]
 
     def _keep_as_final(self, row: int) -> None:
@@ -127,9 +125,9 @@ class Shard:
                 field, _, key = name.removeprefix("final_").partition("/")
                 what = ("observation" if field == "obs" else field) + (f" under {key!r}" if key else "")
                 value = "NaN" if np.isnan(array[place]) else "infinity"
-                raise env_error(self.recipe, self.rows[place[0]], f"returned {value} in its {what}")
+                raise env_error(self.builder, self.rows[place[0]], f"returned {value} in its {what}")
         for array, leaf, low, high in self._discrete:
             outside = (array < low) | (array > high)
             if outside.any():
                 place = tuple(np.argwhere(outside)[0])
-                raise env_error(self.recipe, self.rows[place[0]], f"observed {array[place]}, which is outside {leaf}")
+                raise env_error(self.builder, self.rows[place[0]], f"observed {array[place]}, which is outside {leaf}")

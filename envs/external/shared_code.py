@@ -19,6 +19,7 @@ _MAP_FIXED, _LINK_MAP = 0x10, 2
 
 
 def can_share_code(loaded_copy: str, original: str) -> bool:
+    """Whether this is Linux and the two files hold the same bytes."""
     if sys.platform != "linux" or not hasattr(_libc(), "dlinfo"):
         return False
     # Against the file that we hold open, as an upgrade may since have replaced the one at that path.
@@ -26,7 +27,7 @@ def can_share_code(loaded_copy: str, original: str) -> bool:
 
 
 def share_code(loaded_copy: str, original: str) -> None:
-    """Call only where `can_share_code` allows it."""
+    """Map the loaded copy's read-only segments from `original`. Call only where `can_share_code` allows it."""
     libc = _libc()
     handle = libc.dlopen(os.fsencode(loaded_copy), os.RTLD_LAZY | os.RTLD_NOLOAD)
     if not handle:
@@ -62,8 +63,6 @@ def _libc() -> ctypes.CDLL:
     if hasattr(libc, "dlinfo"):
         libc.dlopen.restype, libc.dlopen.argtypes = pointer, [ctypes.c_char_p, number]
         libc.dlinfo.argtypes, libc.dlclose.argtypes = [pointer, number, pointer], [pointer]
-        libc.mmap.restype, libc.mmap.argtypes = (
-            pointer,
-            [pointer, ctypes.c_size_t, number, number, number, ctypes.c_long],
-        )
+        libc.mmap.restype = pointer
+        libc.mmap.argtypes = [pointer, ctypes.c_size_t, number, number, number, ctypes.c_long]
     return libc

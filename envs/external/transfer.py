@@ -1,4 +1,4 @@
-"""Moves a batch's steps to an accelerator and its actions back, through pinned memory. Never run on a GPU yet."""
+"""Copies a batch's steps to an accelerator and its actions back, through pinned memory. Never run on a GPU yet."""
 
 from typing import Any
 
@@ -8,20 +8,20 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine.tensors import Tensors
-from rollhouse.envs.external.profile import Place
+from rollhouse.envs.external.profile import Region
 
 
 class Transfer:
-    """`memory` holds the arrays at `places`. `tensors` are views of its one copy on `device`."""
+    """`memory` holds the arrays at `regions`. `tensors` are views of its copy on `device`."""
 
-    def __init__(self, memory: NDArray[np.uint8], places: dict[str, Place], device: torch.device) -> None:
+    def __init__(self, memory: NDArray[np.uint8], regions: dict[str, Region], device: torch.device) -> None:
         self._memory, self._device = torch.from_numpy(memory), device
-        size = max(place.stop for place in places.values())
+        size = max(region.stop for region in regions.values())
         self._staging = self._pinned(size, torch.uint8)
         self._copy = torch.zeros(size, dtype=torch.uint8, device=device)
         self.tensors: Tensors = {
             name: self._copy[start:stop].view(layout.torch_dtype).view(layout.shape)
-            for name, (start, stop, layout) in places.items()
+            for name, (start, stop, layout) in regions.items()
         }
         self._received: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
         self._event = torch.cuda.Event() if device.type == "cuda" else None

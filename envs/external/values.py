@@ -14,7 +14,7 @@ from rollhouse.errors import InputError
 
 SUCCESS_KEYS, EPISODE = ("success", "is_success"), "episode"
 NUMBERS = (float, int, np.floating, np.integer, np.bool_)
-_LARGEST = float(np.finfo(np.float32).max)
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class ContractError(Exception):
@@ -51,6 +51,7 @@ class Writer:
 
 
 def team_observations(team: Team, observations: Mapping[Any, Any]) -> Arrays:
+    """Observations by agent, as padded `[agents, ...]` arrays."""
     with _encoding("observation"):
         return team.encode_observations({str(name): obs for name, obs in observations.items()})
 
@@ -64,6 +65,7 @@ def _encoding(what: str) -> Iterator[None]:
 
 
 def number(what: str, value: Any) -> float:
+    """`value` as a float, or a `ContractError` that names `what`."""
     try:
         return float(value.item() if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError):
@@ -81,17 +83,20 @@ def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, Any, Any]:
 
 
 def unpack_reset(result: Any) -> tuple[Any, Any]:
+    """`obs, info`."""
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise ContractError("did not return an observation and an info dict from reset")
     return result
 
 
 def agent_info(infos: Any, name: Any) -> Mapping[str, Any]:
+    """One agent's info, or an empty one."""
     info = infos.get(name) if infos else None
     return info if isinstance(info, Mapping) else {}
 
 
 def mask_row(mask: Any, space: Space) -> NDArray[np.bool_]:
+    """An action mask in any accepted form as `[choices]` bool, with at least one legal action."""
     try:
         row = mask_rows(mask, space)
     except (InputError, TypeError, ValueError) as error:
@@ -109,7 +114,7 @@ def finite(value: Any) -> float | None:
         result = float(value)
     except Exception:
         return None
-    return result if -_LARGEST <= result <= _LARGEST else None
+    return result if -FLOAT32_MAX <= result <= FLOAT32_MAX else None
 
 
 def success(info: Mapping[str, Any]) -> bool | None:
@@ -128,6 +133,7 @@ def score(info: Mapping[str, Any]) -> float | None:
 
 
 def bad_cost(value: Any) -> str:
+    """The message for a cost that can't be read."""
     return f"returned a cost that is not one finite number: {value!r:.80}"
 
 

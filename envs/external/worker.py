@@ -1,4 +1,4 @@
-"""A worker process: it runs one shard, at the word of the process that started it."""
+"""A worker process, which runs one shard on its parent's commands."""
 
 import contextlib
 import faulthandler
@@ -14,14 +14,14 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rollhouse.envs.external import shipping
+from rollhouse.envs.external import pickling
 from rollhouse.envs.external.probe import probe
 from rollhouse.envs.external.profile import Profile
 from rollhouse.envs.external.shard import Shard
 from rollhouse.errors import EnvError, RollhouseError
 
 DONE, FAILED, PROGRESS = "done", "failed", "progress"
-_AWAKE_SECONDS = 0.002
+_SPIN_SECONDS = 0.002
 _NOTHING = pickle.dumps((DONE, None))
 
 
@@ -35,32 +35,32 @@ class _Worker:
     def serve(self) -> None:
         command = None
         while command != "close":
-            self._stay_awake()
+            self._spin_wait()
             message = self.connection.recv_bytes()
             try:
                 command, arguments = pickle.loads(message)
                 result = getattr(self if hasattr(self, command) else self.shard, command)(*arguments)
-                reply = _NOTHING if result is None else shipping.dumps((DONE, result))
+                reply = _NOTHING if result is None else pickling.dumps((DONE, result))
             except Exception as error:
                 known = error if isinstance(error, RollhouseError) else EnvError(f"a worker failed: {error!r}")
                 reply = pickle.dumps((FAILED, (known, traceback.format_exc())))
             self.connection.send_bytes(reply)
 
-    def _stay_awake(self) -> None:
+    def _spin_wait(self) -> None:
         """Poll briefly before sleeping. Workers that sleep between steps tend to be woken onto one core."""
-        deadline = time.perf_counter() + _AWAKE_SECONDS
+        deadline = time.perf_counter() + _SPIN_SECONDS
         while not self._poller.poll(0) and time.perf_counter() < deadline:
             os.sched_yield()
 
-    def load(self, parcel: shipping.Parcel) -> None:
-        self.recipe = parcel.open()
+    def load(self, pickled: pickling.PickledBuilder) -> None:
+        self.builder = pickled.open()
 
     def probe(self, seed: int) -> Profile:
-        return probe(self.recipe, seed, lambda: self.connection.send((PROGRESS, None)))
+        return probe(self.builder, seed, lambda: self.connection.send((PROGRESS, None)))
 
     def build(self, profile: bytes, num_envs: int, rows: range) -> None:
         loaded: Profile = pickle.loads(profile)
-        self.shard = Shard(self.recipe, loaded, loaded.arrays(num_envs, self.memory), rows)
+        self.shard = Shard(self.builder, loaded, loaded.arrays(num_envs, self.memory), rows)
         self.shard.build()
 
     def close(self) -> None:
@@ -69,6 +69,7 @@ class _Worker:
 
 
 def main(channel: int, lifeline: int, memory: int) -> None:
+    """Serve commands until closed. The arguments are inherited file descriptors."""
     for file in (channel, lifeline, memory):
         os.set_inheritable(file, False)
     _die_with_parent(lifeline)

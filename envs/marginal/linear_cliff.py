@@ -5,20 +5,20 @@ import math
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame, SingleExpertEnv
 from rollhouse.envs.classic.drawing import INK, POLE, Canvas
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError
 
 TIME_STEP = 0.1
 NEAREST, FURTHEST = 1.15, 1e5  # cliffs; the expert's own swing reaches 1.13
 
 
-class LinearCliff(NativeEnv):
+class LinearCliff(SingleExpertEnv):
     """A unit mass under a force. The expert's u = −position makes it an undamped spring, of amplitude about 1.
 
     Each step earns 1 until the mass is further than `cliff` from the centre. A clone whose gain on the velocity is
@@ -68,15 +68,11 @@ class LinearCliff(NativeEnv):
     def observe(self, state: Tensors) -> Tensor:
         return state["physics"].float().clamp(-self._reach, self._reach)
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
+    def _expert_action(self) -> Tensor:
         position = self.state["physics"][:, :1].float()
         return torch.zeros_like(position) if self.integrator else -position.clamp(-self.cliff, self.cliff)
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         canvas = Canvas(450, 150, span=3.0)
         canvas.line((-1.0, -0.3), (1.0, -0.3), 0.4, INK)
         canvas.disc((float(self.state["physics"][index, 0]) / self.cliff, 0.0), 0.1, POLE)

@@ -5,21 +5,20 @@ import math
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame, SingleExpertEnv
 from rollhouse.envs.classic.drawing import INK, PIVOT, POLE, Canvas
-from rollhouse.errors import unknown_name
 
 TURN = GAIN = 0.1
 INNER, OUTER = 0.8, 1.2
 MAX_PUSH = 2.0
 
 
-class Orbit(NativeEnv):
+class Orbit(SingleExpertEnv):
     """x′ = Rot(0.1) x + 0.1 (u + f(x)). Under the expert's u = −f(x) nothing corrects the radius, so errors add up."""
 
     max_episode_steps = 1000
@@ -50,14 +49,10 @@ class Orbit(NativeEnv):
     def observe(self, state: Tensors) -> Tensor:
         return state["position"].float().clamp(-2.0, 2.0)
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
+    def _expert_action(self) -> Tensor:
         return -_force(self.state["position"]).float()
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         canvas = Canvas(300, 300, span=2.8)
         for radius, colour in ((OUTER + 0.01, INK), (OUTER, PIVOT), (INNER, INK), (INNER - 0.01, "white")):
             canvas.disc((0.0, 0.0), radius, colour)

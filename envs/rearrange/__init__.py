@@ -1,7 +1,8 @@
 """LangRearrange: a robot in an apartment follows an English instruction."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from rollhouse.imports import lazy_exports
 
 if TYPE_CHECKING:
     from rollhouse.envs.rearrange.auditing import task_vectors
@@ -12,19 +13,12 @@ if TYPE_CHECKING:
 
 __all__ = ["evolve_tasks", "export_boxes", "export_habitat", "load_tasks", "reword_tasks", "save_tasks", "task_vectors"]
 
-_HOMES = {
-    "evolve_tasks": "evolving.rounds",
-    "export_boxes": "box_labels",
-    "export_habitat": "scene.habitat_export",
-    "load_tasks": "tasks.files",
-    "reword_tasks": "evolving.rounds",
-    "save_tasks": "tasks.files",
-    "task_vectors": "auditing",
+_MODULES = {
+    "evolving.rounds": ("evolve_tasks", "reword_tasks"),
+    "box_labels": ("export_boxes",),
+    "scene.habitat_export": ("export_habitat",),
+    "tasks.files": ("load_tasks", "save_tasks"),
+    "auditing": ("task_vectors",),
 }
-
-
-def __getattr__(name: str) -> Any:
-    """Imports on first use, so that importing `world` does not load torch."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+# Importing `world` must not load torch.
+__getattr__ = lazy_exports(__name__, {name: f"envs.rearrange.{at}" for at, names in _MODULES.items() for name in names})

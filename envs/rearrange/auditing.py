@@ -1,4 +1,4 @@
-"""Tasks as vectors, by their words, their goals or their looks, to see how close two sets lie."""
+"""Task embeddings by instruction, goal or image, for measuring how similar two task sets are."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ RESOLUTION = 56
 def task_vectors(
     sets: Sequence[Sequence[Task]], view: str = "text", model: str | None = None, visible: bool = False
 ) -> list[Tensor]:
-    """A row for each task of each set. Only the sets of one call can be compared."""
+    """`[tasks, features]` for each set. Only the sets of one call can be compared."""
     if view not in VIEWS:
         raise unknown_name("view", view, VIEWS)
     if not all(sets):
@@ -35,13 +35,13 @@ def task_vectors(
         vectors = embed_pictures(_frames(tasks), model or PICTURE_MODEL, visible)
     else:
         columns: dict[str, int] = {}
-        cells = [
+        indices = [
             (row, columns.setdefault(literal, len(columns)))
             for row, task in enumerate(tasks)
             for literal in _literals(task.goal)
         ]
         vectors = torch.zeros(len(tasks), len(columns), dtype=torch.uint8)
-        vectors[torch.tensor(cells).unbind(1)] = 1
+        vectors[torch.tensor(indices).unbind(1)] = 1
     return list(vectors.split([len(own) for own in sets]))
 
 

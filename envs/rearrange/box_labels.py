@@ -57,9 +57,7 @@ def _scenes(key: Tensor, apartments: int) -> Scene:
     kinds = 1 + random.integers(keys[0], shape[1] * SLOTS + 1, len(CATEGORIES))
     slots = kinds[:, 1:] * (random.uniform(keys[1], shape[1] * SLOTS) < FILLED)
     held = kinds[:, 0] * (random.uniform(keys[2], 1)[:, 0] < 0.5)
-    apartment, spot = (
-        random.integers(keys[3], 1, apartments)[:, 0],
-        tables[random.integers(keys[4], 1, len(tables))[:, 0]],
-    )
+    apartment = random.integers(keys[3], 1, apartments)[:, 0]
+    spot = tables[random.integers(keys[4], 1, len(tables))[:, 0]]
     closed = torch.zeros(len(key), len(DOORS), dtype=torch.bool)
     return Scene(apartment, spot, slots.view(shape).to(torch.uint8), held, closed)

@@ -10,10 +10,12 @@ CAPACITY = 64
 
 
 def spoken(name: str) -> str:
+    """A name as a caption writes it."""
     return name.replace("tv_", "TV ").replace("_", " ")
 
 
 def at_place(receptacle: str) -> str:
+    """A phrase such as "in the sink"."""
     return f"{'in' if receptacle.endswith(('sink', 'fridge', 'drawer')) else 'on'} the {spoken(receptacle)}"
 
 
@@ -31,6 +33,8 @@ def caption(action: str, held: str | None, invalid: bool) -> str:
 
 
 class Captions:
+    """A lookup table of captions, as `[N, CAPACITY]` bytes."""
+
     def __init__(self, device: torch.device) -> None:
         actions, hands = (*ACTIONS, "stop"), (None, *CATEGORIES)
         texts = [caption(action, held, invalid) for action in actions for held in hands for invalid in (False, True)]

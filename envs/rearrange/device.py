@@ -1,4 +1,4 @@
-"""`Dynamics` off the host, where each of its functions is one operator in place of hundreds of small ones."""
+"""`Dynamics` on an accelerator, where each of its functions is one operator instead of hundreds of small ones."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,15 @@ from torch import Tensor
 from rollhouse.engine.tensors import Tensors
 from rollhouse.engine.triton_ops import triton_op
 from rollhouse.envs.rearrange.dynamics import Dynamics, Result, Rules
-from rollhouse.envs.rearrange.kernels import CHANGING, State
+from rollhouse.envs.rearrange.kernels import CHANGING, LAYOUTS, State
 from rollhouse.envs.rearrange.tasks.table import TaskTable
-from rollhouse.envs.rearrange.world import DOORS, HAND, SLOTS
 
 FIELDS = State._fields
 
 
 class DeviceDynamics(Dynamics):
+    """Calls the Triton kernels on CUDA, and `Dynamics` itself elsewhere."""
+
     def begin(self, key: Tensor, task: Tensor | None) -> Tensors:
         return dict(zip(FIELDS, _begin_rearranging(key, task, *self._parts()), strict=True))
 
@@ -25,22 +26,16 @@ class DeviceDynamics(Dynamics):
         return _rearranging_expert(state["task"], [state[name] for name in FIELDS], omniscient, *self._parts())[0]
 
     def _parts(self) -> tuple[list[Tensor], int, list[bool]]:
-        *tensors, most_clauses = self.table
-        return tensors, most_clauses, [bool(rule) for rule in self.rules]
+        *tensors, max_clauses = self.table
+        return tensors, max_clauses, [bool(rule) for rule in self.rules]
 
 
-def _reference(table: list[Tensor], most_clauses: int, rules: list[bool]) -> Dynamics:
-    return Dynamics(TaskTable._make([*table, most_clauses]), Rules(*rules), table[0].device)
+def _reference(table: list[Tensor], max_clauses: int, rules: list[bool]) -> Dynamics:
+    return Dynamics(TaskTable._make([*table, max_clauses]), Rules(*rules), table[0].device)
 
 
 def _empty_state(rows: Tensor, names: tuple[str, ...]) -> list[Tensor]:
-    layouts = {
-        "open": ((len(DOORS),), torch.bool),
-        "slots": ((HAND, SLOTS), torch.uint8),
-        "seen": ((HAND + len(DOORS),), torch.bool),
-    }
-    chosen = [layouts.get(name, ((), torch.int64)) for name in names]
-    return [rows.new_empty(rows.shape[0], *shape, dtype=dtype) for shape, dtype in chosen]
+    return [rows.new_empty(rows.shape[0], *LAYOUTS[name].shape, dtype=LAYOUTS[name].torch_dtype) for name in names]
 
 
 def _empty_step(actions: Tensor, *_: object) -> list[Tensor]:
@@ -50,23 +45,23 @@ def _empty_step(actions: Tensor, *_: object) -> list[Tensor]:
 
 @triton_op("rollhouse.envs.rearrange.dynamics_triton:begin", lambda key, *_: _empty_state(key, FIELDS))
 def _begin_rearranging(
-    key: Tensor, task: Tensor | None, table: list[Tensor], most_clauses: int, rules: list[bool]
+    key: Tensor, task: Tensor | None, table: list[Tensor], max_clauses: int, rules: list[bool]
 ) -> list[Tensor]:
-    state = _reference(table, most_clauses, rules).begin(key, task)
+    state = _reference(table, max_clauses, rules).begin(key, task)
     return [state[name] for name in FIELDS]
 
 
 @triton_op("rollhouse.envs.rearrange.dynamics_triton:advance", _empty_step)
 def _advance_rearranging(
-    actions: Tensor, key: Tensor, state: list[Tensor], table: list[Tensor], most_clauses: int, rules: list[bool]
+    actions: Tensor, key: Tensor, state: list[Tensor], table: list[Tensor], max_clauses: int, rules: list[bool]
 ) -> list[Tensor]:
     before = dict(zip(FIELDS, state, strict=True))
-    after, result = _reference(table, most_clauses, rules).advance(before, actions, key)
+    after, result = _reference(table, max_clauses, rules).advance(before, actions, key)
     return [*(after[name] for name in CHANGING), *map(torch.clone, result)]  # no two results may be one tensor
 
 
 @triton_op("rollhouse.envs.rearrange.experts_triton:act", lambda task, *_: [task.new_empty(task.shape)])
 def _rearranging_expert(
-    task: Tensor, state: list[Tensor], omniscient: bool, table: list[Tensor], most_clauses: int, rules: list[bool]
+    task: Tensor, state: list[Tensor], omniscient: bool, table: list[Tensor], max_clauses: int, rules: list[bool]
 ) -> list[Tensor]:
-    return [_reference(table, most_clauses, rules).expert_action(dict(zip(FIELDS, state, strict=True)), omniscient)]
+    return [_reference(table, max_clauses, rules).expert_action(dict(zip(FIELDS, state, strict=True)), omniscient)]

@@ -1,4 +1,4 @@
-"""How episodes begin and go on, in torch. This is the reference for the CPU's and Triton's kernels.
+"""Reset and step in torch: the reference for the numba and Triton kernels.
 
 Beside the world of `skills.py`, a state holds its `task` and `apartment`, the task's `first_steps_left`, the most
 `progress` made so far, and the `plan_step` that it has reached in the task's stored plan.
@@ -25,12 +25,16 @@ PROGRESS_UNITS = 1024
 
 
 class Rules(NamedTuple):
+    """The env's arguments that change termination and reward."""
+
     fatal_invalid: bool = False
     require_stop: bool = False
     penalties: bool = False
 
 
 class Result(NamedTuple):
+    """The outcome of a step. Each field is `[N]`."""
+
     reward: Tensor
     ended: Tensor
     success: Tensor
@@ -38,6 +42,8 @@ class Result(NamedTuple):
 
 
 class Dynamics:
+    """Pure functions of a batch's state. Keys, tasks and actions are `[N]` int64."""
+
     def __init__(self, table: TaskTable, rules: Rules, device: torch.device) -> None:
         self.table, self.rules = table.map(lambda tensor: tensor.to(device)), rules
         self.skills, self._experts = skills_on(device), experts_on(device)

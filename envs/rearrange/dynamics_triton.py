@@ -35,10 +35,12 @@ STEP_PENALTY, INVALID_PENALTY = tl.constexpr(dynamics.STEP_PENALTY), tl.constexp
 
 
 def begin(results: list[Any], key: Tensor, task: Tensor | None, table: tuple[Tensor, ...], *parts: Any) -> None:
+    """Launch `Dynamics.begin`, into `results`."""
     launch(_begin, key, (key, task, len(table[0]), State(*results)), table, *parts)
 
 
 def advance(results: list[Tensor], actions: Tensor, key: Tensor, state: tuple[Any, ...], *parts: Any) -> None:
+    """Launch `Dynamics.advance`, into `results`."""
     launch(_advance, key, (actions, key, State(*state), Changes(*results)), *parts)
 
 
@@ -163,7 +165,7 @@ def _steps_left(
     S: tl.constexpr,
 ) -> tl.tensor:
     """`progress.steps_left`."""
-    stored, held = take_census(named_categories(table, task, S), slots, in_hand)
+    stored, held = count_objects(named_categories(table, task, S), slots, in_hand)
     here, empty_handed = in_reach(place, door, opened), in_hand == 0
     clause, least = tl.load(table.first_clause + task), tl.full((), 2**30, tl.int32)
     end = clause + tl.load(table.clause_count + task)
@@ -201,6 +203,7 @@ def in_reach(place: tl.tensor, door: tl.tensor, opened: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_slots(slots: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """`[AXIS, SLOTS]`: one row of `slots`, padded with zeros."""
     return tl.load(_slots_at(slots, row), tl.arange(0, AXIS)[:, None] < HAND, 0).to(tl.int32)
 
 
@@ -218,8 +221,8 @@ def named_categories(table: tl.tuple, task: tl.tensor, S: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def take_census(named: tl.tensor, slots: tl.tensor, in_hand: tl.tensor) -> tl.tuple:
-    """`progress.take_census`."""
+def count_objects(named: tl.tensor, slots: tl.tensor, in_hand: tl.tensor) -> tl.tuple:
+    """`progress.count_objects`."""
     is_other, held = tl.arange(0, named.shape[0]) == 0, named == in_hand
     stored = tl.sum((slots[None, :, :] == named[:, None, None]).to(tl.int32), 2)
     others = tl.sum((slots > 0).to(tl.int32), 1) - tl.sum(stored, 0)
@@ -232,18 +235,20 @@ def load_bounds(table: tl.tuple, clause: tl.tensor, S: tl.constexpr) -> tl.tuple
     """A clause's lowest and highest counts, and whether each kind must and may be in the hand."""
     kind, axis = tl.arange(0, S.tile), tl.arange(0, AXIS)
     at, real = (clause * S.kinds + kind) * (HAND + 1), kind < S.kinds
-    low = tl.load(table.low + at[:, None] + axis[None, :], real_counts(S), 0).to(tl.int32)
-    high = tl.load(table.high + at[:, None] + axis[None, :], real_counts(S), 0).to(tl.int32)
+    low = tl.load(table.low + at[:, None] + axis[None, :], count_mask(S), 0).to(tl.int32)
+    high = tl.load(table.high + at[:, None] + axis[None, :], count_mask(S), 0).to(tl.int32)
     return low, high, tl.load(table.low + at + HAND, real, 0) > 0, tl.load(table.high + at + HAND, real, 0) > 0
 
 
 @triton.jit
-def real_counts(S: tl.constexpr) -> tl.tensor:
+def count_mask(S: tl.constexpr) -> tl.tensor:
+    """`[tile, AXIS]`: the mask of the counts that are not padding."""
     return (tl.arange(0, S.tile) < S.kinds)[:, None] & (tl.arange(0, AXIS) < HAND)[None, :]
 
 
 @triton.jit
 def any_along(flags: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """`any` along an axis, or over the whole tile."""
     return tl.max(flags.to(tl.int32), AXIS) > 0
 
 

@@ -22,7 +22,7 @@ from rollhouse.envs.rearrange.goal_pictures import GoalScenes
 from rollhouse.envs.rearrange.host import HostDynamics
 from rollhouse.envs.rearrange.scene.camera import Camera, Scene
 from rollhouse.envs.rearrange.scene.looks import PLAIN, read_looks
-from rollhouse.envs.rearrange.symbolic import Symbols
+from rollhouse.envs.rearrange.symbolic import SymbolicObserver
 from rollhouse.envs.rearrange.tasks.files import read_tasks
 from rollhouse.envs.rearrange.tasks.splits import chosen_families, shipped_tasks
 from rollhouse.envs.rearrange.tasks.table import INSTRUCTION_BYTES
@@ -92,7 +92,7 @@ class LangRearrange(NativeEnv):
         self.task_splits = self._tasks.splits
         self._dynamics = DeviceDynamics(self._tasks.table, rules, self.device)
         self._host_dynamics = HostDynamics(self._tasks.table, rules)
-        self._symbols = Symbols(self._tasks.apartments, self.device) if symbolic else None
+        self._symbols = SymbolicObserver(self._tasks.apartments, self.device) if symbolic else None
         self._captions = Captions(self.device) if captions else None
         self._goals = GoalScenes(self._tasks, self.device) if goal_picture else None
         pictured = rgb or goal_picture or any(self._layers.values())
@@ -166,10 +166,8 @@ class LangRearrange(NativeEnv):
         row = {name: tensor[index : index + 1] for name, tensor in self.state.items()}
         if mode == "ansi":
             instruction = self._tasks.task(int(row["task"])).instruction
-            apartment, seen = (
-                self._tasks.apartments[row["apartment"]],
-                self._dynamics.skills.reach(row).contents[0].tolist(),
-            )
+            apartment = self._tasks.apartments[row["apartment"]]
+            seen = self._dynamics.skills.reach(row).contents[0].tolist()
             return describe(instruction, apartment, int(row["spot"]), int(row["held"]), row["open"][0].tolist(), seen)
         scene = _scene({name: tensor.cpu() for name, tensor in row.items()})
         self._large_camera = self._large_camera or self._make_camera(RENDER_SIZE, torch.device("cpu"))
@@ -191,12 +189,8 @@ class LangRearrange(NativeEnv):
 
     def _index_ranges(self) -> dict[str, int]:
         tasks, objects = self._tasks, len(CATEGORIES) + 1
-        of_tasks = {
-            "task": len(tasks.splits),
-            "apartment": len(tasks.apartments),
-            "plan_step": tasks.table.plan.shape[1],
-        }
-        return of_tasks | {"spot": len(SPOTS) + START_POSES, "held": objects, "slots": objects}
+        ranges = {"task": len(tasks.splits), "apartment": len(tasks.apartments), "plan_step": tasks.table.plan.shape[1]}
+        return ranges | {"spot": len(SPOTS) + START_POSES, "held": objects, "slots": objects}
 
     def _dynamics_for(self, tensor: Tensor) -> Dynamics | HostDynamics:
         return self._host_dynamics if on_host(tensor) else self._dynamics

@@ -11,10 +11,10 @@ from rollhouse.envs.rearrange.kernels import (
     Array,
     State,
     Table,
+    count_objects,
     kernel,
     receptacle_in_reach,
     subroutine,
-    take_census,
 )
 from rollhouse.envs.rearrange.world import CATEGORIES, DOORS, HAND, PLACES, SLOTS, STOP
 
@@ -30,7 +30,7 @@ def act(table: Table, state: State, omniscient: bool, can_stop: bool, actions: A
     stored, pick, options = scratch
     for row in range(len(actions)):
         task, here = state.task[row], PLACE_AT[state.spot[row]]
-        held = take_census(table.categories, task, state.slots, state.held[row], row, stored)
+        held = count_objects(table.categories, task, state.slots, state.held[row], row, stored)
         unseen = to_check = 0
         for receptacle in range(HAND):
             if not (omniscient or state.seen[row, receptacle]):
@@ -57,7 +57,7 @@ def act(table: Table, state: State, omniscient: bool, can_stop: bool, actions: A
             if cost < least:
                 clause, to_toggle, least = each, wrong_doors, cost
         low, high, to_stand = table.low[clause], table.high[clause], 0
-        to_place, to_pick, to_search = _errands(low, high, stored, held, unseen, pick, options)
+        to_place, to_pick, to_search = _targets(low, high, stored, held, unseen, pick, options)
         for place in range(_PLACES):
             to_stand |= table.places[clause, place] << place
         wants, want = (doors_to_check, to_check, to_place, to_pick, to_search, to_toggle, to_stand), 0
@@ -134,7 +134,7 @@ def _space(low: Array, stored: Array, receptacle: int) -> tuple[int, int]:
 
 
 @subroutine
-def _errands(
+def _targets(
     low: Array, high: Array, stored: Array, held: int, unseen: int, pick: Array, options: Array
 ) -> tuple[int, int, int]:
     """Where to place, to pick and to search. `pick` is left with where to pick each kind."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rollhouse.engine.tensors import Tensors
-from rollhouse.envs.rearrange.progress import clauses_of, take_census
+from rollhouse.envs.rearrange.progress import clauses_of, count_objects
 from rollhouse.envs.rearrange.skills import Reach
 from rollhouse.envs.rearrange.tasks.table import TaskTable
 from rollhouse.envs.rearrange.world import ACTIONS, CATEGORIES, DOORS, HAND, PLACES, SLOTS, STOP, SURFACES
@@ -34,13 +34,17 @@ def actions_by_place(verb: str) -> list[int]:
     return [ids.get(f"{verb} {place}", ids.get(f"{verb} {place}_handle", 0)) for place in PLACES]
 
 
-class Errands(NamedTuple):
+class Targets(NamedTuple):
+    """Where the expert has something to do."""
+
     place: Tensor  # [N, receptacles] bool: where to put what is held
     pick: Tensor  # [N, kinds, receptacles] bool: what to pick up
     search: Tensor  # [N, receptacles] bool: where to look
 
 
 class Experts:
+    """Both scripted experts, batched in torch: the reference for the kernels."""
+
     def __init__(self, device: torch.device) -> None:
         self.navigate, self.open, self.close = (
             torch.tensor(actions_by_place(verb), device=device) for verb in ("navigate", "open", "close")
@@ -51,7 +55,7 @@ class Experts:
     def act(self, table: TaskTable, world: Tensors, reach: Reach, omniscient: bool) -> Tensor:
         """[N] actions, with STOP where the goal is known to hold."""
         task = world["task"]
-        stored, held = take_census(table, world)
+        stored, held = count_objects(table, world)
         seen = torch.ones_like(world["seen"]) if omniscient else world["seen"]
         unseen, unchecked = ~seen[:, :HAND], table.tested[task] & ~seen
         if not omniscient:
@@ -63,9 +67,9 @@ class Experts:
         costs = _costs(table.low[clauses], table.high[clauses], stored, held, unseen, in_position)
         rows, cheapest = torch.arange(len(task), device=task.device), (costs + (doors >= 0).sum(2)).argmin(1)
         clause, wrong_doors = clauses[rows, cheapest], wrong_doors[rows, cheapest]
-        errands = _errands(table.low[clause], table.high[clause], stored, held, unseen)
+        targets = _targets(table.low[clause], table.high[clause], stored, held, unseen)
 
-        inside = torch.stack([unchecked[:, :HAND], errands.place, errands.pick.any(1), errands.search], 1)
+        inside = torch.stack([unchecked[:, :HAND], targets.place, targets.pick.any(1), targets.search], 1)
         outside = pad(torch.stack([unchecked[:, HAND:], wrong_doors], 1), (0, 1))[:, :, self._door_of]
         wants = [outside[:, :1], pad(inside, (0, len(PLACES) - HAND)), outside[:, 1:], table.places[clause][:, None]]
         rank = self.rank.expand(len(task), -1).scatter(1, reach.place[:, None], 0)
@@ -74,14 +78,14 @@ class Experts:
         want, target = choice // len(PLACES), choice % len(PLACES)
 
         is_open = (reach.door & world["open"]).any(1)
-        action = torch.where(want == PICK, _pick(table.categories[task], errands.pick, reach), FIRST_PLACE + target)
+        action = torch.where(want == PICK, _pick(table.categories[task], targets.pick, reach), FIRST_PLACE + target)
         action = torch.where(reach.receptacle.any(1) & (want != TOGGLE), action, self.open[target])
         action = torch.where((want == TOGGLE) & is_open, self.close[target], action)
         action = torch.where(want == STAND, STOP, action)
         return torch.where(target == reach.place, action, self.navigate[target])
 
 
-experts_on = cache(Experts)  # an operator may upload nothing once it has run
+experts_on = cache(Experts)  #  built once, since a captured operator must not upload tensors
 
 
 def _pick(categories: Tensor, wanted: Tensor, reach: Reach) -> Tensor:
@@ -110,7 +114,7 @@ def _costs(low: Tensor, high: Tensor, stored: Tensor, held: Tensor, unseen: Tens
     return torch.where(in_position & ~unmet.any(2), HOLDS, costs.sum(2))
 
 
-def _errands(low: Tensor, high: Tensor, stored: Tensor, held: Tensor, unseen: Tensor) -> Errands:
+def _targets(low: Tensor, high: Tensor, stored: Tensor, held: Tensor, unseen: Tensor) -> Targets:
     must_hold, may_hold = low[..., HAND] > 0, high[..., HAND] > 0
     low, high = low[..., :HAND], high[..., :HAND]
     needed, excess, spare, allowed = stored < low, stored > high, stored > low, stored < high
@@ -141,7 +145,7 @@ def _errands(low: Tensor, high: Tensor, stored: Tensor, held: Tensor, unseen: Te
     place = _first_with_any(deliveries, *(space & letting_go for space in spaces)).any(1)
 
     lacking = (low.sum(2) + must_hold > stored.sum(2) + held).any(1, keepdim=True)
-    return Errands(place, pick & ~holding[..., None], unsure | (unseen & lacking))
+    return Targets(place, pick & ~holding[..., None], unsure | (unseen & lacking))
 
 
 def _first_with_any(*options: Tensor) -> Tensor:

@@ -16,14 +16,14 @@ from rollhouse.envs.rearrange.dynamics_triton import (
     SLOTS,
     STOP,
     any_along,
+    count_mask,
+    count_objects,
     doors_by_place,
     in_reach,
     launch,
     load_bounds,
     load_slots,
     named_categories,
-    real_counts,
-    take_census,
 )
 from rollhouse.envs.rearrange.kernels import State
 
@@ -35,6 +35,7 @@ CATEGORIES = tl.constexpr(len(world.CATEGORIES))
 
 
 def act(results: list[Tensor], task: Tensor, state: tuple[Any, ...], omniscient: bool, *parts: Any) -> None:
+    """Launch `Dynamics.expert_action`, into `results`."""
     rules = experts.experts_on(task.device)
     by_place = ByPlace(rules.navigate, rules.open, rules.close, rules.rank)
     launch(_act, task, (State(*state), results[0], by_place, omniscient), *parts)
@@ -55,12 +56,12 @@ def _act(
     task, place = tl.load(state.task + row), tl.load(maps.place_of_spot + tl.load(state.spot + row))
     slots, opened = load_slots(state.slots, row), tl.load(state.open + row * DOORS + door, door >= 0, 0)
     named = named_categories(table, task, S)
-    stored, held = take_census(named, slots, tl.load(state.held + row))
+    stored, held = count_objects(named, slots, tl.load(state.held + row))
     seen, tested = state.seen + row * (HAND + DOORS), table.tested + task * (HAND + DOORS)
     unseen = ~(tl.load(seen + axis, axis < HAND, 1) | OMNISCIENT)
     unseen_door = ~(tl.load(seen + HAND + door, door >= 0, 1) | OMNISCIENT)
     told = table.told + (task * S.kinds + tl.arange(0, S.tile)[:, None]) * HAND + axis[None, :]
-    stored = tl.where(unseen[None, :], tl.load(told, real_counts(S), 0).to(tl.int32), stored)
+    stored = tl.where(unseen[None, :], tl.load(told, count_mask(S), 0).to(tl.int32), stored)
 
     clause, least = tl.load(table.first_clause + task), tl.full((), 2**30, tl.int32)
     cheapest, end = clause, clause + tl.load(table.clause_count + task)
@@ -70,7 +71,7 @@ def _act(
         cost = _cost(table, clause, stored, held, unseen, in_position, S) + tl.sum(set_doors.to(tl.int32))
         cheapest, least = tl.where(cost < least, clause, cheapest), tl.minimum(cost, least)
         clause += 1
-    to_place, to_pick, to_search = _errands(table, cheapest, stored, held, unseen, S)
+    to_place, to_pick, to_search = _targets(table, cheapest, stored, held, unseen, S)
 
     wants = tl.where(tl.load(table.places + cheapest * PLACES + axis, axis < PLACES, 0), STAND, NOTHING)
     wants = tl.where(_doors(table, cheapest, door, opened, unseen_door)[1], TOGGLE, wants)
@@ -131,13 +132,13 @@ def _cost(
     homeless = held & ~any_along((stored < high) & (free > tl.sum(missing, 0)[None, :]), 1) & ~deliverable
     not_found = tl.maximum(tl.sum(low - stored, 1) + must_hold.to(tl.int32) - held.to(tl.int32), 0)
     costs = 4 * tl.maximum(deficit, surplus + homeless.to(tl.int32)) + tl.where(must_hold, 2, 0) + 8 * not_found
-    unsure = any_along((high < SLOTS) & unseen[None, :] & real_counts(S), 1)
+    unsure = any_along((high < SLOTS) & unseen[None, :] & count_mask(S), 1)
     unmet = (deficit + surplus > 0) | tl.where(held, ~may_hold, must_hold) | unsure
     return tl.where(in_position & ~any_along(unmet, 0), HOLDS, tl.sum(costs - deliverable.to(tl.int32)))
 
 
 @triton.jit
-def _errands(
+def _targets(
     table: tl.tuple, clause: tl.tensor, stored: tl.tensor, held: tl.tensor, unseen: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     low, high, must_hold, may_hold = load_bounds(table, clause, S)
@@ -151,7 +152,7 @@ def _errands(
     sources = excess | (spare & is_needed & ~has_excess)
     blocked = any_along(destinations & (is_needed | has_excess) & ~can_move, 0)[None, :]
     in_the_way = blocked & spare & any_along(roomy, 1)[:, None]
-    unsure = unseen & any_along((high < SLOTS) & real_counts(S), 0)
+    unsure = unseen & any_along((high < SLOTS) & count_mask(S), 0)
     settled = ~(any_along(needed, None) | any_along(unsure, 0))
     last = spare & (must_hold & ~held & settled)[:, None]
     pick = _or_else(sources & can_move, _or_else(in_the_way, _or_else(excess, last)))

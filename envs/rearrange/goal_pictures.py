@@ -11,6 +11,8 @@ from rollhouse.errors import InputError
 
 
 class GoalScenes:
+    """Each task's goal as a `Scene`, for the goal picture."""
+
     def __init__(self, tasks: TaskSet, device: torch.device) -> None:
         table = tasks.table
         needed = table.low[table.first_clause, 1:, :HAND].long()  # [tasks, kinds, receptacles]

@@ -1,4 +1,4 @@
-"""The kernels behind the interface of `Dynamics`."""
+"""The numba kernels behind the interface of `Dynamics`."""
 
 import numpy as np
 import torch
@@ -7,12 +7,14 @@ from torch import Tensor
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange import expert_kernel, kernels
 from rollhouse.envs.rearrange.dynamics import Result, Rules
-from rollhouse.envs.rearrange.kernels import CHANGING, State
+from rollhouse.envs.rearrange.kernels import CHANGING, LAYOUTS, State
 from rollhouse.envs.rearrange.tasks.table import TaskTable
-from rollhouse.envs.rearrange.world import DOORS, HAND, SLOTS, STOP
+from rollhouse.envs.rearrange.world import HAND, SLOTS, STOP
 
 
 class HostDynamics:
+    """`Dynamics` for CPU tensors."""
+
     def __init__(self, table: TaskTable, rules: Rules) -> None:
         self._table, self._rules = table.map(_array), rules
         kinds = table.low.shape[1]
@@ -21,12 +23,7 @@ class HostDynamics:
 
     def begin(self, key: Tensor, task: Tensor | None) -> Tensors:
         rows = len(key)
-        arrays = {
-            "open": np.zeros((rows, len(DOORS)), np.bool_),
-            "slots": np.zeros((rows, HAND, SLOTS), np.uint8),
-            "seen": np.zeros((rows, HAND + len(DOORS)), np.bool_),
-        }
-        state = State(*[arrays[name] if name in arrays else np.zeros(rows, np.int64) for name in State._fields])
+        state = State(*[np.zeros((rows, *shape), dtype) for shape, dtype in LAYOUTS.values()])
         tasks = np.full(rows, -1) if task is None else _array(task.long())
         kernels.begin(self._table, _array(key), tasks, state, self._draws, self._stored)
         return dict(zip(State._fields, map(torch.from_numpy, state), strict=True))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rollhouse.engine.jit import njit
 from rollhouse.engine.random import fold_scalar
+from rollhouse.engine.spaces import Layout
 from rollhouse.envs.rearrange.dynamics import (
     INVALID_PENALTY,
     PROGRESS_REWARD,
@@ -36,6 +37,8 @@ _DOORS, _SPOTS, _APARTMENTS = len(DOORS), len(SPOTS), len(TRAIN_APARTMENTS)
 
 
 class State(NamedTuple):
+    """The state of `Dynamics`, as the kernels take it."""
+
     task: Array
     apartment: Array
     spot: Array
@@ -49,6 +52,11 @@ class State(NamedTuple):
 
 
 CHANGING = ("spot", "held", "open", "slots", "seen", "progress", "plan_step")  # within an episode
+LAYOUTS = dict.fromkeys(State._fields, Layout((), np.dtype(np.int64))) | {  # of one row
+    "open": Layout((_DOORS,), np.dtype(np.bool_)),
+    "slots": Layout((HAND, SLOTS), np.dtype(np.uint8)),
+    "seen": Layout((HAND + _DOORS,), np.dtype(np.bool_)),
+}
 
 
 @kernel
@@ -113,8 +121,8 @@ def receptacle_in_reach(spot: Array, is_open: Array, row: int) -> int:
 
 
 @subroutine
-def take_census(categories: Array, task: int, slots: Array, held: int, row: int, stored: Array) -> int:
-    """`progress.take_census`: fills `stored`, and returns the kind in the hand, or -1."""
+def count_objects(categories: Array, task: int, slots: Array, held: int, row: int, stored: Array) -> int:
+    """`progress.count_objects`: fills `stored`, and returns the kind in the hand, or -1."""
     for receptacle in range(HAND):
         stored[0, receptacle] = SLOTS - _count(slots, row, receptacle, 0)
     held_kind = 0 if held else -1
@@ -180,7 +188,7 @@ def _apply(state: State, row: int, action: int, key: int) -> None:
 def _steps_left(table: Table, state: State, row: int, stored: Array) -> int:
     """`progress.steps_left`."""
     task, place, low, high = state.task[row], PLACE_AT[state.spot[row]], table.low, table.high
-    held = take_census(table.categories, task, state.slots, state.held[row], row, stored)
+    held = count_objects(table.categories, task, state.slots, state.held[row], row, stored)
     here, least = receptacle_in_reach(state.spot, state.open, row), 2**30
     for clause in range(table.first_clause[task], table.first_clause[task] + table.clause_count[task]):
         steps, arrived = 0, False

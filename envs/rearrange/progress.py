@@ -11,26 +11,29 @@ from rollhouse.envs.rearrange.tasks.table import TaskTable
 from rollhouse.envs.rearrange.world import HAND
 
 
-class Census(NamedTuple):
-    """A world as its goal sees it: objects counted by kind. Kind 0 is all that the goal doesn't name."""
+class ObjectCounts(NamedTuple):
+    """Objects counted by kind. Kind 0 is every category that the goal doesn't name."""
 
     stored: Tensor  # [N, kinds, receptacles] int8
     held: Tensor  # [N, kinds] bool
 
 
-def take_census(table: TaskTable, world: Tensors) -> Census:
+def count_objects(table: TaskTable, world: Tensors) -> ObjectCounts:
+    """Count each world's objects by the kinds of its task."""
     named, slots = table.categories[world["task"]], world["slots"]
     # Counted wide and then narrowed: compiled for the CPU, an int8 sum of booleans can come out negated.
     stored = (slots[:, None] == named[:, :, None, None]).sum(3, dtype=torch.int32)
     others = (slots > 0).sum(2, dtype=torch.int32) - stored.sum(1, dtype=torch.int32)
     held = world["held"][:, None] == named
     holds_other = (world["held"] > 0) & ~held.any(1)
-    return Census(torch.cat([others[:, None], stored], 1).to(torch.int8), torch.cat([holds_other[:, None], held], 1))
+    return ObjectCounts(
+        torch.cat([others[:, None], stored], 1).to(torch.int8), torch.cat([holds_other[:, None], held], 1)
+    )
 
 
 def clauses_of(table: TaskTable, task: Tensor) -> Tensor:
-    """[N, most clauses] rows of the clause tensors. A task with fewer repeats its last."""
-    offsets = torch.arange(table.most_clauses, device=task.device)
+    """[N, max_clauses] rows of the clause tensors. A task with fewer repeats its last."""
+    offsets = torch.arange(table.max_clauses, device=task.device)
     return table.first_clause[task][:, None] + torch.minimum(offsets, table.clause_count[task][:, None] - 1)
 
 
@@ -39,9 +42,9 @@ def steps_left(table: TaskTable, world: Tensors, reach: Reach) -> Tensor:
 
     Moving an object is four (go, pick, go, place), fetching one or working a door two, and a last position one.
     """
-    clauses, census = clauses_of(table, world["task"]), take_census(table, world)
+    clauses, counts = clauses_of(table, world["task"]), count_objects(table, world)
     low, high = table.low[clauses], table.high[clauses]
-    stored, held, here = census.stored[:, None], census.held[:, None], reach.receptacle[:, None, None]
+    stored, held, here = counts.stored[:, None], counts.held[:, None], reach.receptacle[:, None, None]
     missing, extra = (low[..., :HAND] - stored).clamp(min=0), (stored - high[..., :HAND]).clamp(min=0)
     deficit, to_hold = missing.sum(3), low[..., HAND] > 0
 

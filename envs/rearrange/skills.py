@@ -34,7 +34,7 @@ ARGUMENTS = torch.tensor(
 
 
 class Reach(NamedTuple):
-    """What the robot has before it."""
+    """What is within the robot's reach."""
 
     place: Tensor  # [N], an index into PLACES
     door: Tensor  # [N, doors] bool
@@ -43,6 +43,8 @@ class Reach(NamedTuple):
 
 
 class Skills:
+    """The skills' preconditions and effects, batched in torch."""
+
     def __init__(self, device: torch.device) -> None:
         self._arguments = ARGUMENTS.to(device)
         self._place_of_spot = torch.tensor(PLACE_OF_SPOT, device=device)
@@ -91,7 +93,7 @@ class Skills:
         return after | {"seen": world["seen"] | torch.cat([view.receptacle, view.door], 1)}, ~valid[:, 0]
 
 
-skills_on = cache(Skills)  # an operator may upload nothing once it has run
+skills_on = cache(Skills)  #  built once, since a captured operator must not upload tensors
 
 
 def count_categories(slots: Tensor) -> Tensor:

@@ -10,18 +10,20 @@ from torch import Tensor
 from rollhouse.engine.tensors import Tensors, on_host
 from rollhouse.envs.rearrange.kernels import DOOR_OF_PLACE, PLACE_AT, Array, kernel, receptacle_in_reach, subroutine
 from rollhouse.envs.rearrange.scene.apartments import neighbours
-from rollhouse.envs.rearrange.skills import Skills, count_categories
+from rollhouse.envs.rearrange.skills import count_categories, skills_on
 from rollhouse.envs.rearrange.world import CATEGORIES, DOORS, HAND, PLACES, RECEPTACLES, SLOTS, SPOTS
 
 _CATEGORIES, _HANDS, _POSITIONS, _SIDES = len(CATEGORIES), len(CATEGORIES) + 1, len(SPOTS) + 1, len(RECEPTACLES) + 1
 _VIEW_FLAGS, _STATE_FLAGS = _HANDS + _POSITIONS + 1 + 2 * _SIDES, _HANDS + _POSITIONS + len(DOORS)
 
 
-class Symbols:
+class SymbolicObserver:
+    """Builds the symbolic observation and the global state, each `[N, features]` float32."""
+
     def __init__(self, apartment_seeds: Sequence[int], device: torch.device) -> None:
         self.view_space = _counts_then_flags(_CATEGORIES, _VIEW_FLAGS)
         self.state_space = _counts_then_flags(len(RECEPTACLES) * _CATEGORIES, _STATE_FLAGS)
-        self._skills = Skills(device)
+        self._skills = skills_on(device)
         sides = [
             [[(None, *RECEPTACLES).index(side) for side in beside.get(place, (None, None))] for place in PLACES]
             for beside in map(neighbours, apartment_seeds)

@@ -1,4 +1,4 @@
-"""One world in words: what the robot has before it."""
+"""One world as text: what the robot can see and reach."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rollhouse.envs.spatial import ensemble
 from rollhouse.envs.spatial.graph import Array
-from rollhouse.envs.spatial.study import Logged, through
+from rollhouse.envs.spatial.study import Logged, anchor_at_observed
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import require
 
@@ -27,7 +27,7 @@ def estimate(baseline: str, logged: Logged) -> Array:
     """`[sites, levels]` outcomes by one of `BASELINES`. They pass through the logged outcomes."""
     if baseline not in _METHODS:
         raise unknown_name("baseline", baseline, BASELINES)
-    return through(_METHODS[baseline](logged), logged.level, logged.outcome)
+    return anchor_at_observed(_METHODS[baseline](logged), logged.level, logged.outcome)
 
 
 def _line(slope: float, logged: Logged) -> Array:

@@ -14,6 +14,7 @@ MEMBERS = ("boosting", "mlp", "ridge")
 
 
 def boosting(seed: int) -> Any:
+    """An unfitted gradient-boosted regressor."""
     trees = require("sklearn.ensemble", "spatial").GradientBoostingRegressor
     return trees(learning_rate=0.05, min_samples_leaf=5, subsample=0.8, random_state=seed)
 

@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame, RenderedEnv
 from rollhouse.envs.classic.drawing import INK, PIVOT, POLE, Canvas
 from rollhouse.envs.spatial.baselines import BASELINES, estimate
 from rollhouse.envs.spatial.sites import DEFAULT_TABLE, default_hidden, name_list, read_sites
@@ -20,10 +20,10 @@ from rollhouse.envs.spatial.study import Study
 from rollhouse.errors import unknown_name
 
 
-class SpatialTreatment(NativeEnv):
+class SpatialTreatment(RenderedEnv):
     """Choose a site's treatment, from logs in which a hidden covariate drove both treatment and outcome.
 
-    A task is a site, and an episode is one choice. `study` holds the logs, the truth and the evaluator.
+    A task is a site, and an episode is one choice. `study` holds the logs, the ground truth and the evaluator.
     """
 
     max_episode_steps = 1
@@ -56,20 +56,20 @@ class SpatialTreatment(NativeEnv):
         hide = default_hidden(table, sites) if hide is None else name_list("hide", hide)
         self.study = study = Study(sites, hide, levels, price, minimize, model_seed, noise_seed)
         logged, rewards = study.logged, study.rewards(study.counterfactuals)
-        views = np.column_stack([logged.covariates, logged.coordinates, logged.dose, logged.outcome])
-        self._views, self._rewards, self._regrets = (
+        observations = np.column_stack([logged.covariates, logged.coordinates, logged.dose, logged.outcome])
+        self._observations, self._rewards, self._regrets = (
             torch.tensor(array, dtype=torch.float32, device=self.device)
-            for array in (views, rewards, rewards.max(1, keepdims=True) - rewards)
+            for array in (observations, rewards, rewards.max(1, keepdims=True) - rewards)
         )
         choices = {"oracle": rewards.argmax(1), "logged": logged.level}
         self._choices = {name: torch.tensor(levels, device=self.device) for name, levels in choices.items()}
-        reach = float(np.ceil(np.abs(views).max()))
-        self.observation_space = spaces.Box(-reach, reach, views.shape[1:], np.float32)
+        reach = float(np.ceil(np.abs(observations).max()))
+        self.observation_space = spaces.Box(-reach, reach, observations.shape[1:], np.float32)
         self.action_space = spaces.Discrete(len(logged.doses))
-        self.task_splits = ["sites"] * len(views)
+        self.task_splits = ["sites"] * len(observations)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
-        drawn = random.integers(key, 1, len(self._views))[:, 0]
+        drawn = random.integers(key, 1, len(self._observations))[:, 0]
         return {"site": drawn if task is None else torch.where(task < 0, drawn, task)}
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
@@ -78,7 +78,7 @@ class SpatialTreatment(NativeEnv):
         return state, Outcome(self._rewards[site, actions], torch.ones_like(site, dtype=torch.bool), extras=extras)
 
     def observe(self, state: Tensors) -> Tensor:
-        return self._views[state["site"]]
+        return self._observations[state["site"]]
 
     def idle_extras(self, state: Tensors) -> Tensors:
         return {"task": state["site"], "regret": torch.zeros_like(state["site"], dtype=torch.float32)}
@@ -93,10 +93,8 @@ class SpatialTreatment(NativeEnv):
             self._choices[name] = torch.tensor(best, device=self.device)
         return self._choices[name][self.state["site"]]
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
+    def _render(self, index: int) -> Frame:
         """The map. Sites that got more than the mean dose are orange, and this row's is ringed."""
-        if mode not in self.render_modes:
-            return super().render(index, mode)
         points, dose = self.study.logged.coordinates, self.study.logged.dose
         span, site = 1.1 * np.ptp(points, axis=0).max(), int(self.state["site"][index])
         canvas = Canvas(400, 400, span, tuple((points.min(0) + points.max(0)) / 2))

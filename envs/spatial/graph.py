@@ -14,7 +14,7 @@ from rollhouse.errors import InputError
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 HELD_OUT = 0.03
-MOST_CORRELATION = 0.99  # at 1 the precision is singular
+MAX_CORRELATION = 0.99  # at 1 the precision is singular
 
 
 def neighbour_graph(coordinates: Array, neighbours: int | Sequence[Sequence[int]]) -> sparse.csr_array:
@@ -47,7 +47,7 @@ def morans_i(values: Array, graph: sparse.csr_array) -> float:
 
 
 def neighbour_correlation(values: Array, graph: sparse.csr_array) -> float:
-    """Of each value with the mean of its neighbours'."""
+    """The correlation of each site's value with the mean of its neighbours'."""
     return float(np.corrcoef(values, graph @ values / graph.sum(1))[0, 1])
 
 
@@ -66,7 +66,7 @@ def spatial_split(graph: sparse.csr_array, generator: np.random.Generator) -> tu
 
 def correlated_noise(graph: sparse.csr_array, correlation: float, white: Array) -> Array:
     """N(0, Q⁻¹) for Q = degrees − ρ · graph, from a standard normal number in `white` for each site and each edge."""
-    rho, degrees, edges = np.clip(correlation, -MOST_CORRELATION, MOST_CORRELATION), graph.sum(1), sparse.triu(graph)
+    rho, degrees, edges = np.clip(correlation, -MAX_CORRELATION, MAX_CORRELATION), graph.sum(1), sparse.triu(graph)
     # Q is a sum of squares over sites and edges. So this has covariance Q, and a solve needs no Cholesky factor.
     of_sites, of_edges = white[: len(degrees)], np.sqrt(abs(rho)) * white[len(degrees) :]
     drawn = np.sqrt((1 - abs(rho)) * degrees) * of_sites

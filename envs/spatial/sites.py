@@ -16,7 +16,7 @@ from rollhouse.envs.spatial.spreadsheet import read_columns
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import missing_extra, require
 
-FEWEST_SITES, MOST_SITES = 30, 50_000
+MIN_SITES, MAX_SITES = 30, 50_000
 DEFAULT_TABLE = "libpysal:tokyo"
 _LARGEST = 1e100  # so that squares stay finite
 
@@ -53,7 +53,7 @@ _EXAMPLES = {
 
 @dataclass(frozen=True)
 class Sites:
-    """Two are equal if their contents are, so that a model fitted to one serves the other."""
+    """A table's columns, `[sites, ...]`, and its neighbour graph. Equal by content, so fitted models can be cached."""
 
     names: tuple[str, ...]
     digest: bytes
@@ -73,6 +73,7 @@ def read_sites(
     decimal: str | None,
     neighbours: int | Sequence[Sequence[int]],
 ) -> Sites:
+    """Read and check a CSV file or a `libpysal:NAME` table. The arguments are the env's."""
     if not isinstance(table, str | os.PathLike):
         raise InputError(f"table must be a CSV file's path or libpysal:NAME, not of type {type(table).__name__}")
     table, per = os.fspath(table), None
@@ -94,8 +95,8 @@ def read_sites(
     values = _read_example(example, [*names, per] if per else names) if example else read_columns(table, names, decimal)
     if per:
         values[:, 1] /= values[:, -1]
-    if not FEWEST_SITES <= len(values) <= MOST_SITES:
-        raise InputError(f"{table} has {len(values):,} rows of data, and needs from {FEWEST_SITES} to {MOST_SITES:,}")
+    if not MIN_SITES <= len(values) <= MAX_SITES:
+        raise InputError(f"{table} has {len(values):,} rows of data, and needs from {MIN_SITES} to {MAX_SITES:,}")
     for name, column in zip(names, values.T, strict=False):
         if column.min() == column.max():
             raise InputError(f"in {table}, {name} is {column[0]:g} in every row, so it can't be used")
@@ -107,10 +108,12 @@ def read_sites(
 
 
 def default_hidden(table: str | os.PathLike[str], sites: Sites) -> tuple[str, ...]:
+    """The first covariate of a libpysal table, and none of a user's."""
     return sites.names[:1] if _example(os.fspath(table)) else ()
 
 
 def name_list(argument: str, names: Sequence[str]) -> tuple[str, ...]:
+    """`names` as a tuple, or an error that names `argument`."""
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise InputError(f"{argument} must be a list of column names, not {names!r}")
     return tuple(names)

@@ -47,11 +47,7 @@ class _Cell(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return (
-            f"line {self.line}: {self.column} is {self.text[:40]!r}"
-            if self.text
-            else f"line {self.line}: {self.column} is empty"
-        )
+        return f"line {self.line}: {self.column} is {repr(self.text[:40]) if self.text else 'empty'}"
 
 
 def read_columns(path: str, names: Sequence[str], decimal: str | None = None) -> NDArray[np.float64]:

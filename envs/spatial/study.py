@@ -14,7 +14,7 @@ from rollhouse.envs.spatial.graph import Array
 from rollhouse.envs.spatial.sites import Sites
 from rollhouse.errors import InputError, unknown_name
 
-MOST_LEVELS = 100
+MAX_LEVELS = 100
 _NO_EFFECT = 1e-3
 
 
@@ -50,8 +50,8 @@ class Study:
     ) -> None:
         for name in set(hide) - set(sites.names):
             raise unknown_name("covariate", name, sites.names)
-        if not 2 <= levels <= MOST_LEVELS:
-            raise InputError(f"levels must be from 2 to {MOST_LEVELS}, not {levels}")
+        if not 2 <= levels <= MAX_LEVELS:
+            raise InputError(f"levels must be from 2 to {MAX_LEVELS}, not {levels}")
         if not abs(price) < 1e6:
             raise InputError(f"price is in standard deviations of the outcome, so it can't be {price}")
         if not (0 <= model_seed < 2**32 and noise_seed >= 0):
@@ -90,8 +90,8 @@ class Study:
     def confounding(self) -> dict[str, float]:
         """The three errors of the outcome model, when it is fitted again without the hidden covariates."""
         model = self._model
-        blind, truth = model.refitted(self._shown), model.expected
-        return errors(through(blind, model.level, _at(truth, model.level)), truth)
+        blind, ground_truth = model.refitted(self._shown), model.expected
+        return errors(anchor_at_observed(blind, model.level, _at(ground_truth, model.level)), ground_truth)
 
     def rewards(self, outcomes: Array) -> Array:
         """What `[sites, levels]` outcomes are worth, after the price of their doses."""
@@ -99,22 +99,24 @@ class Study:
 
     def evaluate(self, estimate: ArrayLike) -> dict[str, float]:
         """The three errors of `[sites, levels]` estimated outcomes, their bias, and the regret of acting on them."""
-        found, truth = np.asarray(estimate), self.counterfactuals
-        if found.shape != truth.shape or found.dtype.kind not in "iuf":
-            raise InputError(f"an estimate must be numbers of shape {truth.shape}, not {found.dtype} of {found.shape}")
+        found, ground_truth = np.asarray(estimate), self.counterfactuals
+        if found.shape != (shape := ground_truth.shape) or found.dtype.kind not in "iuf":
+            raise InputError(f"an estimate must be numbers of shape {shape}, not {found.dtype} of {found.shape}")
         if not np.isfinite(found).all():
             raise InputError("the estimate holds a number that is not finite")
-        rewards = self.rewards(truth)
+        rewards = self.rewards(ground_truth)
         regret = rewards.max(1) - _at(rewards, self.rewards(found).argmax(1))
-        return errors(found, truth) | {"bias": mean_effect(found - truth), "regret": float(regret.mean())}
+        return errors(found, ground_truth) | {"bias": mean_effect(found - ground_truth), "regret": float(regret.mean())}
 
 
 def mean_effect(outcomes: Array) -> float:
+    """The average treatment effect of the highest dose against the lowest, from `[sites, levels]` outcomes."""
     return float((outcomes[:, -1] - outcomes[:, 0]).mean())
 
 
-def errors(estimate: Array, truth: Array) -> dict[str, float]:
-    gap = estimate - truth
+def errors(estimate: Array, ground_truth: Array) -> dict[str, float]:
+    """Errors in the average treatment effect, the exposure-response function and the individual effects."""
+    gap = estimate - ground_truth
     return {
         "ate": abs(mean_effect(gap)),
         "erf": float(np.abs(gap.mean(0)).mean()),
@@ -122,7 +124,7 @@ def errors(estimate: Array, truth: Array) -> dict[str, float]:
     }
 
 
-def through(predicted: Array, level: NDArray[np.int64], outcome: Array) -> Array:
+def anchor_at_observed(predicted: Array, level: NDArray[np.int64], outcome: Array) -> Array:
     """Each site's dose curve, shifted to pass through its logged outcome."""
     return predicted + (outcome - _at(predicted, level))[:, None]
 

@@ -1,4 +1,4 @@
-"""Telling a table's totals and averages from its sites. A label raises the question, and the numbers answer it."""
+"""Separates a table's rows of totals and averages from its sites: a label flags a row, and its numbers decide."""
 
 import re
 from collections import Counter
@@ -35,6 +35,8 @@ _UNLABELLED_ROWS = 3  # how many of the last rows are tested without a label
 
 
 class Row(NamedTuple):
+    """A CSV row and its line number."""
+
     line: int
     cells: list[str]
 
@@ -44,7 +46,6 @@ def site_rows(rows: Sequence[Row], values: Array, rounding: Array) -> list[int]:
 
     `values` is `[rows, columns]`, with NaN for a cell that holds no number, and `rounding` is how far each may be off.
     """
-
     whole = values[~np.isnan(values).any(1)]
     centre = np.median(whole, 0) if len(whole) else 0.0
 

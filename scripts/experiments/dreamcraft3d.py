@@ -14,7 +14,7 @@ from experiments.drawing import psnr, shipped_prior
 from experiments.perceiving import save_sheet
 from rollhouse.envs.rearrange.scene.mesh import Mesh
 from rollhouse.envs.rearrange.scene.objects import object_mesh
-from rollhouse.envs.rearrange.scene.turntable import in_unit_ball, photograph
+from rollhouse.envs.rearrange.scene.turntable import in_unit_ball, render_view
 from rollhouse.methods.dreamcraft3d.lifting import PRIOR_WEIGHTS, Lifter, Reference
 from rollhouse.methods.dreamcraft3d.volume import Volume
 from rollhouse.world_models.diffusion.orbit import DISTANCE, SPREAD, axes_of
@@ -26,7 +26,7 @@ TEXTURES = {"Then BSD": (2, 20, 30), "Then as much SDS": (2, 0, 30), "Then one r
 
 
 def views_of(mesh: Mesh, angles: Tensor, side: int = SIDE) -> Tensor:
-    return torch.from_numpy(np.stack([photograph(mesh, turn, up, side) for turn, up in angles.tolist()]))
+    return torch.from_numpy(np.stack([render_view(mesh, turn, up, side) for turn, up in angles.tolist()]))
 
 
 def solid(mesh: Mesh, centres: Tensor) -> Tensor:

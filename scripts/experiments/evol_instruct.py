@@ -24,7 +24,7 @@ from experiments.cloning import clone, success_by_split, task_file
 from experiments.rearranging import ENV, play, successes
 from rollhouse.envs.rearrange import evolve_tasks, load_tasks
 from rollhouse.envs.rearrange.evolving.checker import matches
-from rollhouse.envs.rearrange.evolving.errands import errands_of, same_goal, with_errands
+from rollhouse.envs.rearrange.evolving.subgoals import same_goal, subgoals_of, with_subgoals
 from rollhouse.envs.rearrange.world import SURFACES, TRAIN_CATEGORIES
 from rollhouse.llm_bridges.backends import open_backend
 
@@ -84,16 +84,16 @@ def _checker(options: Options) -> dict[str, Any]:
     """On test instructions, which its rules were not written for: with their own goals, and with one part changed."""
     tasks, draw, wrong = [task for split in CHECKED for task in load_tasks(split)], Random(options.seed), []
     for task in tasks:
-        if errands := errands_of(task):
-            first = errands[0]
+        if subgoals := subgoals_of(task):
+            first = subgoals[0]
             changes: list[dict[str, Any]] = (
                 [{"thing": draw.choice(TRAIN_CATEGORIES)}, {"place": draw.choice(SURFACES)}] if first.thing else []
             )
             changes += [{"place": first.source, "source": first.place}] if first.source else []
             changes += [{"every": not first.every}] if first.kind == "move" else []
             changes += [{"kind": "close" if first.kind == "open" else "open"}] if not first.thing else []
-            versions = [[first._replace(**change), *errands[1:]] for change in changes] + [[*errands[1:]]]
-            goals = [with_errands(task, version).goal for version in versions if version]
+            versions = [[first._replace(**change), *subgoals[1:]] for change in changes] + [[*subgoals[1:]]]
+            goals = [with_subgoals(task, version).goal for version in versions if version]
             wrong += [replace(task, goal=goal) for goal in goals if not same_goal(goal, task.goal)]
     return {
         "refuses a true goal": [sum(not matches(task) for task in tasks), len(tasks)],

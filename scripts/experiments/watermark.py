@@ -10,7 +10,7 @@ from scipy.stats import mannwhitneyu
 
 from experiments.claims import Options, by_arm, claim, claims_table, gathered, markdown, result_of
 from rollhouse.envs.rearrange import load_tasks
-from rollhouse.envs.rearrange.evolving.elimination import fault_in_words
+from rollhouse.envs.rearrange.evolving.elimination import rejection_reason
 from rollhouse.envs.rearrange.evolving.rewriters import model_rewriter
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.llm_bridges.backends import open_backend
@@ -76,7 +76,7 @@ def _mark(seed: int) -> Watermark:
 
 def _validity(seed: int) -> dict[str, float]:
     return {
-        name: fmean(fault_in_words(task, text, task.instruction) is None for task, text in own)
+        name: fmean(rejection_reason(task, text, task.instruction) is None for task, text in own)
         for name, own in _halves(seed, Random(seed)).items()
     }
 

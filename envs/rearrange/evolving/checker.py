@@ -1,14 +1,14 @@
-"""Reading a goal back from an instruction, by rules, to see that the words still ask for it.
+"""A rule-based parser from an instruction to its goal, which checks that a rewording kept the meaning.
 
-It knows the names, the grammar's descriptions and some cue words, and no template. What it can't read, it refuses.
+It knows the names, the grammar's descriptions and some cue words, and no template. It rejects what it can't parse.
 """
 
 import re
 from functools import cache
 from typing import NamedTuple
 
-from rollhouse.envs.rearrange.evolving.errands import Errand, places_of, same_goal, with_errands
 from rollhouse.envs.rearrange.evolving.grammar import grammar
+from rollhouse.envs.rearrange.evolving.subgoals import Subgoal, places_of, same_goal, with_subgoals
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.tasks.wording import THINGS
 from rollhouse.envs.rearrange.world import DOORS, PLACES
@@ -41,8 +41,8 @@ def matches(task: Task) -> bool:
 
 def reworded(task: Task, text: str) -> Task | None:
     """`task` with the places that `text` reveals, or None if that asks for another goal."""
-    errands = read(task, text)
-    found = with_errands(task, errands) if errands else None
+    subgoals = read(task, text)
+    found = with_subgoals(task, subgoals) if subgoals else None
     return found if found and same_goal(found.goal, task.goal) else None
 
 
@@ -52,10 +52,10 @@ def skeleton(text: str) -> str:
     return re.sub(r"\b(?:an?|the|my|it|them|is|are)\b|\b(?:in|on|into|onto|off|out of)(?= the P)|\W+", "", bare)
 
 
-def read(task: Task, text: str) -> list[Errand] | None:
-    """The errands that `text` asks for in the task's scene."""
-    done: list[Errand] = []
-    waiting: list[Errand] = []  # moves whose end is yet to come
+def read(task: Task, text: str) -> list[Subgoal] | None:
+    """The subgoals that `text` asks for in the task's scene."""
+    done: list[Subgoal] = []
+    waiting: list[Subgoal] = []  # moves whose end is yet to come
     end = ""  # the latest
     for sentence in re.split(r"[.;?!]", _plain(text)):
         mentions = [
@@ -67,8 +67,8 @@ def read(task: Task, text: str) -> list[Errand] | None:
         if any(not places_of(task, thing.name) for thing in things):
             return None
         if things and _KEEP.search(cues):
-            kept = [Errand("keep", thing.name, places_of(task, thing.name)[0]) for thing in things]
-            if {mention.name for mention in mentions if mention.is_place} - {errand.place for errand in kept}:
+            kept = [Subgoal("keep", thing.name, places_of(task, thing.name)[0]) for thing in things]
+            if {mention.name for mention in mentions if mention.is_place} - {subgoal.place for subgoal in kept}:
                 return None
             done += kept
             continue
@@ -76,7 +76,7 @@ def read(task: Task, text: str) -> list[Errand] | None:
             doors = [m.name for m in mentions if m.name in DOORS] or [e.place for e in done[-1:] if e.place in DOORS]
             opens = (states[-1] == "open") != bool(re.search(rf"{_NOT} (leave|stay|be|keep)", cues))
             done = [e for e in done if e.kind not in ("open", "close") or e.place not in doors]
-            done += [Errand("open" if opens else "close", place=door) for door in doors]
+            done += [Subgoal("open" if opens else "close", place=door) for door in doors]
             continue
         removing, swapping = _REMOVE.search(cues), _SWAP.search(cues)
         if _DOUBT.search(cues) and not removing and not swapping:
@@ -84,26 +84,26 @@ def read(task: Task, text: str) -> list[Errand] | None:
         if (bound := _bind(task, mentions, waiting, done)) is None:
             return None
         waiting, end = bound[0], bound[1] or end
-        if swapping and len(waiting) == 2 and all(errand.source for errand in waiting):
+        if swapping and len(waiting) == 2 and all(subgoal.source for subgoal in waiting):
             done += [one._replace(place=other.source) for one, other in (waiting, waiting[::-1])]
             waiting = []
-        elif waiting and all(errand.source for errand in waiting) and (removing or _only_off(cues, mentions)):
-            done += [Errand("remove", errand.thing, errand.source) for errand in waiting]
+        elif waiting and all(subgoal.source for subgoal in waiting) and (removing or _only_off(cues, mentions)):
+            done += [Subgoal("remove", subgoal.thing, subgoal.source) for subgoal in waiting]
             waiting = []
         elif removing and things and re.search(rf"{_NOT}\b|\bno\b", cues):
             return None
     if waiting and end:
-        return [*done, *(errand._replace(place=end) for errand in waiting)]
+        return [*done, *(subgoal._replace(place=end) for subgoal in waiting)]
     if waiting:
-        return [*done, *(Errand("remove", e.thing, e.source) if e.source else Errand("find", e.thing) for e in waiting)]
-    if end and not any(errand.place == end for errand in done):
-        done.append(Errand("go", place=end))
+        return done + [Subgoal("remove", e.thing, e.source) if e.source else Subgoal("find", e.thing) for e in waiting]
+    if end and not any(subgoal.place == end for subgoal in done):
+        done.append(Subgoal("go", place=end))
     return done
 
 
 def _bind(
-    task: Task, mentions: list[_Mention], waiting: list[Errand], done: list[Errand]
-) -> tuple[list[Errand], str] | None:
+    task: Task, mentions: list[_Mention], waiting: list[Subgoal], done: list[Subgoal]
+) -> tuple[list[Subgoal], str] | None:
     """Gives each thing of a sentence its places. Returns the moves that still lack an end, and the last end."""
     waiting, end, announced, source = list(waiting), "", False, ""
     # "Put the pear on the sofa. It is in the sink": only a sentence without things speaks of an earlier one's.
@@ -111,29 +111,29 @@ def _bind(
     for index, mention in enumerate(mentions):
         name, is_place, before, described = mention
         if not is_place:
-            if not any(errand.thing == name for errand in waiting):
+            if not any(subgoal.thing == name for subgoal in waiting):
                 every = bool(_EVERY.search(before))
-                waiting.append(Errand("move", name, source=source, every=every, described=described))
+                waiting.append(Subgoal("move", name, source=source, every=every, described=described))
             source = ""
             continue
         following = next((other.name for other in mentions[index:] if not other.is_place), "")
         arriving = _ARRIVING.search(before) and not _WALKING.search(before)
-        latest = waiting or [errand for errand in done[earlier:] if errand.kind == "move" and not following]
+        latest = waiting or [subgoal for subgoal in done[earlier:] if subgoal.kind == "move" and not following]
         if not arriving and latest and not latest[-1].every and (latest[-1].thing, name) in task.objects:
             (waiting or done)[-1] = latest[-1]._replace(source=name)
-        elif not arriving and all(errand.source for errand in waiting) and (following, name) in task.objects:
+        elif not arriving and all(subgoal.source for subgoal in waiting) and (following, name) in task.objects:
             source = name
         elif _LEAVING.search(before):
             return None
         else:
             if announced or not waiting:  # "The sofa needs a pear, and the sink a cup."
-                done += [errand._replace(place=end) for errand in waiting]
+                done += [subgoal._replace(place=end) for subgoal in waiting]
                 announced = True
             else:
-                done += [errand._replace(place=name) for errand in waiting]
+                done += [subgoal._replace(place=name) for subgoal in waiting]
             waiting, end = [], name
     if announced:
-        done += [errand._replace(place=end) for errand in waiting]
+        done += [subgoal._replace(place=end) for subgoal in waiting]
     return [] if announced else waiting, end
 
 

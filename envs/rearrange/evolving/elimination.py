@@ -19,7 +19,7 @@ _REFUSAL = re.compile(r"\b(sorry|apologi[sz]e|i cannot|as an ai)\b", re.IGNORECA
 _TRAINING_WORDS = ("new_scenes", "novel_objects")  # the splits that are worded by training templates
 
 
-def fault_in_words(task: Task, text: str, before: str) -> str | None:
+def rejection_reason(task: Task, text: str, before: str) -> str | None:
     """Why `text` won't do for `task`, whose parent said `before`."""
     words = re.findall(r"\w+", text.lower())
     if not words:

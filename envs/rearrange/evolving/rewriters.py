@@ -23,6 +23,8 @@ MAX_TOKENS = 64
 
 
 def model_rewriter(backend: Backend) -> Rewriter:
+    """A rewriter that prompts `backend`. A reply that is cut off becomes empty."""
+
     def rewrite(texts: Sequence[str]) -> list[str]:
         replies = backend.complete([PROMPT.format(text) for text in texts], max_tokens=MAX_TOKENS, stop="\n")
         return ["" if reply.cut else reply.text.strip().removeprefix("Reworded:").strip(' "') for reply in replies]

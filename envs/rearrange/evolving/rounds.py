@@ -7,22 +7,24 @@ from random import Random
 
 from rollhouse.engine.random import derive_seed
 from rollhouse.envs.rearrange.evolving.checker import reworded
-from rollhouse.envs.rearrange.evolving.elimination import demonstrations, fault_in_words
-from rollhouse.envs.rearrange.evolving.errands import errands_of, with_errands
-from rollhouse.envs.rearrange.evolving.grammar import word
+from rollhouse.envs.rearrange.evolving.elimination import demonstrations, rejection_reason
+from rollhouse.envs.rearrange.evolving.grammar import verbalise
 from rollhouse.envs.rearrange.evolving.operators import OPERATORS, Request
 from rollhouse.envs.rearrange.evolving.rewriters import Rewriter, model_rewriter
+from rollhouse.envs.rearrange.evolving.subgoals import subgoals_of, with_subgoals
 from rollhouse.envs.rearrange.tasks.task import Placement, Task
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.backends import Backend
 
 PARAPHRASE = "paraphrase"  # a seventh operator, off by default, that changes the words alone
 KEPT = "kept"
-_WORDINGS = 8  # the grammar's tries at one that passes
+_WORDINGS = 8  #  attempts at a wording that passes the checks
 
 
 @dataclass(frozen=True)
 class Evolution:
+    """The tasks after evolving or rewording, and what became of the attempts."""
+
     tasks: list[Task]  # the originals and all rounds, shuffled
     outcomes: dict[str, Counter[str]]  # for each operator, how many were kept, and dropped for each reason
 
@@ -43,13 +45,13 @@ def evolve_tasks(
         raise unknown_name("operator", name, [*OPERATORS, PARAPHRASE])
     if rounds < 1 or not operators or not tasks:
         raise InputError("evolving needs at least one task, one round and one operator")
-    pool, merged = [Request(task, errands_of(task)) for task in tasks], list(tasks)
+    pool, merged = [Request(task, subgoals_of(task)) for task in tasks], list(tasks)
     used = Counter(pair for request in pool for pair in _pairs(request))
     outcomes: dict[str, Counter[str]] = {name: Counter() for name in operators}
     ids = {task.id for task in tasks}
     for number in range(1, rounds + 1):
-        draws = [Random(derive_seed(seed, "evolve", number, index)) for index in range(len(pool))]
-        edits = {i: e for i, draw in enumerate(draws) if (e := _edit(pool[i], operators, draw, used)) is not None}
+        rngs = [Random(derive_seed(seed, "evolve", number, index)) for index in range(len(pool))]
+        edits = {i: e for i, rng in enumerate(rngs) if (e := _edit(pool[i], operators, rng, used)) is not None}
         parents = [pool[index].task for index in edits]
         children = _accepted([child.task for _, child in edits.values()], parents, rewriter)
         for (index, (operator, request)), parent, child in zip(edits.items(), parents, children, strict=True):
@@ -74,16 +76,16 @@ def reword_tasks(tasks: Sequence[Task], rewriter: Backend | Rewriter) -> Evoluti
 
 
 def _edit(
-    parent: Request, operators: Sequence[str], draw: Random, used: Counter[Placement]
+    parent: Request, operators: Sequence[str], rng: Random, used: Counter[Placement]
 ) -> tuple[str, Request] | None:
-    for name in draw.sample(operators, len(operators)):
-        child = parent if name == PARAPHRASE else OPERATORS[name](parent, draw, used)
-        if child is None or child.errands is None:
+    for name in rng.sample(operators, len(operators)):
+        child = parent if name == PARAPHRASE else OPERATORS[name](parent, rng, used)
+        if child is None or child.subgoals is None:
             continue
-        task = with_errands(child.task, child.errands)
+        task = with_subgoals(child.task, child.subgoals)
         for _ in range(_WORDINGS):
-            text = word(child.errands, child.listed, draw)
-            if fault_in_words(task, text, parent.task.instruction) is None:
+            text = verbalise(child.subgoals, child.listed, rng)
+            if rejection_reason(task, text, parent.task.instruction) is None:
                 break
         used.update(_pairs(child))
         return name, replace(child, task=replace(task, instruction=text))
@@ -99,7 +101,7 @@ def _accepted(drafts: Sequence[Task], parents: Sequence[Task], rewriter: Backend
             raise InputError(f"the rewriter got {len(drafts)} instructions, and must return as many texts")
     results: list[Task | str] = []
     for draft, parent, text in zip(drafts, parents, texts, strict=True):
-        fault = fault_in_words(draft, text, parent.instruction)
+        fault = rejection_reason(draft, text, parent.instruction)
         results.append(fault or replace(reworded(draft, text) or draft, instruction=text, goal=draft.goal))
     passed = {index: task for index, task in enumerate(results) if not isinstance(task, str)}
     for (index, task), actions in zip(passed.items(), demonstrations(list(passed.values())), strict=True):
@@ -108,7 +110,7 @@ def _accepted(drafts: Sequence[Task], parents: Sequence[Task], rewriter: Backend
 
 
 def _pairs(request: Request) -> list[Placement]:
-    return [(errand.thing, errand.place) for errand in request.errands or () if errand.kind == "move"]
+    return [(subgoal.thing, subgoal.place) for subgoal in request.subgoals or () if subgoal.kind == "move"]
 
 
 def _new_id(origin: str, number: int, taken: set[str]) -> str:

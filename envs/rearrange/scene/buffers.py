@@ -1,4 +1,4 @@
-"""Output memory that is used again. Faulting in the pages of a fresh batch of frames slows every step."""
+"""A pool of output buffers. Page faults in a freshly allocated batch of frames would slow every step."""
 
 import math
 import weakref
@@ -10,7 +10,7 @@ _SMALL = 2**20  # the allocator already recycles blocks of this size
 _KEPT = 3
 
 
-class Recycler:
+class BufferPool:
     """Hands out uninitialised arrays, and reuses one's memory only when nothing refers to that array any more."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine.tensors import Tensors, on_host
-from rollhouse.envs.rearrange.scene.buffers import Recycler
+from rollhouse.envs.rearrange.scene.buffers import BufferPool
 from rollhouse.envs.rearrange.scene.composite import composite, composite_on_host
 from rollhouse.envs.rearrange.scene.labels import CLASSES
 from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
@@ -27,7 +27,7 @@ from rollhouse.envs.rearrange.scene.views import (
     TABLE_WORDS,
     TOP,
     WIDTH,
-    most_words,
+    max_words,
 )
 from rollhouse.envs.rearrange.world import CATEGORIES
 from rollhouse.errors import InputError
@@ -67,7 +67,7 @@ class Camera:
         self._place_of_spot = torch.tensor(PLACE_OF_SPOT, device=self.device)
         doors = torch.tensor(DOOR_OF_RECEPTACLE, device=self.device)
         self._door_of_receptacle, self._doorless = doors.clamp(min=0), doors < 0
-        self._forget()
+        self._clear_caches()
         if self.device.type != "cpu":
             self._bake_all()
 
@@ -102,7 +102,7 @@ class Camera:
         return frames
 
     def whole_boxes(self, scene: Scene) -> Tensor:
-        """As `draw`'s boxes, but around each object's bounding cube, with what is hidden of it. On the CPU only."""
+        """`[N, BOXES, 5]` amodal boxes: as `draw`'s, but around each object's whole bounding cube. On the CPU only."""
         views = (scene.apartment * len(PLACES) + self._place_of_spot[scene.spot]).numpy()
         cache, tables = self._cache(geometry=True), np.zeros((len(views), TABLE_WORDS), np.int32)
         for starts in cache.locate(views):
@@ -121,20 +121,20 @@ class Camera:
 
     def close(self) -> None:
         """Free the cached views."""
-        self._forget()
+        self._clear_caches()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy leaves the caches behind."""
-        caches = ("_caches", "_recycler", "_baked", "_bake_while_tracing")
+        caches = ("_caches", "_buffer_pool", "_baked", "_bake_while_tracing")
         return {name: value for name, value in vars(self).items() if name not in caches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._forget()
+        self._clear_caches()
 
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         self._caches: dict[bool, ViewCache] = {}
-        self._recycler = Recycler()
+        self._buffer_pool = BufferPool()
         self._baked: dict[str, Tensor] = {}
         self._bake_while_tracing = _run_while_tracing(self._bake_all)
 
@@ -142,7 +142,7 @@ class Camera:
         if self._baked:
             return
         if self.device.type == "meta":
-            words = torch.empty(2, most_words(self.resolution), dtype=torch.int32, device=self.device)
+            words = torch.empty(2, max_words(self.resolution), dtype=torch.int32, device=self.device)
             starts = words.new_empty(len(self.apartment_seeds), len(PLACE_OF_SPOT))
         else:
             baked, by_view = bake_all(self.apartment_seeds, self.resolution, self.looks)
@@ -174,7 +174,7 @@ class Camera:
         if len(views) and contents.numpy().max() > len(CATEGORIES):  # the kernel would read past the sprites
             raise InputError(f"a scene holds an object id above {len(CATEGORIES)}")
         cache, frame = self._cache(geometry), (self.resolution, self.resolution)
-        rgb = self._recycler.take((len(views), *frame, 3))
+        rgb = self._buffer_pool.take((len(views), *frame, 3))
         solid = np.empty((len(views) if geometry else 0, *frame), np.int32)
         for found in cache.locate(views.numpy()):
             composite_on_host(cache.words, found, contents.numpy(), rgb, solid)

@@ -85,15 +85,8 @@ def _fetch(plane: Tensor, positions: Tensor) -> Tensor:
 def composite_on_host(words: Words, starts: NDArray[np.int64], contents: Bytes, rgb: Bytes, solid: Words) -> None:
     """Fill the rows of `rgb` whose start is not 0, and those of `solid` unless it has no rows."""
     count, resolution = rgb.shape[:2]
-    arguments = (
-        words[0],
-        words[-1],
-        starts,
-        contents,
-        resolution,
-        rgb.reshape(-1, 3 * resolution**2),
-        solid.reshape(-1, resolution**2),
-    )
+    frames, shapes = rgb.reshape(-1, 3 * resolution**2), solid.reshape(-1, resolution**2)
+    arguments = words[0], words[-1], starts, contents, resolution, frames, shapes
     threads = min(torch.get_num_threads(), count * resolution**2 // _PIXELS_PER_THREAD)
     if threads < 2 or _pool_owner() != os.getpid():  # OpenMP's threads don't survive a fork
         _paint(*arguments, 0, count)

@@ -16,6 +16,7 @@ CLEAR, CLEAR_BITS, BLOCK = map(tl.constexpr, (texels.CLEAR, texels.CLEAR_BITS, 5
 def composite(
     results: list[Tensor], words: Tensor, starts: Tensor, contents: Tensor, resolution: int, geometry: bool
 ) -> None:
+    """Launch `composite.composite`, into `results`."""
     grid = len(starts), triton.cdiv(resolution**2, BLOCK.value)
     _composite[grid](words[0], words[1], starts, contents, results[0], results[-1], resolution, geometry)
 

@@ -22,6 +22,8 @@ _COLUMNS, _ROWS = np.array(np.divmod([6, 9, 12, 3, 1, 14, 11, 4, 5, 10, 15, 0, 2
 
 @dataclass
 class Piece:
+    """One piece of furniture."""
+
     body: Mesh
     slots: Floats  # [SLOTS, 3], where objects rest
     pose: Pose

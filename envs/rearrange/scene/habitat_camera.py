@@ -28,6 +28,8 @@ _SENSORS = ("COLOR", "DEPTH", "SEMANTIC")
 
 
 class Placement(NamedTuple):
+    """A mesh and its pose in a scene."""
+
     name: str  # the same for the same mesh
     mesh: Mesh
     rotation: Floats = np.eye(3)

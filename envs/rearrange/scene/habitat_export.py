@@ -67,6 +67,7 @@ def quaternion_of(rotation: Floats) -> list[float]:
 
 
 def camera_of(pose: Pose) -> dict[str, Any]:
+    """A pose as Habitat's position, rotation and horizontal field of view."""
     right, down, forward = pose.axes
     return {
         "position": (Y_UP @ pose.eye).tolist(),

@@ -26,10 +26,12 @@ Folder = str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class Looks:
+    """Textures by surface and meshes by category, which replace the built-in ones."""
+
     textures: Mapping[str, list[tuple[Any, float]]] = field(default_factory=dict)  # pixels, and width over height
     models: Mapping[str, Mesh] = field(default_factory=dict)
 
-    def dress(self, seed: int) -> tuple[dict[str, Paint], Atlas]:
+    def choose_textures(self, seed: int) -> tuple[dict[str, Paint], Atlas]:
         """One apartment's choice of a texture for each surface that has any."""
         chosen = {name: own[draw(seed, f"{name} texture", len(own))] for name, own in self.textures.items()}
         if not chosen:
@@ -43,6 +45,7 @@ PLAIN = Looks()
 
 
 def read_looks(textures: Folder | None, assets: Folder | None) -> Looks:
+    """Load the folders of the env's `textures` and `assets` arguments."""
     for name, folder in {"textures": textures, "assets": assets}.items():
         if not isinstance(folder, str | os.PathLike | None):
             raise InputError(f"{name} must be the path of a folder, not {folder!r}")

@@ -39,6 +39,8 @@ IMAGE = len(Finish)
 
 
 class Paint(NamedTuple):
+    """A material: a colour and a finish."""
+
     rgb: int  # 0xRRGGBB
     finish: int = Finish.MATTE
 
@@ -100,10 +102,12 @@ def rotation_about(axis: str, degrees: float) -> Floats:
 
 
 def join(*meshes: Mesh) -> Mesh:
+    """One mesh of all the triangles."""
     return Mesh(np.concatenate([mesh.triangles for mesh in meshes]))
 
 
 def box(low: Point, high: Point, paint: Paint) -> Mesh:
+    """An axis-aligned box between two corners."""
     corners, normals = _unit_cube()
     return _painted(np.where(corners, high, low), normals, paint)
 
@@ -117,12 +121,14 @@ def sheet(top_left: Point, across: Point, down: Point, paint: Paint) -> Mesh:
 
 
 def rounded_box(low: Point, high: Point, radius: float, paint: Paint) -> Mesh:
+    """A `box` with rounded edges."""
     sides, normals = _split_sphere()
     core = np.where(sides, np.subtract(high, radius), np.add(low, radius))
     return _painted(core + radius * normals, normals, paint)
 
 
 def ellipsoid(centre: Point, radii: Point | float, paint: Paint) -> Mesh:
+    """An axis-aligned ellipsoid, or a sphere."""
     points = _unit_sphere()
     return _painted(points * radii + centre, _unit(points / radii), paint)
 
@@ -146,6 +152,7 @@ def lathe(profile: Sequence[tuple[float, float]], paint: Paint, sides: int = 20)
 
 
 def cylinder(radius: float, bottom: float, top: float, paint: Paint, sides: int = 20) -> Mesh:
+    """A closed cylinder about z."""
     return lathe([(0, bottom), (radius, bottom), (radius, top), (0, top)], paint, sides)
 
 

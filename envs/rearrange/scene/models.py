@@ -125,9 +125,8 @@ def _plate() -> Mesh:
 
 def _sponge() -> Mesh:
     foam = rounded_box((-0.5, -0.3, 0), (0.5, 0.3, 0.3), 0.06, Paint(0xF0E030, Finish.SPECKLED))
-    return join(foam, rounded_box((-0.5, -0.3, 0.27), (0.5, 0.3, 0.38), 0.04, Paint(0x7CC030, Finish.SPECKLED))).turned(
-        -15
-    )
+    scourer = rounded_box((-0.5, -0.3, 0.27), (0.5, 0.3, 0.38), 0.04, Paint(0x7CC030, Finish.SPECKLED))
+    return join(foam, scourer).turned(-15)
 
 
 def _cleanser() -> Mesh:
@@ -204,11 +203,8 @@ def _rubiks_cube() -> Mesh:
     parts = [box((-0.5, -0.5, -0.5), (0.5, 0.5, 0.5), _BLACK)]
     for face, (degrees, axis) in enumerate(((0, "x"), (90, "x"), (-90, "y"), (90, "y"), (-90, "x"))):
         for cell in range(9):
-            x, y, paint = (
-                (cell % 3 - 1) * 0.32,
-                (cell // 3 - 1) * 0.32,
-                Paint(colours[(cell * 5 + cell // 3 + face * 2) % 6]),
-            )
+            x, y = (cell % 3 - 1) * 0.32, (cell // 3 - 1) * 0.32
+            paint = Paint(colours[(cell * 5 + cell // 3 + face * 2) % 6])
             parts.append(box((x - 0.135, y - 0.135, 0.4), (x + 0.135, y + 0.135, 0.51), paint).turned(degrees, axis))
     return join(*parts).turned(30)
 

@@ -6,16 +6,7 @@ import numpy as np
 
 from rollhouse.envs.rearrange.scene.labels import CLASS_IDS
 from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
-from rollhouse.envs.rearrange.scene.mesh import (
-    Finish,
-    Floats,
-    Mesh,
-    Paint,
-    ellipsoid,
-    join,
-    rounded_box,
-    tube,
-)
+from rollhouse.envs.rearrange.scene.mesh import Finish, Floats, Mesh, Paint, ellipsoid, join, rounded_box, tube
 from rollhouse.envs.rearrange.scene.models import MODELS
 
 OBJECT_SPAN = 0.29  # the side of the square that holds an object and its shadow, as the camera sees them

@@ -52,17 +52,19 @@ class Pose(NamedTuple):
         return 0.5 + local[..., :2] / (2 * self.spread * np.maximum(local[..., 2:], _NEAR)), local[..., 2]
 
 
-class Shelter(NamedTuple):
-    """Blurred heights of what stands on a square about the origin. Whatever lies below them is in soft shadow."""
+class Occlusion(NamedTuple):
+    """A blurred height map of a square about the origin, for ambient occlusion: what lies below it is darkened."""
 
     heights: Floats
     half_side: float
 
 
-OPEN_SKY = Shelter(np.full((2, 2), -_FAR), 1.0)
+NO_OCCLUSION = Occlusion(np.full((2, 2), -_FAR), 1.0)
 
 
 class Atlas(NamedTuple):
+    """A room's texture images."""
+
     images: NDArray[np.uint8]  # [count, side, side, 3], where the side is a power of two
     aspects: Floats  # each one's true width over its height. Tiled, it is a metre high.
 
@@ -71,7 +73,7 @@ NO_IMAGES = Atlas(np.zeros((0, 1, 1, 3), np.uint8), np.zeros(0))
 
 
 def blank(size: int) -> NDArray[np.float32]:
-    """The samples of a frame before anything is drawn."""
+    """`[size, size, 4]`: an empty depth buffer of distance, triangle and two barycentric weights."""
     hits = np.zeros((size, size, 4), np.float32)
     hits[..., DISTANCE], hits[..., TRIANGLE] = _FAR, -1
     return hits
@@ -89,12 +91,14 @@ def shade(
     pose: Pose,
     hits: NDArray[np.float32],
     samples: int = 1,
-    shelter: Shelter = OPEN_SKY,
+    occlusion: Occlusion = NO_OCCLUSION,
     atlas: Atlas = NO_IMAGES,
 ) -> NDArray[np.float32]:
-    """Per block of `samples` by `samples` hits: RGB times cover, the cover, and the nearest hit's depth and class."""
+    """`[side, side, 6]`, a pixel for each `samples`² hits: premultiplied RGB, coverage, and the nearest hit's depth and
+    class.
+    """
     picture = np.zeros((len(hits) // samples, len(hits) // samples, 6), np.float32)
-    _shade(mesh.triangles, *pose, hits, samples, *shelter, *atlas, _NOISE, picture)
+    _shade(mesh.triangles, *pose, hits, samples, *occlusion, *atlas, _NOISE, picture)
     return picture
 
 
@@ -262,7 +266,7 @@ def _shade(
                 nearness = 1 / math.sqrt(_dot(ray, ray))
                 facing, sun = -_dot(normal, ray) * nearness, _dot(normal, _LIGHT)
                 light = 0.52 + 0.08 * normal[2] + 0.27 * facing + 0.24 * max(sun, 0.0)
-                # The shelter is read a little off the surface, so that nothing shadows itself.
+                # The occlusion is read a little off the surface, so that nothing shadows itself.
                 u, v = half_side + east + 0.1 * normal[0], half_side - north - 0.1 * normal[1]
                 if up < 1.3:
                     light *= 1 - min(0.4, 0.75 * max(0.0, _lookup(heights, u * cells - 0.5, v * cells - 0.5) - up))

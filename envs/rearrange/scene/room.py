@@ -22,7 +22,7 @@ from rollhouse.envs.rearrange.scene.mesh import (
     sheet,
     slab,
 )
-from rollhouse.envs.rearrange.scene.raster import DISTANCE, Atlas, Pose, Shelter, blank, blurred, rasterise
+from rollhouse.envs.rearrange.scene.raster import DISTANCE, Atlas, Occlusion, Pose, blank, blurred, rasterise
 from rollhouse.envs.rearrange.scene.style import Style, draw, style_of
 from rollhouse.envs.rearrange.world import DOORS, REACH, RECEPTACLES, START_POSES
 
@@ -58,14 +58,15 @@ class Room:
         return Pose.aimed((0, 0, 0), _ALTITUDE, 90, self.half_side / _ALTITUDE)
 
     @cached_property
-    def shelter(self) -> Shelter:
+    def occlusion(self) -> Occlusion:
         heights = _ALTITUDE - rasterise(self.furniture, self.plan_pose, blank(128))[..., DISTANCE].astype(float)
-        return Shelter(blurred(heights.clip(0, 0.95), 0.045 / self.half_side), self.half_side)
+        return Occlusion(blurred(heights.clip(0, 0.95), 0.045 / self.half_side), self.half_side)
 
 
 @lru_cache(maxsize=8)
 def build_room(seed: int, looks: Looks = PLAIN) -> Room:
-    paints, atlas = looks.dress(seed)
+    """The apartment of a seed."""
+    paints, atlas = looks.choose_textures(seed)
     rug, poster = paints.pop("rug", None), paints.pop("poster", None)
     style, plan = style_of(seed)._replace(**paints), floor_plan(seed)
     pieces = {name: build(style) for name, build in PIECES.items()}

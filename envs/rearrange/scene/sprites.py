@@ -19,7 +19,7 @@ _DISTANCE = 4.0
 _SHADOW = 0.5
 
 
-class Strip(NamedTuple):
+class SpriteSheet(NamedTuple):
     """Square sprites of one size, one after another."""
 
     start: int
@@ -28,59 +28,60 @@ class Strip(NamedTuple):
 
 
 class Sprites(NamedTuple):
+    """The sprite sheets of one resolution."""
+
     words: Words  # [2, texels], colour and geometry; begins with a frame's width of clear texels
-    objects: tuple[Strip, ...]  # by size, from 1; a sprite for each of `CATEGORIES`
-    gripper: Strip
+    objects: tuple[SpriteSheet, ...]  # by size, from 1; a sprite for each of `CATEGORIES`
+    gripper: SpriteSheet
 
 
 @lru_cache(maxsize=4)
 def draw_sprites(resolution: int, looks: Looks = PLAIN) -> Sprites:
+    """Render every sprite."""
     detail = min(max(64, resolution // 2), 256)
-    objects = _portraits(
-        [centred_in_view(object_mesh(category, looks)) for category in CATEGORIES], OBJECT_SPAN, detail, _SHADOW
-    )
-    gripper = _portraits([gripper_mesh()], GRIPPER_SPAN, 2 * detail, 0)
+    meshes = [centred_in_view(object_mesh(category, looks)) for category in CATEGORIES]
+    objects = _render_sprites(meshes, OBJECT_SPAN, detail, _SHADOW)
+    gripper = _render_sprites([gripper_mesh()], GRIPPER_SPAN, 2 * detail, 0)
     sizes = [(objects, size) for size in range(1, SIZES + 1)] + [(gripper, HAND_SIZE * GRIPPER_SPAN / OBJECT_SPAN)]
     words, strips = [np.repeat(np.array([[CLEAR << 24], [0]], np.int32), resolution, 1)], []
-    for (portraits, classes), size in sizes:
+    for (rendered, classes), size in sizes:
         side = max(1, round(size * resolution / 64))
-        red, green, blue, opacity, cover, depth = _shrunk(portraits, side)
+        red, green, blue, opacity, cover, depth = _downsample(rendered, side)
         colour = colour_words(np.stack([red, green, blue], -1), opacity)
         # A thin object that fills no pixel still owns the one that it fills most.
         solid = cover >= np.minimum(0.4, cover.max((1, 2), keepdims=True))
         geometry = geometry_words(depth / np.maximum(cover, 1e-6), classes) * solid
-        strips.append(Strip(sum(part.shape[1] for part in words), side, (1 - (colour >> 24) / CLEAR).mean(0)))
+        strips.append(SpriteSheet(sum(part.shape[1] for part in words), side, (1 - (colour >> 24) / CLEAR).mean(0)))
         words.append(np.stack([colour.ravel(), geometry.ravel()]))
     return Sprites(np.concatenate(words, 1), tuple(strips[:-1]), strips[-1])
 
 
-def _portraits(meshes: list[Mesh], span: float, detail: int, shadow: float) -> tuple[Floats, Floats]:
+def _render_sprites(meshes: list[Mesh], span: float, detail: int, shadow: float) -> tuple[Floats, Floats]:
     """[6, meshes, detail, detail] of RGB, opacity, cover and depth past the origin; and the meshes' classes."""
     pose = Pose.aimed((0, 0, 0), _DISTANCE, OBJECT_PITCH, span / 2 / _DISTANCE)
     pictures = np.stack([shade(mesh, pose, rasterise(mesh, pose, blank(detail))) for mesh in meshes])
     pictures = np.moveaxis(pictures, -1, 0)
     cover = pictures[COVER]
-    cast = np.stack([rasterise(_flattened(mesh), pose, blank(detail))[..., TRIANGLE] >= 0 for mesh in meshes])
+    cast = np.stack([rasterise(_shadow_mesh(mesh), pose, blank(detail))[..., TRIANGLE] >= 0 for mesh in meshes])
     edge = np.minimum(np.arange(detail), np.arange(detail)[::-1]) / (0.07 * detail)
     fade = np.minimum(1, np.minimum(edge, edge[:, None]))
     # The faint halo keeps a pale object apart from a pale surface.
     darkness = shadow * fade * np.maximum(blurred(cast.astype(np.float32), 0.035), blurred(cover, 0.025))
     opacity = np.maximum(cover, darkness)
-    portraits = np.stack([*pictures[:3], opacity, cover, (pictures[DEPTH] - _DISTANCE) * cover], dtype=np.float32)
-    return portraits, np.array([mesh.triangles[0, LABEL] for mesh in meshes])[:, None, None]
+    rendered = np.stack([*pictures[:3], opacity, cover, (pictures[DEPTH] - _DISTANCE) * cover], dtype=np.float32)
+    return rendered, np.array([mesh.triangles[0, LABEL] for mesh in meshes])[:, None, None]
 
 
-def _flattened(mesh: Mesh) -> Mesh:
+def _shadow_mesh(mesh: Mesh) -> Mesh:
     """The mesh's shadow on the ground."""
     triangles = mesh.triangles.copy()
-    triangles[:, :NORMALS] = (mesh.corners + mesh.corners[..., 2:] * (0.22, -0.02, -1) + (0.004, -0.008, 0)).reshape(
-        -1, 9
-    )
+    projected = mesh.corners + mesh.corners[..., 2:] * (0.22, -0.02, -1) + (0.004, -0.008, 0)
+    triangles[:, :NORMALS] = projected.reshape(-1, 9)
     triangles[:, NORMALS:COLOUR] = (0, 0, 1) * 3
     return Mesh(triangles)
 
 
-def _shrunk(pictures: Floats, side: int) -> Floats:
+def _downsample(pictures: Floats, side: int) -> Floats:
     """Averaged by area over the last two axes."""
     edges, cells = np.linspace(0, pictures.shape[-1], side + 1)[:, None], np.arange(pictures.shape[-1])
     overlap = (np.minimum(edges[1:], cells + 1) - np.maximum(edges[:-1], cells)).clip(0)

@@ -9,11 +9,11 @@ from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.room import PLACES
 from rollhouse.envs.rearrange.scene.sprites import draw_sprites
 from rollhouse.envs.rearrange.scene.texels import Words
-from rollhouse.envs.rearrange.scene.views import bake_view, most_words
+from rollhouse.envs.rearrange.scene.views import bake_view, max_words
 from rollhouse.errors import InputError
 
 CACHE_BYTES = 2**30  # for colour, and again for geometry: enough for the training apartments at 224 pixels
-_MOST_WORDS = 2**31 - 1  # positions are int32
+_MAX_WORDS = 2**31 - 1  # positions are int32
 
 
 class ViewCache:
@@ -22,13 +22,9 @@ class ViewCache:
     def __init__(
         self, seeds: Sequence[int], resolution: int, geometry: bool, looks: Looks = PLAIN, limit: int = CACHE_BYTES
     ) -> None:
-        self._seeds, self._resolution, self._looks, self._sprites = (
-            seeds,
-            resolution,
-            looks,
-            draw_sprites(resolution, looks),
-        )
-        planes, self._reserve = 1 + geometry, most_words(resolution)
+        self._seeds, self._resolution, self._looks = seeds, resolution, looks
+        self._sprites = draw_sprites(resolution, looks)
+        planes, self._reserve = 1 + geometry, max_words(resolution)
         views = min(max(limit // 4, self._reserve), len(seeds) * len(PLACES) * self._reserve)
         self._first = self._end = self._sprites.words.shape[1]
         self.words = np.empty((planes, self._first + views), np.int32)  # pages are only taken as they are written
@@ -58,7 +54,7 @@ class ViewCache:
 
 def bake_all(seeds: Sequence[int], resolution: int, looks: Looks = PLAIN) -> tuple[Words, Words]:
     """The words [2, length] of every view, and where each view starts."""
-    if len(seeds) * len(PLACES) * most_words(resolution) // 2 > _MOST_WORDS:
+    if len(seeds) * len(PLACES) * max_words(resolution) // 2 > _MAX_WORDS:
         raise InputError(
             f"{len(seeds)} apartments at resolution {resolution} are too many to keep on a device; "
             "use fewer, a lower resolution, or the CPU"

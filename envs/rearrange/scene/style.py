@@ -7,6 +7,8 @@ from rollhouse.envs.rearrange.scene.mesh import Finish, Paint
 
 
 class Style(NamedTuple):
+    """The material of each part of an apartment."""
+
     floor: Paint
     wall: Paint
     accent: Paint
@@ -50,9 +52,6 @@ def draw(seed: int, name: str, count: int) -> int:
 
 
 def style_of(seed: int) -> Style:
-    return Style(
-        **{
-            name: choices[draw(seed, name, len(choices))].shaded(0.94 + 0.01 * draw(seed, f"{name} shade", 11))
-            for name, choices in _CHOICES.items()
-        }
-    )
+    """The materials of the apartment with this seed."""
+    paints = {name: choices[draw(seed, name, len(choices))] for name, choices in _CHOICES.items()}
+    return Style(**{name: own.shaded(0.94 + 0.01 * draw(seed, f"{name} shade", 11)) for name, own in paints.items()})

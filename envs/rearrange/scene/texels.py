@@ -17,6 +17,7 @@ CLEAR = 1 << CLEAR_BITS
 
 
 def colour_words(rgb: Floats, opacity: Floats) -> Words:
+    """Pack premultiplied RGB `[..., 3]` and opacity `[...]` into colour words."""
     through = np.rint((1 - opacity) * CLEAR).astype(np.int32)
     ceiling = 255 - (255 * through >> CLEAR_BITS)  # so that blending never carries into the next channel
     channels = np.minimum(np.rint(rgb).astype(np.int32), ceiling[..., None])
@@ -24,4 +25,5 @@ def colour_words(rgb: Floats, opacity: Floats) -> Words:
 
 
 def geometry_words(depth: Floats, classes: Floats) -> Words:
+    """Pack depths in metres and classes into geometry words."""
     return np.rint(depth * 1000).astype(np.int32) << 16 | classes.astype(np.int32)

@@ -1,4 +1,4 @@
-"""A plan of one scene, for people to watch."""
+"""A top-down view of one scene, for people to watch."""
 
 import math
 from collections.abc import Sequence
@@ -38,6 +38,7 @@ def draw_plan(
     size: int,
     looks: Looks = PLAIN,
 ) -> NDArray[np.uint8]:
+    """`[size, size, 3]`: the room from above, with the robot and its field of view."""
     room = build_room(seed, looks)
     parts = [room.shell, room.furniture, *(states[is_open] for states, is_open in zip(room.doors, doors, strict=True))]
     for receptacle, door in enumerate(DOOR_OF_RECEPTACLE):
@@ -53,7 +54,7 @@ def draw_plan(
     pose = room.poses[place]
     mesh = join(*parts, _stood_at(_robot(held, looks), pose))
     hits = rasterise(mesh, room.plan_pose, blank(size * _SAMPLES))
-    picture = shade(mesh, room.plan_pose, hits, _SAMPLES, room.shelter, room.atlas)
+    picture = shade(mesh, room.plan_pose, hits, _SAMPLES, room.occlusion, room.atlas)
     rgb = picture[..., :3] + (1 - picture[..., COVER, None]) * _BACKDROP
 
     reach = 1.6 * pose.spread

@@ -18,7 +18,7 @@ from rollhouse.envs.rearrange.scene.mesh import Floats, Mesh, join
 from rollhouse.envs.rearrange.scene.objects import OBJECT_PITCH, OBJECT_SPAN
 from rollhouse.envs.rearrange.scene.raster import CLASS, COVER, DEPTH, TRIANGLE, Pose, blank, rasterise, shade
 from rollhouse.envs.rearrange.scene.room import Room, build_room
-from rollhouse.envs.rearrange.scene.sprites import HAND_SIZE, SIZES, Sprites, Strip
+from rollhouse.envs.rearrange.scene.sprites import HAND_SIZE, SIZES, Sprites, SpriteSheet
 from rollhouse.envs.rearrange.scene.texels import Words, colour_words, geometry_words
 from rollhouse.envs.rearrange.world import DOORS, RECEPTACLES, SLOTS
 
@@ -50,7 +50,7 @@ class _Slot(NamedTuple):
     level: float  # only what is higher than this can hide it
 
 
-def most_words(resolution: int) -> int:
+def max_words(resolution: int) -> int:
     """A bound on the length of a baked view."""
     return TABLE_WORDS + (MAP_WORDS + 1 + len(DOORS)) * resolution**2
 
@@ -68,7 +68,7 @@ def bake_view(seed: int, place: int, resolution: int, sprites: Sprites, looks: L
     """The view's words as [2, length]: the second row holds the geometry of the texels in the first."""
     room = build_room(seed, looks)
     pose = room.poses[place]
-    closed, opened = _photograph(seed, looks, pose, resolution)
+    closed, opened = _render_room(seed, looks, pose, resolution)
     closed_depths = closed[..., DEPTH].copy()
     overlays = _Overlays(resolution)
     texels = [_words(closed)]
@@ -136,7 +136,7 @@ class _Overlays:
     def add_sprite(
         self,
         overlay: int,
-        strip: Strip,
+        strip: SpriteSheet,
         centre: tuple[float, float],
         depth: float,
         in_front: tuple[Floats, Floats, float] | None = None,
@@ -215,7 +215,7 @@ def _far_to_near(room: Room, place: int) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=2)
-def _everything(seed: int, looks: Looks) -> tuple[Mesh, range, list[range], list[range]]:
+def _room_mesh(seed: int, looks: Looks) -> tuple[Mesh, range, list[range], list[range]]:
     """One mesh of the room, with the rows of what never moves, of each closed door and of each open one."""
     room = build_room(seed, looks)
     parts = [join(room.furniture, room.shell), *(state for door in room.doors for state in door)]
@@ -224,9 +224,9 @@ def _everything(seed: int, looks: Looks) -> tuple[Mesh, range, list[range], list
     return join(*parts), rows[0], rows[1::2], rows[2::2]
 
 
-def _photograph(seed: int, looks: Looks, pose: Pose, resolution: int) -> tuple[Floats, dict[int, Floats]]:
+def _render_room(seed: int, looks: Looks, pose: Pose, resolution: int) -> tuple[Floats, dict[int, Floats]]:
     """The room with its doors closed and, for each door whose opening shows, what that changes."""
-    mesh, fixed, closed_rows, open_rows = _everything(seed, looks)
+    mesh, fixed, closed_rows, open_rows = _room_mesh(seed, looks)
     room = build_room(seed, looks)
     doorless = rasterise(mesh, pose, blank(resolution * _SAMPLES), fixed)
 
@@ -244,8 +244,8 @@ def _photograph(seed: int, looks: Looks, pose: Pose, resolution: int) -> tuple[F
         same = hits[..., TRIANGLE] == closed[..., TRIANGLE]
         if not same.all():
             hits[..., TRIANGLE][same] = -1
-            changes[door] = shade(mesh, pose, hits, _SAMPLES, room.shelter, room.atlas)
-    return shade(mesh, pose, closed, _SAMPLES, room.shelter, room.atlas), changes
+            changes[door] = shade(mesh, pose, hits, _SAMPLES, room.occlusion, room.atlas)
+    return shade(mesh, pose, closed, _SAMPLES, room.occlusion, room.atlas), changes
 
 
 def _may_show(corners: Floats, pose: Pose) -> bool:

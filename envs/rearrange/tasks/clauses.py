@@ -1,4 +1,4 @@
-"""Goals compiled to a choice of clauses, each of which bounds object counts, the robot's place and the doors.
+"""Goals in disjunctive normal form: each clause bounds the object counts, the robot's place and the doors.
 
 Objects are counted by kind: kind k is the k-th category that the goal names, and kind 0 is all the rest. A clause says
 nothing of how many objects a scene has, so the searching expert can read one without learning what it hasn't seen.
@@ -20,6 +20,8 @@ _ANYWHERE = frozenset(range(len(PLACES)))
 
 
 class Clause(NamedTuple):
+    """A conjunction: all the bounds hold, the robot is at one of the places, and the doors are as given."""
+
     bounds: tuple[Bound, ...] = ()
     places: frozenset[int] = _ANYWHERE
     doors: frozenset[tuple[int, bool]] = frozenset()  # a door, and whether it is open
@@ -36,6 +38,7 @@ def facts(goal: Goal) -> Iterator[tuple[str, Any]]:
 
 
 def named_categories(goal: Goal) -> tuple[str, ...]:
+    """The categories that a goal names, in the order of their kinds."""
     names = [operand["object"] if fact == "on" else operand for fact, operand in facts(goal) if fact in _ABOUT_OBJECTS]
     return tuple(name for name in dict.fromkeys(names) if name is not None)
 

@@ -7,7 +7,7 @@ from rollhouse.engine import random
 from rollhouse.envs.rearrange.tasks.task import Placement
 from rollhouse.envs.rearrange.world import CATEGORIES, RECEPTACLES, SLOTS, SURFACES
 
-MOST_ON_A_SURFACE = 13  # leaves room for three more
+MAX_PER_SURFACE = 13  # leaves room for three more
 _FIRST_SURFACE = RECEPTACLES.index(SURFACES[0])
 
 
@@ -22,10 +22,10 @@ def clutter(key: Tensor, targets: Tensor, surfaces: Tensor, duplicates: Tensor) 
     filled = torch.zeros(tasks, len(SURFACES), dtype=torch.int64)
 
     def put(category: Tensor, surface: Tensor, present: Tensor) -> None:
-        crowded = (filled.gather(1, surface) >= MOST_ON_A_SURFACE).nonzero()[:, 0]
+        crowded = (filled.gather(1, surface) >= MAX_PER_SURFACE).nonzero()[:, 0]
         surface = surface.index_copy(0, crowded, filled[crowded].argmin(1, keepdim=True))
-        cell = (surface + _FIRST_SURFACE) * SLOTS + filled.gather(1, surface)
-        slots.view(tasks, -1).scatter_(1, cell, ((category + 1) * present).to(torch.uint8))
+        position = (surface + _FIRST_SURFACE) * SLOTS + filled.gather(1, surface)
+        slots.view(tasks, -1).scatter_(1, position, ((category + 1) * present).to(torch.uint8))
         filled.scatter_add_(1, surface, present.long())
 
     def draw(stream: int, index: int, high: int) -> Tensor:

@@ -32,7 +32,7 @@ class _Draft:
     duplicates: int
 
 
-class _Writer:
+class _Sampler:
     """The draws for one attempt at one task."""
 
     def __init__(self, stage: str, split: str, index: int, attempt: int) -> None:
@@ -86,82 +86,84 @@ _REPHRASED = _shares(move=22, move_with_search=22, removal=25, pair=16, close_fr
 _MOVES_FOR_ALL = _shares(one=57, two=43)
 
 
-def _new_scenes(writer: _Writer) -> list[_Draft]:
-    return [writer.of_family(writer.in_turn(_FAMILIAR), templates("train"))]
+def _new_scenes(sampler: _Sampler) -> list[_Draft]:
+    return [sampler.of_family(sampler.in_turn(_FAMILIAR), templates("train"))]
 
 
-def _rephrasing(writer: _Writer) -> list[_Draft]:
-    return [writer.of_family(writer.in_turn(_REPHRASED), writer.templates["rephrasing"])]
+def _rephrasing(sampler: _Sampler) -> list[_Draft]:
+    return [sampler.of_family(sampler.in_turn(_REPHRASED), sampler.templates["rephrasing"])]
 
 
-def _referring_expressions(writer: _Writer) -> list[_Draft]:
-    wording = writer.templates["referring_expressions"]
-    category, looks = writer.in_turn([(name, looks) for name, each in wording["looks"].items() for looks in each])
-    roles = writer.roles(category)
-    return [writer.move(roles, roles.fill(writer.choice(wording["requests"]), looks=looks))]
+def _referring_expressions(sampler: _Sampler) -> list[_Draft]:
+    wording = sampler.templates["referring_expressions"]
+    category, looks = sampler.in_turn([(name, looks) for name, each in wording["looks"].items() for looks in each])
+    roles = sampler.roles(category)
+    return [sampler.move(roles, roles.fill(sampler.choice(wording["requests"]), looks=looks))]
 
 
-def _context(writer: _Writer) -> list[_Draft]:
-    category, request = writer.in_turn([(name, t) for name, each in writer.templates["context"].items() for t in each])
-    roles = writer.roles(category)
-    return [writer.move(roles, roles.fill(request))]
+def _context(sampler: _Sampler) -> list[_Draft]:
+    category, request = sampler.in_turn(
+        [(name, t) for name, each in sampler.templates["context"].items() for t in each]
+    )
+    roles = sampler.roles(category)
+    return [sampler.move(roles, roles.fill(request))]
 
 
-def _irrelevant_text(writer: _Writer) -> list[_Draft]:
-    roles = writer.roles()
-    there = writer.elsewhere(roles.to)
-    text = roles.fill(writer.in_turn(writer.templates["irrelevant_text"]), y_at=FURNITURE[there])
-    return [writer.move(roles, text, (roles.y, there), told=((roles.y, there),))]
+def _irrelevant_text(sampler: _Sampler) -> list[_Draft]:
+    roles = sampler.roles()
+    there = sampler.elsewhere(roles.to)
+    text = roles.fill(sampler.in_turn(sampler.templates["irrelevant_text"]), y_at=FURNITURE[there])
+    return [sampler.move(roles, text, (roles.y, there), told=((roles.y, there),))]
 
 
-def _spatial_relationships(writer: _Writer) -> list[_Draft]:
-    wording, beside = writer.templates["spatial_relationships"], neighbours(writer.apartment)
-    relation = writer.in_turn(("left", "right", "between"))
+def _spatial_relationships(sampler: _Sampler) -> list[_Draft]:
+    wording, beside = sampler.templates["spatial_relationships"], neighbours(sampler.apartment)
+    relation = sampler.in_turn(("left", "right", "between"))
     # What is left of a landmark has that landmark at its right.
-    sides = {"left": (1,), "right": (0,), "between": writer.choice([(0, 1), (1, 0)])}[relation]
-    roles = writer.roles(to=writer.choice([name for name in SURFACES if all(beside[name][side] for side in sides)]))
+    sides = {"left": (1,), "right": (0,), "between": sampler.choice([(0, 1), (1, 0)])}[relation]
+    roles = sampler.roles(to=sampler.choice([name for name in SURFACES if all(beside[name][side] for side in sides)]))
     landmarks = [str(beside[roles.to][side]) for side in sides]
-    template = writer.choice(wording["between" if relation == "between" else "beside"])
+    template = sampler.choice(wording["between" if relation == "between" else "beside"])
     text = roles.fill(template, side=relation, landmark=FURNITURE[landmarks[0]], other=FURNITURE[landmarks[-1]])
-    return [writer.move(roles, text, condition={"all": [{"robot_at": name} for name in landmarks]})]
+    return [sampler.move(roles, text, condition={"all": [{"robot_at": name} for name in landmarks]})]
 
 
-def _novel_objects(writer: _Writer) -> list[_Draft]:
-    family = writer.in_turn(("move", "move_with_search"))
-    return [writer.of_family(family, templates("train"), writer.in_turn(HELD_OUT_CATEGORIES))]
+def _novel_objects(sampler: _Sampler) -> list[_Draft]:
+    family = sampler.in_turn(("move", "move_with_search"))
+    return [sampler.of_family(family, templates("train"), sampler.in_turn(HELD_OUT_CATEGORIES))]
 
 
-def _multiple_rearrangements(writer: _Writer) -> list[_Draft]:
-    roles, template = writer.roles(), writer.in_turn(writer.templates["multiple_rearrangements"])
-    y_to = writer.elsewhere(roles.to) if "{y_to" in template else roles.to
-    z_to = writer.choice(SURFACES, but=[roles.to, y_to]) if "{z_to" in template else roles.to
+def _multiple_rearrangements(sampler: _Sampler) -> list[_Draft]:
+    roles, template = sampler.roles(), sampler.in_turn(sampler.templates["multiple_rearrangements"])
+    y_to = sampler.elsewhere(roles.to) if "{y_to" in template else roles.to
+    z_to = sampler.choice(SURFACES, but=[roles.to, y_to]) if "{z_to" in template else roles.to
     ends = [(roles.x, roles.to), (roles.y, y_to), (roles.z, z_to)]
     text = roles.fill(template, y_to=FURNITURE[y_to], z_to=FURNITURE[z_to])
-    objects = [(category, writer.elsewhere(end)) for category, end in ends]
-    return [writer.draft("three_objects", text, arranged(*(on(*end) for end in ends)), objects)]
+    objects = [(category, sampler.elsewhere(end)) for category, end in ends]
+    return [sampler.draft("three_objects", text, arranged(*(on(*end) for end in ends)), objects)]
 
 
-def _multiple_objects(writer: _Writer) -> list[_Draft]:
-    roles, moves = writer.roles(), 1 if writer.in_turn(_MOVES_FOR_ALL) == "one" else 2
-    in_place = writer.choice((2, 3)) - moves
-    objects = [(roles.x, writer.elsewhere(roles.to)) for _ in range(moves)] + [(roles.x, roles.to)] * in_place
-    text = roles.fill(writer.in_turn(writer.templates["multiple_objects"]))
-    draft = writer.draft("for_all", text, arranged(on(roles.x, roles.to, "all")), objects)
-    return [replace(draft, duplicates=writer.choice(range(45, 55)) - len(objects) - (len(CATEGORIES) - 1))]
+def _multiple_objects(sampler: _Sampler) -> list[_Draft]:
+    roles, moves = sampler.roles(), 1 if sampler.in_turn(_MOVES_FOR_ALL) == "one" else 2
+    in_place = sampler.choice((2, 3)) - moves
+    objects = [(roles.x, sampler.elsewhere(roles.to)) for _ in range(moves)] + [(roles.x, roles.to)] * in_place
+    text = roles.fill(sampler.in_turn(sampler.templates["multiple_objects"]))
+    draft = sampler.draft("for_all", text, arranged(on(roles.x, roles.to, "all")), objects)
+    return [replace(draft, duplicates=sampler.choice(range(45, 55)) - len(objects) - (len(CATEGORIES) - 1))]
 
 
-def _conditional_instructions(writer: _Writer) -> list[_Draft]:
+def _conditional_instructions(sampler: _Sampler) -> list[_Draft]:
     """Both branches of one instruction in one scene, so that a guess is right in exactly one."""
-    roles, is_open = writer.roles(), {"open": "fridge"}
-    x, y = (roles.x, roles.at), (roles.y, writer.elsewhere(roles.to))
-    text = roles.fill(writer.in_turn(writer.templates["conditional_instructions"]))
+    roles, is_open = sampler.roles(), {"open": "fridge"}
+    x, y = (roles.x, roles.at), (roles.y, sampler.elsewhere(roles.to))
+    text = roles.fill(sampler.in_turn(sampler.templates["conditional_instructions"]))
     if_open = arranged(on(x[0], roles.to), on(*y), is_open)
     if_closed = arranged(on(y[0], roles.to), on(*x), {"not": is_open})
-    draft = writer.draft("conditional", text, if_open, [x, y], open=("fridge",), condition=is_open)
+    draft = sampler.draft("conditional", text, if_open, [x, y], open=("fridge",), condition=is_open)
     return [draft, replace(draft, task=replace(draft.task, goal=if_closed, open=()))]
 
 
-SPLITS: dict[str, Callable[[_Writer], list[_Draft]]] = {
+SPLITS: dict[str, Callable[[_Sampler], list[_Draft]]] = {
     "new_scenes": _new_scenes,
     "rephrasing": _rephrasing,
     "referring_expressions": _referring_expressions,
@@ -177,13 +179,14 @@ SPLITS: dict[str, Callable[[_Writer], list[_Draft]]] = {
 
 @cache
 def evaluation_tasks(stage: str, split: str) -> tuple[Task, ...]:
+    """The tasks of one split of "validation" or "test"."""
     drafts: list[_Draft] = []
     for index in count():
         if len(drafts) >= TASKS_PER_SPLIT:
             break
         used = {draft.task.instruction for draft in drafts}
         for attempt in range(_ATTEMPTS):
-            written = SPLITS[split](_Writer(stage, split, index, attempt))
+            written = SPLITS[split](_Sampler(stage, split, index, attempt))
             if written[0].task.instruction not in used:
                 break
         drafts += written

@@ -22,6 +22,7 @@ class Roles(NamedTuple):
 
 
 def on(category: str, receptacle: str, count: int | str = 1) -> Goal:
+    """The fact that `count` objects of a category, or "all", are on a receptacle."""
     return {"on": {"object": category, "at": receptacle, "count": count}}
 
 
@@ -31,6 +32,8 @@ def arranged(*parts: Goal) -> Goal:
 
 
 class Family(NamedTuple):
+    """A kind of training task, with its sampling weight."""
+
     weight: int
     goal: Callable[[Roles], Goal]
     sources_told: int = 0  # of x, then y

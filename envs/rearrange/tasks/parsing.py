@@ -27,6 +27,7 @@ _ALIASES = {"refrigerator": "fridge", "lego brick": "lego"} | {spot: spot.remove
 
 
 def parse_task(record: Any) -> Task:
+    """Validate a record, and put its names in canonical form."""
     version = as_number(record.get("version")) if isinstance(record, dict) else None
     if version is not None and (isinstance(version, bool) or version != FORMAT_VERSION):
         raise InputError(f"this rollhouse reads tasks of version {FORMAT_VERSION}, not {_shown(version)}")

@@ -1,7 +1,7 @@
 """An exhaustive search for a plan within the step limit, for the few tasks where the planner's rules take too long.
 
-It goes depth first over whole errands (go somewhere, open the door if need be, act), and drops a branch as soon as
-a lower bound on the steps still needed passes the limit.
+It is a depth-first branch and bound over macro actions (go somewhere, open the door if need be, act): a branch is
+dropped as soon as a lower bound on the steps still needed passes the limit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -73,7 +73,7 @@ class _Search:
             self._low[kind][column], self._high[kind][column] = least, most
         self._places = clause.places
         self._doors = {_DOOR_PLACES[door]: is_open for door, is_open in clause.doors}
-        self._most_steps_tried: dict[_World, int] = {}
+        self._best_steps_left: dict[_World, int] = {}
         self.budget = 0
 
     def run(self, world: _World, steps: int, budget: int) -> list[Move] | None:
@@ -82,10 +82,10 @@ class _Search:
 
     def _descend(self, world: _World, steps: int) -> list[Move] | None:
         options: list[tuple[int, int, int, list[Move], _World]] = []
-        for moves, after in self._errands(world):
+        for moves, after in self._macro_actions(world):
             left = steps - len(moves)
-            if self.budget > 0 and self._most_steps_tried.get(after, -1) < left:
-                self._most_steps_tried[after], self.budget = left, self.budget - 1
+            if self.budget > 0 and self._best_steps_left.get(after, -1) < left:
+                self._best_steps_left[after], self.budget = left, self.budget - 1
                 if (needed := self.bound(after)) <= left:
                     options.append((len(moves) + needed, needed, len(options), moves, after))
         for _, needed, _, moves, after in sorted(options):
@@ -94,7 +94,7 @@ class _Search:
                 return moves + rest
         return None
 
-    def _errands(self, world: _World) -> Iterator[tuple[list[Move], _World]]:
+    def _macro_actions(self, world: _World) -> Iterator[tuple[list[Move], _World]]:
         def go(place: int) -> list[Move]:
             return [] if place == world.place else [_NAVIGATE[place]]
 

@@ -19,6 +19,8 @@ _CAPACITY = (*[SLOTS] * HAND, 1)
 
 
 class TaskError(InputError):
+    """An error in the task with index `task`."""
+
     def __init__(self, task: int, cause: str) -> None:
         super().__init__(cause)
         self.task = task

@@ -11,6 +11,7 @@ from rollhouse.errors import InputError, unknown_name
 
 
 def chosen_families(families: str | Sequence[str] | None) -> frozenset[str]:
+    """The env's `families` argument, checked. None means all."""
     if families is None:
         return frozenset(FAMILIES)
     names = [families] if isinstance(families, str) else families

@@ -20,6 +20,8 @@ NO_CATEGORY = 255  # pads `TaskTable.categories`, and matches nothing
 
 
 class TaskTable(NamedTuple):
+    """T tasks and the C clauses of their goals, as tensors."""
+
     # One row for each task.
     instruction: Tensor  # [T, INSTRUCTION_BYTES] uint8
     slots: Tensor  # [T, receptacles, SLOTS] uint8, filled from the front
@@ -36,16 +38,16 @@ class TaskTable(NamedTuple):
     high: Tensor
     places: Tensor  # [C, places] bool
     doors: Tensor  # [C, doors] int8: 1 for open, 0 for closed, -1 for either
-    most_clauses: int
+    max_clauses: int
 
     def map(self, function: Callable[[Tensor], Any]) -> "TaskTable":
-        return self._replace(
-            **{name: function(field) for name, field in self._asdict().items() if torch.is_tensor(field)}
-        )
+        return self._make(function(field) if torch.is_tensor(field) else field for field in self)
 
 
 @dataclass(frozen=True)
 class TaskSet:
+    """A table, with each task's split and a function from an index to its `Task`."""
+
     table: TaskTable
     splits: Sequence[str]
     apartments: tuple[int, ...]  # seeds. Where any task leaves its apartment open, the training ones come first
@@ -75,7 +77,7 @@ def tabulate(tasks: Sequence[Task], goals: Sequence[tuple[Clause, ...]] | None =
             told[row, names.index(category) + 1 if category in names else 0, RECEPTACLES.index(name)] += 1
 
     instructions = [plain_text(task.instruction) for task in tasks]
-    clauses, most_clauses = tabulate_goals(goals or [compile_goal(task.goal) for task in tasks], kinds)
+    clauses, max_clauses = tabulate_goals(goals or [compile_goal(task.goal) for task in tasks], kinds)
     table = TaskTable(
         instruction=torch.from_numpy(encode_text(instructions, INSTRUCTION_BYTES)),
         slots=torch.from_numpy(slots),
@@ -85,7 +87,7 @@ def tabulate(tasks: Sequence[Task], goals: Sequence[tuple[Clause, ...]] | None =
         told=torch.from_numpy(told),
         tested=torch.tensor([_tested(task.condition) for task in tasks]),
         plan=no_plans(len(tasks)),
-        most_clauses=most_clauses,
+        max_clauses=max_clauses,
         **clauses,
     )
     characters = "".join(sorted(character for character in set("".join(instructions)) if not character.isascii()))
@@ -93,6 +95,7 @@ def tabulate(tasks: Sequence[Task], goals: Sequence[tuple[Clause, ...]] | None =
 
 
 def no_plans(tasks: int) -> Tensor:
+    """`TaskTable.plan` for tasks that need none."""
     return torch.full((tasks, 1), -1, dtype=torch.int8)
 
 

@@ -11,6 +11,8 @@ Placement = tuple[str, str]  # a category and its receptacle
 
 @dataclass(frozen=True)
 class Task:
+    """An instruction, a scene and a goal. The fields are those of a task file."""
+
     id: str
     split: str
     instruction: str

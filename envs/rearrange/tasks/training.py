@@ -95,7 +95,7 @@ def training_set(families: frozenset[str] = frozenset(FAMILIES)) -> TaskSet:
         told=told,
         tested=torch.zeros(len(key), len(RECEPTACLES) + len(DOORS), dtype=torch.bool),
         plan=no_plans(len(key)),
-        most_clauses=int(clauses["clause_count"].max()),
+        max_clauses=int(clauses["clause_count"].max()),
         **clauses,
     )
     return TaskSet(table, ("train",) * len(key), tuple(TRAIN_APARTMENTS), _Drawn(table, number, family, roles).task)

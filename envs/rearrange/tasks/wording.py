@@ -25,6 +25,8 @@ _UNITS = {"scissors": "pair of scissors", "cleanser": "bottle of cleanser"}
 
 
 class Noun:
+    """Formats as its bare noun."""
+
     def __init__(self, name: str) -> None:
         self.noun = _NOUNS.get(name, name.replace("_", " "))
 
@@ -33,6 +35,8 @@ class Noun:
 
 
 class Thing(Noun):
+    """A category, with its article, plural and agreement."""
+
     def __init__(self, category: str) -> None:
         super().__init__(category)
         self.one = _UNITS.get(category, self.noun)
@@ -44,6 +48,8 @@ class Thing(Noun):
 
 
 class Furniture(Noun):
+    """A receptacle, with its prepositions."""
+
     def __init__(self, receptacle: str) -> None:
         super().__init__(receptacle)
         words = ("in", "into", "out of") if receptacle == "sink" else ("on", "onto", "off")

@@ -131,3 +131,21 @@ def test_an_observation_is_never_cast_with_loss(space, value):
 def test_whole_numbers_of_another_dtype_arrive():
     env = type("Whole", (Echo,), {"observe": lambda self: np.float64([255, 0])})
     assert make(env, observation_space=spaces.Box(0, 255, (2,), np.uint8)).reset().obs.tolist() == [[255, 0]]
+
+
+def test_padding_stays_illegal_in_a_team_that_has_given_no_mask_yet():
+    class Uneven(Pair):
+        def action_space(self, agent):
+            return spaces.Discrete(2 if agent == "a" else 3)
+
+        def step(self, actions):
+            return *super().step(actions)[:4], {"b": {"action_mask": [0, 1, 1]}} if self.masks else {}
+
+        def reset(self, seed=None, options=None):
+            self.masks = self.masks if seed is None else seed == 1
+            return super().reset()
+
+    with rollhouse.make(Uneven, 2, "cpu", workers=0) as env:
+        env.reset()
+        mask = env.step(torch.ones(2, 2, 1, dtype=torch.int64)).action_mask
+    assert mask.int().tolist() == [[[1, 1, 0], [1, 1, 1]], [[1, 1, 0], [0, 1, 1]]]

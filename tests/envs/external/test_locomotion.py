@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from rollhouse.envs.external.locomotion import quick_step
+from rollhouse.envs.external.locomotion import fast_step
 
 UNUSUAL = {
     "forward_reward_weight": 2.0,
@@ -26,7 +26,7 @@ UNUSUAL = {
 )
 def test_the_quick_step_is_the_envs_own(env_id, kwargs):
     plain, quick = (gym.make(env_id, **kwargs).unwrapped for _ in range(2))
-    step, survived = quick_step(quick), set()
+    step, survived = fast_step(quick), set()
     plain.action_space.seed(0)
     for episode in range(12):
         for env in (plain, quick):
@@ -46,4 +46,4 @@ def test_other_envs_keep_their_own_step():
         pass
 
     for env in (gym.make("Hopper-v5"), gym.make("HalfCheetah-v5").unwrapped, Derived()):
-        assert quick_step(env) is None
+        assert fast_step(env) is None

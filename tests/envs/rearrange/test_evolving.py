@@ -11,11 +11,11 @@ import rollhouse
 from rollhouse.cli import main
 from rollhouse.envs.rearrange import evolve_tasks, load_tasks, reword_tasks, save_tasks
 from rollhouse.envs.rearrange.evolving.checker import matches, read, reworded, skeleton
-from rollhouse.envs.rearrange.evolving.elimination import demonstrations, fault_in_words
-from rollhouse.envs.rearrange.evolving.errands import Errand, errands_of, same_goal, with_errands
-from rollhouse.envs.rearrange.evolving.grammar import grammar, word
+from rollhouse.envs.rearrange.evolving.elimination import demonstrations, rejection_reason
+from rollhouse.envs.rearrange.evolving.grammar import grammar, verbalise
 from rollhouse.envs.rearrange.evolving.operators import OPERATORS
 from rollhouse.envs.rearrange.evolving.rounds import _WORDINGS
+from rollhouse.envs.rearrange.evolving.subgoals import Subgoal, same_goal, subgoals_of, with_subgoals
 from rollhouse.envs.rearrange.tasks.families import arranged, on
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.world import ACTIONS, HELD_OUT_CATEGORIES
@@ -69,18 +69,18 @@ def test_a_rewriter_that_echoes_the_parent_gains_nothing(first):
     ],
 )
 def test_faults_in_words(text, fault):
-    assert fault_in_words(APPLE, text, APPLE.instruction) == fault
+    assert rejection_reason(APPLE, text, APPLE.instruction) == fault
 
 
 def test_the_checker_tells_roles_apart():
     assert read(APPLE, "Can you swap the cup in the sink with the apple on the sofa?") == [
-        Errand("move", "cup", "sofa", "sink"),
-        Errand("move", "apple", "sink", "sofa"),
+        Subgoal("move", "cup", "sofa", "sink"),
+        Subgoal("move", "apple", "sink", "sofa"),
     ]
     assert read(APPLE, "The sofa needs the can, and the sink an apple. Leave the cup alone.") == [
-        Errand("move", "can", "sofa"),
-        Errand("move", "apple", "sink"),
-        Errand("keep", "cup", "sink"),
+        Subgoal("move", "can", "sofa"),
+        Subgoal("move", "apple", "sink"),
+        Subgoal("keep", "cup", "sink"),
     ]
 
 
@@ -90,9 +90,9 @@ def test_what_the_words_reveal_follows_the_words():
 
 
 def test_one_pear_among_others_must_leave_its_place():
-    task = with_errands(APPLE, errands := (Errand("move", "pear", "sofa", "sink"),))
+    task = with_subgoals(APPLE, subgoals := (Subgoal("move", "pear", "sofa", "sink"),))
     assert same_goal(task.goal, arranged(on("pear", "sofa"), {"not": on("pear", "sink")}))
-    assert errands_of(task) == errands
+    assert subgoals_of(task) == subgoals
 
 
 def test_every_kept_task_matches_its_words_and_replays_to_success(evolved, tmp_path):
@@ -125,7 +125,7 @@ def test_nothing_is_taken_from_the_evaluation(evolved):
     parents = {task.id: task for task in evolved.tasks}
     for task in evolved.tasks:
         if task.meta:
-            added = {e.thing for e in errands_of(task)} - {e.thing for e in errands_of(parents[task.meta["parent"]])}
+            added = {e.thing for e in subgoals_of(task)} - {e.thing for e in subgoals_of(parents[task.meta["parent"]])}
             assert added.isdisjoint(HELD_OUT_CATEGORIES)
 
 
@@ -134,7 +134,7 @@ def test_nothing_is_taken_from_the_evaluation(evolved):
 def test_the_checker_reads_back_one_of_the_wordings_that_evolving_draws(evolved, index, listed, seed):
     task = evolved.tasks[index % len(evolved.tasks)]
     draws = Random(seed)
-    assert any(reworded(task, word(errands_of(task), listed, draws)) for _ in range(_WORDINGS))
+    assert any(reworded(task, verbalise(subgoals_of(task), listed, draws)) for _ in range(_WORDINGS))
 
 
 def test_the_planner_names_what_is_wrong_with_a_task():
@@ -147,7 +147,7 @@ def test_the_planner_names_what_is_wrong_with_a_task():
     ]
 
 
-def test_a_goal_that_is_no_list_of_errands_is_only_broadened():
+def test_a_goal_that_is_no_list_of_subgoals_is_only_broadened():
     either = replace(APPLE, goal={"any": [on("apple", "sink"), on("cup", "sofa")]})
     assert [task.meta["operator"] for task in evolve_tasks([either], 1).tasks if task.meta] == ["breadth"]
     assert evolve_tasks([either], 1, operators=["deepen"]).tasks == [either]

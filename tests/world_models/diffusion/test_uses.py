@@ -13,7 +13,7 @@ from rollhouse.cli import main
 from rollhouse.data import read_dataset
 from rollhouse.envs.rearrange.scene.looks import read_model
 from rollhouse.envs.rearrange.scene.objects import object_mesh
-from rollhouse.envs.rearrange.scene.turntable import in_unit_ball, photograph
+from rollhouse.envs.rearrange.scene.turntable import in_unit_ball, render_view
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError
 from rollhouse.methods.dreamcraft3d.lifting import Reference
@@ -148,13 +148,13 @@ def test_the_volumes_camera_is_the_turntables_and_its_file_keeps_the_axes(tmp_pa
     volume.colour_grids[0].data[0, 0] = 3
     (tmp_path / "ball.glb").write_bytes(volume.to_glb())
     mesh = read_model(tmp_path / "ball.glb")
-    render, picture = volume(torch.tensor([50.0]), torch.tensor([30.0]), 32), photograph(mesh, 50, 30, 32)
+    render, picture = volume(torch.tensor([50.0]), torch.tensor([30.0]), 32), render_view(mesh, 50, 30, 32)
     assert np.abs(render.rgb[0].detach().permute(1, 2, 0).numpy() - picture[..., :3]).mean() < 0.025
     assert mesh.corners.mean((0, 1)) == pytest.approx(centre, abs=0.02)
 
 
 def test_a_picture_becomes_an_object_that_the_env_draws(tmp_path):
-    picture = photograph(in_unit_ball(object_mesh("orange")), 0, 20, 48)
+    picture = render_view(in_unit_ball(object_mesh("orange")), 0, 20, 48)
     Image.fromarray(np.rint(255 * picture[..., :4].clip(0, 1)).astype(np.uint8)).save(tmp_path / "orange.png")
     Image.fromarray((50 * picture[..., 4]).astype(np.uint8)).save(tmp_path / "depth.png")
     assert 0.4 < Reference.read(tmp_path / "orange.png", 20, 32).mask.mean() < 0.6

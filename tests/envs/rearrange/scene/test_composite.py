@@ -8,7 +8,7 @@ from random_scenes import moved_to, random_scenes, rows_of
 from rollhouse.envs.rearrange.scene import camera as camera_module
 from rollhouse.envs.rearrange.scene.camera import Camera
 from rollhouse.envs.rearrange.scene.store import ViewCache, bake_all
-from rollhouse.envs.rearrange.scene.views import most_words
+from rollhouse.envs.rearrange.scene.views import max_words
 from rollhouse.errors import InputError
 
 LAYERS = {"depth": True, "segmentation": True, "boxes": True}
@@ -69,7 +69,7 @@ def test_threads_draw_the_same_and_keep_torchs_setting():
 def test_a_cache_smaller_than_the_batch_draws_the_same(monkeypatch):
     scene = random_scenes(2, 2)
     expected = Camera([0, 1], 32).draw(scene, **LAYERS)
-    monkeypatch.setattr(camera_module, "ViewCache", lambda *arguments: ViewCache(*arguments, limit=8 * most_words(32)))
+    monkeypatch.setattr(camera_module, "ViewCache", lambda *arguments: ViewCache(*arguments, limit=8 * max_words(32)))
     camera = Camera([0, 1], 32)
     for rows in (slice(None), slice(10, 50), slice(None)):
         assert_same(

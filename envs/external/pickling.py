@@ -1,4 +1,4 @@
-"""Carries a recipe to a worker, which never runs the user's script: what the script defines travels by value."""
+"""Pickles an env builder for a worker. That never runs the user's script, so what it defines is pickled by value."""
 
 import contextlib
 import io
@@ -13,34 +13,36 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
-from rollhouse.envs.external.recipe import Recipe
+from rollhouse.envs.external.builder import EnvBuilder
 from rollhouse.errors import InputError
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledBuilder:
+    """A builder and the Gymnasium registry, as bytes that a worker can load."""
+
     name: str
-    recipe: bytes
+    builder: bytes
     specs: dict[str, bytes]  # the parent's Gymnasium registry, which a factory may call on
 
     @classmethod
-    def pack(cls, recipe: Recipe) -> "Parcel":
+    def pack(cls, builder: EnvBuilder) -> "PickledBuilder":
         try:
-            packed = dumps(recipe)
+            packed = dumps(builder)
         except Exception as error:
-            raise InputError(f"{recipe.name} can't be sent to a worker ({error}); use workers=0") from error
+            raise InputError(f"{builder.name} can't be sent to a worker ({error}); use workers=0") from error
         specs = {}
         for env_id, spec in gym.registry.items():
             with contextlib.suppress(Exception):  # an unrelated env that can't be sent is no obstacle
                 specs[env_id] = dumps(_self_contained(spec))
-        return cls(recipe.name, packed, specs)
+        return cls(builder.name, packed, specs)
 
-    def open(self) -> Recipe:
+    def open(self) -> EnvBuilder:
         try:
-            recipe: Recipe = pickle.loads(self.recipe)
+            builder: EnvBuilder = pickle.loads(self.builder)
         except Exception as error:
             raise InputError(f"{self.name} can't be loaded in a worker ({error!r}); use workers=0") from error
-        return replace(recipe, factory=partial(self._make, recipe.factory))
+        return replace(builder, factory=partial(self._make, builder.factory))
 
     def _make(self, factory: Callable[[], Any]) -> Any:
         # Loading specs can import much, and would make the packages that register them warn, so wait for a miss.
@@ -54,6 +56,7 @@ class Parcel:
 
 
 def dumps(value: Any) -> bytes:
+    """Cloudpickle `value`, by value for the modules that a worker couldn't import."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:

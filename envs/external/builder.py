@@ -1,4 +1,4 @@
-"""A `Recipe` builds one outside env, in this process or in a worker."""
+"""An `EnvBuilder` builds one outside env, in this process or in a worker."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,9 @@ from rollhouse.errors import InputError, RollhouseError
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvBuilder:
+    """A picklable env factory, which turns the usual mistakes into clear errors."""
+
     name: str
     factory: Callable[[], Any]
     max_episode_steps: int | None = None  # a limit for us to apply
@@ -61,21 +63,23 @@ class Recipe:
         return None
 
 
-def from_factory(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> Recipe:
+def from_factory(name: str, factory: Callable[..., Any], kwargs: dict[str, Any]) -> EnvBuilder:
+    """The builder for a class or function that makes one env."""
     accepted, kwargs = dict.fromkeys(parameters(factory)), dict(kwargs)
     limit = kwargs.get("max_episode_steps")
     if "max_episode_steps" not in accepted:
         kwargs.pop("max_episode_steps", None)
     check_kwargs(name, factory, kwargs)
-    return Recipe(name, partial(factory, **kwargs), limit, tuple(kwargs), accepted)
+    return EnvBuilder(name, partial(factory, **kwargs), limit, tuple(kwargs), accepted)
 
 
-def from_spec(spec: EnvSpec, kwargs: dict[str, Any]) -> Recipe:
+def from_spec(spec: EnvSpec, kwargs: dict[str, Any]) -> EnvBuilder:
+    """The builder for a registered Gymnasium env."""
     kwargs = dict(kwargs)
     limit = kwargs.pop("max_episode_steps", None)
     if is_safety_spec(spec):
         factory = partial(make_safety_env, spec.id, limit, **kwargs)
-        return Recipe(spec.id, factory, given=tuple(kwargs), needs_worker=True)
+        return EnvBuilder(spec.id, factory, given=tuple(kwargs), needs_worker=True)
     if spec.entry_point is None:
         raise InputError(f"{spec.id} is registered only as a vector env")
     # A worker gets the class itself, since it can't import one that a script defines.
@@ -91,4 +95,4 @@ def from_spec(spec: EnvSpec, kwargs: dict[str, Any]) -> Recipe:
     inner_limit = limit if spec.additional_wrappers else None
     bare = replace(spec, entry_point=creator, kwargs=kwargs, max_episode_steps=inner_limit)
     bare.disable_env_checker, bare.order_enforce = True, False
-    return Recipe(spec.id, partial(gym.make, bare), limit, given, dict.fromkeys(parameters(creator)))
+    return EnvBuilder(spec.id, partial(gym.make, bare), limit, given, dict.fromkeys(parameters(creator)))
