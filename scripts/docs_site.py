@@ -26,7 +26,15 @@ on_config.mkdocs_priority = 1  # type: ignore[attr-defined]  # before mkdocstrin
 
 
 class Exports(griffe.Extension):
-    """Fail on a name in `__all__` that can't be found, which the reference would silently leave out."""
+    """Find the names of `lazy_exports`, and fail on any that the reference would silently leave out."""
+
+    def on_module_members(self, *, node: Any, mod: griffe.Module, **_: Any) -> None:
+        for statement in node.body:
+            match statement:
+                case ast.Assign(value=ast.Call(func=ast.Name("lazy_exports"), args=[_, ast.Dict() as homes])):
+                    for name, home in ast.literal_eval(homes).items():
+                        mod.set_member(name, griffe.Alias(name, f"rollhouse.{home}.{name}"))
+                        mod[name].public = True
 
     def on_module(self, *, mod: griffe.Module, **_: Any) -> None:
         for name in map(str, mod.exports or ()):
