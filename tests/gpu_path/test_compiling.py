@@ -18,6 +18,7 @@ from rollhouse.ids import NATIVE_ENVS
 h100 = pytest.importorskip("h100", reason="needs triton")
 
 CALLS = 5  # a piece is compiled in its fourth call, and replayed in the next
+LEFT_OUT = "torch.compiler.disable", "torch/_compile.py"  # how Dynamo reports a `loop` or an `uncaptured`
 REARRANGE, SAFE, SPREAD = "LangRearrange-v0", "rollhouse/SafePointGoal1-v0", "rollhouse/Spread-v0"
 MOST_LAUNCHES = {"rollhouse/CartPole-v1": 5, SPREAD: 14, "rollhouse/Skirmish-v0": 40}
 
@@ -50,7 +51,7 @@ def compiling():
         yield backend
     print(*(f"{g.name}: {len(g.launches)} launches, {g.seconds:.1f} s" for g in backend.graphs), sep="\n")
     assert backend.kernels and all(replays.values()), replays
-    assert not [cause for cause in counters["graph_break"] if "torch.compiler.disable" not in cause]
+    assert not [cause for cause in counters["graph_break"] if not any(mark in cause for mark in LEFT_OUT)]
 
 
 @every(NATIVE_ENVS, slow=NATIVE_ENVS.keys() - {"rollhouse/CartPole-v1"})
