@@ -20,7 +20,7 @@ h100 = pytest.importorskip("h100", reason="needs triton")
 CALLS = 5  # a piece is compiled in its fourth call, and replayed in the next
 LEFT_OUT = "torch.compiler.disable", "torch/_compile.py"  # how Dynamo reports a `loop` or an `uncaptured`
 REARRANGE, SAFE, SPREAD = "LangRearrange-v0", "rollhouse/SafePointGoal1-v0", "rollhouse/Spread-v0"
-MOST_LAUNCHES = {"rollhouse/CartPole-v1": 5, SPREAD: 14, "rollhouse/Skirmish-v0": 40}
+MOST_LAUNCHES = {"rollhouse/CartPole-v1": 5, SPREAD: 14, "rollhouse/Skirmish-v0": 23}
 
 # The `cpu` preset's networks and optimiser on each agent's own env, in small batches.
 SMALL = {"num_envs": 4, "rollout_steps": 8, "minibatch_size": 16}
