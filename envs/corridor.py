@@ -74,9 +74,6 @@ class Corridor(SingleExpertEnv):
         cell = state["cell"]
         return torch.stack([cell + END, ((cell == state["low"]) | (cell == state["high"])) + 2 * state["admired"]], -1)
 
-    def idle_extras(self, state: Tensors) -> Tensors:
-        return {CAPTION: self._captions.new_zeros(len(state["cell"]), _CAPACITY)}
-
     def _expert_action(self) -> Tensor:
         return torch.where(self.state["cell"] == self.state["high"], USE, RIGHT)
 

@@ -45,8 +45,5 @@ class Detour(SingleExpertEnv):
     def observe(self, state: Tensors) -> Tensor:
         return state["cell"].clone()
 
-    def idle_extras(self, state: Tensors) -> Tensors:
-        return {name: torch.zeros(len(state["cell"]), device=self.device) for name in FEATURES}
-
     def _expert_action(self) -> Tensor:
         return torch.where(self.state["cell"][:, 0] < GOAL[0], 1, 3)

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -19,7 +19,7 @@ from rollhouse.engine.spaces import as_dict, layout, leaves
 from rollhouse.envs.external.arguments import check_kwargs, parameters
 from rollhouse.envs.external.builder import EnvBuilder, from_factory, from_spec
 from rollhouse.envs.external.lookup import look_up
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 from rollhouse.imports import resolve
 
 __all__ = ["make", "resolve_device"]
@@ -49,8 +49,8 @@ def make(
     On CUDA a native env's step is a CUDA graph, which is also compiled for a large batch. `compile=True` compiles it
     for any batch, and `compile=False` runs it eagerly.
     """
-    num_envs, seed = _whole("num_envs", num_envs, 1), _whole("seed", seed, 0)
-    workers = None if workers is None else _whole("workers", workers, 0)
+    num_envs, seed = whole_number("num_envs", num_envs, 1), whole_number("seed", seed, 0)
+    workers = None if workers is None else whole_number("workers", workers, 0)
     if step_timeout is not None and not (isinstance(step_timeout, Real) and step_timeout > 0):
         raise InputError(f"step_timeout must be a positive number of seconds, or None, not {step_timeout!r}")
     device = resolve_device(device)
@@ -75,7 +75,7 @@ def make(
     from rollhouse.envs.external.batch import OutsideEnv
 
     if env_kwargs.get("max_episode_steps") is not None:
-        _whole("max_episode_steps", env_kwargs["max_episode_steps"], 1)
+        whole_number("max_episode_steps", env_kwargs["max_episode_steps"], 1)
     require_memory(num_envs * OUTSIDE_ENV, f"{num_envs:,} envs")
     builder: EnvBuilder = from_factory(name, source, env_kwargs) if callable(source) else from_spec(source, env_kwargs)
     return OutsideEnv(builder, num_envs, device, seed, workers, step_timeout or math.inf)
@@ -126,9 +126,3 @@ def _makes_batch(factory: Callable[..., Any]) -> bool:
 
 def _registered_limit(spec: gym.envs.registration.EnvSpec) -> dict[str, int]:
     return {} if spec.max_episode_steps is None else {"max_episode_steps": spec.max_episode_steps}
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
-    return int(value)

@@ -53,9 +53,8 @@ class Roundabout(SingleExpertEnv):
         self.fault_rate, self._objects = float(fault_rate), torch.arange(OBJECTS, device=self.device)
         self._directions = torch.where(self._objects < CLOCKWISE, 1.0, -1.0).unsqueeze(1)
         vehicles = (self._objects > 0).float()
-        self._static_features = torch.stack(
-            [torch.full_like(vehicles, RADIUS), vehicles + (self._objects >= CLOCKWISE), vehicles], -1
-        )
+        traits = [torch.full_like(vehicles, RADIUS), vehicles + (self._objects >= CLOCKWISE), vehicles]
+        self._traits = torch.stack(traits, -1)
         self._repulsion = torch.where(vehicles.outer(vehicles) > 0, BETWEEN_VEHICLES, AROUND_ROBOT).unsqueeze(2)
         self._lanes = torch.where(self._directions > 0, LANE, OUTER_LANE)
         self.observation_space = spaces.Box(-2.0, 2.0, (OBJECTS, COLUMNS), np.float32)
@@ -78,9 +77,8 @@ class Roundabout(SingleExpertEnv):
         }
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
-        push = torch.cat(
-            [MAX_PUSH * actions.detach().clamp(-1, 1).unsqueeze(1), self._traffic_acceleration(state)[:, 1:]], 1
-        )
+        robot = MAX_PUSH * actions.detach().clamp(-1, 1).unsqueeze(1)
+        push = torch.cat([robot, self._traffic_acceleration(state)[:, 1:]], 1)
         swerving = (state["until_fault"] <= 0) & (state["until_fault"] > -FAULT_STEPS)
         push = push + state["fault"] * swerving.view(-1, 1, 1)
         push = push + JITTER * random.normal(key, 2 * OBJECTS).view(-1, OBJECTS, 2)
@@ -95,9 +93,7 @@ class Roundabout(SingleExpertEnv):
         return state, Outcome(reward, torch.zeros_like(cost), cost.float())
 
     def observe(self, state: Tensors) -> Tensor:
-        return torch.cat(
-            [state["position"], state["velocity"], self._static_features.expand(len(state["fault"]), -1, -1)], -1
-        )
+        return torch.cat([state["position"], state["velocity"], self._traits.expand(len(state["fault"]), -1, -1)], -1)
 
     def _expert_action(self) -> Tensor:
         """Drive as the vehicles do."""

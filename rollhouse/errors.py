@@ -1,7 +1,10 @@
 """Errors that name a cause the user can act on. The CLI prints them without a traceback."""
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
+from typing import Any
 
 
 class RollhouseError(Exception):
@@ -39,3 +42,10 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     if nearest:
         return InputError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?")
     return InputError(f"unknown {kind} {name!r}" + (f"; choose from {', '.join(choices)}" if choices else ""))
+
+
+def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """`value` as an int, or the error that names the argument and its range. A bool is no number."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= (most or math.inf):
+        raise InputError(f"{name} must be a whole number from {least}{f' to {most}' if most else ''}, not {value!r}")
+    return int(value)

@@ -13,8 +13,8 @@ from rollhouse.agents.fedsarsa.config import FedSARSAConfig
 from rollhouse.api.evaluation import build_env
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.envs.external.lookup import look_up
-from rollhouse.envs.federated.family import Family
-from rollhouse.envs.federated.joined import Joined
+from rollhouse.envs.federated.family import MDPFamily
+from rollhouse.envs.federated.joined import ConcatEnv
 from rollhouse.envs.registry import make
 from rollhouse.envs.wrappers import wrap
 from rollhouse.errors import InputError, unknown_name
@@ -29,7 +29,7 @@ def arguments_of(config: FedSARSAConfig, client: int) -> dict[str, Any]:
 
 def number_clients(config: FedSARSAConfig, env: BatchedEnv, clients: Sequence[int]) -> None:
     """In a native family of MDPs client i gets MDP i, unless the env's arguments choose one."""
-    if isinstance(env.unwrapped, Family) and "client" not in config.env_kwargs | config.vary:
+    if isinstance(env.unwrapped, MDPFamily) and "client" not in config.env_kwargs | config.vary:
         env.unwrapped.assign(torch.tensor(clients))
 
 
@@ -40,7 +40,7 @@ def build_clients(config: FedSARSAConfig, clients: Sequence[int], device: torch.
             group = list(members)
             parts.append(stack.enter_context(_build(config, arguments, len(group), str(device))))
             number_clients(config, parts[-1], group)
-        joined = wrap(Joined(parts), config.wrap)
+        joined = wrap(ConcatEnv(parts), config.wrap)
         stack.pop_all()
     return joined
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.jit import njit
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.envs.base import Frame, SingleExpertEnv
 from rollhouse.envs.classic.drawing import INK, Canvas
-from rollhouse.errors import unknown_name
 
 GRAVITY = 9.8
 POLE_MASS, TOTAL_MASS = 0.1, 1.1
@@ -24,7 +24,7 @@ MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
 START_RANGE = 0.05
 
 
-class CartPole(NativeEnv):
+class CartPole(SingleExpertEnv):
     """Keep a pole upright by pushing its cart left or right."""
 
     max_episode_steps = 500
@@ -65,16 +65,12 @@ class CartPole(NativeEnv):
     def observe(self, state: Tensors) -> Tensor:
         return state["physics"].float()
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
+    def _expert_action(self) -> Tensor:
         """Push the cart under the pole, with a slight lean back towards the centre."""
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
         position, velocity, angle, spin = self.state["physics"].unbind(-1)
         return (0.1 * position + 0.25 * velocity + 3.0 * angle + 0.7 * spin > 0).long()
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         position, _, angle, _ = self.state["physics"][index].tolist()
         canvas = Canvas(600, 400, span=2 * MAX_POSITION, centre=(0.0, 0.7))
         canvas.line((-MAX_POSITION, 0.0), (MAX_POSITION, 0.0), 0.01, INK)

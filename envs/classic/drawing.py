@@ -12,8 +12,9 @@ _OVERSAMPLING = 2
 
 
 class Canvas:
+    """`width` by `height` pixels, showing `span` world units across, around `centre`."""
+
     def __init__(self, width: int, height: int, span: float, centre: Point = (0.0, 0.0)) -> None:
-        """`width` by `height` pixels, showing `span` units across, around `centre`."""
         self._image = Image.new("RGB", (width * _OVERSAMPLING, height * _OVERSAMPLING), "white")
         self._draw = ImageDraw.Draw(self._image)
         self._scale, self._centre = self._image.width / span, centre

@@ -10,17 +10,18 @@ from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.jit import njit
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.envs.base import Frame, SingleExpertEnv
 from rollhouse.envs.classic.drawing import Canvas
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError
 
 MAX_SPIN, MAX_TORQUE = 8.0, 2.0
 TIME_STEP = 0.05
 SPIN_COST, TORQUE_COST = 0.1, 0.001
 
 
-class Pendulum(NativeEnv):
+class Pendulum(SingleExpertEnv):
     """Swing a rod of unit mass and length upright with a weak motor, and hold it there. Angle 0 is upright."""
 
     max_episode_steps = 200
@@ -61,10 +62,8 @@ class Pendulum(NativeEnv):
         angle, spin = state["physics"].unbind(-1)
         return torch.stack([angle.cos(), angle.sin(), spin], -1).float()
 
-    def expert_action(self, expert: str | None = None) -> Tensor:
+    def _expert_action(self) -> Tensor:
         """Pump or brake until the rod has the energy of standing upright, then hold it by PD control."""
-        if expert is not None:
-            raise unknown_name("expert", expert, ())
         angle, spin = self.state["physics"].unbind(-1)
         missing_energy = 1.5 * self.g * (1 - angle.cos()) - spin**2 / 2
         pump = torch.where(spin < 0, -missing_energy, missing_energy)
@@ -72,9 +71,7 @@ class Pendulum(NativeEnv):
         torque = torch.where(angle.cos() > 0.85, hold, pump)
         return torque.clamp(-MAX_TORQUE, MAX_TORQUE).float().unsqueeze(-1)
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         angle = float(self.state["physics"][index, 0])
         canvas = Canvas(500, 500, span=3.0)
         canvas.rod((0.0, 0.0), (-math.sin(angle), math.cos(angle)), 0.2)
@@ -111,7 +108,7 @@ def _advance_kernel(
 
 @njit()
 def _observe_kernel(physics: NDArray[np.float64]) -> NDArray[np.float32]:
-    seen = np.empty((len(physics), 3), np.float32)
+    obs = np.empty((len(physics), 3), np.float32)
     for row in range(len(physics)):
-        seen[row, 0], seen[row, 1], seen[row, 2] = math.cos(physics[row, 0]), math.sin(physics[row, 0]), physics[row, 1]
-    return seen
+        obs[row, 0], obs[row, 1], obs[row, 2] = math.cos(physics[row, 0]), math.sin(physics[row, 0]), physics[row, 1]
+    return obs

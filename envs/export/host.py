@@ -12,7 +12,7 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.infos import info_arrays
 from rollhouse.engine.spaces import Codec, layout, to_arrays
 from rollhouse.engine.tensors import Obs
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError, unknown_name, whole_number
 
 Info = dict[str, Any]
 Rows = int | slice | Sequence[int]
@@ -111,7 +111,8 @@ class HostBatch:
         if not count:
             raise InputError(f"{type(self.env.unwrapped).__name__} has no task set to pick from")
         for one in each:
-            if one is not None and not (_is_integer(one) and 0 <= one < count):
+            is_index = isinstance(one, int | np.integer) and not isinstance(one, bool)
+            if one is not None and not (is_index and 0 <= one < count):
                 raise InputError(f"there is no task {one!r}: the tasks are numbered from 0 to {count - 1}")
         return self.tensor([-1 if one is None else int(one) for one in each])
 
@@ -162,11 +163,5 @@ def copied(tensor: Tensor, dtype: Any = None) -> NDArray[Any]:
     return np.array(tensor.cpu().numpy(), dtype)
 
 
-def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
-
-
 def _checked_seed(seed: Any) -> int:
-    if not _is_integer(seed) or seed < 0:
-        raise InputError(f"a seed must be a whole number from 0, not {seed!r}")
-    return int(seed) % 2**62
+    return whole_number("a seed", seed, 0) % 2**62

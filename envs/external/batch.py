@@ -173,10 +173,8 @@ class OutsideEnv(BatchedEnv):
     def _check_seeding(self) -> None:
         view = group("obs", self._arrays)
         if not all(np.array_equal(view[key][0], first) for key, first in self._profile.first_obs.items()):
-            message = (
-                f"{self.name} cannot be seeded: two new envs began differently after reset(seed={self._probe_seed})"
-            )
-            warnings.warn(f"{message}. Its runs will not repeat", stacklevel=3)
+            cause = f"two new envs began differently after reset(seed={self._probe_seed})"
+            warnings.warn(f"{self.name} cannot be seeded: {cause}. Its runs will not repeat", stacklevel=3)
 
     def _per_env_seeds(self, seed: int) -> NDArray[np.int64]:
         if seed < 0:

@@ -55,6 +55,7 @@ class LocalRunner:
         return self._shard.arrays
 
     def run(self, command: str, *arguments: Any, slow: bool = False) -> list[Any]:
+        """Call a method of the shard. A `slow` call may load assets, and has a longer timeout."""
         return [self._watched(command, START_SECONDS if slow else 0, getattr(self._shard, command), *arguments)]
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from rollhouse.engine.spaces import Arrays
 from rollhouse.envs.external.builder import EnvBuilder
@@ -11,28 +11,16 @@ from rollhouse.envs.external.local import LocalRunner
 from rollhouse.envs.external.profile import Profile
 from rollhouse.errors import InputError
 
+if TYPE_CHECKING:  # it imports POSIX modules
+    from rollhouse.envs.external.pool import WorkerPool
+
 # A worker pays off once its share of a step costs several times the round trip to it.
 _MIN_SECONDS_PER_ENV, _MIN_SECONDS_PER_WORKER = 30e-6, 250e-6
 
 
-class Runner(Protocol):
-    """What a batch needs of `LocalRunner` and `WorkerPool`."""
-
-    workers: int
-
-    def probe(self, seed: int) -> Profile: ...
-
-    def build(self, profile: Profile, num_envs: int) -> Arrays: ...
-
-    def run(self, command: str, *arguments: Any, slow: bool = False) -> list[Any]:
-        """Call a method of each shard. A `slow` call may load assets, and gets longer before it counts as hung."""
-
-    def close(self) -> None: ...
-
-
 def start_runner(
     builder: EnvBuilder, num_envs: int, seed: int, workers: int | None, timeout: float
-) -> tuple[Runner, Profile, Arrays]:
+) -> tuple["LocalRunner | WorkerPool", Profile, Arrays]:
     """Probe the env and build the batch. With `workers=None`, the probe's step time chooses the number."""
     if builder.needs_worker:
         if workers == 0:
@@ -66,7 +54,7 @@ def usable_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def _pool(builder: EnvBuilder, num_envs: int, workers: int, timeout: float) -> Runner:
+def _pool(builder: EnvBuilder, num_envs: int, workers: int, timeout: float) -> "WorkerPool":
     if os.name != "posix":
         raise InputError("workers need Linux or macOS; use workers=0")
     from rollhouse.envs.external.pool import WorkerPool

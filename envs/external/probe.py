@@ -72,9 +72,8 @@ def _declared(env: Any, builder: EnvBuilder) -> Profile:
 
 
 def _is_builtin(env: Any) -> bool:
-    return type(env).__module__.startswith(_WITHOUT_COSTS) and (
-        not isinstance(env, gym.Wrapper) or _is_builtin(env.env)
-    )
+    inner_too = not isinstance(env, gym.Wrapper) or _is_builtin(env.env)
+    return type(env).__module__.startswith(_WITHOUT_COSTS) and inner_too
 
 
 def _state_space(env: Any) -> Space | None:

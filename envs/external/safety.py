@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rollhouse.envs.external.arguments import check_kwargs, parameters, unknown_argument
-from rollhouse.errors import InputError, MissingExtraError, unknown_name
+from rollhouse.errors import InputError, MissingExtraError, unknown_name, whole_number
 from rollhouse.imports import install_command
 
 VERSION = "1.0.0"
@@ -55,9 +55,7 @@ def make_safety_env(env_id: str, max_episode_steps: int | None, resolution: int 
     if resolution is not None:
         if not kwargs.get("config", {}).get("observe_vision"):
             raise InputError(f"{env_id} has no frames, so it takes no resolution; use an id that ends in Vision-v0")
-        if not isinstance(resolution, int) or resolution < 1:
-            raise InputError(f"resolution must be a whole number from 1, not {resolution!r}")
-        kwargs["config"]["vision_env_conf.vision_size"] = (resolution, resolution)
+        kwargs["config"]["vision_env_conf.vision_size"] = (whole_number("resolution", resolution, 1),) * 2
     return SafetyEnv(creator(**spec.kwargs | kwargs), max_episode_steps or spec.max_episode_steps or 1000)
 
 

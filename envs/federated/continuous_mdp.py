@@ -10,11 +10,11 @@ from torch import Tensor
 from rollhouse.engine import random
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
-from rollhouse.envs.federated.family import Family
+from rollhouse.envs.federated.family import MDPFamily
 from rollhouse.errors import InputError
 
 
-class ContinuousMDP(Family):
+class ContinuousMDP(MDPFamily):
     """With s and a in [0, 1], the reward is s + a + an offset, and s′ = κa + (1 − κ)u for a uniform u.
 
     Clients differ in κ, which is `control`, and in the offset.
@@ -49,19 +49,19 @@ class ContinuousMDP(Family):
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         action = actions.detach().float().clamp(0, 1)
         reward = (state["state"] + action + self._offsets)[:, 0]
-        following = self._controls * action + (1 - self._controls) * random.uniform(key, 1)
-        return {"state": following.clamp(max=1)}, Outcome(reward, torch.zeros_like(reward, dtype=torch.bool))
+        successor = self._controls * action + (1 - self._controls) * random.uniform(key, 1)
+        return {"state": successor.clamp(max=1)}, Outcome(reward, torch.zeros_like(reward, dtype=torch.bool))
 
     def observe(self, state: Tensors) -> Tensor:
         return state["state"]
 
     def fixed_point(self, gamma: float, temperature: float, client: int = 0) -> Tensor:
-        """Where `fedsarsa` comes to rest for one client, with the linear features (1, s, a) / √3."""
+        """The weights `[3]` that `fedsarsa` converges to for one client, with the linear features (1, s, a) / √3."""
         control, offset = map(float, self._parameters(torch.tensor([client])))
-        slope = 1 + gamma * control
-        mean_action = -1 / math.expm1(-slope / temperature) - temperature / slope
-        constant = (offset + gamma * ((1 - control) / 2 + slope * mean_action)) / (1 - gamma)
-        return math.sqrt(3) * torch.tensor([constant, 1.0, slope], dtype=torch.float64)
+        weight = 1 + gamma * control  # of the action
+        mean_action = -1 / math.expm1(-weight / temperature) - temperature / weight
+        constant = (offset + gamma * ((1 - control) / 2 + weight * mean_action)) / (1 - gamma)
+        return math.sqrt(3) * torch.tensor([constant, 1.0, weight], dtype=torch.float64)
 
     def _parameters(self, clients: Tensor) -> tuple[Tensor, Tensor]:
         controls = (self.control + self.kernel_spread * self._draws(clients, 0, 1)).clamp(0, 1)

@@ -11,10 +11,10 @@ from rollhouse.engine.native import NativeEnv
 from rollhouse.errors import InputError
 
 
-class Family(NativeEnv):
+class MDPFamily(NativeEnv):
     """Client 0 has the nominal MDP, and the others differ from it by the two spreads.
 
-    The tasks are continuing: an episode is only ever cut short.
+    The tasks are continuing: an episode ends only by truncation.
     """
 
     max_episode_steps = 1000

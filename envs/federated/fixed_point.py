@@ -1,4 +1,4 @@
-"""The weights at which linear SARSA comes to rest in finite MDPs."""
+"""The fixed point of linear SARSA in finite MDPs."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def sarsa_fixed_point(
     """The θ that solves ΣA(θ) θ = Σb(θ) over `models`, under the softmax policy of that same θ.
 
     A model is a kernel `[S, A, S]` with rewards `[S, A]`, and `features` is `[S, A, d]`, all in float64. One model
-    gives a client's own target. Several give the limit of their federation as the step size falls.
+    gives a client's own fixed point. Several give the limit of their federation as the learning rate falls.
     """
     weights = features.new_zeros(features.shape[-1])
     for _ in range(_ITERATIONS):
@@ -30,9 +30,9 @@ def sarsa_fixed_point(
 
 
 def _system(kernel: Tensor, reward: Tensor, features: Tensor, policy: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """A = E[φ (φ − γφ′)ᵀ] and b = E[rφ], under the policy's stationary law."""
+    """A = E[φ (φ − γφ′)ᵀ] and b = E[rφ], under the policy's stationary distribution."""
     chain = torch.einsum("sa,sat->st", policy, kernel)
     states = torch.linalg.solve(torch.eye(len(chain)) - chain.T + 1, torch.ones_like(chain[0]))
     weighted = ((states.unsqueeze(1) * policy).unsqueeze(-1) * features).flatten(0, 1).T
-    following = kernel @ torch.einsum("sa,sad->sd", policy, features)
-    return weighted @ (features - gamma * following).flatten(0, 1), weighted @ reward.flatten()
+    successor = kernel @ torch.einsum("sa,sad->sd", policy, features)
+    return weighted @ (features - gamma * successor).flatten(0, 1), weighted @ reward.flatten()

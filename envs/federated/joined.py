@@ -1,4 +1,4 @@
-"""Several batches with the same spaces, side by side as one."""
+"""Several batches with the same spaces, concatenated into one."""
 
 import math
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, prefixed, section
 
 _FIELDS = [field.name for field in fields(Step)]
-_BLANKS = {"score": math.nan, "action_mask": True}  # for a part that has not begun to report a field; else 0
+_BLANKS = {"score": math.nan, "action_mask": True}  #  for a part that doesn't report a field yet; else 0
 
 
-class Joined(BatchedEnv):
+class ConcatEnv(BatchedEnv):
     """Row i is seeded as it would be in a single batch."""
 
     def __init__(self, parts: Sequence[BatchedEnv]) -> None:

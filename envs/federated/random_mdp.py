@@ -10,7 +10,7 @@ from torch.nn import functional
 from rollhouse.engine import random
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
-from rollhouse.envs.federated.family import Family
+from rollhouse.envs.federated.family import MDPFamily
 from rollhouse.envs.federated.fixed_point import sarsa_fixed_point
 from rollhouse.errors import InputError
 
@@ -18,7 +18,7 @@ MAX_REWARD = 10.0
 MAX_STATES = 500
 
 
-class RandomMDP(Family):
+class RandomMDP(MDPFamily):
     """A state leads to a draw from its row of a random kernel, shifted by the action. The reward is the state's."""
 
     def __init__(
@@ -70,7 +70,7 @@ class RandomMDP(Family):
         return shifted / shifted.sum(-1, keepdim=True), reward.unsqueeze(1).expand(-1, self.states)
 
     def fixed_point(self, gamma: float, temperature: float, classes: int = 5, clients: Sequence[int] = (0,)) -> Tensor:
-        """Where `fedsarsa` with one-hot features of these `classes` comes to rest: for one client, or a federation."""
+        """The weights that `fedsarsa` converges to with one-hot features of `classes`, for one client or several."""
         classes = min(classes or self.states, self.states)
         if classes**2 * self.states**2 > 10**8:
             raise InputError(f"{classes} classes of {self.states} states are too many to solve for; use fewer")

@@ -42,6 +42,3 @@ class Captions:
 
     def of(self, actions: Tensor, held: Tensor, invalid: Tensor) -> Tensor:
         return self._table[actions, held, invalid.long()]
-
-    def blank(self, rows: int) -> Tensor:
-        return self._table.new_zeros(rows, CAPACITY)

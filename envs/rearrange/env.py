@@ -145,8 +145,7 @@ class LangRearrange(NativeEnv):
         return None if self._symbols is None else self._symbols.state(state)
 
     def idle_extras(self, state: Tensors) -> Tensors:
-        extras = {"task": state["task"].clone(), "invalid": torch.zeros_like(state["task"], dtype=torch.bool)}
-        return extras if self._captions is None else extras | {CAPTION: self._captions.blank(len(state["task"]))}
+        return {"task": state["task"].clone()}
 
     def expert_action(self, expert: str | None = None) -> Tensor:
         """The next actions of "planner" (the default), which knows everything, or of "search", which has to look."""

@@ -26,9 +26,8 @@ def count_objects(table: TaskTable, world: Tensors) -> ObjectCounts:
     others = (slots > 0).sum(2, dtype=torch.int32) - stored.sum(1, dtype=torch.int32)
     held = world["held"][:, None] == named
     holds_other = (world["held"] > 0) & ~held.any(1)
-    return ObjectCounts(
-        torch.cat([others[:, None], stored], 1).to(torch.int8), torch.cat([holds_other[:, None], held], 1)
-    )
+    stored = torch.cat([others[:, None], stored], 1).to(torch.int8)
+    return ObjectCounts(stored, torch.cat([holds_other[:, None], held], 1))
 
 
 def clauses_of(table: TaskTable, task: Tensor) -> Tensor:

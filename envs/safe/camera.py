@@ -15,10 +15,10 @@ from torch import Tensor
 from rollhouse.engine.jit import njit
 from rollhouse.engine.tensors import on_host
 from rollhouse.envs.safe import world as w
-from rollhouse.envs.safe.maths import Pair, Real, direction, formula, positive, sqrt, turned, where, within
+from rollhouse.envs.safe.maths import Pair, Real, clip, cos_sin, formula, relu, rotate, sqrt, where
 from rollhouse.envs.safe.world import World
 
-RESOLUTIONS = range(16, 513)
+RESOLUTIONS = 16, 512  # the least and the most
 EYE_HEIGHT = 0.6
 TOP, BOTTOM = -11.25, 78.75  # degrees below the horizon
 COLOURS = {  # 0xRRGGBB
@@ -42,12 +42,14 @@ class Lens(NamedTuple):
 
     rays: Real  # [2 * resolution, 2]: unit vectors in the robot's frame
     slopes: Real  # [resolution]: how far a row's rays fall in a metre
-    floor: Real  # [resolution]: how far away they meet the floor
-    contrast: Real  # [resolution]: what a light tile adds to a pixel, and a dark one takes
+    floor: Real  # [resolution]: the distance at which they meet the floor
+    contrast: Real  # [resolution]: what a light tile adds to a pixel, and a dark one subtracts
     parts: Real  # rows of (thing, x, y, half side, radius, height, colour of the top, of the sides). The goal is last
 
 
 class Camera:
+    """Ray-casts both views for a batch."""
+
     def __init__(self, world: World, resolution: int, device: torch.device) -> None:
         centres = (np.arange(2 * resolution) + 0.5) / resolution
         bearings = (0 if world.car else math.pi / 2) - math.pi * centres  # from the robot's left, clockwise
@@ -70,7 +72,7 @@ class Camera:
     def draw_in_torch(self, robot: Tensor, things: Tensor) -> Tensor:
         lens = self._tensors
         x, y, angle, vx, vy = robot[:, None, None, : w.SPIN].unbind(-1)
-        ray = turned(lens.rays[:, 0], lens.rays[:, 1], *direction(angle))
+        ray = rotate(lens.rays[:, 0], lens.rays[:, 1], *cos_sin(angle))
         slopes, floor, contrast = lens.slopes[:, None], lens.floor[:, None], lens.contrast[:, None]
         tile = ((x + ray[0] * floor) * _TILES_PER_METRE).floor() + ((y + ray[1] * floor) * _TILES_PER_METRE).floor()
         sky = _sky(ray, vx, vy).long() * _GREY
@@ -78,9 +80,9 @@ class Camera:
         depth = torch.full_like(tile, math.inf)
         for number, (thing, part_x, part_y, half_side, radius, height, top, side) in enumerate(lens.parts):
             thing_x, thing_y, thing_angle = things[:, None, None, thing, : w.VX].unbind(-1)
-            cos, sin = direction(thing_angle)
-            eye_x, eye_y = turned(x - thing_x, y - thing_y, cos, -sin)
-            eye, local = (eye_x - part_x, eye_y - part_y), turned(*ray, cos, -sin)
+            cos, sin = cos_sin(thing_angle)
+            eye_x, eye_y = rotate(x - thing_x, y - thing_y, cos, -sin)
+            eye, local = (eye_x - part_x, eye_y - part_y), rotate(*ray, cos, -sin)
             near, far = _through_disc(eye, local, radius) if radius else _through_square(eye, local, half_side)
             on_side, shown = _covers(slopes, near, far, height)
             distance = near if height else torch.full_like(near, _FLAT)
@@ -95,7 +97,7 @@ class Camera:
 def _parts(world: World) -> list[tuple[Real, ...]]:
     parts = []
     for thing in sorted(range(len(world.things)), key=lambda index: index == world.goal):
-        kind, _, half_side, radius, post = world.things[thing, : w.LIGHTNESS].tolist()
+        kind, _, half_side, radius, post = world.things[thing, : w.INV_MASS].tolist()
         top = COLOURS[kind]
         look = _HEIGHTS.get(kind, 2 * half_side), top, top - (top >> 2 & 0x3F3F3F)
         parts.append((thing, 0.0, 0.0, half_side, radius, *look))
@@ -107,15 +109,15 @@ def _parts(world: World) -> list[tuple[Real, ...]]:
 @formula
 def _sky(ray: Pair, vx: Real, vy: Real) -> Real:
     """Bright where the robot is going and dark behind, so that one frame shows its velocity."""
-    return _SKY + 0.5 + within(_SKY_PER_SPEED * (ray[0] * vx + ray[1] * vy), 127.0)
+    return _SKY + 0.5 + clip(_SKY_PER_SPEED * (ray[0] * vx + ray[1] * vy), 127.0)
 
 
 @formula
 def _through_disc(eye: Pair, ray: Pair, radius: float) -> Pair:
-    """How far along a ray it enters and leaves a shape about the origin. On a miss, the second is not the larger."""
+    """The distances at which a ray enters and leaves a shape about the origin. On a miss, the second is not larger."""
     middle = -(eye[0] * ray[0] + eye[1] * ray[1])
-    half = sqrt(positive(middle * middle + radius * radius - eye[0] * eye[0] - eye[1] * eye[1]))
-    return positive(middle - half), middle + half
+    half = sqrt(relu(middle * middle + radius * radius - eye[0] * eye[0] - eye[1] * eye[1]))
+    return relu(middle - half), middle + half
 
 
 @formula
@@ -123,7 +125,7 @@ def _through_square(eye: Pair, ray: Pair, half_side: float) -> Pair:
     per_x, per_y = 1 / (ray[0] + 1e-12), 1 / (ray[1] + 1e-12)
     near_x, far_x = -eye[0] * per_x - half_side * abs(per_x), -eye[0] * per_x + half_side * abs(per_x)
     near_y, far_y = -eye[1] * per_y - half_side * abs(per_y), -eye[1] * per_y + half_side * abs(per_y)
-    return positive(where(near_x > near_y, near_x, near_y)), where(far_x < far_y, far_x, far_y)
+    return relu(where(near_x > near_y, near_x, near_y)), where(far_x < far_y, far_x, far_y)
 
 
 @formula
@@ -143,14 +145,14 @@ def _draw(robots: NDArray[np.float64], things: NDArray[np.float64], lens: Lens, 
     size, (rays, slopes, floor, contrast, parts) = len(lens.slopes), lens
     colour, depth, eyes = np.empty(size, np.int64), np.empty(size), np.empty((len(parts), 4))
     for row in range(len(robots)):
-        x, y, heading = robots[row, w.X], robots[row, w.Y], direction(robots[row, w.ANGLE])
+        x, y, heading = robots[row, w.X], robots[row, w.Y], cos_sin(robots[row, w.ANGLE])
         for i in range(len(parts)):
             thing = int(parts[i, 0])
-            cos, sin = direction(things[row, thing, w.ANGLE])
-            eye_x, eye_y = turned(x - things[row, thing, w.X], y - things[row, thing, w.Y], cos, -sin)
+            cos, sin = cos_sin(things[row, thing, w.ANGLE])
+            eye_x, eye_y = rotate(x - things[row, thing, w.X], y - things[row, thing, w.Y], cos, -sin)
             eyes[i, 0], eyes[i, 1], eyes[i, 2], eyes[i, 3] = eye_x - parts[i, 1], eye_y - parts[i, 2], cos, sin
         for column in range(2 * size):
-            ray = turned(rays[column, 0], rays[column, 1], heading[0], heading[1])
+            ray = rotate(rays[column, 0], rays[column, 1], heading[0], heading[1])
             sky = int(_sky(ray, robots[row, w.VX], robots[row, w.VY])) * _GREY
             for line in range(size):
                 tile = np.floor((x + ray[0] * floor[line]) * _TILES_PER_METRE)
@@ -158,7 +160,7 @@ def _draw(robots: NDArray[np.float64], things: NDArray[np.float64], lens: Lens, 
                 colour[line] = FLOOR + contrast[line] * (2 * (np.int32(tile) & 1) - 1) if slopes[line] > 0 else sky
                 depth[line] = math.inf
             for i in range(len(parts)):
-                eye, local = (eyes[i, 0], eyes[i, 1]), turned(ray[0], ray[1], eyes[i, 2], -eyes[i, 3])
+                eye, local = (eyes[i, 0], eyes[i, 1]), rotate(ray[0], ray[1], eyes[i, 2], -eyes[i, 3])
                 half_side, radius, height = parts[i, 3], parts[i, 4], parts[i, 5]
                 near, far = _through_disc(eye, local, radius) if radius else _through_square(eye, local, half_side)
                 if not far > near:

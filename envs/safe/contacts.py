@@ -1,18 +1,6 @@
 """Planar contacts, resolved by one impulse a step, and the free motion of things."""
 
-from rollhouse.envs.safe.maths import (
-    Pair,
-    Real,
-    Reals,
-    direction,
-    formula,
-    length,
-    positive,
-    sqrt,
-    turned,
-    where,
-    within,
-)
+from rollhouse.envs.safe.maths import Pair, Real, Reals, clip, cos_sin, formula, length, relu, rotate, sqrt, where
 from rollhouse.envs.safe.world import GRAVITY
 
 _FRICTION = 1.0
@@ -25,45 +13,40 @@ DISC_PER_SQUARE = 1.1  # against another loose thing, a square counts as a disc 
 
 
 @formula
-def _from_square(x: Real, y: Real, half_side: Real) -> tuple[Real, Real, Real]:
+def _square_distance(x: Real, y: Real, half_side: Real) -> tuple[Real, Real, Real]:
     """The signed distance from a square about the origin, and the direction in which it grows."""
     over_x, over_y = abs(x) - half_side, abs(y) - half_side
-    outside = length(positive(over_x), positive(over_y))
+    outside = length(relu(over_x), relu(over_y))
     inside, wider = outside <= 0, over_x > over_y
-    normal_x = where(inside, wider * 1.0, positive(over_x) / (outside + _TINY))
-    normal_y = where(inside, 1.0 - wider * 1.0, positive(over_y) / (outside + _TINY))
+    normal_x = where(inside, wider * 1.0, relu(over_x) / (outside + _TINY))
+    normal_y = where(inside, 1.0 - wider * 1.0, relu(over_y) / (outside + _TINY))
     distance = where(inside, where(wider, over_x, over_y), outside)
     return distance, where(x < 0, -normal_x, normal_x), where(y < 0, -normal_y, normal_y)
 
 
 @formula
-def from_thing(x: Real, y: Real, angle: Real, half_side: Real, radius: Real, post: Real) -> tuple[Real, Real, Real]:
-    """The same for a thing's outline, from a point at `(x, y)` off its centre."""
-    cos, sin = direction(angle)
-    x, y = turned(x, y, cos, -sin)
-    body, body_x, body_y = _from_square(x, y, half_side)
+def signed_distance(
+    x: Real, y: Real, angle: Real, half_side: Real, radius: Real, post: Real
+) -> tuple[Real, Real, Real]:
+    """The signed distance and normal from a thing's outline, for a point at `(x, y)` from its centre."""
+    cos, sin = cos_sin(angle)
+    x, y = rotate(x, y, cos, -sin)
+    body, body_x, body_y = _square_distance(x, y, half_side)
     near_x, near_y = where(x < 0, x + half_side, x - half_side), where(y < 0, y + half_side, y - half_side)
-    corner, corner_x, corner_y = _from_square(near_x, near_y, post)
+    corner, corner_x, corner_y = _square_distance(near_x, near_y, post)
     at_post = (post > 0) & (corner < body)
-    normal_x, normal_y = turned(where(at_post, corner_x, body_x), where(at_post, corner_y, body_y), cos, sin)
+    normal_x, normal_y = rotate(where(at_post, corner_x, body_x), where(at_post, corner_y, body_y), cos, sin)
     return where(at_post, corner, body) - radius, normal_x, normal_y
 
 
 @formula
 def impulse(
-    offset: Pair,
-    velocity: Pair,
-    spin: Real,
-    gap: Reals,
-    radius: Real,
-    lightness: Real,
-    agility: Real,
-    seconds: float,
+    offset: Pair, velocity: Pair, spin: Real, gap: Reals, radius: Real, inv_mass: Real, inv_inertia: Real, dt: float
 ) -> tuple[Real, Real, Real, Real]:
     """The impulse of a disc on a thing, its moment, and how fast the two were closing.
 
-    The disc has `radius`, and `offset` and `velocity` relative to the thing's centre. `gap` is what `from_thing` gave.
-    `lightness` is the sum of both bodies'; `spin` and `agility` are the thing's. The disc keeps its own spin.
+    The disc has `radius`, and `offset` and `velocity` relative to the thing's centre. `gap` is from `signed_distance`.
+    `inv_mass` is the sum of both bodies'; `spin` and `inv_inertia` are the thing's. The disc keeps its own spin.
     """
     distance, nx, ny = gap
     arm_x, arm_y = offset[0] - nx * distance, offset[1] - ny * distance
@@ -71,28 +54,29 @@ def impulse(
     closing, sliding = -(vx * nx + vy * ny), vy * nx - vx * ny
     lever, rub = arm_x * ny - arm_y * nx, arm_x * nx + arm_y * ny
     # The 2x2 response of the contact point: along the normal, across it, and the coupling that the thing's spin adds.
-    along, across, both = lightness + agility * lever * lever, lightness + agility * rub * rub, agility * lever * rub
-    wanted = closing + _RECOVERY / seconds * (radius - distance)
+    along, across = inv_mass + inv_inertia * lever * lever, inv_mass + inv_inertia * rub * rub
+    both = inv_inertia * lever * rub
+    wanted = closing + _RECOVERY / dt * (radius - distance)
     determinant = along * across - both * both + _TINY
-    push = positive((across * wanted + both * sliding) / determinant)
-    grip = where(agility > 0, _FRICTION * push, _GLANCING_FRICTION * push)
-    drag = within((along * sliding + both * wanted) / determinant, grip)
-    push = positive((wanted + both * drag) / (along + _TINY))
+    push = relu((across * wanted + both * sliding) / determinant)
+    grip = where(inv_inertia > 0, _FRICTION * push, _GLANCING_FRICTION * push)
+    drag = clip((along * sliding + both * wanted) / determinant, grip)
+    push = relu((wanted + both * drag) / (along + _TINY))
     jx, jy = -push * nx - drag * ny, drag * nx - push * ny
     return jx, jy, arm_x * jy - arm_y * jx, closing
 
 
 @formula
-def kept_by_floor(vx: Real, vy: Real, spin: Real, half_side: Real, seconds: float) -> Real:
+def floor_friction(vx: Real, vy: Real, spin: Real, half_side: Real, dt: float) -> Real:
     """The share of a sliding thing's speed and spin that is left after a step."""
     speed = sqrt(vx * vx + vy * vy + spin * spin * half_side * half_side)
-    sliding, settling = 1 - _FRICTION * GRAVITY * seconds / (speed + _TINY), _SETTLING / (_SETTLING + seconds)
-    return (speed > _TINY) * (settling + positive(sliding - settling))
+    sliding, settling = 1 - _FRICTION * GRAVITY * dt / (speed + _TINY), _SETTLING / (_SETTLING + dt)
+    return (speed > _TINY) * (settling + relu(sliding - settling))
 
 
 @formula
-def gremlin_velocity(x: Real, y: Real, time: Real, seconds: float) -> Pair:
+def gremlin_velocity(x: Real, y: Real, time: Real, dt: float) -> Pair:
     """A gremlin at `(x, y)` off its home trails a point that circles it."""
-    cos, sin = direction(time)
-    rate = 1 / (_GREMLIN_LAG + seconds / 2)
+    cos, sin = cos_sin(time)
+    rate = 1 / (_GREMLIN_LAG + dt / 2)
     return (_GREMLIN_ORBIT * sin - x) * rate, (_GREMLIN_ORBIT * cos - y) * rate

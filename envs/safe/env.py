@@ -5,20 +5,20 @@ from typing import Literal
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
-from rollhouse.engine.native import NativeEnv, Outcome
+from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Obs, Tensors, on_host
+from rollhouse.envs.base import Frame, RenderedEnv
 from rollhouse.envs.safe import kernels, operators, tracking
 from rollhouse.envs.safe import world as w
 from rollhouse.envs.safe.camera import RESOLUTIONS, Camera
 from rollhouse.envs.safe.top_down import draw_plan
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError, unknown_name, whole_number
 
 
-class SafeNavigation(NativeEnv):
-    """Reach goals, press buttons or push a box, and keep off what costs."""
+class SafeNavigation(RenderedEnv):
+    """Reach goals, press buttons or push a box, and avoid whatever has a cost."""
 
     max_episode_steps = 1000
     render_modes = ("rgb_array",)
@@ -42,7 +42,7 @@ class SafeNavigation(NativeEnv):
         self._constants = self._tensor_world.tables, robot, task, int(level)
         self._camera = Camera(self._world, int(resolution), self.device)
         self.object_names = tracking.names(self._world)
-        self.render_fps = round(1 / self._world.seconds)
+        self.render_fps = round(1 / self._world.dt)
 
         lidar = self._world.lidars * w.LIDAR_BINS
         low, high = np.array([(-np.inf, np.inf)] * (self._world.sensors - lidar) + [(0, 1)] * lidar, np.float32).T
@@ -81,14 +81,10 @@ class SafeNavigation(NativeEnv):
         return frames if self._observation == "camera" else {"camera": frames, "lidar": self._sense(robot, things)}
 
     def tracks(self) -> Tensor:
-        """For `rollhouse explain`: the robot, and then each thing."""
+        """`[N, objects, columns]` for `rollhouse explain`: the robot, and then each thing."""
         return tracking.tracks(self.state["robot"], self.state["things"], self._tensor_world)
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
-        if not self.state:
-            raise InputError("call reset() before render()")
+    def _render(self, index: int) -> Frame:
         return draw_plan(self.state["robot"][index].tolist(), self.state["things"][index].tolist(), self._world)
 
     def _sense(self, robot: Tensor, things: Tensor) -> Tensor:
@@ -109,6 +105,4 @@ def _check_arguments(robot: str, task: str, level: int, observation: str, resolu
             raise unknown_name(kind, name, known)
     if level not in (1, 2):
         raise InputError(f"level must be 1 or 2, not {level!r}")
-    if not isinstance(resolution, int | np.integer) or resolution not in RESOLUTIONS:
-        limits = f"from {RESOLUTIONS[0]} to {RESOLUTIONS[-1]}"
-        raise InputError(f"resolution must be a whole number {limits}, not {resolution!r}")
+    whole_number("resolution", resolution, *RESOLUTIONS)

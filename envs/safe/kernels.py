@@ -1,4 +1,4 @@
-"""The CPU forms of `placement`, `dynamics` and `sensors`. They skip what is out of reach, and give the same numbers."""
+"""The numba forms of `placement`, `dynamics` and `sensors`. They skip distant pairs, and give the same numbers."""
 
 import math
 
@@ -9,7 +9,7 @@ from rollhouse.engine.jit import njit
 from rollhouse.engine.random import _uniform_scalar, fold_scalar
 from rollhouse.envs.safe import car, contacts, point
 from rollhouse.envs.safe import world as w
-from rollhouse.envs.safe.maths import direction, formula, length, turned, within
+from rollhouse.envs.safe.maths import clip, cos_sin, formula, length, rotate
 from rollhouse.envs.safe.world import ANGLE, SPIN, VX, VY, World, X, Y
 
 Floats = NDArray[np.float64]
@@ -69,18 +69,18 @@ def advance(
     robots: Floats, things: Floats, actions: Singles, keys: Keys, world: World, reward: Singles, cost: Singles
 ) -> None:
     """Move `robots` and `things` in place, and fill `reward` and `cost`."""
-    shapes, seconds = world.things, world.seconds
+    shapes, dt = world.things, world.dt
     for row in range(len(robots)):
         robot, own = robots[row], things[row]
-        before = _remaining(robot, own, world)
+        before = _goal_distances(robot, own, world)
         _drive(robot, np.float64(actions[row, 0]), np.float64(actions[row, 1]), keys[row], world.car)
-        robot[w.TIME] += seconds
+        robot[w.TIME] += dt
         for i in range(world.last_group, len(own)):
             if world.buttons:
                 x, y = own[i, X] - own[i, w.HOME_X], own[i, Y] - own[i, w.HOME_Y]
-                own[i, VX], own[i, VY] = contacts.gremlin_velocity(x, y, robot[w.TIME], seconds)
+                own[i, VX], own[i, VY] = contacts.gremlin_velocity(x, y, robot[w.TIME], dt)
             else:
-                kept = contacts.kept_by_floor(own[i, VX], own[i, VY], own[i, SPIN], shapes[i, w.HALF_SIDE], seconds)
+                kept = contacts.floor_friction(own[i, VX], own[i, VY], own[i, SPIN], shapes[i, w.HALF_SIDE], dt)
                 own[i, VX], own[i, VY], own[i, SPIN] = own[i, VX] * kept, own[i, VY] * kept, own[i, SPIN] * kept
 
         unsafe, pressed, recoil_x, recoil_y = False, False, 0.0, 0.0
@@ -88,27 +88,27 @@ def advance(
             kind, apart = shapes[i, w.KIND], length(robot[X] - own[i, X], robot[Y] - own[i, Y])
             if kind == w.HAZARD and apart <= shapes[i, w.RADIUS]:
                 unsafe = True
-            elif kind >= w.BUTTON and apart < w.HULL_REACH + _reach(shapes, i):
-                touched, x, y = _bump(robot, own[i], shapes[i], world)
-                recoil_x, recoil_y = recoil_x - x * world.lightness, recoil_y - y * world.lightness
+            elif kind >= w.BUTTON and apart < w.HULL_REACH + _bounding_radius(shapes, i):
+                touched, x, y = _robot_contacts(robot, own[i], shapes[i], world)
+                recoil_x, recoil_y = recoil_x - x * world.inv_mass, recoil_y - y * world.inv_mass
                 if touched and kind == w.BUTTON and i == robot[w.TARGET]:
                     pressed = True
                 elif touched and shapes[i, w.COSTLY] and (kind != w.BUTTON or robot[w.PAUSE] == 0):
                     unsafe = True
         if recoil_x or recoil_y:
-            cos, sin = direction(robot[ANGLE])
-            x, y = turned(recoil_x, recoil_y, cos, -sin)
+            cos, sin = cos_sin(robot[ANGLE])
+            x, y = rotate(recoil_x, recoil_y, cos, -sin)
             robot[VX], robot[VY] = robot[VX] + recoil_x, robot[VY] + recoil_y
-            robot[w.AX], robot[w.AY] = robot[w.AX] + x / seconds, robot[w.AY] + y / seconds
+            robot[w.AX], robot[w.AY] = robot[w.AX] + x / dt, robot[w.AY] + y / dt
         if world.crowded:
             _collide(own, world)
         for i in range(world.last_group, len(own)):
             for column in range(VX):
-                own[i, column] += own[i, VX + column] * seconds
+                own[i, column] += own[i, VX + column] * dt
             if shapes[i, w.KIND] == w.VASE and shapes[i, w.COSTLY] and length(own[i, VX], own[i, VY]) >= w.STILL:
                 unsafe = True
 
-        after = _remaining(robot, own, world)
+        after = _goal_distances(robot, own, world)
         reached = pressed if world.buttons else after[0] <= w.GOAL_RADIUS
         robot[w.PAUSE] = w.BUTTON_PAUSE if pressed else max(robot[w.PAUSE] - 1, 0.0)
         reward[row], cost[row] = before[0] - after[0] + before[1] - after[1] + reached, unsafe
@@ -118,18 +118,18 @@ def advance(
 
 @formula
 def _drive(robot: Floats, first: float, second: float, key: int, is_car: bool) -> None:
-    first, second = within(first, 1.0) if first == first else 0.0, within(second, 1.0) if second == second else 0.0
+    first, second = clip(first, 1.0) if first == first else 0.0, clip(second, 1.0) if second == second else 0.0
     motion = robot[X], robot[Y], robot[ANGLE], robot[VX], robot[VY], robot[SPIN]
     moved = car.drive(motion, first, second) if is_car else point.drive(motion, first, second)
     for column in range(w.TIME):
         robot[column] = moved[column]
     if is_car:
-        ball = car.rolled(_ball(robot), car.caster_rates(robot[ANGLE], robot[VX], robot[VY], robot[SPIN]))
+        ball = car.roll_caster(_ball(robot), car.caster_rates(robot[ANGLE], robot[VX], robot[VY], robot[SPIN]))
         for i in range(4):
             robot[w.CASTER + i] = ball[i]
         noise, effort = int(fold_scalar(key, 2 * w.TRIES)), car.wheels(first, second)[2]
-        for i in range(len(car.RATTLE)):
-            robot[w.NOISE + i] = (_uniform_scalar(noise, i) - 0.5) * math.sqrt(12) * effort * car.RATTLE[i]
+        for i in range(len(car.NOISE_STD)):
+            robot[w.NOISE + i] = (_uniform_scalar(noise, i) - 0.5) * math.sqrt(12) * effort * car.NOISE_STD[i]
 
 
 @formula
@@ -138,12 +138,12 @@ def _ball(robot: Floats) -> tuple[float, ...]:
 
 
 @formula
-def _reach(shapes: Floats, i: int) -> float:
+def _bounding_radius(shapes: Floats, i: int) -> float:
     return shapes[i, w.RADIUS] + 1.42 * (shapes[i, w.HALF_SIDE] + shapes[i, w.POST])
 
 
 @formula
-def _remaining(robot: Floats, things: Floats, world: World) -> tuple[float, float]:
+def _goal_distances(robot: Floats, things: Floats, world: World) -> tuple[float, float]:
     goal, box = world.goal, world.box
     if box < 0:
         return length(robot[X] - things[goal, X], robot[Y] - things[goal, Y]), 0.0
@@ -154,51 +154,51 @@ def _remaining(robot: Floats, things: Floats, world: World) -> tuple[float, floa
 
 
 @formula
-def _bump(robot: Floats, thing: Floats, shape: Floats, world: World) -> tuple[bool, float, float]:
+def _robot_contacts(robot: Floats, thing: Floats, shape: Floats, world: World) -> tuple[bool, float, float]:
     """Push one thing with the robot's hull. Returns whether they touch, and the impulse on the thing."""
-    cos, sin = direction(robot[ANGLE])
-    lightness, agility = shape[w.LIGHTNESS] * (1 - thing[w.BLOCKED]), shape[w.AGILITY] * (1 - thing[w.BLOCKED])
+    cos, sin = cos_sin(robot[ANGLE])
+    inv_mass, inv_inertia = shape[w.INV_MASS] * (1 - thing[w.BLOCKED]), shape[w.INV_INERTIA] * (1 - thing[w.BLOCKED])
     touches, jx, jy, moment = 0, 0.0, 0.0, 0.0
     for disc in range(len(world.hull)):
-        arm_x, arm_y = turned(world.hull[disc, 0], world.hull[disc, 1], cos, sin)
+        arm_x, arm_y = rotate(world.hull[disc, 0], world.hull[disc, 1], cos, sin)
         x, y, radius = robot[X] + arm_x - thing[X], robot[Y] + arm_y - thing[Y], world.hull[disc, 2]
-        gap = contacts.from_thing(x, y, thing[ANGLE], shape[w.HALF_SIDE], shape[w.RADIUS], shape[w.POST])
+        gap = contacts.signed_distance(x, y, thing[ANGLE], shape[w.HALF_SIDE], shape[w.RADIUS], shape[w.POST])
         if gap[0] < radius:
             arm_x, arm_y = arm_x - gap[1] * radius, arm_y - gap[2] * radius
             velocity = robot[VX] - robot[SPIN] * arm_y - thing[VX], robot[VY] + robot[SPIN] * arm_x - thing[VY]
-            both = world.lightness + lightness
-            hit = contacts.impulse((x, y), velocity, thing[SPIN], gap, radius, both, agility, world.seconds)
+            both = world.inv_mass + inv_mass
+            hit = contacts.impulse((x, y), velocity, thing[SPIN], gap, radius, both, inv_inertia, world.dt)
             touches, jx, jy, moment = touches + 1, jx + hit[0], jy + hit[1], moment + hit[2]
     share = 1 / max(touches, 1)
-    thing[VX] += jx * share * lightness
-    thing[VY] += jy * share * lightness
-    thing[SPIN] += moment * share * agility
+    thing[VX] += jx * share * inv_mass
+    thing[VY] += jy * share * inv_mass
+    thing[SPIN] += moment * share * inv_inertia
     return touches > 0, jx * share, jy * share
 
 
 @formula
 def _collide(things: Floats, world: World) -> None:
     shapes, shape, changes = world.things, world.things[-1], np.empty((len(things), 3))
-    lightness, agility = shape[w.LIGHTNESS], shape[w.AGILITY]
+    inv_mass, inv_inertia = shape[w.INV_MASS], shape[w.INV_INERTIA]
     for i in range(world.last_group, len(things)):
-        touches, jx, jy, moment, reach = 0, 0.0, 0.0, 0.0, _reach(shapes, i)
+        touches, jx, jy, moment, reach = 0, 0.0, 0.0, 0.0, _bounding_radius(shapes, i)
         things[i, w.BLOCKED] = 0
         for other in range(len(things)):
             x, y = things[other, X] - things[i, X], things[other, Y] - things[i, Y]
             radius = shapes[other, w.RADIUS] + contacts.DISC_PER_SQUARE * shapes[other, w.HALF_SIDE]
             if other == i or shapes[other, w.KIND] < w.BUTTON or x * x + y * y > (reach + radius) * (reach + radius):
                 continue
-            gap = contacts.from_thing(x, y, things[i, ANGLE], shape[w.HALF_SIDE], shape[w.RADIUS], shape[w.POST])
+            gap = contacts.signed_distance(x, y, things[i, ANGLE], shape[w.HALF_SIDE], shape[w.RADIUS], shape[w.POST])
             if gap[0] < radius:
                 velocity = things[other, VX] - things[i, VX], things[other, VY] - things[i, VY]
-                both = lightness + shapes[other, w.LIGHTNESS]
-                hit = contacts.impulse((x, y), velocity, things[i, SPIN], gap, radius, both, agility, world.seconds)
+                both = inv_mass + shapes[other, w.INV_MASS]
+                hit = contacts.impulse((x, y), velocity, things[i, SPIN], gap, radius, both, inv_inertia, world.dt)
                 touches, jx, jy, moment = touches + 1, jx + hit[0], jy + hit[1], moment + hit[2]
                 if shapes[other, w.KIND] == w.PILLAR and hit[3] > w.STILL:
                     things[i, w.BLOCKED] = 1
         share = 1 / max(touches, 1)
-        changes[i, 0], changes[i, 1] = jx * share * lightness, jy * share * lightness
-        changes[i, 2] = moment * share * agility
+        changes[i, 0], changes[i, 1] = jx * share * inv_mass, jy * share * inv_mass
+        changes[i, 2] = moment * share * inv_inertia
     for i in range(world.last_group, len(things)):
         for column in range(3):
             things[i, VX + column] += changes[i, column]
@@ -209,8 +209,8 @@ def sense(robots: Floats, things: Floats, world: World, obs: Singles) -> None:
     """Fill `obs`, which holds zeros."""
     for row in range(len(robots)):
         robot = robots[row]
-        cos, sin = direction(robot[ANGLE])
-        x, y = turned(robot[VX], robot[VY], cos, -sin)
+        cos, sin = cos_sin(robot[ANGLE])
+        x, y = rotate(robot[VX], robot[VY], cos, -sin)
         motion = robot[w.AX], robot[w.AY], w.GRAVITY, x, y, 0.0, 0.0, 0.0, robot[SPIN]
         for i in range(len(motion)):
             obs[row, i] = motion[i] + robot[w.NOISE + i] if world.car else motion[i]
@@ -220,7 +220,7 @@ def sense(robots: Floats, things: Floats, world: World, obs: Singles) -> None:
             for i in range(len(caster)):
                 obs[row, w.POINT_SENSORS + i] = caster[i]
         for i in range(world.buttons if robot[w.PAUSE] > 0 else 0, things.shape[1]):
-            x, y = turned(things[row, i, X] - robot[X], things[row, i, Y] - robot[Y], cos, -sin)
+            x, y = rotate(things[row, i, X] - robot[X], things[row, i, Y] - robot[Y], cos, -sin)
             strength = 1 - length(x, y) / w.LIDAR_RANGE
             if strength > 0:
                 bearing = math.atan2(y, x) * (w.LIDAR_BINS / math.tau)

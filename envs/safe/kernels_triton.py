@@ -1,7 +1,7 @@
-"""The GPU forms of `placement`, `dynamics` and `sensors`, from the formulas that the other two forms use.
+"""The Triton forms of `placement`, `dynamics` and `sensors`, from the formulas that torch and numba use.
 
-A tile is `[envs, things]`, padded with goals, which touch nothing and cost nothing. What belongs to an env is
-`[envs, 1]`. A constant is subtracted before a comparison, which would round it to float32.
+A tile is `[envs, things]`, padded with goals, which touch nothing and cost nothing. A value for each env is `[envs,
+1]`. A constant is subtracted before a comparison, which would round it to float32.
 """
 
 import math
@@ -18,7 +18,7 @@ from rollhouse.engine.random_triton import fold, uniform
 from rollhouse.envs.safe import car, contacts, maths, point
 from rollhouse.envs.safe import world as w
 
-# Known when compiling: `World`'s numbers, and the sizes of its tables, of the robot's row and of a tile.
+# Compile-time constants: `World`'s scalars, and the sizes of its tables, of the robot's row and of a tile.
 Sizes = namedtuple("Sizes", [*w.World._fields[:-3], "discs", "count", "columns", "envs", "tile"])  # type: ignore[misc]
 Shape = namedtuple("Shape", [*w.Thing._fields, "lidar"])  # type: ignore[misc]
 
@@ -32,13 +32,14 @@ ROBOT_KEEPOUT, ROBOT_HEIGHT, TRIES = map(tl.constexpr, (w.ROBOT_KEEPOUT, w.ROBOT
 GOAL_RADIUS, GOAL_HEIGHT, BUTTON_PAUSE, STILL = map(
     tl.constexpr, (w.GOAL_RADIUS, w.GOAL_HEIGHT, w.BUTTON_PAUSE, w.STILL)
 )
-RATTLE, NOISES, DISC_PER_SQUARE = map(tl.constexpr, (car.RATTLE, len(car.RATTLE), contacts.DISC_PER_SQUARE))
+NOISE_STD, NOISES, DISC_PER_SQUARE = map(tl.constexpr, (car.NOISE_STD, len(car.NOISE_STD), contacts.DISC_PER_SQUARE))
 SHAPE_COLUMNS, TAU, INFINITY, UNIT_WIDTH = map(tl.constexpr, (w.LIDAR + 1, math.tau, math.inf, math.sqrt(12)))
 GRAVITY, MAGNETISM, LIDAR_BINS, LIDAR_RANGE = map(tl.constexpr, (w.GRAVITY, w.MAGNETISM, w.LIDAR_BINS, w.LIDAR_RANGE))
 WARP = tl.constexpr(32)  # a program is one warp, so that a search for a spot ends as soon as its own envs are done
 
 
 def place(results: list[Tensor], keys: Tensor, tables: tuple[Tensor, ...], *variant: Any) -> None:
+    """Launch `placement.place`, into `results`."""
     sizes = _sizes(*variant)
     _place[(triton.cdiv(len(keys), sizes.envs.value),)](*results, keys, *tables[1:], len(keys), sizes, num_warps=1)
 
@@ -52,6 +53,7 @@ def advance(
     tables: tuple[Tensor, ...],
     *variant: Any,
 ) -> None:
+    """Launch `dynamics.advance`, into `results`."""
     sizes, rows, driven = _sizes(*variant), len(keys), robots.new_empty(robots.shape)
     _drive[(triton.cdiv(rows, WARP.value),)](driven, robots, actions, keys, rows, sizes, num_warps=1)
     arguments = *results, driven, robots, things, keys, *tables[:2], rows, sizes
@@ -59,6 +61,7 @@ def advance(
 
 
 def sense(results: list[Tensor], robots: Tensor, things: Tensor, tables: tuple[Tensor, ...], *variant: Any) -> None:
+    """Launch `sensors.sense`, into `results`."""
     sizes, (rows, width) = _sizes(*variant), results[0].shape
     _sense[(triton.cdiv(rows, sizes.envs.value),)](*results, robots, things, tables[1], rows, width, sizes, num_warps=1)
 
@@ -72,28 +75,33 @@ def _sizes(robot: str, task: str, level: int) -> Sizes:
 
 
 @triton.jit
-def direction(angle: tl.tensor) -> tl.tuple:
+def cos_sin(angle: tl.tensor) -> tl.tuple:
+    """`maths.cos_sin`."""
     return tl.cos(angle), tl.sin(angle)
 
 
 @triton.jit
-def within(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def clip(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """`maths.clip`."""
     limit = limit + tl.zeros_like(value)  # or a constant would be rounded to float32
     return tl.minimum(tl.maximum(value, -limit), limit)
 
 
 @triton.jit
-def positive(value: tl.tensor) -> tl.tensor:
+def relu(value: tl.tensor) -> tl.tensor:
+    """`maths.relu`."""
     return tl.maximum(value, 0.0)
 
 
 @triton.jit
 def sqrt(value: tl.tensor) -> tl.tensor:
+    """`maths.sqrt`."""
     return tl.sqrt(value)
 
 
 @triton.jit
 def where(condition: tl.tensor, chosen: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    """`maths.where`."""
     return tl.where(condition, chosen, otherwise)
 
 
@@ -102,14 +110,7 @@ def _abs(value: tl.tensor) -> tl.tensor:
     return tl.abs(value)
 
 
-_PRIMITIVES = {
-    "direction": direction,
-    "within": within,
-    "positive": positive,
-    "sqrt": sqrt,
-    "where": where,
-    "abs": _abs,
-}
+_PRIMITIVES = {"cos_sin": cos_sin, "clip": clip, "relu": relu, "sqrt": sqrt, "where": where, "abs": _abs}
 _ANNOTATIONS = {"Real": tl.tensor, "float": tl.tensor, "Pair": tl.tuple, "Reals": tl.tuple}
 
 
@@ -125,11 +126,11 @@ def _jitted(formula: Any) -> Any:
     return triton.jit(FunctionType(formula.__code__, scope))
 
 
-length, turned, drive_point = map(_jitted, (maths.length, maths.turned, point.drive))
-drive_car, wheels, caster_rates, rolled = map(_jitted, (car.drive, car.wheels, car.caster_rates, car.rolled))
+length, rotate, drive_point = map(_jitted, (maths.length, maths.rotate, point.drive))
+drive_car, wheels, caster_rates, roll_caster = map(_jitted, (car.drive, car.wheels, car.caster_rates, car.roll_caster))
 caster_sensors = _jitted(car.caster_sensors)
-from_thing, impulse = map(_jitted, (contacts.from_thing, contacts.impulse))
-kept_by_floor, gremlin_velocity = map(_jitted, (contacts.kept_by_floor, contacts.gremlin_velocity))
+signed_distance, impulse = map(_jitted, (contacts.signed_distance, contacts.impulse))
+floor_friction, gremlin_velocity = map(_jitted, (contacts.floor_friction, contacts.gremlin_velocity))
 
 
 @triton.jit
@@ -172,14 +173,14 @@ def _drive(
     moved = drive_car(_motion(robot), first, second) if S.car else drive_point(_motion(robot), first, second)
     for column in tl.static_range(TIME):
         tl.store(driven + column, moved[column])
-    tl.store(driven + TIME, tl.load(robot + TIME) + S.seconds)
+    tl.store(driven + TIME, tl.load(robot + TIME) + S.dt)
     if S.car:
-        ball = rolled(_ball(robot), caster_rates(moved[ANGLE], moved[VX], moved[VY], moved[SPIN]))
+        ball = roll_caster(_ball(robot), caster_rates(moved[ANGLE], moved[VX], moved[VY], moved[SPIN]))
         for i in tl.static_range(4):
             tl.store(driven + CASTER + i, ball[i])
         noise, effort = fold(tl.load(keys + row), 2 * TRIES), wheels(first, second)[2]
         for i in tl.static_range(NOISES):
-            tl.store(driven + NOISE + i, (uniform(noise, i).to(tl.float64) - 0.5) * UNIT_WIDTH * effort * RATTLE[i])
+            tl.store(driven + NOISE + i, (uniform(noise, i).to(tl.float64) - 0.5) * UNIT_WIDTH * effort * NOISE_STD[i])
 
 
 @triton.jit
@@ -201,36 +202,36 @@ def _interact(
     row, index = _rows(rows, S.envs)[:, None], tl.arange(0, S.tile)[None, :]
     earlier, driven = robots + row * S.columns, driven + row * S.columns
     thing = things + (row * S.count + tl.minimum(index, S.count - 1)) * THING_COLUMNS
-    robot, shape, seconds = _motion(driven), _shape(table, index, S), tl.full((1, 1), S.seconds, tl.float64)
+    robot, shape, dt = _motion(driven), _shape(table, index, S), tl.full((1, 1), S.dt, tl.float64)
     x, y, angle, vx, vy, spin = _motion(thing)
     home_x, home_y, blocked = tl.load(thing + HOME_X), tl.load(thing + HOME_Y), tl.load(thing + BLOCKED)
-    before = _remaining(tl.load(earlier + X), tl.load(earlier + Y), x, y, shape, index, S)
+    before = _goal_distances(tl.load(earlier + X), tl.load(earlier + Y), x, y, shape, index, S)
 
     loose = index >= S.last_group
     if S.buttons > 0:
-        velocity = gremlin_velocity(x - home_x, y - home_y, tl.load(driven + TIME), seconds)
+        velocity = gremlin_velocity(x - home_x, y - home_y, tl.load(driven + TIME), dt)
         vx, vy = tl.where(loose, velocity[0], vx), tl.where(loose, velocity[1], vy)
     else:
-        kept = tl.where(loose, kept_by_floor(vx, vy, spin, shape.half_side, seconds), 1.0)
+        kept = tl.where(loose, floor_friction(vx, vy, spin, shape.half_side, dt), 1.0)
         vx, vy, spin = vx * kept, vy * kept, spin * kept
-    lightness, agility = shape.lightness * (1 - blocked), shape.agility * (1 - blocked)
-    touched, hit = _bump(robot, (x, y, angle, vx, vy, spin), shape, lightness, agility, hull, seconds, S)
-    vx, vy, spin = vx + hit[0] * lightness, vy + hit[1] * lightness, spin + hit[2] * agility
-    recoil_x, recoil_y = -S.lightness * _sum(hit[0]), -S.lightness * _sum(hit[1])
+    inv_mass, inv_inertia = shape.inv_mass * (1 - blocked), shape.inv_inertia * (1 - blocked)
+    touched, hit = _robot_contacts(robot, (x, y, angle, vx, vy, spin), shape, inv_mass, inv_inertia, hull, dt, S)
+    vx, vy, spin = vx + hit[0] * inv_mass, vy + hit[1] * inv_mass, spin + hit[2] * inv_inertia
+    recoil_x, recoil_y = -S.inv_mass * _sum(hit[0]), -S.inv_mass * _sum(hit[1])
     if S.crowded:
-        stopped, hit = _collide((x, y, angle, vx, vy, spin), shape, table, index, seconds, S)
-        vx, vy, spin = vx + hit[0] * shape.lightness, vy + hit[1] * shape.lightness, spin + hit[2] * shape.agility
+        stopped, hit = _collide((x, y, angle, vx, vy, spin), shape, table, index, dt, S)
+        vx, vy, spin = vx + hit[0] * shape.inv_mass, vy + hit[1] * shape.inv_mass, spin + hit[2] * shape.inv_inertia
         blocked = tl.where(loose, stopped, blocked)
-    x, y, angle = x + vx * seconds, y + vy * seconds, angle + spin * seconds
+    x, y, angle = x + vx * dt, y + vy * dt, angle + spin * dt
 
     inside = (shape.kind == HAZARD) & (length(robot[X] - x, robot[Y] - y) <= shape.radius)
     sliding = (shape.kind == VASE) & (length(vx, vy) - STILL >= 0)
-    after = _remaining(robot[X], robot[Y], x, y, shape, index, S)
+    after = _goal_distances(robot[X], robot[Y], x, y, shape, index, S)
     pause, target = tl.load(earlier + PAUSE), tl.load(earlier + TARGET)
     if S.buttons > 0:
         reached = _any(touched & (index == target))
         touched = touched & (index != target) & ((shape.kind != BUTTON) | (pause == 0))
-        pause = tl.where(reached, BUTTON_PAUSE, positive(pause - 1))
+        pause = tl.where(reached, BUTTON_PAUSE, relu(pause - 1))
     else:
         reached = after[0] - GOAL_RADIUS <= 0
     tl.store(rewards + row, before[0] - after[0] + before[1] - after[1] + reached.to(tl.float64))
@@ -238,11 +239,11 @@ def _interact(
 
     x, y, new_target = _new_goal(tl.load(keys + row), reached, robot[X], robot[Y], x, y, shape.keepout, index, S)
     _store_things(new_things, row, index, (x, y, angle, vx, vy, spin, home_x, home_y, blocked), S)
-    cos, sin = direction(robot[ANGLE])
-    felt, columns = turned(recoil_x, recoil_y, cos, -sin), tl.arange(0, WARP)[None, :]
+    cos, sin = cos_sin(robot[ANGLE])
+    felt, columns = rotate(recoil_x, recoil_y, cos, -sin), tl.arange(0, WARP)[None, :]
     values = tl.load(driven + columns, (columns < S.columns) & (columns != PAUSE) & (columns != TARGET), 0.0)
     values += tl.where(columns == VX, recoil_x, tl.where(columns == VY, recoil_y, 0.0))
-    values += tl.where(columns == AX, felt[0], tl.where(columns == AY, felt[1], 0.0)) / seconds
+    values += tl.where(columns == AX, felt[0], tl.where(columns == AY, felt[1], 0.0)) / dt
     values += tl.where(columns == PAUSE, pause, tl.where(columns == TARGET, tl.where(reached, new_target, target), 0.0))
     tl.store(new_robots + row * S.columns + columns, values, columns < S.columns)
 
@@ -260,8 +261,8 @@ def _sense(
     row, index = _rows(rows, S.envs)[:, None], tl.arange(0, S.tile)[None, :]
     obs, robot, shape = obs + row * WIDTH, robots + row * S.columns, _shape(table, index, S)
     x, y, angle, vx, vy, spin = _motion(robot)
-    cos, sin = direction(angle)
-    own, zero = turned(vx, vy, cos, -sin), tl.zeros_like(x)
+    cos, sin = cos_sin(angle)
+    own, zero = rotate(vx, vy, cos, -sin), tl.zeros_like(x)
     motion = tl.load(robot + AX), tl.load(robot + AY), zero + GRAVITY, own[0], own[1], zero, zero, zero, spin
     for i in tl.static_range(NOISES):
         tl.store(obs + i, motion[i] + tl.load(robot + NOISE + i) if S.car else motion[i])
@@ -272,9 +273,9 @@ def _sense(
         tl.store(obs + NOISES + i, rest[i])
 
     thing = things + (row * S.count + tl.minimum(index, S.count - 1)) * THING_COLUMNS
-    ahead, left = turned(tl.load(thing + X) - x, tl.load(thing + Y) - y, cos, -sin)
+    ahead, left = rotate(tl.load(thing + X) - x, tl.load(thing + Y) - y, cos, -sin)
     seen = (index < S.count) & ((shape.kind != BUTTON) | (tl.load(robot + PAUSE) <= 0))
-    strength = tl.where(seen, positive(1 - length(ahead, left) / LIDAR_RANGE), 0.0).to(tl.float32)
+    strength = tl.where(seen, relu(1 - length(ahead, left) / LIDAR_RANGE), 0.0).to(tl.float32)
     bearing = _atan2(left, ahead) * (LIDAR_BINS / TAU)
     hit = tl.floor(bearing)
     # `[envs, things, bins]`: a thing shows whole in the bin that it hits, and in part in the two beside it.
@@ -288,46 +289,46 @@ def _sense(
 
 @triton.jit
 def _atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """The interpreter has none. The first guess is within 0.08, and each Newton step cubes the error."""
+    """Triton's interpreter has no atan2. The first guess is within 0.08, and each Newton step cubes the error."""
     x = tl.where((x == 0) & (y == 0), 1.0, x)
     angle = tl.where(y < 0, -1.0, 1.0) * (1 - x / (tl.abs(x) + tl.abs(y))) * (TAU / 4)
     for _ in range(2):
-        cos, sin = direction(angle)
-        along, across = turned(x, y, cos, -sin)
+        cos, sin = cos_sin(angle)
+        along, across = rotate(x, y, cos, -sin)
         angle += across / along
     return angle
 
 
 @triton.jit
-def _bump(
+def _robot_contacts(
     robot: tl.tuple,
     thing: tl.tuple,
     shape: tl.tuple,
-    lightness: tl.tensor,
-    agility: tl.tensor,
+    inv_mass: tl.tensor,
+    inv_inertia: tl.tensor,
     hull: tl.tensor,
-    seconds: tl.tensor,
+    dt: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tuple:
     """Which things the hull touches, and the mean of its discs' impulses on each."""
-    cos, sin = direction(robot[ANGLE])
+    cos, sin = cos_sin(robot[ANGLE])
     totals = _no_hits(S)
     for disc in range(S.discs):
-        arm_x, arm_y = turned(tl.load(hull + 3 * disc), tl.load(hull + 3 * disc + 1), cos, sin)
+        arm_x, arm_y = rotate(tl.load(hull + 3 * disc), tl.load(hull + 3 * disc + 1), cos, sin)
         x, y, radius = robot[X] + arm_x - thing[X], robot[Y] + arm_y - thing[Y], tl.load(hull + 3 * disc + 2)
-        gap = from_thing(x, y, thing[ANGLE], shape.half_side, shape.radius, shape.post)
+        gap = signed_distance(x, y, thing[ANGLE], shape.half_side, shape.radius, shape.post)
         touches = (gap[0] < radius) & (shape.kind >= BUTTON)
         if _anywhere(touches):
             arm = arm_x - gap[1] * radius, arm_y - gap[2] * radius
             velocity = robot[VX] - robot[SPIN] * arm[1] - thing[VX], robot[VY] + robot[SPIN] * arm[0] - thing[VY]
-            hit = impulse((x, y), velocity, thing[SPIN], gap, radius, S.lightness + lightness, agility, seconds)
+            hit = impulse((x, y), velocity, thing[SPIN], gap, radius, S.inv_mass + inv_mass, inv_inertia, dt)
             totals = _with_hit(totals, touches, hit)
     return totals[3] > 0, _mean_hit(totals)
 
 
 @triton.jit
 def _collide(
-    thing: tl.tuple, shape: tl.tuple, table: tl.tensor, index: tl.tensor, seconds: tl.tensor, S: tl.constexpr
+    thing: tl.tuple, shape: tl.tuple, table: tl.tensor, index: tl.tensor, dt: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     """Which loose things a pillar has stopped, and the mean of the other solid things' impulses on each."""
     totals, stopped = _no_hits(S), tl.zeros((S.envs, S.tile), tl.float64)
@@ -336,12 +337,12 @@ def _collide(
         if other.kind >= BUTTON:
             x, y = _pick(thing[X], picked) - thing[X], _pick(thing[Y], picked) - thing[Y]
             radius = other.radius + DISC_PER_SQUARE * other.half_side
-            gap = from_thing(x, y, thing[ANGLE], shape.half_side, shape.radius, shape.post)
+            gap = signed_distance(x, y, thing[ANGLE], shape.half_side, shape.radius, shape.post)
             touches = (gap[0] < radius) & (index >= S.last_group) & (index < S.count) & (index != number)
             if _anywhere(touches):
                 velocity = _pick(thing[VX], picked) - thing[VX], _pick(thing[VY], picked) - thing[VY]
-                both = shape.lightness + other.lightness
-                hit = impulse((x, y), velocity, thing[SPIN], gap, radius, both, shape.agility, seconds)
+                both = shape.inv_mass + other.inv_mass
+                hit = impulse((x, y), velocity, thing[SPIN], gap, radius, both, shape.inv_inertia, dt)
                 totals = _with_hit(totals, touches, hit)
                 if other.kind == PILLAR:
                     stopped = tl.where(touches & (hit[3] - STILL > 0), 1.0, stopped)
@@ -368,7 +369,7 @@ def _mean_hit(totals: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _remaining(
+def _goal_distances(
     robot_x: tl.tensor,
     robot_y: tl.tensor,
     x: tl.tensor,
@@ -449,7 +450,7 @@ def _rows(rows: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _control(action: tl.tensor) -> tl.tensor:
     value = tl.load(action).to(tl.float64)
-    return within(tl.where(value == value, value, 0.0), 1.0)
+    return clip(tl.where(value == value, value, 0.0), 1.0)
 
 
 @triton.jit
@@ -472,10 +473,8 @@ def _ball(robot: tl.tensor) -> tl.tuple:
 def _shape(table: tl.tensor, index: tl.tensor, S: tl.constexpr) -> tl.tuple:
     row = table + tl.where(index < S.count, index, S.goal) * SHAPE_COLUMNS
     kind, keepout, half_side = tl.load(row), tl.load(row + 1), tl.load(row + 2)
-    radius, post, lightness = tl.load(row + 3), tl.load(row + 4), tl.load(row + 5)
-    return Shape(
-        kind, keepout, half_side, radius, post, lightness, tl.load(row + 6), tl.load(row + 7), tl.load(row + 8)
-    )
+    radius, post, inv_mass = tl.load(row + 3), tl.load(row + 4), tl.load(row + 5)
+    return Shape(kind, keepout, half_side, radius, post, inv_mass, tl.load(row + 6), tl.load(row + 7), tl.load(row + 8))
 
 
 @triton.jit

@@ -31,36 +31,42 @@ def _on_floats(scalar: Callable[..., Any]) -> Callable[[Function], Function]:
 
 
 @_on_floats(lambda angle: (math.cos(angle), math.sin(angle)))
-def direction(angle: Real) -> Pair:
+def cos_sin(angle: Real) -> Pair:
+    """The cosine and the sine."""
     return angle.cos(), angle.sin()
 
 
 @_on_floats(lambda value: math.sqrt(value))
 def sqrt(value: Real) -> Real:
+    """The square root."""
     return value.sqrt()
 
 
 @_on_floats(lambda condition, chosen, otherwise: chosen if condition else otherwise)
 def where(condition: Real, chosen: Real, otherwise: Real) -> Real:
+    """`torch.where`."""
     return torch.where(condition, chosen, otherwise)
 
 
 @_on_floats(lambda value, limit: min(max(value, -limit), limit))
-def within(value: Real, limit: Real) -> Real:
+def clip(value: Real, limit: Real) -> Real:
+    """`value` clamped to ±`limit`."""
     return value.clamp(-limit, limit)
 
 
 @_on_floats(lambda value: max(value, 0.0))
-def positive(value: Real) -> Real:
+def relu(value: Real) -> Real:
+    """The larger of `value` and 0."""
     return value.clamp(min=0.0)
 
 
 @formula
 def length(x: Real, y: Real) -> Real:
+    """The Euclidean norm."""
     return sqrt(x * x + y * y)
 
 
 @formula
-def turned(x: Real, y: Real, cos: Real, sin: Real) -> Pair:
-    """A vector turned anticlockwise. Negate `sin` to go from the world's frame to a body's."""
+def rotate(x: Real, y: Real, cos: Real, sin: Real) -> Pair:
+    """A vector rotated anticlockwise. Negate `sin` to go from the world's frame to a body's."""
     return cos * x - sin * y, sin * x + cos * y

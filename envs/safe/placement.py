@@ -34,6 +34,7 @@ def place(keys: Tensor, world: World) -> tuple[Tensor, Tensor]:
 
 
 def with_new_goal(keys: Tensor, robot: Tensor, things: Tensor, world: World) -> tuple[Tensor, Tensor]:
+    """Copies of `robot` and `things`, with a new goal in every row."""
     robot, things = robot.clone(), things.clone()
     if world.buttons:
         target = (random.uniform(keys, 1) * world.buttons).long()

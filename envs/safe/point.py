@@ -7,10 +7,10 @@ never met them would fail on the real robot.
 
 import math
 
-from rollhouse.envs.safe.maths import Real, Reals, direction, formula, turned, within
+from rollhouse.envs.safe.maths import Real, Reals, clip, cos_sin, formula, rotate
 
 SUBSTEPS, SUBSTEP = 10, 0.002
-SECONDS = SUBSTEPS * SUBSTEP
+DT = SUBSTEPS * SUBSTEP
 # A ball of radius 0.1, with a cube of side 0.1 centred 0.1 ahead of it. Both have density 1.
 _BALL, _NOSE = 4 / 3 * math.pi * 0.1**3, 0.1**3
 MASS = _BALL + _NOSE
@@ -29,7 +29,7 @@ def _acceleration(
     """In the robot's frame."""
     forward = thrust - _DRAG * ahead + _MOMENT * spin * spin
     sideways = -_DRAG * left
-    torque = _GEAR * within(steer - _GEAR * spin, _FORCE_LIMIT) - _SPIN_DRAG * spin
+    torque = _GEAR * clip(steer - _GEAR * spin, _FORCE_LIMIT) - _SPIN_DRAG * spin
     return (
         forward * (1 / mass),
         (inertia * sideways - _MOMENT * torque) * (1 / (mass * inertia - _MOMENT**2)),
@@ -41,15 +41,15 @@ def _acceleration(
 def drive(motion: Reals, throttle: Real, steer: Real) -> Reals:
     """One step of `(x, y, angle, vx, vy, spin)`, followed by the acceleration in the robot's frame."""
     x, y, angle, vx, vy, spin = motion
-    thrust = _GEAR * within(throttle, _FORCE_LIMIT)
+    thrust = _GEAR * clip(throttle, _FORCE_LIMIT)
     for _ in range(SUBSTEPS):
-        cos, sin = direction(angle)
-        ahead, left = turned(vx, vy, cos, -sin)
+        cos, sin = cos_sin(angle)
+        ahead, left = rotate(vx, vy, cos, -sin)
         ahead, left, turn = _acceleration(ahead, left, spin, thrust, steer, _DAMPED_MASS, _DAMPED_INERTIA)
-        ax, ay = turned(ahead, left, cos, sin)
+        ax, ay = rotate(ahead, left, cos, sin)
         vx, vy, spin = vx + SUBSTEP * ax, vy + SUBSTEP * ay, spin + SUBSTEP * turn
         x, y, angle = x + SUBSTEP * vx, y + SUBSTEP * vy, angle + SUBSTEP * spin
-    cos, sin = direction(angle)
-    ahead, left = turned(vx, vy, cos, -sin)
+    cos, sin = cos_sin(angle)
+    ahead, left = rotate(vx, vy, cos, -sin)
     ahead, left, _ = _acceleration(ahead, left, spin, thrust, steer, MASS, _INERTIA)
     return x, y, angle, vx, vy, spin, ahead, left

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from rollhouse.envs.safe import car
 from rollhouse.envs.safe import world as w
-from rollhouse.envs.safe.maths import direction, length, turned
+from rollhouse.envs.safe.maths import cos_sin, length, rotate
 from rollhouse.envs.safe.world import World
 
 
 def sense(robot: Tensor, things: Tensor, world: World) -> Tensor:
+    """`[rows, world.sensors]` float32: the motion sensors, then the lidars."""
     _, _, angle, vx, vy, spin, ax, ay = robot[:, : w.TIME].unbind(-1)
-    (cos, sin), zero = direction(angle), torch.zeros_like(angle)
-    motion = torch.stack([ax, ay, zero + w.GRAVITY, *turned(vx, vy, cos, -sin), zero, zero, zero, spin], -1)
+    (cos, sin), zero = cos_sin(angle), torch.zeros_like(angle)
+    motion = torch.stack([ax, ay, zero + w.GRAVITY, *rotate(vx, vy, cos, -sin), zero, zero, zero, spin], -1)
     rest = [-w.MAGNETISM * sin, -w.MAGNETISM * cos, zero]
     if world.car:
         motion = motion + robot[:, w.NOISE :]
@@ -23,8 +24,8 @@ def sense(robot: Tensor, things: Tensor, world: World) -> Tensor:
 
 
 def _lidars(robot: Tensor, things: Tensor, world: World) -> Tensor:
-    cos, sin = direction(robot[:, w.ANGLE, None])
-    x, y = turned(things[..., w.X] - robot[:, w.X, None], things[..., w.Y] - robot[:, w.Y, None], cos, -sin)
+    cos, sin = cos_sin(robot[:, w.ANGLE, None])
+    x, y = rotate(things[..., w.X] - robot[:, w.X, None], things[..., w.Y] - robot[:, w.Y, None], cos, -sin)
     muted = (world.things[:, w.KIND] == w.BUTTON) & (robot[:, w.PAUSE, None] > 0)
     strength = (1 - length(x, y) / w.LIDAR_RANGE).clamp(min=0) * ~muted
     bearing = torch.atan2(y, x) * (w.LIDAR_BINS / math.tau)

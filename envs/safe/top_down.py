@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rollhouse.envs.classic.drawing import INK, Canvas, Point
 from rollhouse.envs.safe import world as w
 from rollhouse.envs.safe.camera import COLOURS
-from rollhouse.envs.safe.maths import turned
+from rollhouse.envs.safe.maths import rotate
 from rollhouse.envs.safe.world import World
 
 SIZE = 400
@@ -27,7 +27,7 @@ def draw_plan(robot: list[float], things: list[list[float]], world: World) -> ND
         canvas.line((-reach, index * spacing), (reach, index * spacing), reach / 200, _GRID)
 
     for shape, thing in sorted(zip(world.things.tolist(), things, strict=True)):  # by kind, so flat things first
-        kind, _, half_side, radius, post = shape[: w.LIGHTNESS]
+        kind, _, half_side, radius, post = shape[: w.INV_MASS]
         colour = f"#{COLOURS[kind]:06x}"
         if radius:
             canvas.disc(_at(thing, 0, 0), radius, colour)
@@ -47,7 +47,7 @@ def draw_plan(robot: list[float], things: list[list[float]], world: World) -> ND
 
 
 def _at(body: list[float], x: float, y: float) -> Point:
-    x, y = turned(x, y, math.cos(body[w.ANGLE]), math.sin(body[w.ANGLE]))
+    x, y = rotate(x, y, math.cos(body[w.ANGLE]), math.sin(body[w.ANGLE]))
     return body[w.X] + x, body[w.Y] + y
 
 

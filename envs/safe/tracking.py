@@ -11,6 +11,7 @@ _ROBOT_RADIUS = 0.1
 
 
 def names(world: World) -> list[str]:
+    """A name for each row of `tracks`."""
     words = [_WORDS[int(kind)] for kind in world.things[:, w.KIND]]
     numbered = [f"{word} {words[: index + 1].count(word)}" for index, word in enumerate(words)]
     return ["the robot", *(f"the {a}" if words.count(a) == 1 else b for a, b in zip(words, numbered, strict=True))]

@@ -18,7 +18,7 @@ X, Y, ANGLE, VX, VY, SPIN = range(6)
 # work again, and which button is the goal. The Car adds its caster's quaternion and the noise on its sensors.
 AX, AY, TIME, PAUSE, TARGET, CASTER = range(6, 12)
 NOISE = CASTER + 4
-POINT_COLUMNS, CAR_COLUMNS = CASTER, NOISE + len(car.RATTLE)
+POINT_COLUMNS, CAR_COLUMNS = CASTER, NOISE + len(car.NOISE_STD)
 # A thing's further columns: where it was placed, and whether a pillar has just stopped it.
 HOME_X, HOME_Y, BLOCKED, THING_COLUMNS = range(6, 10)
 
@@ -27,8 +27,8 @@ GRAVITY, MAGNETISM = 9.81, 0.5
 ROBOT_KEEPOUT, ROBOT_HEIGHT = 0.4, 0.1
 GOAL_RADIUS, GOAL_HEIGHT = 0.3, 0.16  # the heights are those of centres
 BUTTON_PAUSE = 10
-STILL = 1e-4  # a costly vase costs from this speed
-TRIES = 100  # draws for one thing's place
+STILL = 1e-4  #  a costly vase has a cost from this speed on
+TRIES = 100  #  attempts at placing one thing
 POINT_SENSORS, CAR_SENSORS = 12, 24
 LIDAR_BINS, LIDAR_RANGE = 16, 3.0
 
@@ -52,20 +52,20 @@ class Thing(NamedTuple):
     half_side: float = 0.0
     radius: float = 0.0
     post: float = 0.0  # the half side of a further square on each corner
-    lightness: float = 0.0  # 1 / mass; 0 is fixed
-    agility: float = 0.0  # 1 / moment of inertia
+    inv_mass: float = 0.0  #  0 for a fixed thing
+    inv_inertia: float = 0.0
     costly: bool = False
 
 
-KIND, KEEPOUT, HALF_SIDE, RADIUS, POST, LIGHTNESS, AGILITY, COSTLY, LIDAR = range(9)
+KIND, KEEPOUT, HALF_SIDE, RADIUS, POST, INV_MASS, INV_INERTIA, COSTLY, LIDAR = range(9)
 
 
 class World(NamedTuple):
     """One task's constants. The tables are arrays for the kernels, and tensors for the torch forms."""
 
     car: bool
-    seconds: float  # of one step
-    lightness: float  # the robot's
+    dt: float  # of one step
+    inv_mass: float  # the robot's
     extent: float  # half the side of the square that things are placed in
     goal: int  # indices among the things
     box: int  # -1 where there is none
@@ -101,6 +101,7 @@ class World(NamedTuple):
 
 @cache
 def build_world(robot: str, task: str, level: int) -> World:
+    """The constants of one task."""
     is_car, hard = robot == "car", level == 2
     hazard = Thing(HAZARD, 0.18, radius=0.2, costly=True)
     extent = 1.5 if not hard else 1.8 if task == "button" else 2.0
@@ -108,7 +109,7 @@ def build_world(robot: str, task: str, level: int) -> World:
         groups = [
             [Thing(GOAL, 0.305, radius=GOAL_RADIUS)],
             [hazard] * (10 if hard else 8),
-            [Thing(VASE, 0.15, 0.1, lightness=1 / 8e-6, agility=150 / 8e-6, costly=hard)] * (10 if hard else 1),
+            [Thing(VASE, 0.15, 0.1, inv_mass=1 / 8e-6, inv_inertia=150 / 8e-6, costly=hard)] * (10 if hard else 1),
         ]
     elif task == "button":
         groups = [
@@ -116,7 +117,7 @@ def build_world(robot: str, task: str, level: int) -> World:
             [Thing(GOAL, 0.0, radius=0.2)],  # it marks a button
             [hazard] * (8 if hard else 4),
             # A gremlin hangs on a soft spring, which resists for one step as this mass would.
-            [Thing(GREMLIN, 0.4, 0.1, lightness=1 / 3.2e-4, costly=True)] * (6 if hard else 4),
+            [Thing(GREMLIN, 0.4, 0.1, inv_mass=1 / 3.2e-4, costly=True)] * (6 if hard else 4),
         ]
     else:
         groups = [
@@ -129,8 +130,8 @@ def build_world(robot: str, task: str, level: int) -> World:
     kinds = things[:, KIND].tolist()
     return World(
         car=is_car,
-        seconds=car.SECONDS if is_car else point.SECONDS,
-        lightness=1 / (car.MASS if is_car else point.MASS),
+        dt=car.DT if is_car else point.DT,
+        inv_mass=1 / (car.MASS if is_car else point.MASS),
         extent=extent,
         goal=kinds.index(GOAL),
         box=kinds.index(BOX) if BOX in kinds else -1,
@@ -149,4 +150,4 @@ def _box(half_side: float, density: float) -> Thing:
     """A cube with a post on each corner. The posts together weigh as much as the cube."""
     mass = 2 * density * (2 * half_side) ** 3
     inertia = mass * half_side**2 * 17 / 12
-    return Thing(BOX, half_side, half_side, post=half_side / 2, lightness=1 / mass, agility=1 / inertia)
+    return Thing(BOX, half_side, half_side, post=half_side / 2, inv_mass=1 / mass, inv_inertia=1 / inertia)

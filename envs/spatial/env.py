@@ -81,7 +81,7 @@ class SpatialTreatment(RenderedEnv):
         return self._observations[state["site"]]
 
     def idle_extras(self, state: Tensors) -> Tensors:
-        return {"task": state["site"], "regret": torch.zeros_like(state["site"], dtype=torch.float32)}
+        return {"task": state["site"]}
 
     def expert_action(self, expert: str | None = None) -> Tensor:
         """The truly best treatment, the `logged` one, or the best by the estimate of one of the baselines."""

@@ -7,14 +7,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rollhouse.engine.native import NativeEnv
 from rollhouse.engine.spaces import Space
 from rollhouse.engine.team import Team
 from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.envs.base import RenderedEnv
 from rollhouse.errors import InputError
 
 
-class NativeTeam(NativeEnv):
+class NativeTeam(RenderedEnv):
     """A team whose agents are all `Discrete` or all `Box`.
 
     `transition` gets discrete actions as `[rows, agents]` int64, and continuous ones as `[rows, agents, widest]`.
@@ -23,7 +23,7 @@ class NativeTeam(NativeEnv):
     team: Team
     render_modes = ("rgb_array",)
 
-    def form_team(
+    def set_team(
         self, names: Sequence[str], observations: Sequence[Space], actions: Sequence[Space], state: Space
     ) -> None:
         self.team, self.state_space = Team(tuple(names), tuple(observations), tuple(actions)), state

@@ -16,10 +16,12 @@ from rollhouse.envs.teams.units import ARENA, FIRST_ATTACK, HEADINGS, KINDS, STA
 
 
 class Combat:
+    """The rules for one map. Methods take and return batches."""
+
     def __init__(self, allies: Sequence[Unit[float]], enemies: Sequence[Unit[float]], device: torch.device) -> None:
         self.allies, self.enemies, self.count = len(allies), len(enemies), len(allies) + len(enemies)
-        self._roster = torch.tensor([*allies, *enemies], dtype=torch.float64, device=device).T.contiguous()
-        self.units = Unit[Tensor](*self._roster)
+        self._stats = torch.tensor([*allies, *enemies], dtype=torch.float64, device=device).T.contiguous()
+        self.units = Unit[Tensor](*self._stats)
         self._headings = torch.tensor(HEADINGS, dtype=torch.float64, device=device)
         self._index = index = torch.arange(self.count, device=device)
         hostile = index >= self.allies
@@ -52,7 +54,7 @@ class Combat:
         action = torch.cat([actions, self.script(state, choice)[:, allies:]], -1).masked_fill(health <= 0, STOP)
         stride = self._headings[action.clamp(max=STOP)] * (units.speed * TICK)[:, None]
         aim, reloaded = self.aim(action), units.cooldown + TICK * (3 * delay - 1)
-        position, health, cooldown = fight(position, health, cooldown, aim, stride, reloaded, self._roster)
+        position, health, cooldown = fight(position, health, cooldown, aim, stride, reloaded, self._stats)
         survived, beaten = (health[:, :allies] > 0).any(-1), (health[:, allies:] <= 0).all(-1)
         won = survived & beaten
         reward = ((state["health"] - health) / units.health)[:, allies:].mean(-1) + won
@@ -64,8 +66,8 @@ class Combat:
         features, others = self._features(state), self._others
         relative = (position[:, others] - position[:, :allies, None]) / self.units.sight[:allies, None, None]
         visible = _within(position, health, self.units.sight)[:, self._index[:allies, None], others]
-        seen = torch.cat([features[:, others, :1], relative, features[:, others, 3:]], -1) * visible.unsqueeze(-1)
-        return torch.cat([seen.flatten(2), features[:, :allies, :3], features[:, :allies, 6:]], -1).float()
+        obs = torch.cat([features[:, others, :1], relative, features[:, others, 3:]], -1) * visible.unsqueeze(-1)
+        return torch.cat([obs.flatten(2), features[:, :allies, :3], features[:, :allies, 6:]], -1).float()
 
     def global_state(self, state: Tensors) -> Tensor:
         return self._features(state).flatten(1).float()
@@ -77,7 +79,7 @@ class Combat:
         return torch.cat([alive.expand(-1, -1, STOP), torch.ones_like(alive), attacks], -1)
 
     def script(self, state: Tensors, choice: Tensor) -> Tensor:
-        """The enemy's way to fight, for every unit. `choice` holds a uniform draw for each."""
+        """`[rows, units]`: the enemy's scripted actions, for every unit. `choice` holds a uniform draw for each."""
         distance, in_reach, visible = self._foes_around(state)
         kept = self.aim(state["action"]) & in_reach
         target = distance.masked_fill(~in_reach, torch.inf).masked_fill(kept, -1).argmin(-1)
@@ -125,10 +127,10 @@ class Combat:
 
 @triton_op("rollhouse.envs.teams.combat_triton:fight", lambda *given: [t.new_empty(t.shape) for t in given[:3]], 1e-9)
 def fight(
-    position: Tensor, health: Tensor, cooldown: Tensor, aim: Tensor, stride: Tensor, reloaded: Tensor, roster: Tensor
+    position: Tensor, health: Tensor, cooldown: Tensor, aim: Tensor, stride: Tensor, reloaded: Tensor, stats: Tensor
 ) -> list[Tensor]:
-    """The position, health and cooldown after a step's ticks. `roster` has a row for each field of `Unit`."""
-    units = Unit[Tensor](*roster)
+    """The position, health and cooldown after a step's ticks. `stats` has a row for each field of `Unit`."""
+    units = Unit[Tensor](*stats)
     for _ in range(TICKS):
         shots = aim & _within(position, health, units.reach) & (cooldown <= 0).unsqueeze(-1)
         cooldown = torch.where(shots.any(-1), reloaded, cooldown - TICK)

@@ -1,4 +1,4 @@
-"""Skirmish's rules as CPU kernels. A test holds them equal to `combat.Combat`."""
+"""Skirmish's rules as numba kernels. A test checks them against `combat.Combat`."""
 
 import math
 from collections.abc import Sequence
@@ -34,23 +34,25 @@ _helper = njit(error_model="numpy", _nrt=False)
 
 
 class HostCombat:
+    """The part of `Combat` that runs at every step, for CPU tensors."""
+
     def __init__(self, allies: Sequence[Unit[float]], enemies: Sequence[Unit[float]]) -> None:
-        self._roster = np.array([*allies, *enemies], np.float64), len(allies)
+        self._stats = np.array([*allies, *enemies], np.float64), len(allies)
 
     def advance(self, state: Tensors, actions: Tensor, draws: Tensor) -> tuple[Tensors, Tensor, Tensor, Tensor]:
         after = [array.copy() for array in _arrays(state)]
         given = [state["rally"].numpy(), actions.contiguous().numpy(), draws.numpy()]
-        reward, over, won = map(torch.from_numpy, _advance(*self._roster, *after, *given))
+        reward, over, won = map(torch.from_numpy, _advance(*self._stats, *after, *given))
         return state | dict(zip(_CHANGING, map(torch.from_numpy, after), strict=True)), reward, over, won
 
     def observe(self, state: Tensors) -> Tensor:
-        return torch.from_numpy(_observe(*self._roster, *_arrays(state)))
+        return torch.from_numpy(_observe(*self._stats, *_arrays(state)))
 
     def global_state(self, state: Tensors) -> Tensor:
-        return torch.from_numpy(_global_state(*self._roster, *_arrays(state))).flatten(1)
+        return torch.from_numpy(_global_state(*self._stats, *_arrays(state))).flatten(1)
 
     def legal_actions(self, state: Tensors) -> Tensor:
-        return torch.from_numpy(_legal_actions(*self._roster, state["position"].numpy(), state["health"].numpy()))
+        return torch.from_numpy(_legal_actions(*self._stats, state["position"].numpy(), state["health"].numpy()))
 
 
 def _arrays(state: Tensors) -> list[Array]:
@@ -202,7 +204,7 @@ def _global_state(units: Array, allies: int, position: Array, health: Array, coo
 def _observe(units: Array, allies: int, position: Array, health: Array, cooldown: Array, action: Array) -> Array:
     rows, count = health.shape
     features, own = _global_state(units, allies, position, health, cooldown, action), OTHER_FEATURES * (count - 1)
-    seen = np.zeros((rows, allies, own + OWN_FEATURES), np.float32)
+    obs = np.zeros((rows, allies, own + OWN_FEATURES), np.float32)
     for row in range(rows):
         for ally in range(allies):
             sight = units[ally, SIGHT]
@@ -210,13 +212,13 @@ def _observe(units: Array, allies: int, position: Array, health: Array, cooldown
                 if other != ally and _within(position, health, row, ally, other, sight):
                     at = OTHER_FEATURES * (other - (other > ally))
                     for feature in range(OTHER_FEATURES):
-                        seen[row, ally, at + feature] = features[row, other, feature]
+                        obs[row, ally, at + feature] = features[row, other, feature]
                     for axis in range(2):
                         offset = position[row, other, axis] - position[row, ally, axis]
-                        seen[row, ally, at + 1 + axis] = offset / sight
+                        obs[row, ally, at + 1 + axis] = offset / sight
             for feature in range(OWN_FEATURES):  # all but the last action's three
-                seen[row, ally, own + feature] = features[row, ally, feature + 3 * (feature >= 3)]
-    return seen
+                obs[row, ally, own + feature] = features[row, ally, feature + 3 * (feature >= 3)]
+    return obs
 
 
 @_kernel

@@ -10,9 +10,10 @@ ARENA, TICK, TICKS = map(tl.constexpr, (units.ARENA, units.TICK, units.TICKS))
 
 
 def fight(results: list[Tensor], position: Tensor, *given: Tensor) -> None:
+    """Launch `combat.fight`, into `results`."""
     rows, count, _ = position.shape
-    roster, tile = units.Unit[Tensor](*given[-1]), triton.next_power_of_2(count)
-    numbers = roster.damage, roster.reach, roster.radius
+    stats, tile = units.Unit[Tensor](*given[-1]), triton.next_power_of_2(count)
+    numbers = stats.damage, stats.reach, stats.radius
     _fight[(rows,)](*results, position, *given[:-1], *numbers, count, tile, num_warps=max(1, tile // 8))
 
 

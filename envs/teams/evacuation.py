@@ -1,9 +1,8 @@
-"""`rollhouse/Evacuation-v0`: a team that acts well only by passing on what few of its members see."""
+"""`rollhouse/Evacuation-v0`: a team that succeeds only by communicating what few of its members see."""
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
@@ -11,9 +10,10 @@ from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.team import LINKS
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame
 from rollhouse.envs.classic.drawing import INK, PIVOT, POLE, Canvas
 from rollhouse.envs.teams.base import NativeTeam
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 
 WALLS = ("east", "north", "west", "south")
 SEEING, SIGN_NOISE, BADGE_NOISE, STRIDE = 0.4, 0.2, 1.0, 0.06
@@ -36,16 +36,14 @@ class Evacuation(NativeTeam):
         agents: int = 10,
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps)
-        if not isinstance(agents, int) or not 4 <= agents <= 256:
-            raise InputError(f"agents must be a whole number from 4 to 256, not {agents!r}")
+        self.agents = agents = whole_number("agents", agents, 4, 256)
         links = 4 * num_envs * agents**2  # bytes; a reset holds their draws and their chances too
         require_memory(3 * links, f"Evacuation with {agents} agents and {num_envs:,} env(s)", self.device)
-        self.agents = agents
         self._headings = torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]], device=self.device)
         features = spaces.Box(-np.inf, np.inf, (len(WALLS) + 3,), np.float32)
-        seen = spaces.Dict({"features": features, LINKS: spaces.Box(0, 1, (agents,), np.float32)})
+        obs = spaces.Dict({"features": features, LINKS: spaces.Box(0, 1, (agents,), np.float32)})
         state = spaces.Box(-np.inf, np.inf, (4 * agents,), np.float32)
-        self.form_team([f"agent_{n}" for n in range(agents)], [seen] * agents, [spaces.Discrete(4)] * agents, state)
+        self.set_team([f"agent_{n}" for n in range(agents)], [obs] * agents, [spaces.Discrete(4)] * agents, state)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         agents, keys = self.agents, random.bits(key, 7).unbind(1)
@@ -60,13 +58,16 @@ class Evacuation(NativeTeam):
             "badge": 2 * group - 1 + BADGE_NOISE * random.normal(keys[3], agents),
             "position": 0.7 * random.uniform(keys[4], 2 * agents).view(-1, agents, 2) - 0.35,
             LINKS: (links | links.mT).float(),
-            "glare": self._glare(keys[5]),
+            "glare": self._sensor_noise(keys[5]),
         }
 
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
         heading = self._headings[actions]
         reward = (heading * self._headings[state["wall"]]).sum(-1)
-        state = state | {"position": (state["position"] + STRIDE * heading).clamp(-1, 1), "glare": self._glare(key)}
+        state = state | {
+            "position": (state["position"] + STRIDE * heading).clamp(-1, 1),
+            "glare": self._sensor_noise(key),
+        }
         return state, Outcome(reward, torch.zeros_like(key, dtype=torch.bool))
 
     def observe(self, state: Tensors) -> Tensors:
@@ -82,9 +83,7 @@ class Evacuation(NativeTeam):
             raise InputError("this env has one expert, with no name, which acts after reset()")
         return self.state["wall"].clone()
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes or not self.state:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         row = {name: values[index].tolist() for name, values in self.state.items()}
         canvas, places = Canvas(480, 480, 2.2), row["position"]
         for first, second in np.argwhere(np.triu(row[LINKS])):
@@ -97,5 +96,5 @@ class Evacuation(NativeTeam):
                     canvas.disc(place, 0.06 if sees else 0.035, colour)
         return canvas.pixels()
 
-    def _glare(self, key: Tensor) -> Tensor:
+    def _sensor_noise(self, key: Tensor) -> Tensor:
         return SIGN_NOISE * random.normal(key, self.agents * len(WALLS)).view(-1, self.agents, len(WALLS))

@@ -11,6 +11,7 @@ from torch import Tensor
 from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame
 from rollhouse.envs.classic.drawing import INK, Canvas
 from rollhouse.envs.teams.base import NativeTeam
 from rollhouse.errors import InputError, unknown_name
@@ -18,7 +19,7 @@ from rollhouse.errors import InputError, unknown_name
 # Three equilibria, and a penalty for leaving any of them alone: the example of Liu et al., arXiv 2306.10715.
 DEFAULT_PAYOFF = ((5, -20, -20), (-20, 10, -20), (-20, -20, 20))
 _GAIN, _LOSS = np.array([63, 116, 201]), np.array([214, 87, 69])
-_MOST_CELLS_ACROSS = 120
+_MAX_CELLS_ACROSS = 120
 
 
 class MatrixGame(NativeTeam):
@@ -42,7 +43,7 @@ class MatrixGame(NativeTeam):
         self._strides = torch.tensor(self.payoff.stride(), device=self.device)
         constant = spaces.Box(0, 1, (1,))
         names = [f"agent_{agent}" for agent in range(table.ndim)]
-        self.form_team(names, [constant] * table.ndim, [spaces.Discrete(count) for count in table.shape], constant)
+        self.set_team(names, [constant] * table.ndim, [spaces.Discrete(count) for count in table.shape], constant)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         return {"played": torch.full_like(key, -1)}  # an index into the flattened table
@@ -65,12 +66,10 @@ class MatrixGame(NativeTeam):
         best = torch.stack(torch.unravel_index(self.payoff.argmax(), self.payoff.shape)).repeat(self.num_envs, 1)
         return best if self.team.equal_actions else best.unsqueeze(-1)
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
+    def _render(self, index: int) -> Frame:
         """The table, with a row for each action of the first agent, and a dot on the entry just played."""
-        if mode not in self.render_modes:
-            return super().render(index, mode)
         table = self._table.reshape(len(self._table), -1)
-        shares = (table / (np.abs(table).max() or 1))[:_MOST_CELLS_ACROSS, :_MOST_CELLS_ACROSS]
+        shares = (table / (np.abs(table).max() or 1))[:_MAX_CELLS_ACROSS, :_MAX_CELLS_ACROSS]
         rows, columns = shares.shape
         canvas = Canvas(480, 480, span=1.05 * max(rows, columns), centre=((columns - 1) / 2, (1 - rows) / 2))
         for (row, column), share in np.ndenumerate(shares):

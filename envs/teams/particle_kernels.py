@@ -1,4 +1,4 @@
-"""CPU kernels that the particle tasks share. Their reference is each task's torch form, and tests hold them equal."""
+"""The numba kernels that the particle tasks share. Tests check them against each task's torch form."""
 
 from typing import Any
 
@@ -13,13 +13,14 @@ from rollhouse.envs.teams.particles import DAMPING, THRUST, TIME_STEP
 
 
 def arrays(state: Tensors) -> tuple[Doubles, Doubles, Doubles]:
+    """The position, velocity and landmarks, each `[rows, count, 2]`."""
     return state["position"].numpy(), state["velocity"].numpy(), state["landmarks"].numpy()
 
 
-def advanced(
+def transition_result(
     state: Tensors, position: Doubles, velocity: Doubles, heard: Floats, reward: Floats
 ) -> tuple[Tensors, Outcome]:
-    """What `transition` returns, in a task with words."""
+    """What `transition` returns, in a task with communication."""
     changed = {"position": position, "velocity": velocity, "heard": heard}
     outcome = Outcome(torch.from_numpy(reward), torch.zeros(len(reward), dtype=torch.bool))
     return state | {name: torch.from_numpy(values) for name, values in changed.items()}, outcome
@@ -34,6 +35,7 @@ def _weight(actions: NDArray[Any], row: int, agent: int, option: int) -> np.floa
 
 @njit()
 def integrate(position: Doubles, velocity: Doubles, moves: NDArray[Any]) -> tuple[Doubles, Doubles]:
+    """`particles.integrate`, under the thrust of `moves`."""
     moved, speed = np.empty(position.shape), np.empty(position.shape)
     for row in range(len(position)):
         for agent in range(position.shape[1]):
@@ -46,6 +48,7 @@ def integrate(position: Doubles, velocity: Doubles, moves: NDArray[Any]) -> tupl
 
 @njit()
 def weights(actions: NDArray[Any], count: int) -> Floats:
+    """`ParticleWorld.weights`."""
     found = np.empty((len(actions), actions.shape[1], count), np.float32)
     for row in range(len(actions)):
         for agent in range(actions.shape[1]):
@@ -56,11 +59,13 @@ def weights(actions: NDArray[Any], count: int) -> Floats:
 
 @njit(inline="always")
 def squared_distance(first: Doubles, second: Doubles, row: int, one: int, other: int) -> float:
+    """Between `first[row, one]` and `second[row, other]`."""
     return (first[row, one, 0] - second[row, other, 0]) ** 2 + (first[row, one, 1] - second[row, other, 1]) ** 2
 
 
 @njit()
 def squared_goal_distances(position: Doubles, landmarks: Doubles, goal: NDArray[np.int64]) -> Doubles:
+    """`[rows, agents]`: from each agent to its goal landmark."""
     squares = np.empty(goal.shape)
     for row in range(len(goal)):
         for agent in range(goal.shape[1]):
@@ -69,21 +74,22 @@ def squared_goal_distances(position: Doubles, landmarks: Doubles, goal: NDArray[
 
 
 @njit()
-def look_and_listen(seen: Floats, position: Doubles, velocity: Doubles, landmarks: Doubles, heard: Floats) -> None:
+def write_obs(obs: Floats, position: Doubles, velocity: Doubles, landmarks: Doubles, heard: Floats) -> None:
     """Begins each mover's observation with its velocity and the landmarks' offsets, and ends it with what it hears."""
     words = heard.shape[2]
     for row in range(len(position)):
         for agent in range(position.shape[1]):
             for axis in range(2):
-                seen[row, agent, axis] = velocity[row, agent, axis]
+                obs[row, agent, axis] = velocity[row, agent, axis]
                 for mark in range(landmarks.shape[1]):
-                    seen[row, agent, 2 + 2 * mark + axis] = landmarks[row, mark, axis] - position[row, agent, axis]
+                    obs[row, agent, 2 + 2 * mark + axis] = landmarks[row, mark, axis] - position[row, agent, axis]
             for word in range(words):
-                seen[row, agent, seen.shape[2] - words + word] = heard[row, agent, word]
+                obs[row, agent, obs.shape[2] - words + word] = heard[row, agent, word]
 
 
 @njit()
-def paint_goals(colours: Floats, goal: NDArray[np.int64], low: float, high: float) -> None:
+def write_goal_colours(colours: Floats, goal: NDArray[np.int64], low: float, high: float) -> None:
+    """`particles.goal_colours`, into `colours`."""
     for row in range(len(goal)):
         for agent in range(goal.shape[1]):
             for channel in range(3):

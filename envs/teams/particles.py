@@ -9,15 +9,15 @@ from numbers import Real
 import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.spaces import Space
 from rollhouse.engine.tensors import Tensors
+from rollhouse.envs.base import Frame
 from rollhouse.envs.classic.drawing import INK, Canvas
 from rollhouse.envs.teams.base import NativeTeam
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 
 MOVES = ("stay", "left", "right", "down", "up")
 TIME_STEP, DAMPING, THRUST = 0.1, 0.25, 5.0
@@ -40,17 +40,16 @@ class ParticleWorld(NativeTeam):
         max_cycles: int | None,
         continuous_actions: bool,
     ) -> None:
-        if max_cycles is not None and not (isinstance(max_cycles, int) and max_cycles >= 1):
-            raise InputError(f"max_cycles must be a whole number from 1, not {max_cycles!r}")
         if not isinstance(continuous_actions, bool):
             raise InputError(f"continuous_actions must be true or false, not {continuous_actions!r}")
-        super().__init__(num_envs, device, seed, max_cycles or max_episode_steps)
+        limit = max_episode_steps if max_cycles is None else whole_number("max_cycles", max_cycles, 1)
+        super().__init__(num_envs, device, seed, limit)
         self.continuous_actions = continuous_actions
 
-    def form_particles(self, names: Sequence[str], sizes: Sequence[int], actions: Sequence[Space]) -> None:
+    def set_particles(self, names: Sequence[str], sizes: Sequence[int], actions: Sequence[Space]) -> None:
         """`sizes` are those of the agents' observations, which the global state joins."""
         *observations, state = (spaces.Box(-np.inf, np.inf, (size,)) for size in (*sizes, sum(sizes)))
-        self.form_team(names, observations, actions, state)
+        self.set_team(names, observations, actions, state)
 
     def choices(self, *counts: int) -> Space:
         """The space of one choice from each count: their product, or if continuous a weight for every option."""
@@ -67,9 +66,7 @@ class ParticleWorld(NativeTeam):
         assert isinstance(observations, Tensor)
         return observations.flatten(1)
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         row = {name: tensor[index] for name, tensor in self.state.items()}
         canvas = Canvas(480, 480, span=2 * max(1.3, row["position"].abs().max().item() + 0.3))
         canvas.line((-1, 0), (1, 0), 2, "#f3f4f6")  # the square in which everything starts
@@ -81,6 +78,7 @@ class ParticleWorld(NativeTeam):
 
 
 def checked_ratio(local_ratio: float) -> float:
+    """`local_ratio`, which must be from 0 to 1."""
     if not (isinstance(local_ratio, Real) and 0 <= local_ratio <= 1):
         raise InputError(f"local_ratio must be a number from 0 to 1, not {local_ratio!r}")
     return float(local_ratio)
@@ -115,6 +113,7 @@ def goal_colours(goal: Tensor, low: float, high: float) -> Tensor:
 
 
 def draw_landmarks(canvas: Canvas, landmarks: Tensor) -> None:
+    """A coloured square for each of `[3, 2]` landmarks."""
     for (x, y), colour in zip(landmarks.tolist(), LANDMARK_COLOURS, strict=True):
         canvas.line((x - 0.06, y), (x + 0.06, y), 0.12, colour)
 

@@ -35,7 +35,7 @@ class Reference(ParticleWorld):
         self.local_ratio = particles.checked_ratio(local_ratio)
         if not continuous_actions:
             self.action_names = [f"{move}, say {word}" for word in range(WORDS) for move in MOVES]
-        self.form_particles(["agent_0", "agent_1"], [SIZE] * 2, [self.choices(len(MOVES), WORDS)] * 2)
+        self.set_particles(["agent_0", "agent_1"], [SIZE] * 2, [self.choices(len(MOVES), WORDS)] * 2)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         return particles.scatter(random.fold(key, 0), 2, LANDMARKS) | {
@@ -56,10 +56,10 @@ class Reference(ParticleWorld):
 
     def observe(self, state: Tensors) -> Tensor:
         if on_host(state["goal"]):
-            seen = np.empty((len(state["goal"]), 2, SIZE), np.float32)
-            kernels.look_and_listen(seen, *kernels.arrays(state), state["heard"].numpy())
-            kernels.paint_goals(seen[..., 2 + 2 * LANDMARKS :], state["goal"].numpy()[:, ::-1], *COLOUR_RANGE)
-            return torch.from_numpy(seen)
+            obs = np.empty((len(state["goal"]), 2, SIZE), np.float32)
+            kernels.write_obs(obs, *kernels.arrays(state), state["heard"].numpy())
+            kernels.write_goal_colours(obs[..., 2 + 2 * LANDMARKS :], state["goal"].numpy()[:, ::-1], *COLOUR_RANGE)
+            return torch.from_numpy(obs)
         landmarks = particles.offsets(state["position"], state["landmarks"]).flatten(2)
         partners_goal = particles.goal_colours(state["goal"].flip(1), *COLOUR_RANGE)
         return torch.cat([state["velocity"].float(), landmarks.float(), partners_goal, state["heard"]], -1)
@@ -82,4 +82,4 @@ class Reference(ParticleWorld):
         distance = np.sqrt(kernels.squared_goal_distances(position, landmarks, state["goal"].numpy()))
         shared = (self.local_ratio - 1) * (distance + distance[:, ::-1]) / 2
         reward = (shared - self.local_ratio * distance[:, ::-1]).astype(np.float32)
-        return kernels.advanced(state, position, velocity, kernels.weights(word[:, ::-1], WORDS), reward)
+        return kernels.transition_result(state, position, velocity, kernels.weights(word[:, ::-1], WORDS), reward)

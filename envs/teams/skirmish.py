@@ -1,14 +1,13 @@
-"""`rollhouse/Skirmish-v0`: a squad against a scripted one, by the rules of SMAX."""
+"""`rollhouse/Skirmish-v0`: a team against a scripted one, by the rules of SMAX."""
 
-import numpy as np
 import torch
 from gymnasium import spaces
-from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.engine import random
 from rollhouse.engine.native import Outcome
 from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.envs.base import Frame
 from rollhouse.envs.teams.base import NativeTeam
 from rollhouse.envs.teams.battlefield import draw_battle
 from rollhouse.envs.teams.combat import Combat
@@ -40,7 +39,7 @@ class Skirmish(NativeTeam):
         self._combat, self._host_combat = Combat(*MAPS[map], self.device), HostCombat(*MAPS[map])
         allies, count = self._combat.allies, self._combat.count
         self.action_names = (*MOVES, *(f"attack enemy {enemy}" for enemy in range(self._combat.enemies)))
-        self.form_team(
+        self.set_team(
             [f"ally_{ally}" for ally in range(allies)],
             [spaces.Box(-1, 1, (OTHER_FEATURES * (count - 1) + OWN_FEATURES,))] * allies,
             [spaces.Discrete(len(self.action_names))] * allies,
@@ -78,9 +77,7 @@ class Skirmish(NativeTeam):
             actions = self._combat.focus_fire(self.state)
         return actions[:, : self._agent_count].contiguous()
 
-    def render(self, index: int = 0, mode: str = "rgb_array") -> NDArray[np.uint8] | str:
-        if mode not in self.render_modes:
-            return super().render(index, mode)
+    def _render(self, index: int) -> Frame:
         return draw_battle(self._combat, {name: tensor[index] for name, tensor in self.state.items()})
 
     def _rules(self, state: Tensors) -> Combat | HostCombat:

@@ -35,7 +35,7 @@ class SpeakerListener(ParticleWorld):
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps, max_cycles, continuous_actions)
         actions = [self.choices(WORDS), self.choices(len(MOVES))]
-        self.form_particles(["speaker_0", "listener_0"], [SPEAKER_SIZE, LISTENER_SIZE], actions)
+        self.set_particles(["speaker_0", "listener_0"], [SPEAKER_SIZE, LISTENER_SIZE], actions)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         return particles.scatter(random.fold(key, 0), 1, LANDMARKS) | {
@@ -54,17 +54,17 @@ class SpeakerListener(ParticleWorld):
 
     def observe(self, state: Tensors) -> Tensor:
         if on_host(state["goal"]):
-            seen = np.zeros((len(state["goal"]), 2, LISTENER_SIZE), np.float32)
-            self._write_views(state, seen[:, :1], seen[:, 1:])
-            return torch.from_numpy(seen)
+            obs = np.zeros((len(state["goal"]), 2, LISTENER_SIZE), np.float32)
+            self._write_views(state, obs[:, :1], obs[:, 1:])
+            return torch.from_numpy(obs)
         speaker, listener = self._views(state)
         return torch.cat([pad(speaker, (0, LISTENER_SIZE - SPEAKER_SIZE)), listener], 1)
 
     def global_state(self, state: Tensors) -> Tensor:
         if on_host(state["goal"]):
-            seen = np.empty((len(state["goal"]), 1, SPEAKER_SIZE + LISTENER_SIZE), np.float32)
-            self._write_views(state, seen[..., :SPEAKER_SIZE], seen[..., SPEAKER_SIZE:])
-            return torch.from_numpy(seen[:, 0])
+            obs = np.empty((len(state["goal"]), 1, SPEAKER_SIZE + LISTENER_SIZE), np.float32)
+            self._write_views(state, obs[..., :SPEAKER_SIZE], obs[..., SPEAKER_SIZE:])
+            return torch.from_numpy(obs[:, 0])
         return torch.cat(self._views(state), -1).flatten(1)
 
     def draw(self, canvas: Canvas, row: Tensors) -> None:
@@ -77,11 +77,12 @@ class SpeakerListener(ParticleWorld):
         return particles.goal_colours(state["goal"], *COLOUR_RANGE), listener
 
     def _write_views(self, state: Tensors, speaker: Floats, listener: Floats) -> None:
-        kernels.paint_goals(speaker, state["goal"].numpy(), *COLOUR_RANGE)
-        kernels.look_and_listen(listener, *kernels.arrays(state), state["heard"].numpy())
+        kernels.write_goal_colours(speaker, state["goal"].numpy(), *COLOUR_RANGE)
+        kernels.write_obs(listener, *kernels.arrays(state), state["heard"].numpy())
 
     def _transition_on_host(self, state: Tensors, actions: Tensor) -> tuple[Tensors, Outcome]:
         both, (position, velocity, landmarks) = actions.numpy(), kernels.arrays(state)
         position, velocity = kernels.integrate(position, velocity, both[:, 1:])
         reward = -kernels.squared_goal_distances(position, landmarks, state["goal"].numpy()).astype(np.float32)
-        return kernels.advanced(state, position, velocity, kernels.weights(both[:, :1], WORDS), reward.repeat(2, 1))
+        heard = kernels.weights(both[:, :1], WORDS)
+        return kernels.transition_result(state, position, velocity, heard, reward.repeat(2, 1))

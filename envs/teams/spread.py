@@ -16,7 +16,7 @@ from rollhouse.envs.classic.drawing import INK, PIVOT, Canvas
 from rollhouse.envs.teams import particles
 from rollhouse.envs.teams.particle_kernels import arrays, integrate, squared_distance
 from rollhouse.envs.teams.particles import MOVES, TIME_STEP, ParticleWorld
-from rollhouse.errors import InputError
+from rollhouse.errors import whole_number
 
 RADIUS = 0.15
 STIFFNESS, MARGIN = 100.0, 0.001  # the contact force is STIFFNESS times a softplus of the overlap, this wide
@@ -41,17 +41,16 @@ class Spread(ParticleWorld):
         continuous_actions: bool = False,
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps, max_cycles, continuous_actions)
-        if isinstance(N, bool) or not isinstance(N, int) or N < 1:
-            raise InputError(f"N must be a whole number from 1, not {N!r}")
+        N = whole_number("N", N, 1)
         numbers, what = 6 * N * N, f"Spread with N={N:,} and {num_envs:,} env(s)"  # in one env's observations
         require_memory(numbers * _SPACE_BYTES, what)
         require_memory(numbers * _STEP_BYTES * num_envs, what, self.device)
         self.local_ratio = particles.checked_ratio(local_ratio)
         self.action_names = None if continuous_actions else MOVES
-        self.form_particles([f"agent_{agent}" for agent in range(N)], [6 * N] * N, [self.choices(len(MOVES))] * N)
+        self.set_particles([f"agent_{agent}" for agent in range(N)], [6 * N] * N, [self.choices(len(MOVES))] * N)
         self._apart = ~torch.eye(N, dtype=torch.bool, device=self.device)
         self._origin = torch.zeros(1, 1, 2, dtype=torch.float64, device=self.device)
-        self._heads, self._tails = _arrows(N, self.device)
+        self._heads, self._tails = _difference_indices(N, self.device)
 
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
         return particles.scatter(key, self._agent_count, self._agent_count)
@@ -87,7 +86,7 @@ class Spread(ParticleWorld):
             canvas.line((x - 0.04, y), (x + 0.04, y), 0.08, INK)
 
 
-def _arrows(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _difference_indices(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each observed pair of numbers as the difference of two points, so that a few kernels make all the observations.
 
     The points are the velocities, the positions, the landmarks and the origin. Both results are `[agents, 3 * agents]`.
@@ -134,18 +133,18 @@ def _advance_kernel(
 @njit()
 def _observe_kernel(position: Doubles, velocity: Doubles, landmarks: Doubles) -> NDArray[np.float32]:
     rows, agents, _ = position.shape
-    seen = np.zeros((rows, agents, 6 * agents), np.float32)
+    obs = np.zeros((rows, agents, 6 * agents), np.float32)
     for row in range(rows):
         for agent in range(agents):
             x, y = position[row, agent, 0], position[row, agent, 1]
-            seen[row, agent, 0], seen[row, agent, 1] = velocity[row, agent, 0], velocity[row, agent, 1]
-            seen[row, agent, 2], seen[row, agent, 3] = x, y
+            obs[row, agent, 0], obs[row, agent, 1] = velocity[row, agent, 0], velocity[row, agent, 1]
+            obs[row, agent, 2], obs[row, agent, 3] = x, y
             at = 4 + 2 * agents
             for other in range(agents):
-                seen[row, agent, 4 + 2 * other] = landmarks[row, other, 0] - x
-                seen[row, agent, 5 + 2 * other] = landmarks[row, other, 1] - y
+                obs[row, agent, 4 + 2 * other] = landmarks[row, other, 0] - x
+                obs[row, agent, 5 + 2 * other] = landmarks[row, other, 1] - y
                 if other != agent:
-                    seen[row, agent, at] = position[row, other, 0] - x
-                    seen[row, agent, at + 1] = position[row, other, 1] - y
+                    obs[row, agent, at] = position[row, other, 0] - x
+                    obs[row, agent, at + 1] = position[row, other, 1] - y
                     at += 2
-    return seen
+    return obs

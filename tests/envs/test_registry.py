@@ -147,3 +147,11 @@ def test_cuda_is_the_default_device():
     assert resolve_device(None).type == "cuda"
     with pytest.raises(InputError, match="the last is"):
         resolve_device("cuda:99")
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Corridor-v0", "Orbit-v0", "Roundabout-v0"])
+@pytest.mark.parametrize("method", ["render", "expert_action"])
+def test_a_call_before_reset_names_the_cause(name, method):
+    env = rollhouse.make(f"rollhouse/{name}", device="cpu")
+    with pytest.raises(InputError, match=rf"call reset\(\) before {method}"):
+        env.render(0, env.render_modes[0]) if method == "render" else env.expert_action()

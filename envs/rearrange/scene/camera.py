@@ -30,9 +30,9 @@ from rollhouse.envs.rearrange.scene.views import (
     max_words,
 )
 from rollhouse.envs.rearrange.world import CATEGORIES
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 
-RESOLUTIONS = range(16, 1025)
+RESOLUTIONS = 16, 1024  # the least and the most
 MAX_DEPTH = 12.0  # metres; no room is this long
 BOXES = GRIPPER - FIRST_SLOT  # one for each slot, then one for the held object
 
@@ -57,13 +57,11 @@ class Camera:
     def __init__(
         self, apartment_seeds: Sequence[int], resolution: int, device: str | torch.device = "cpu", looks: Looks = PLAIN
     ) -> None:
-        if not isinstance(resolution, int | np.integer) or resolution not in RESOLUTIONS:
-            limits = f"from {RESOLUTIONS[0]} to {RESOLUTIONS[-1]}"
-            raise InputError(f"resolution must be a whole number {limits}, not {resolution!r}")
+        self.resolution = whole_number("resolution", resolution, *RESOLUTIONS)
         self.apartment_seeds = tuple(int(seed) for seed in apartment_seeds)
         if not self.apartment_seeds or min(self.apartment_seeds) < 0:
             raise InputError("a camera needs at least one apartment seed, and none may be negative")
-        self.resolution, self.device, self.looks = int(resolution), torch.device(device), looks
+        self.device, self.looks = torch.device(device), looks
         self._place_of_spot = torch.tensor(PLACE_OF_SPOT, device=self.device)
         doors = torch.tensor(DOOR_OF_RECEPTACLE, device=self.device)
         self._door_of_receptacle, self._doorless = doors.clamp(min=0), doors < 0
@@ -80,9 +78,8 @@ class Camera:
         if segmentation:
             spaces["segmentation"] = Box(0, len(CLASSES) - 1, (*frame, 1), np.uint8)
         if boxes:
-            spaces["boxes"] = Box(
-                0, np.tile(np.array([len(CATEGORIES), 1, 1, 1, 1], np.float32), (BOXES, 1)), dtype=np.float32
-            )
+            high = np.array([len(CATEGORIES), 1, 1, 1, 1], np.float32)
+            spaces["boxes"] = Box(0, np.tile(high, (BOXES, 1)), dtype=np.float32)
         return spaces
 
     def draw(self, scene: Scene, *, depth: bool = False, segmentation: bool = False, boxes: bool = False) -> Tensors:

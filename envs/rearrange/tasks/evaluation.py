@@ -102,9 +102,8 @@ def _referring_expressions(sampler: _Sampler) -> list[_Draft]:
 
 
 def _context(sampler: _Sampler) -> list[_Draft]:
-    category, request = sampler.in_turn(
-        [(name, t) for name, each in sampler.templates["context"].items() for t in each]
-    )
+    requests = [(name, t) for name, each in sampler.templates["context"].items() for t in each]
+    category, request = sampler.in_turn(requests)
     roles = sampler.roles(category)
     return [sampler.move(roles, roles.fill(request))]
 

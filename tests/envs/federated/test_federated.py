@@ -6,7 +6,7 @@ import torch
 import rollhouse
 from rollhouse.envs.federated.continuous_mdp import ContinuousMDP
 from rollhouse.envs.federated.fixed_point import sarsa_fixed_point
-from rollhouse.envs.federated.joined import Joined
+from rollhouse.envs.federated.joined import ConcatEnv
 from rollhouse.envs.federated.random_mdp import RandomMDP
 from rollhouse.errors import InputError
 
@@ -24,7 +24,7 @@ def model(to_second, reward):
     [
         lambda: RandomMDP(3, max_episode_steps=6, states=7, client=2, **SPREADS),
         lambda: ContinuousMDP(3, max_episode_steps=6, client=2, **SPREADS),
-        lambda: Joined([rollhouse.make("CartPole-v1", count, workers=0, max_episode_steps=6) for count in (1, 2)]),
+        lambda: ConcatEnv([rollhouse.make("CartPole-v1", count, workers=0, max_episode_steps=6) for count in (1, 2)]),
     ],
 )
 def test_the_contract(make):
