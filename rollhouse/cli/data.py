@@ -148,7 +148,7 @@ def restore(
     from rollhouse.data.codecs.frames import Frames
     from rollhouse.data.dataset import read_dataset
     from rollhouse.data.storage import image_paths
-    from rollhouse.data.writer import Rework, copy_episodes
+    from rollhouse.data.writer import FrameTransform, copy_episodes
     from rollhouse.engine.device import resolve_device
     from rollhouse.engine.random import derive_seed
     from rollhouse.engine.spaces import camera, is_image, leaves, with_leaf
@@ -169,7 +169,7 @@ def restore(
             return restored.cpu().numpy()
 
         space = with_leaf(space, key, image_space(*restorer.size, shape[2]))
-        copy_episodes(dataset, range(len(dataset)), out, rework=Rework(paths[key], space, change))
+        copy_episodes(dataset, range(len(dataset)), out, transform=FrameTransform(paths[key], space, change))
     print(printable(f"wrote {out}: {len(dataset):,} episodes"))
 
 

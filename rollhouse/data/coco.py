@@ -1,4 +1,4 @@
-"""Box labels in COCO's JSON, whose `file_name`s count from the file's own folder."""
+"""Box labels in COCO's JSON, whose `file_name`s are relative to the file's folder."""
 
 import json
 import math
@@ -21,6 +21,8 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Coco:
+    """A validated COCO file. Get one from `read_coco`."""
+
     path: Path
     document: Record
     names: dict[Any, str]  # by category id
@@ -38,7 +40,7 @@ class Coco:
         return torch.from_numpy(frames)
 
     def slots(self, classes: Sequence[str]) -> Tensor:
-        """`[images, most boxes, 5]` of class (from 1, by name; 0 is empty) and corners, in shares of the image."""
+        """`[images, most boxes, 5]` of class (from 1, by name; 0 is empty) and corners, as fractions of the image."""
         number = {name: index for index, name in enumerate(classes, 1)}
         slots = np.zeros((len(self.boxes), max(1, *map(len, self.boxes)), 5), np.float32)
         for row, image, boxes in zip(slots, self.document["images"], self.boxes, strict=True):
@@ -52,7 +54,7 @@ class Coco:
     def relabelled(self, slots: Tensor, path: Path) -> bytes:
         """The file to store at `path`: with each box as its slot has it, or left out if that is empty.
 
-        All else is kept, but for the outlines of changed boxes.
+        All else is kept, except the segmentations of changed boxes.
         """
         changed: dict[int, Record | None] = {}
         for image, boxes, row in zip(self.document["images"], self.boxes, slots.tolist(), strict=True):
@@ -68,6 +70,7 @@ class Coco:
 
 
 def read_coco(path: str | os.PathLike[str]) -> Coco:
+    """Read and validate a COCO file, without opening its images."""
     name = os.fspath(path)
     document = read_json(name, "COCO file")
 
@@ -100,7 +103,7 @@ def read_coco(path: str | os.PathLike[str]) -> Coco:
 
 
 def coco_document(files: Sequence[str], size: tuple[int, int], slots: Tensor, classes: Sequence[str]) -> Record:
-    """Of images of one size. Slots with a sixth number give detections, with that as their score."""
+    """COCO's JSON for images of one size and `[images, boxes, 5]` slots. A sixth column is a detection's score."""
     height, width = size
     boxes = [
         {"image_id": image, "category_id": int(slot[0]), "iscrowd": 0}

@@ -38,8 +38,8 @@ class Episode:
     rewards: NDArray[np.float32]  # [T]
     terminated: NDArray[np.bool_]  # [T]
     truncated: NDArray[np.bool_]  # [T], never set with `terminated`
-    action_mask: NDArray[np.bool_] | None = None  # [T, choices]: the mask that each action faced
-    success: bool | None = None  # where the last info says
+    action_mask: NDArray[np.bool_] | None = None  # [T, choices]: the action mask at each step
+    success: bool | None = None  # from the last info, if it has one
     costs: NDArray[np.float32] | None = None  # [T], from info["cost"]; NaN where that is not one number a step
 
 
@@ -73,7 +73,7 @@ class Dataset:
 
     @property
     def env_kwargs(self) -> dict[str, Any]:
-        """The arguments of its env. Those that name code or a server need trust."""
+        """The keyword arguments of its env. Those that name code or a server need `--trust`."""
         require_trust({"env_kwargs": self._env_kwargs}, dataset_path(self.dataset_id) / "data" / "metadata.json")
         return self._env_kwargs
 
@@ -81,7 +81,7 @@ class Dataset:
         return self._length
 
     def episodes(self) -> Iterator[Episode]:
-        """Each episode in order, read from disk as it is asked for."""
+        """Each episode in order, read lazily from disk."""
         with self._reading("the episodes"):
             stored = iter(self._storage.get_episodes(range(len(self))))
         for index in range(len(self)):
@@ -128,7 +128,7 @@ def read_dataset(dataset_id: str) -> Dataset:
 
 
 def read_dataset_for(dataset_id: str, env: "BatchedEnv") -> Dataset:
-    """The dataset, which must have the spaces of `env`."""
+    """`read_dataset`, for a dataset that must have the spaces of `env`."""
     from rollhouse.engine.spec import EnvSpec  # reading alone needs no torch
 
     dataset = Dataset(dataset_id)
@@ -155,7 +155,7 @@ def dataset_path(dataset_id: str) -> Path:
 
 
 def _costs(stored: Any, steps: int) -> NDArray[np.float32]:
-    """Of T + 1 values, the first is the reset's. What can't be read must stop only those who need it."""
+    """Of T + 1 values, the first is the reset's. Unreadable costs become NaN, since most callers need none."""
     values = np.asarray(stored)
     if values.dtype.kind in "biuf" and values.size in (steps, steps + 1) and values.shape[:1] == (values.size,):
         return values.ravel()[values.size - steps :].astype(np.float32)

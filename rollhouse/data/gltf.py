@@ -1,4 +1,4 @@
-"""Where glTF's conventions differ from ours, in which z is up and colours are as a screen shows them."""
+"""Where glTF's conventions differ from ours, in which z is up and colours are sRGB."""
 
 from typing import Any
 
@@ -10,9 +10,10 @@ _GAMMA = 2.2
 
 
 def to_linear(colours: ArrayLike) -> NDArray[np.floating[Any]]:
-    """From 0 to 1. glTF keeps every colour linear but a texture's."""
+    """From sRGB to linear colours in [0, 1], which glTF uses everywhere but in textures."""
     return np.asarray(colours) ** _GAMMA
 
 
 def from_linear(colours: ArrayLike) -> NDArray[np.floating[Any]]:
+    """The inverse of `to_linear`."""
     return np.asarray(colours) ** (1 / _GAMMA)

@@ -1,4 +1,4 @@
-"""Users' picture files."""
+"""Reading and writing image files."""
 
 import io
 import os
@@ -14,6 +14,7 @@ _FORMATS, _SUFFIXES = ("PNG", "JPEG", "BMP", "WEBP"), (".png", ".jpg", ".jpeg", 
 
 
 def read_picture(path: str | os.PathLike[str], mode: str = "RGB") -> Image.Image:
+    """A PNG, JPEG, BMP or WebP file, converted to a Pillow `mode`."""
     try:
         with Image.open(Path(path).expanduser(), formats=_FORMATS) as file:
             if file.mode.startswith("I") and mode != "F":  # Pillow would clip 16 bits to 8
@@ -24,6 +25,7 @@ def read_picture(path: str | os.PathLike[str], mode: str = "RGB") -> Image.Image
 
 
 def stretched(path: str | os.PathLike[str], height: int, width: int) -> NDArray[np.uint8]:
+    """An image file as `[height, width, 3]`, resized without regard to its aspect ratio."""
     return np.array(read_picture(path).resize((width, height), Image.Resampling.BICUBIC))
 
 
@@ -55,5 +57,6 @@ def picture_files(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
 
 
 def png_bytes(pixels: NDArray[np.uint8]) -> bytes:
+    """`[H, W, C]` pixels as a PNG file."""
     Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""Keeping a share of a set by the complexity of its concepts (Abbas et al., 2024)."""
+"""Density-based pruning: keeping a fraction of a dataset by the complexity of its clusters (Abbas et al., 2024)."""
 
 import math
 import warnings
@@ -19,18 +19,22 @@ _ITERATIONS = 20
 
 @dataclass(frozen=True)
 class Pruning:
+    """The result of `density_prune`. All but `kept` are `[clusters]`."""
+
     kept: Tensor  # row indices, in order
-    # One entry for each cluster.
     sizes: Tensor
     complexity: Tensor
-    shares: Tensor  # of the budget, before the limits of each cluster's size
+    shares: Tensor  # of the budget, before clipping to each cluster's size
     quotas: Tensor
 
 
 def density_prune(
     vectors: Tensor, keep: int, *, clusters: int = 100, neighbours: int = 20, temperature: float = 0.1, seed: int = 0
 ) -> Pruning:
-    """Give each cluster a quota that grows with its spread and its distance from others, and keep its oddest rows."""
+    """Keep `keep` of the `[items, size]` embeddings: each cluster's least typical, up to its quota.
+
+    A cluster's quota grows with its spread and with its distance from its `neighbours` nearest clusters.
+    """
     vectors = unit_rows(vectors)
     if not 1 <= clusters <= keep <= len(vectors):
         raise InputError(
@@ -48,7 +52,7 @@ def density_prune(
 
 
 def deduplicate(vectors: Tensor, threshold: float, *, clusters: int = 100, seed: int = 0) -> Tensor:
-    """SemDeDup: the rows left when, in each cluster, one with a cosine above `threshold` to an odder row goes."""
+    """SemDeDup on `[items, size]`: the indices of rows whose cosine with no less typical row exceeds `threshold`."""
     vectors = unit_rows(vectors)
     _, member_of, distances = cluster(vectors, min(clusters, len(vectors)), seed)
     order, kept = distances.argsort(descending=True, stable=True), []
@@ -62,7 +66,7 @@ def deduplicate(vectors: Tensor, threshold: float, *, clusters: int = 100, seed:
 
 
 def cluster(vectors: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Cosine k-means of unit rows: the centres that have members, each row's centre, and its distance from that."""
+    """Spherical k-means of unit rows: the non-empty centroids, each row's cluster, and its cosine distance to that."""
     from scipy.cluster.vq import kmeans2
 
     with warnings.catch_warnings():
@@ -78,7 +82,7 @@ def cluster(vectors: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor, Ten
 
 
 def quotas(shares: Tensor, sizes: Tensor, keep: int) -> Tensor:
-    """The whole numbers from 1 to each size that sum to `keep` and lie closest to `shares * keep`."""
+    """The integers from 1 to each size that sum to `keep` and lie closest to `shares * keep`."""
 
     def shifted(by: float) -> Tensor:
         return (shares.double() * keep + by).clamp(min=1).minimum(sizes)
@@ -94,5 +98,6 @@ def quotas(shares: Tensor, sizes: Tensor, keep: int) -> Tensor:
 
 
 def farthest(member_of: Tensor, distances: Tensor, allowed: Tensor) -> Tensor:
+    """The sorted indices of the `allowed[k]` rows of each cluster k that are farthest from its centroid."""
     order = distances.argsort(descending=True, stable=True)
     return torch.cat([order[member_of[order] == index][:quota] for index, quota in enumerate(allowed)]).sort().values

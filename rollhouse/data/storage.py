@@ -17,7 +17,7 @@ MODEL_FILE, _GZIP_LEVEL = "codec.safetensors", 3
 
 
 class Storage:
-    """With a codec, an episode's frames are one array of bytes: each stream after its length, in 4 bytes."""
+    """One way to store frames. With a codec, an episode's are one byte array: each stream after a 4-byte length."""
 
     def __init__(self, name: str = "none", codec: FrameCodec | None = None) -> None:
         self.name, self.codec = name, codec
@@ -32,7 +32,7 @@ class Storage:
 
     @classmethod
     def of(cls, folder: Path, about: Mapping[str, Any]) -> "Storage":
-        """That of the dataset in `folder`, whose metadata says `about`. It opens no path that the metadata names."""
+        """The storage of the dataset in `folder`, from its metadata `about`. It opens no path that those name."""
         if (name := about.get("codec", "none")) in [*LEARNED_CODECS]:
             return cls(name, LEARNED_CODECS[name].from_bytes((folder / MODEL_FILE).read_bytes()))
         if name not in (*TRANSPARENT, *PLAIN_CODECS):
@@ -72,7 +72,7 @@ class Storage:
 
 
 def image_paths(space: Space, path: str = "observations") -> list[str]:
-    """Where an episode's group holds its images."""
+    """The paths of the images in an episode's HDF5 group."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         named = space.items() if isinstance(space, spaces.Dict) else ((f"_index_{n}", s) for n, s in enumerate(space))
         return [found for name, part in named for found in image_paths(part, f"{path}/{name}")]

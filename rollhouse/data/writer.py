@@ -1,4 +1,4 @@
-"""Write a Minari dataset without loss. It is built in a hidden folder and appears whole, or not at all."""
+"""Write a Minari dataset without loss. It is built in a hidden folder and appears atomically."""
 
 import copy
 import hashlib
@@ -39,8 +39,8 @@ class DatasetWriter:
     def __init__(self, storage: Any) -> None:
         self._storage = storage
         self._observations, self._actions = Codec(storage.observation_space), Codec(storage.action_space)
-        self._waiting: list[Any] = []
-        self._waiting_bytes = self.episodes = 0
+        self._pending: list[Any] = []
+        self._pending_bytes = self.episodes = 0
 
     def add(self, seed: int, options: dict[str, Any] | None, obs: Arrays, infos: Arrays, taken: Arrays) -> None:
         """`obs` and `infos` have T + 1 rows. `taken` has T `actions`, `rewards`, `terminations` and `truncations`."""
@@ -48,18 +48,18 @@ class DatasetWriter:
 
         observations = _with_text_lists(self._observations.decode(obs), self._observations.space)
         fields = taken | {"actions": self._actions.decode({ROOT: taken["actions"]})}
-        self._waiting.append(EpisodeBuffer(None, seed, options, observations, infos=infos, **fields))
+        self._pending.append(EpisodeBuffer(None, seed, options, observations, infos=infos, **fields))
         self.episodes += 1
         arrays = [*obs.values(), *infos.values(), *taken.values()]
-        self._waiting_bytes += sum(_GROWTH * array.nbytes + _BYTES_PER_ARRAY for array in arrays)
-        if self._waiting_bytes >= _FLUSH_BYTES:
+        self._pending_bytes += sum(_GROWTH * array.nbytes + _BYTES_PER_ARRAY for array in arrays)
+        if self._pending_bytes >= _FLUSH_BYTES:
             self.flush()
 
     def flush(self) -> None:
         with _writing():
-            _require_room(self._storage.data_path, self._waiting_bytes)
-            self._storage.update_episodes(self._waiting)
-        self._waiting, self._waiting_bytes = [], 0
+            _require_disk_space(self._storage.data_path, self._pending_bytes)
+            self._storage.update_episodes(self._pending)
+        self._pending, self._pending_bytes = [], 0
 
 
 def free_dataset_path(dataset_id: str) -> Path:
@@ -109,7 +109,7 @@ def new_dataset(
     remember({"env_kwargs": env_kwargs})
 
 
-class Rework(NamedTuple):
+class FrameTransform(NamedTuple):
     """A change to one image of each observation."""
 
     path: str  # one of `image_paths`
@@ -118,7 +118,11 @@ class Rework(NamedTuple):
 
 
 def copy_episodes(
-    source: Dataset, indices: Sequence[int], dataset_id: str, codec: str | None = None, rework: Rework | None = None
+    source: Dataset,
+    indices: Sequence[int],
+    dataset_id: str,
+    codec: str | None = None,
+    transform: FrameTransform | None = None,
 ) -> None:
     """A new dataset of these episodes, with the metadata of `source`. Without a `codec`, each is as it was stored."""
     path, old = free_dataset_path(dataset_id), dataset_path(source.dataset_id) / "data"
@@ -127,14 +131,14 @@ def copy_episodes(
     storage = source.frame_storage if codec is None else Storage.named(codec)
     paths = [] if codec is None else image_paths(source.observation_space)
     changes: dict[str, Any] = {"dataset_id": dataset_id}
-    if rework:
+    if transform:
         from minari.serialization import serialize_space
 
-        paths, changes["observation_space"] = image_paths(rework.space), serialize_space(rework.space)
+        paths, changes["observation_space"] = image_paths(transform.space), serialize_space(transform.space)
     if codec is not None and not paths:
         raise InputError(f"a codec stores images, and {source.dataset_id} has none")
     with _staging(dataset_id, path.parents[dataset_id.count("/")]) as staging, _writing():
-        _copy(old, staging / "data", indices, changes, paths, source.frame_storage, storage, rework)
+        _copy(old, staging / "data", indices, changes, paths, source.frame_storage, storage, transform)
         _publish(staging, dataset_id)
 
 
@@ -146,7 +150,7 @@ def _copy(
     paths: list[str],
     was: Storage,
     now: Storage,
-    rework: Rework | None = None,
+    transform: FrameTransform | None = None,
 ) -> None:
     """From one `data` folder to a new one. The frames at `paths` are stored anew."""
     import h5py
@@ -155,17 +159,17 @@ def _copy(
     if paths and metadata.get("jpeg_encoding"):
         raise InputError("its frames are stored as JPEG, which no lossless codec makes smaller")
     new.mkdir()
-    _require_room(new, (old / _EPISODES).stat().st_size * len(indices) // max(1, metadata["total_episodes"]))
+    _require_disk_space(new, (old / _EPISODES).stat().st_size * len(indices) // max(1, metadata["total_episodes"]))
 
     def copy_group(given: Any, copied: Any, prefix: str) -> None:
         copied.attrs.update(given.attrs)
         for name, part in given.items():
             if prefix + name in paths:
                 frames = was.frames(part[()])
-                if rework and prefix + name == rework.path:
-                    frames = rework.change(frames)
-                if was.name != "none" or rework:  # the copy may be the larger
-                    _require_room(new, frames.nbytes)
+                if transform and prefix + name == transform.path:
+                    frames = transform.change(frames)
+                if was.name != "none" or transform:  # the copy may be the larger
+                    _require_disk_space(new, frames.nbytes)
                 now.write(copied, name, frames)
             elif any(path.startswith(f"{prefix}{name}/") for path in paths):
                 copy_group(part, copied.create_group(name), f"{prefix}{name}/")
@@ -242,7 +246,7 @@ def _writing() -> Iterator[None]:
         raise RollhouseError(f"cannot write the dataset, so none was made: {error}") from None
 
 
-def _require_room(folder: Path, size: int) -> None:
+def _require_disk_space(folder: Path, size: int) -> None:
     """Raise `OSError` unless the data can grow by `size`. HDF5 ignores a failed write, and then crashes."""
     written = sum(file.stat().st_size for file in folder.iterdir())
     with tempfile.TemporaryFile(dir=folder) as probe:

@@ -1,6 +1,6 @@
-"""Action distributions. A head turns a network's outputs into choices, and those into what the env takes.
+"""Action distributions. A head maps a network's outputs to a choice, and that to the env's action.
 
-A choice is in the head's own terms: indices from 0, or unclipped numbers with the bounds at -1 and 1.
+A choice is the raw action: indices from 0, or unclipped values scaled so that the bounds lie at -1 and 1.
 """
 
 import math
@@ -18,21 +18,23 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
 from rollhouse.errors import InputError
 
-# The logit of an illegal choice: its probability is exactly 0, and 0 times it is still a number.
+# The logit of an illegal choice: its probability is exactly 0, and 0 times it is not NaN.
 ILLEGAL = -1e9
 MIN_LOG_STD = -5.0
 
 
 class ActionHead(nn.Module, ABC):
-    input_size: int  # the outputs that it needs
+    """A distribution over actions, parametrised by `[..., input_size]` outputs and an optional action mask."""
+
+    input_size: int
     feature_size: int
 
     @abstractmethod
     def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
-        """One choice per key."""
+        """Sample `[..., parts]` choices with `[...]` random keys, or take the mode if `greedy`."""
 
     def score(self, outputs: Tensor, mask: Tensor | None, choice: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability of `choice`, and the entropy. A head that learns through its samples has neither."""
+        """The log-probability of `choice` and the entropy, each `[...]`. Reparametrised heads may not have it."""
         raise NotImplementedError(f"{type(self).__name__} can't score a given choice")
 
     @abstractmethod
@@ -43,7 +45,7 @@ class ActionHead(nn.Module, ABC):
 
     @abstractmethod
     def features(self, choice: Tensor) -> Tensor:
-        """`choice` as a network's input, `feature_size` wide."""
+        """`choice` as a network's input, `[..., feature_size]`: one-hot if discrete, and clipped if continuous."""
 
 
 def _flatten_last(tensor: Tensor, axes: int) -> Tensor:
@@ -64,7 +66,7 @@ class Categorical(ActionHead):
         self.sizes: list[int] = sizes.tolist()
         self.input_size = self.feature_size = int(sizes.sum())
         self.parts, self.ragged, self.offset = len(sizes), bool(sizes.min() < sizes.max()), bool(np.any(start))
-        # Parts are padded to the widest. `columns` says which output each cell reads, and `real` which cells count.
+        # Parts are padded to the widest. `columns` indexes the outputs, and `real` is the padding mask.
         real = np.arange(sizes.max()) < sizes[:, None]
         columns = (sizes.cumsum() - sizes)[:, None] + np.arange(sizes.max()) * real
         self.register_buffer("start", torch.tensor(np.ravel(start), dtype=torch.int64), persistent=False)
@@ -72,7 +74,7 @@ class Categorical(ActionHead):
         self.register_buffer("real", torch.tensor(real), persistent=False)
 
     def logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        """`[..., parts, widest]`, with no probability on illegal choices or on padding."""
+        """`[..., parts, widest]`, with zero probability on masked actions and on padding."""
         if mask is not None:
             outputs = torch.where(mask[..., : self.input_size], outputs, ILLEGAL)
         if self.ragged:
@@ -133,7 +135,7 @@ class Continuous(ActionHead):
 
 
 class Gaussian(Continuous):
-    """A diagonal Gaussian with a learned spread. Only the env's copy is clipped, so densities stay exact and finite."""
+    """A diagonal Gaussian with a learned log std. Only the env's action is clipped, so log-probs stay exact."""
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__(space)
@@ -193,19 +195,22 @@ class PerAgent(ActionHead):
 
 
 def pad_agents(rows: list[Tensor]) -> Tensor:
-    """Each agent's `[..., width]` on an agent axis, as float32 padded to the widest."""
+    """Stack each agent's `[..., width]` into float32 `[..., agents, widest]`, padded with zeros."""
     width = max(row.shape[-1] for row in rows)
     return torch.stack([functional.pad(row.float(), (0, width - row.shape[-1])) for row in rows], -2)
 
 
 def require_bounds(space: Space, agent: str) -> None:
+    """Raise `InputError` if `space` is a Box with an unbounded dimension."""
     if isinstance(space, spaces.Box) and not bounded(space).all():
         raise InputError(f"{agent} needs bounds on continuous actions, and the env has {space}")
 
 
 def head_for(space: Space) -> Categorical | Gaussian:
+    """The head for one action space."""
     return Gaussian(space) if isinstance(space, spaces.Box) else Categorical(space)
 
 
 def action_head(spec: EnvSpec) -> ActionHead:
+    """The head for an env: shared by a team's agents, unless their action spaces differ."""
     return PerAgent(spec.team) if spec.team and not spec.team.equal_actions else head_for(spec.action_space)

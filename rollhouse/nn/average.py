@@ -1,4 +1,4 @@
-"""An exponential moving average of weights, with the burn-in and annealing of Block et al. (2024)."""
+"""An exponential moving average (EMA) of weights, with the burn-in and annealing of Block et al. (2024)."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +13,9 @@ from rollhouse.engine.tensors import Tensors, on_host, prefixed
 
 
 class WeightAverage:
-    """Follows a module's trainable weights. Its buffers, such as a normaliser's, are used as they are.
+    """The EMA of a module's trainable weights. Buffers, such as a normaliser's, are not averaged.
 
-    Each weight counts its own updates, since several optimisers may move parts of one module at different rates.
+    Each weight counts its own updates, since several optimisers may step parts of one module at different frequencies.
     """
 
     def __init__(self, module: nn.Module, burn_in: int, power: float, floor: float) -> None:
@@ -28,36 +28,36 @@ class WeightAverage:
         self._counts = {name: mean.new_zeros((), dtype=torch.int64) for name, mean in self.mean.items()}
 
     def updater(self, names: Sequence[str], flat: Tensor | None = None) -> Callable[[], None]:
-        """What to call after each step of the named weights. It can be captured.
+        """A capturable callback that updates the EMA of the named weights. Call it after each optimiser step.
 
-        Where they are views of `flat`, in order, it takes one operation. Get all followers before the first step.
+        If they are views of `flat`, in order, it takes one operation. Get all updaters before the first step.
         """
         if not names:
             return lambda: None
         count = self._counts[names[0]]
         self._counts |= dict.fromkeys(names, count)
         if flat is None:
-            return partial(self._follow, [self.mean[name] for name in names], [self.raw[n].data for n in names], count)
+            return partial(self._update, [self.mean[name] for name in names], [self.raw[n].data for n in names], count)
         means = torch.cat([self.mean[name].flatten() for name in names])
         for name, view in zip(names, means.split([self.raw[name].numel() for name in names]), strict=True):
             self.mean[name] = view.view_as(self.raw[name])
-        return partial(self._follow, [means], [flat], count)
+        return partial(self._update, [means], [flat], count)
 
-    def rate(self, count: Any) -> Any:
-        """The weight of the new iterate in update number `count`, from 1: a number, or a tensor of one."""
+    def tau(self, count: Any) -> Any:
+        """The weight of the new iterate in update number `count`, which starts at 1 and may be a scalar tensor."""
         at_least: Any = torch.clamp_min if isinstance(count, Tensor) else max
         return at_least(at_least(count - self.burn_in, 1) ** -self.power, self.floor)
 
     @fused
-    def _follow(self, means: list[Tensor], weights: list[Tensor], count: Tensor) -> None:
+    def _update(self, means: list[Tensor], weights: list[Tensor], count: Tensor) -> None:
         count.add_(1)
-        rate = self.rate(int(count) if on_host(count) else count.float())
+        tau = self.tau(int(count) if on_host(count) else count.float())
         for mean, latest in zip(means, weights, strict=True):
-            mean.lerp_(latest.to(mean.dtype), rate)
+            mean.lerp_(latest.to(mean.dtype), tau)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """The module holds the average meanwhile. In place, because optimisers and graphs keep its addresses."""
+        """Temporarily load the EMA into the module: in place, since optimisers and graphs keep its addresses."""
         kept = {name: weights.detach().clone() for name, weights in self.raw.items()}
         self._fill(self.mean)
         try:

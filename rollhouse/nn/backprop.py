@@ -1,6 +1,6 @@
-"""A plain MLP's passes on the CPU without autograd, whose bookkeeping costs small networks more than their arithmetic.
+"""An MLP's forward and backward passes on the CPU, without autograd, whose overhead dominates in small networks.
 
-Each layer is one matrix product and one fused kernel, into kept buffers. Tests hold the results equal to autograd's.
+Each layer is one matrix product and one fused kernel, into reused buffers. Tests compare the results with autograd's.
 """
 
 import re
@@ -19,7 +19,7 @@ from rollhouse.nn.layers import MLP
 from rollhouse.nn.optim import FlatAdam
 
 NARROW = 8  # BLAS is slow at products with a side this short
-KEPT_SIZES = 4  # the latest batch sizes, whose buffers are kept
+CACHED_SIZES = 4  # buffers are kept for this many recent batch sizes
 _LETTERS = {nn.Linear: "L", nn.LayerNorm: "N", nn.Tanh: "A", nn.ReLU: "A"}
 _NONE, _ZERO, _ONE = np.empty(0, np.float32), np.float32(0), np.float32(1)
 # Sums may be reordered, so that they vectorise. NaNs still spread, so that divergence is noticed.
@@ -46,40 +46,40 @@ class _Layer:
     def __init__(self, linear: nn.Linear, optimizer: FlatAdam | None) -> None:
         self.weight, self.bias = linear.weight.detach(), linear.bias.detach().numpy()
         self.transposed, self.weights, self.tanh, self.eps = self.weight.T, self.weight.numpy(), False, 0.0
-        self.gain = self.shift = self.of_gain = self.of_shift = self.of_bias = _NONE
+        self.gain = self.shift = self.gain_grad = self.shift_grad = self.bias_grad = _NONE
         if optimizer:
-            self.of_weight, self.of_bias = optimizer.gradient_of(linear.weight), _gradient(optimizer, linear.bias)
-            self.of_weights = self.of_weight.numpy()
+            self.weight_grad, self.bias_grad = optimizer.gradient_of(linear.weight), _gradient(optimizer, linear.bias)
+            self.weights_grad = self.weight_grad.numpy()
 
     def add_norm(self, norm: nn.LayerNorm, optimizer: FlatAdam | None) -> None:
         self.gain, self.shift, self.eps = norm.weight.detach().numpy(), norm.bias.detach().numpy(), norm.eps
         if optimizer:
-            self.of_gain, self.of_shift = _gradient(optimizer, norm.weight), _gradient(optimizer, norm.bias)
+            self.gain_grad, self.shift_grad = _gradient(optimizer, norm.weight), _gradient(optimizer, norm.bias)
 
 
 @dataclass(slots=True)
 class _Buffer:
-    """One layer's values for a batch, each tensor with its array."""
+    """One layer's activations and gradients for a batch, as tensors and as NumPy views of them."""
 
     summed: Tensor
     output: Tensor
-    slope: Tensor
-    standardized: Floats  # `summed`, which a norm overwrites
+    grad: Tensor
+    normed: Floats  # `summed`, which a norm overwrites
     activated: Floats
-    slopes: Floats
+    grads: Floats
     scale: Floats
 
     @classmethod
     def of(cls, layer: _Layer, rows: int) -> "_Buffer":
-        summed, slope = torch.empty(rows, len(layer.bias)), torch.empty(rows, len(layer.bias))
+        summed, grad = torch.empty(rows, len(layer.bias)), torch.empty(rows, len(layer.bias))
         output = torch.empty_like(summed) if len(layer.gain) else summed
-        return cls(summed, output, slope, summed.numpy(), output.numpy(), slope.numpy(), np.empty(rows, np.float32))
+        return cls(summed, output, grad, summed.numpy(), output.numpy(), grad.numpy(), np.empty(rows, np.float32))
 
 
 class Backprop:
     """Hidden layers (linear, an optional norm, tanh or ReLU) and a last linear one. Build the optimiser first.
 
-    What a pass returns holds until the next one, and the caller may overwrite it.
+    A pass's result is valid until the next one, and the caller may overwrite it.
     """
 
     def __init__(self, network: Iterable[nn.Module], optimizer: FlatAdam | None = None) -> None:
@@ -98,62 +98,63 @@ class Backprop:
         self._kept: dict[int, list[_Buffer]] = {}
 
     def forward(self, inputs: Tensor) -> Floats:
+        """From `[B, inputs]` to `[B, outputs]`."""
         rows = inputs.shape[0]
         self._kept[rows] = self._kept.pop(rows, []) or [_Buffer.of(layer, rows) for layer in self._layers]
-        if len(self._kept) > KEPT_SIZES:
+        if len(self._kept) > CACHED_SIZES:
             del self._kept[next(iter(self._kept))]
         self._inputs, self._buffers = inputs, self._kept[rows]
         for layer, own in zip(self._layers[:-1], self._buffers, strict=False):
             torch.mm(inputs, layer.transposed, out=own.summed)
             if layer.eps:
-                _normalize(own.standardized, own.activated, own.scale, layer.bias, layer.gain, layer.eps)
+                _normalize(own.normed, own.activated, own.scale, layer.bias, layer.gain, layer.eps)
             _activate(own.activated, layer.shift if layer.eps else layer.bias, layer.tanh)
             inputs = own.output
         last, own = self._layers[-1], self._buffers[-1]
         if self._narrow_output:
-            _dots(self._buffers[-2].activated, last.weights, last.bias, own.activated)
+            _narrow_linear(self._buffers[-2].activated, last.weights, last.bias, own.activated)
         else:
             torch.addmm(torch.from_numpy(last.bias), inputs, last.transposed, out=own.summed)
         return own.activated
 
     def backward(self, upstream: Floats) -> None:
-        """From the loss's gradient by the last outputs, write its gradient by the weights into the optimiser's."""
-        slope, rows, first = torch.from_numpy(upstream), np.arange(len(upstream)), self._layers[0]
-        _sum_rows(upstream, self._layers[-1].of_bias)
+        """Backpropagate `upstream`, the loss's `[B, outputs]` gradient, into the optimiser's `gradient`."""
+        grad, rows, first = torch.from_numpy(upstream), np.arange(len(upstream)), self._layers[0]
+        _sum_rows(upstream, self._layers[-1].bias_grad)
         for index in reversed(range(1, len(self._layers))):
             layer, below, own = self._layers[index], self._layers[index - 1], self._buffers[index - 1]
             if self._narrow_output and layer is self._layers[-1]:
-                _outer_sum(upstream, own.activated, layer.of_weights)
-                _mix(upstream, layer.weights, own.slopes)
+                _outer_sum(upstream, own.activated, layer.weights_grad)
+                _narrow_matmul(upstream, layer.weights, own.grads)
             else:
-                torch.mm(slope.T, own.output, out=layer.of_weight)
-                torch.mm(slope, layer.weight, out=own.slope)
-            slope, of_offset = own.slope, below.of_shift if below.eps else below.of_bias
-            _through_activation(own.slopes, own.activated, rows, below.tanh, of_offset)
+                torch.mm(grad.T, own.output, out=layer.weight_grad)
+                torch.mm(grad, layer.weight, out=own.grad)
+            grad, offset_grad = own.grad, below.shift_grad if below.eps else below.bias_grad
+            _activation_backward(own.grads, own.activated, rows, below.tanh, offset_grad)
             if below.eps:
-                _through_norm(own.slopes, own.standardized, own.scale, rows, below.gain, below.of_gain, below.of_bias)
+                _norm_backward(own.grads, own.normed, own.scale, rows, below.gain, below.gain_grad, below.bias_grad)
         if first.weights.shape[1] <= NARROW:
             transposed = np.empty(first.weights.shape[::-1], np.float32)
-            _outer_sum(self._inputs.numpy(), slope.numpy(), transposed)
-            first.of_weights[:] = transposed.T
+            _outer_sum(self._inputs.numpy(), grad.numpy(), transposed)
+            first.weights_grad[:] = transposed.T
         else:
-            torch.mm(slope.T, self._inputs, out=first.of_weight)
+            torch.mm(grad.T, self._inputs, out=first.weight_grad)
 
     def input_gradient(self, upstream: Floats, rows: Integers, columns: slice) -> Floats:
-        """The gradient by some `rows` and a few `columns` of the last inputs, from that by those rows' outputs."""
+        """The `[rows, columns]` gradient with respect to the last inputs, from `upstream`, `[rows, outputs]`."""
         for index in reversed(range(1, len(self._layers))):
             layer, below, own = self._layers[index], self._layers[index - 1], self._buffers[index - 1]
             if len(layer.bias) <= NARROW:
-                _mix(upstream, layer.weights, own.slopes)
+                _narrow_matmul(upstream, layer.weights, own.grads)
             else:
-                torch.mm(torch.from_numpy(upstream), layer.weight, out=own.slope[: len(rows)])
-            upstream = own.slopes[: len(rows)]
-            _through_activation(upstream, own.activated, rows, below.tanh, _NONE)
+                torch.mm(torch.from_numpy(upstream), layer.weight, out=own.grad[: len(rows)])
+            upstream = own.grads[: len(rows)]
+            _activation_backward(upstream, own.activated, rows, below.tanh, _NONE)
             if below.eps:
-                _through_norm(upstream, own.standardized, own.scale, rows, below.gain, _NONE, _NONE)
+                _norm_backward(upstream, own.normed, own.scale, rows, below.gain, _NONE, _NONE)
         weights = self._layers[0].weights[:, columns].T.copy()
         found = np.empty((len(rows), len(weights)), np.float32)
-        _dots(upstream, weights, np.zeros(len(weights), np.float32), found)
+        _narrow_linear(upstream, weights, np.zeros(len(weights), np.float32), found)
         return found
 
 
@@ -174,7 +175,7 @@ def _tanh(value: Any) -> Any:
 
 @kernel
 def squared_error_gradient(values: Floats, targets: Floats, weight: float) -> float:
-    """Overwrites `[rows, 1]` values with the gradient of `weight` times their mean squared error. Returns its sum."""
+    """Overwrite `[B, 1]` values with the gradient of `weight` times their MSE, and return the sum of squares."""
     total = 0.0
     for row in range(len(values)):
         error = values[row, 0] - targets[row]
@@ -184,7 +185,7 @@ def squared_error_gradient(values: Floats, targets: Floats, weight: float) -> fl
 
 
 @kernel
-def _dots(wide: Floats, weights: Floats, bias: Floats, out: Floats) -> None:
+def _narrow_linear(wide: Floats, weights: Floats, bias: Floats, out: Floats) -> None:
     """`wide @ weights.T + bias`"""
     for row in range(len(wide)):
         for part in range(len(weights)):
@@ -195,7 +196,7 @@ def _dots(wide: Floats, weights: Floats, bias: Floats, out: Floats) -> None:
 
 
 @kernel
-def _mix(narrow: Floats, weights: Floats, out: Floats) -> None:
+def _narrow_matmul(narrow: Floats, weights: Floats, out: Floats) -> None:
     """`narrow @ weights`"""
     for row in range(len(narrow)):
         line = out[row]
@@ -259,37 +260,37 @@ def _normalize(values: Floats, scaled: Floats, scale: Floats, bias: Floats, gain
 
 
 @kernel
-def _through_activation(slopes: Floats, activated: Floats, rows: Integers, tanh: bool, of_bias: Floats) -> None:
-    """`slopes` has a line for each of `rows`. An empty `of_bias` is not worked out."""
-    of_bias[:] = 0
+def _activation_backward(grads: Floats, activated: Floats, rows: Integers, tanh: bool, bias_grad: Floats) -> None:
+    """`grads` has a row for each index in `rows`. An empty `bias_grad` is skipped."""
+    bias_grad[:] = 0
     for index, row in enumerate(rows):
-        line, out = slopes[index], activated[row]
+        line, out = grads[index], activated[row]
         if tanh:
             for column in range(len(line)):
                 line[column] *= _ONE - out[column] * out[column]
         else:
             for column in range(len(line)):
                 line[column] *= np.float32(out[column] > _ZERO)
-        for column in range(len(of_bias)):
-            of_bias[column] += line[column]
+        for column in range(len(bias_grad)):
+            bias_grad[column] += line[column]
 
 
 @kernel
-def _through_norm(
-    slopes: Floats, standardized: Floats, scale: Floats, rows: Integers, gain: Floats, of_gain: Floats, of_bias: Floats
+def _norm_backward(
+    grads: Floats, normed: Floats, scale: Floats, rows: Integers, gain: Floats, gain_grad: Floats, bias_grad: Floats
 ) -> None:
-    of_gain[:] = 0
-    of_bias[:] = 0
+    gain_grad[:] = 0
+    bias_grad[:] = 0
     width = np.float32(len(gain))
     for index, row in enumerate(rows):
-        line, unit, factor, mean, along = slopes[index], standardized[row], scale[row], _ZERO, _ZERO
-        for column in range(len(of_gain)):
-            of_gain[column] += line[column] * unit[column]
+        line, unit, factor, mean, along = grads[index], normed[row], scale[row], _ZERO, _ZERO
+        for column in range(len(gain_grad)):
+            gain_grad[column] += line[column] * unit[column]
         for column in range(len(line)):
             mean += line[column] * gain[column]
             along += line[column] * gain[column] * unit[column]
         mean, along = mean / width, along / width
         for column in range(len(line)):
             line[column] = factor * (line[column] * gain[column] - mean - unit[column] * along)
-        for column in range(len(of_bias)):
-            of_bias[column] += line[column]
+        for column in range(len(bias_grad)):
+            bias_grad[column] += line[column]

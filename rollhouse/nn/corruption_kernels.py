@@ -1,4 +1,4 @@
-"""CPU kernels over whole frames, which give exactly what the torch forms in `corruptions` give.
+"""CPU kernels over whole frames, exactly equal to the torch versions in `corruptions`.
 
 `channels` is a tuple as long as a pixel. Numba then knows that length, and vectorises across pixels.
 """
@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from rollhouse.engine.jit import njit
 from rollhouse.engine.random import fold_scalar
+from rollhouse.engine.tensors import Floats
 
 Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
 Channels = tuple[int, ...]
 DRAW_BITS, GUIDE_BITS = 23, 14
 _FULL = np.float32(255)
@@ -23,7 +23,7 @@ def _level(value: np.float32) -> np.uint8:
 
 @njit(error_model="numpy")
 def planes_of(frames: Bytes, channels: Channels) -> Floats:
-    """From `[B, pixels * C]` bytes to `[B, C, pixels]` shares."""
+    """From `[B, pixels * C]` bytes to `[B, C, pixels]` floats in [0, 1]."""
     count = len(channels)
     images = np.empty((len(frames), count, frames.shape[1] // count), np.float32)
     for row in range(len(frames)):
@@ -61,7 +61,7 @@ def blend(frames: Bytes, shade: np.float32, weights: Floats, channels: Channels)
 def add_noise(
     frames: Bytes, keys: NDArray[np.int64], edges: NDArray[np.int64], guide: NDArray[np.int16], channels: Channels
 ) -> Bytes:
-    """Each value moves by the number of `edges` up to its draw, less 255. `guide` says where to begin counting."""
+    """Add to each value the number of CDF `edges` up to its draw, less 255. `guide` is the search's start index."""
     count, noisy, draws = len(channels), np.empty_like(frames), np.empty(frames.shape[1], np.uint32)
     pixels, moves = frames.shape[1] // count, np.empty(frames.shape[1], np.int16)
     for row in range(len(frames)):

@@ -1,7 +1,7 @@
-"""What a bad camera does to images. Each function takes a strength, and a key for each image.
+"""Image corruptions. Each takes a strength, and `[B]` random keys.
 
-Images are `[B, C, H, W]` floats from 0 to 1, and gradients pass through them. Frames are `[B, H, W, C]` bytes, on
-which the same damage is quicker to do.
+Images are `[B, C, H, W]` floats in [0, 1], and gradients pass through them. Frames are uint8 `[B, H, W, C]`, on which
+the same corruptions are faster.
 """
 
 import math
@@ -20,12 +20,12 @@ FOG_SHADE, FOG_PATCHES, COVER_SHADE = 0.8, 4, 0.5
 
 
 def to_unit(frames: Tensor) -> Tensor:
-    """From `[B, H, W, C]` pixels of 0 to 255."""
+    """From frames to images."""
     return frames.permute(0, 3, 1, 2) / 255
 
 
 def to_frames(images: Tensor, whole: bool = True) -> Tensor:
-    """The inverse of `to_unit`. Frames that are not `whole` stay floats, and keep their gradient."""
+    """From images to frames. Unless `whole`, they are not rounded to uint8, and keep their gradient."""
     if whole and on_host(images) and images.dtype == torch.float32 and images.is_contiguous():
         rows, channels, *size = images.shape
         found = kernels.frames_of(images.detach().flatten(2).numpy(), (0,) * channels)
@@ -39,7 +39,7 @@ def _flat(frames: Tensor) -> kernels.Bytes:
 
 
 def mixed_frames(frames: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    """One matrix down the columns, and one along the rows: any blur or resizing."""
+    """Apply a separable filter, such as a blur or a resize: `down` is `[H', H]`, and `across` is `[W', W]`."""
     rows, height, width, channels = frames.shape
     if on_host(frames):
         images = torch.from_numpy(kernels.planes_of(_flat(frames), (0,) * channels)).view(rows, channels, height, width)
@@ -56,16 +56,17 @@ def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def resize_matrix(length: int, wanted: int) -> Tensor:
-    """What `resized` does along one side."""
+    """The `[wanted, length]` matrix of `resized` along one axis."""
     return resized(torch.eye(length)[None, None], (wanted, length))[0, 0]
 
 
 def noisy(values: Tensor, std: float, keys: Tensor) -> Tensor:
+    """Add Gaussian noise to `[B, ...]` values."""
     return values + std * random.normal(keys, math.prod(values.shape[1:])).view(values.shape)
 
 
 class FrameNoise:
-    """`noisy`, rounded to whole levels. It looks the same uniform draws up among the edges between those levels."""
+    """`noisy` for frames. It maps the same uniform draws through the CDF of the noise rounded to integers."""
 
     def __init__(self, std: float, device: torch.device) -> None:
         between = (torch.arange(-255, 255, dtype=torch.float64) + 0.5) / (255 * std)
@@ -85,17 +86,19 @@ class FrameNoise:
 
 
 def blur_matrix(length: int, sigma: float, device: torch.device) -> Tensor:
+    """The `[length, length]` matrix of a Gaussian blur along one axis."""
     places = torch.arange(length, device=device)
     weights = (-0.5 * ((places - places.unsqueeze(1)) / max(sigma, 1e-3)).square()).softmax(1)
     return weights * (weights > 1e-12)  # the far tail is subnormal, which some CPUs multiply very slowly
 
 
 def blurred(images: Tensor, sigma: float, keys: Tensor) -> Tensor:
+    """Gaussian blur of images, with `sigma` in pixels."""
     down, across = (blur_matrix(length, sigma, images.device) for length in images.shape[2:])
     return down @ images @ across.T
 
 
-def _veil(size: Sequence[int], density: float, keys: Tensor) -> Tensor:
+def _fog_opacity(size: Sequence[int], density: float, keys: Tensor) -> Tensor:
     patches = random.uniform(keys, FOG_PATCHES**2).view(-1, 1, FOG_PATCHES, FOG_PATCHES)
     cloud = functional.interpolate(patches, size, mode="bilinear", align_corners=True)
     return cloud.mul_(2).add_(2).mul_(density).div_(3).clamp_(max=1)
@@ -103,19 +106,20 @@ def _veil(size: Sequence[int], density: float, keys: Tensor) -> Tensor:
 
 def fogged(images: Tensor, density: float, keys: Tensor) -> Tensor:
     """Blends towards light grey, by `density` on average, and by up to a third more or less from place to place."""
-    return images + (FOG_SHADE - images) * _veil(images.shape[2:], density, keys)
+    return images + (FOG_SHADE - images) * _fog_opacity(images.shape[2:], density, keys)
 
 
 def fogged_frames(frames: Tensor, density: float, keys: Tensor) -> Tensor:
+    """`fogged` for frames."""
     if not on_host(frames):
         return to_frames(fogged(to_unit(frames), density, keys))
-    veil = _veil(frames.shape[1:3], density, keys).flatten(1).numpy()
-    found = kernels.blend(_flat(frames), np.float32(FOG_SHADE), veil, (0,) * frames.shape[3])
+    opacity = _fog_opacity(frames.shape[1:3], density, keys).flatten(1).numpy()
+    found = kernels.blend(_flat(frames), np.float32(FOG_SHADE), opacity, (0,) * frames.shape[3])
     return torch.from_numpy(found).view(frames.shape)
 
 
 def _rectangle(size: Sequence[int], share: float, keys: Tensor) -> list[Tensor]:
-    """Which rows, and which columns, it covers."""
+    """The masks of the rows, `[B, H]`, and of the columns, `[B, W]`, that a random rectangle covers."""
     places, covered = random.uniform(keys, 2), []
     for axis, length in enumerate(size):
         side = round(length * share**0.5)
@@ -125,12 +129,13 @@ def _rectangle(size: Sequence[int], share: float, keys: Tensor) -> list[Tensor]:
 
 
 def occluded(images: Tensor, share: float, keys: Tensor) -> Tensor:
-    """Covers `share` of each image by a grey rectangle of the image's proportions."""
+    """Cover the fraction `share` of each image with a grey rectangle of the image's aspect ratio."""
     down, across = _rectangle(images.shape[2:], share, keys)
     return torch.where(down[:, None, :, None] & across[:, None, None], COVER_SHADE, images)
 
 
 def occluded_frames(frames: Tensor, share: float, keys: Tensor) -> Tensor:
+    """`occluded` for frames."""
     down, across = (255 * side.to(torch.uint8) for side in _rectangle(frames.shape[1:3], share, keys))
     return covered_frames(frames, down[:, :, None] & across.repeat_interleave(frames.shape[3], 1)[:, None])
 
@@ -142,7 +147,7 @@ def covered_frames(frames: Tensor, cover: Tensor) -> Tensor:
 
 
 Corruption = Callable[[Tensor, float, Tensor], Tensor]
-# With the strength that each has by default.
+# Each with its default strength.
 CORRUPTIONS: dict[str, tuple[Corruption, float]] = {
     "noise": (noisy, 0.1),
     "blur": (blurred, 1.0),

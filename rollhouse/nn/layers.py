@@ -14,7 +14,7 @@ from rollhouse.engine.overrides import hooked, unchanged
 from rollhouse.engine.tensors import on_host
 from rollhouse.engine.triton_ops import allows_operators
 from rollhouse.errors import unknown_name
-from rollhouse.nn.recurrence import MOST_STATE, UnrollGRU, gates
+from rollhouse.nn.recurrence import MAX_STATE, UnrollGRU, gates
 from rollhouse.nn.stacks import run_as_one
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "silu": nn.SiLU}
@@ -22,6 +22,7 @@ _AFFINE = {"weight", "bias"}
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    """A linear layer with orthogonal weights and zero bias."""
     layer = nn.Linear(inputs, outputs)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
@@ -47,17 +48,17 @@ class MLP(nn.Sequential):
         return self
 
     def forward(self, input: Tensor) -> Tensor:
-        return _in_turn(self._modules.values(), input)
+        return _run_layers(self._modules.values(), input)
 
 
 def run_with_output(trunk: MLP, output: nn.Module, input: Tensor) -> Tensor:
-    """`output(trunk(input))`, as one stack where `MLP` would run as one."""
+    """`output(trunk(input))`, as one fused operator wherever `MLP` would use one."""
     if on_host(input) or not unchanged(trunk, MLP, "forward"):
         return output(trunk(input))
-    return _in_turn([*trunk, output], input)
+    return _run_layers([*trunk, output], input)
 
 
-def _in_turn(layers: Collection[Any], input: Tensor) -> Tensor:
+def _run_layers(layers: Collection[Any], input: Tensor) -> Tensor:
     # Outside a graph, launching the fused kernels from Python would cost about what they save.
     if not on_host(input) and capturing() and (output := run_as_one(layers, input)) is not None:
         return output
@@ -73,12 +74,12 @@ def _in_turn(layers: Collection[Any], input: Tensor) -> Tensor:
 
 
 def scale_pixels(images: Tensor) -> Tensor:
-    """The one place where uint8 pixels become numbers from -1 to 1."""
+    """From pixels in [0, 255] to floats in [-1, 1]."""
     return images / 127.5 - 1
 
 
 class ImageEncoder(nn.Module):
-    """A small convolutional `Encoder` for any image size."""
+    """A small CNN for any image size, from `[B, H, W, C]` pixels in [0, 255] to `[B, output_size]`."""
 
     output_size = 256
 
@@ -99,7 +100,7 @@ class ImageEncoder(nn.Module):
 
 
 class ImageDecoder(nn.Module):
-    """From features to images `[B, H, W, C]` of any size, with pixels from about -1 to 1."""
+    """From `[B, inputs]` features to images `[B, H, W, C]` of any size, with pixels from about -1 to 1."""
 
     def __init__(self, inputs: int, height: int, width: int, channels: int) -> None:
         super().__init__()
@@ -116,7 +117,7 @@ class ImageDecoder(nn.Module):
 
 
 class GRU(nn.Module):
-    """A GRU whose state is cleared where an episode begins."""
+    """A GRU whose `[B, size]` hidden state is reset at episode starts."""
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
@@ -138,7 +139,7 @@ class GRU(nn.Module):
     def _plain(self, state: Tensor) -> bool:
         layer = self.from_state
         own = unchanged(self, GRU, "_advance") and type(layer) is nn.Linear and unchanged(layer, nn.Linear, "forward")
-        return own and self.size <= MOST_STATE and allows_operators([state, layer.weight, layer.bias])
+        return own and self.size <= MAX_STATE and allows_operators([state, layer.weight, layer.bias])
 
     @loop
     def _unroll(self, projected: Tensor, state: Tensor, kept: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from rollhouse.engine.tensors import on_host, where_rows
 
 CLIP = 10.0
 LARGEST = 1e18  # its square still fits in float32
-TAIL, SORTED_ROWS = 0.05, 1024  # the share of the first rows that may be wild at each end, and how many are looked at
+TAIL, SORTED_ROWS = 0.05, 1024  # in the first batch: the fraction trimmed at each end, and the rows sampled
 
 
 def moments(values: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -26,9 +26,9 @@ def moments(values: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor,
 
 
 class Normalizer(nn.Module):
-    """Standardises by the statistics of all that `update` has seen. Calling it never changes them.
+    """Standardises `[..., *shape]` by a running mean and variance, and clips to ±`CLIP`. Only `update` changes them.
 
-    If `robust`, a wild reading counts only as far as the output would show it, so that it can't flatten the rest.
+    If `robust`, `update` winsorises outliers at the same limit, so that one can't inflate the variance.
     """
 
     count: Tensor
@@ -49,7 +49,7 @@ class Normalizer(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor, mask: Tensor | None = None) -> None:
-        """Take in `[..., *shape]` values, where `mask`, of shape `[...]`, is true."""
+        """Add `[..., *shape]` values to the statistics, where the `[...]` mask is true."""
         if self.frozen or not values.numel():
             return
         values, mask = values.reshape(-1, *self.mean.shape), None if mask is None else mask.flatten()
@@ -61,18 +61,18 @@ class Normalizer(nn.Module):
         self.scale.copy_((self.variance + self.least_variance).rsqrt())
 
     def _winsorized(self, values: Tensor, mask: Tensor | None) -> Tensor:
-        centre, reach = self.mean, CLIP * self.variance.sqrt()
+        centre, radius = self.mean, CLIP * self.variance.sqrt()
         if not (on_host(values) and self.count):
-            low, high = _bulk(values, mask)
+            low, high = _trimmed_range(values, mask)
             centre = torch.where(self.count > 0, centre, low / 2 + high / 2)
-            reach = torch.where(self.count > 0, reach, CLIP * (high - low))
-        # Of a feature that has not varied yet, the rare values are all that there is to know.
-        reach = torch.where(reach > CLIP * self.least_variance**0.5, reach, math.inf)
-        return values.clamp(centre - reach, centre + reach).clamp_(-LARGEST, LARGEST)
+            radius = torch.where(self.count > 0, radius, CLIP * (high - low))
+        # A feature that has been constant so far is not winsorised, or its variance would stay 0.
+        radius = torch.where(radius > CLIP * self.least_variance**0.5, radius, math.inf)
+        return values.clamp(centre - radius, centre + radius).clamp_(-LARGEST, LARGEST)
 
 
-def _bulk(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The range of the rows without their tails."""
+def _trimmed_range(values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The `TAIL` and `1 - TAIL` quantiles of each feature."""
     stride = math.ceil(len(values) / SORTED_ROWS)
     values = values[::stride].clamp(-LARGEST, LARGEST)
     mask = torch.ones(len(values), dtype=torch.bool, device=values.device) if mask is None else mask[::stride]

@@ -20,9 +20,9 @@ from rollhouse.nn.words import WordHasher
 
 
 class ObservationEncoder(nn.Module):
-    """Works in two halves, so that buffers hold the small, fixed result of the first.
+    """A feature extractor in two stages, so that buffers can store the small, fixed output of the first.
 
-    `prepare` does what never learns: it flattens, one-hot encodes, hashes words and runs the frozen `vision`.
+    `prepare` has no trainable part: it flattens, one-hot encodes, hashes words and runs the frozen vision encoder.
     `forward` normalises the numbers and runs the trainable image encoders. Texts are left to the policy.
     Images of any layout come out of `prepare` as a `Picture`'s pixels.
     With an `image_size`, `prepare` also shrinks larger images to that longer side.
@@ -67,18 +67,19 @@ class ObservationEncoder(nn.Module):
                 self._axes[key] = len(shape)
                 numbers += math.prod(shape)
         if vision is not None and not self.vision_keys:
-            raise InputError("a visual encoder is set, and the env's observation has no RGB image; set vision to ''")
+            raise InputError("a vision encoder is set, and the env's observation has no RGB image; set vision to ''")
         self.normalizer = Normalizer(numbers) if normalize and numbers else None
         self.number_size, self.output_size = numbers, numbers + others
 
     def prepare(self, obs: Obs) -> Tensors:
+        """Any of `numbers` and `features`, `[..., size]`; `image0`, ..., `[..., H, W, C]`; and `text0`, ...."""
         parts, inputs = as_dict(obs), {}
         if self.number_keys:
             inputs["numbers"] = join([self._flat(key, parts[key]) for key in self.number_keys])
         heads: Any = self.categories
         fixed = [head.features(head.to_choice(parts[key])) for key, head in zip(self.category_keys, heads, strict=True)]
         if self.vision is not None:
-            fixed += [self._seen(key, parts[key]) for key in self.vision_keys]
+            fixed += [self._vision_features(key, parts[key]) for key in self.vision_keys]
         if fixed:
             inputs["features"] = join(fixed)
         for index, key in enumerate(self.image_keys):
@@ -89,7 +90,7 @@ class ObservationEncoder(nn.Module):
         return inputs
 
     def forward(self, inputs: Tensors) -> list[Tensor]:
-        """Features that together are `output_size` wide."""
+        """`[..., width]` features, whose widths sum to `output_size`."""
         features = [_per_image(encoder, inputs[f"image{index}"]) for index, encoder in enumerate(self.images)]
         if self.number_keys:
             features.append(inputs["numbers"] if self.normalizer is None else self.normalizer(inputs["numbers"]))
@@ -101,8 +102,8 @@ class ObservationEncoder(nn.Module):
         if self.normalizer is not None:
             self.normalizer.update(inputs["numbers"], alive)
 
-    def _seen(self, key: str, values: Tensor) -> Tensor:
-        """The frozen encoder's features of each frame, which it takes as bytes."""
+    def _vision_features(self, key: str, values: Tensor) -> Tensor:
+        """The vision encoder's features of each stacked frame, which it takes as uint8."""
         pixels = self.pictures[key].to_pixels(values)
         if not self.pictures[key].is_bytes:
             pixels = pixels.round().clamp(0, 255).to(torch.uint8)
@@ -114,6 +115,7 @@ class ObservationEncoder(nn.Module):
 
 
 def join(features: list[Tensor]) -> Tensor:
+    """Concatenate along the last axis, without copying a single tensor."""
     return features[0] if len(features) == 1 else torch.cat(features, -1)
 
 

@@ -1,4 +1,4 @@
-"""AdamW on one flat copy of the weights, and the schedule that agents share."""
+"""AdamW on one flat copy of the weights, and the learning rate schedule that agents share."""
 
 import math
 from collections.abc import Callable
@@ -14,21 +14,21 @@ from rollhouse.engine.capture import fused, uncaptured
 from rollhouse.engine.jit import njit
 from rollhouse.engine.tensors import Floats, Tensors, on_host
 
-Rate = float | Tensor  # a step size; in a captured function, a tensor
-FINAL_RATE = 0.02
+Rate = float | Tensor  # a learning rate; a scalar tensor inside a captured function
+FINAL_LR_FACTOR = 0.02
 SMALL_NETWORK = 2**20  # weights; for more, torch's threads gain more than its dispatch costs
 
 
 def annealed(steps: int, anneal_steps: int) -> float:
-    """A factor that falls linearly from 1 to `FINAL_RATE` over `anneal_steps`, and stays there; 1 if that is 0.
+    """The learning rate's factor: linear from 1 to `FINAL_LR_FACTOR` over `anneal_steps`, or always 1 if that is 0.
 
     It doesn't depend on the run's length, so a run that is extended equals one that was longer from the start.
     """
-    return 1 - (1 - FINAL_RATE) * min(1.0, steps / anneal_steps) if anneal_steps else 1.0
+    return 1 - (1 - FINAL_LR_FACTOR) * min(1.0, steps / anneal_steps) if anneal_steps else 1.0
 
 
 class FlatAdam:
-    """Makes a module's trainable weights views of one tensor. Move the module to its device first.
+    """AdamW that makes a module's trainable `parameters` views of the flat `weights`. Move it to its device first.
 
     Averaging gradients over processes, clipping them and stepping then take one operation each.
     """
@@ -37,32 +37,24 @@ class FlatAdam:
 
     def __init__(self, module: nn.Module, max_grad_norm: float, weight_decay: float = 0.0, eps: float = 1e-5) -> None:
         self.max_grad_norm, self.weight_decay, self.eps = max_grad_norm, weight_decay, eps
-        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self._weights = _flatten(module, self._parameters)
-        self.gradient = torch.zeros_like(self._weights)
-        self._state = {name: torch.zeros_like(self._weights) for name in ("mean", "square")}
-        self._state["step"] = self._weights.new_zeros(())
+        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self.weights = _flatten(module, self.parameters)
+        self.gradient = torch.zeros_like(self.weights)
+        self._state = {name: torch.zeros_like(self.weights) for name in ("mean", "square")}
+        self._state["step"] = self.weights.new_zeros(())
         # The driver sets these two, for a run that compresses its messages or averages its weights.
         self.merge_steps: Callable[[Tensor], Tensor] | None = None
         self.after_step: Callable[[], None] | None = None
         self.penalty: Callable[[Tensor], Tensor] | None = None  # from the flat weights to a gradient to add
 
-    @property
-    def parameters(self) -> list[nn.Parameter]:
-        return self._parameters
-
-    @property
-    def weights(self) -> Tensor:
-        """The one tensor that the parameters are views of."""
-        return self._weights
-
     def gradient_of(self, parameter: Tensor) -> Tensor:
-        """The parameter's part of `gradient`, for code that works out gradients itself."""
+        """The parameter's part of `gradient`, for code that backpropagates by hand."""
         start = int(parameter.storage_offset())
         return self.gradient[start : start + parameter.numel()].view_as(parameter)
 
     def differentiate(self, loss: Tensor, keep_graph: bool = False) -> None:
-        gradients = torch.autograd.grad(loss, self._parameters, retain_graph=keep_graph, materialize_grads=True)
+        """Overwrite `gradient` with that of the scalar `loss`."""
+        gradients = torch.autograd.grad(loss, self.parameters, retain_graph=keep_graph, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
 
     def minimize(self, loss: Tensor, learning_rate: Rate) -> Tensor:
@@ -70,11 +62,11 @@ class FlatAdam:
         return self.step(learning_rate)
 
     def step(self, learning_rate: Rate) -> Tensor:
-        """Take one step against `gradient`. Returns its norm before clipping."""
+        """Average `gradient` over processes, clip it and step. Returns its norm before clipping."""
         gradient = self.gradient if self.merge_steps else distributed.average(self.gradient)
         if self.merge_steps:
             norm = self._clip(gradient)
-            uncaptured(self._descend_together, gradient, learning_rate)  # messages differ in size
+            uncaptured(self._descend_and_merge, gradient, learning_rate)  # messages differ in size
         else:
             norm = self._clip_and_descend(gradient, learning_rate)
         if self.after_step:
@@ -87,16 +79,16 @@ class FlatAdam:
         self._descend(gradient, learning_rate)
         return norm
 
-    def _descend_together(self, gradient: Tensor, learning_rate: Rate) -> None:
-        """Each process's own step is merged, and not its gradient: Adam would magnify the stale coordinates."""
-        before = self._weights.clone()
+    def _descend_and_merge(self, gradient: Tensor, learning_rate: Rate) -> None:
+        """Merge the processes' Adam updates. Merging compressed gradients would let Adam magnify stale coordinates."""
+        before = self.weights.clone()
         self._descend(gradient, learning_rate)
-        if self.merge_steps and (rate := float(learning_rate)):
-            torch.sub(before, self.merge_steps((before - self._weights) / rate), alpha=rate, out=self._weights)
+        if self.merge_steps and (lr := float(learning_rate)):
+            torch.sub(before, self.merge_steps((before - self.weights) / lr), alpha=lr, out=self.weights)
 
     def _clip(self, gradient: Tensor) -> Tensor:
         if self.penalty:
-            gradient += self.penalty(self._weights)
+            gradient += self.penalty(self.weights)
         if _suits_kernels(gradient):
             return torch.from_numpy(_clip_kernel(gradient.numpy(), float(self.max_grad_norm)))
         norm = torch.linalg.vector_norm(gradient)
@@ -107,12 +99,12 @@ class FlatAdam:
     def _descend(self, gradient: Tensor, learning_rate: Rate) -> None:
         state = self._state
         if _suits_kernels(gradient):
-            arrays: Any = map(Tensor.numpy, (self._weights, gradient, state["mean"], state["square"], state["step"]))
-            rates = learning_rate, self.weight_decay, self.eps, *self.betas
-            _adamw_kernel(*arrays, *map(float, rates))
+            arrays: Any = map(Tensor.numpy, (self.weights, gradient, state["mean"], state["square"], state["step"]))
+            settings = learning_rate, self.weight_decay, self.eps, *self.betas
+            _adamw_kernel(*arrays, *map(float, settings))
             return
         adamw(
-            *([self._weights], [gradient], [state["mean"]], [state["square"]], [], [state["step"]]),
+            *([self.weights], [gradient], [state["mean"]], [state["square"]], [], [state["step"]]),
             # Inductor fuses the plain form with the clipping.
             fused=not torch.compiler.is_compiling(),
             capturable=torch.compiler.is_compiling(),
@@ -166,23 +158,19 @@ def _adamw_kernel(
     mean: Floats,
     square: Floats,
     step: Floats,
-    rate: float,
+    lr: float,
     decay: float,
     eps: float,
     beta1: float,
     beta2: float,
 ) -> None:
     step[()] += 1
-    size, unbias = np.float32(rate / (1 - beta1 ** step[()])), np.float32(1 / math.sqrt(1 - beta2 ** step[()]))
-    kept, floor, pace1, pace2 = (
-        np.float32(1 - rate * decay),
-        np.float32(eps),
-        np.float32(1 - beta1),
-        np.float32(1 - beta2),
-    )
+    size, unbias = np.float32(lr / (1 - beta1 ** step[()])), np.float32(1 / math.sqrt(1 - beta2 ** step[()]))
+    kept, floor = np.float32(1 - lr * decay), np.float32(eps)
+    tau1, tau2 = np.float32(1 - beta1), np.float32(1 - beta2)
     zero, tiny = np.float32(0), np.float32(1e-34)  # a dead unit's moments would sink into denormals, which are slow
     for index in range(len(weights)):
-        first = mean[index] + pace1 * (gradient[index] - mean[index])
-        second = square[index] + pace2 * (gradient[index] * gradient[index] - square[index])
+        first = mean[index] + tau1 * (gradient[index] - mean[index])
+        second = square[index] + tau2 * (gradient[index] * gradient[index] - square[index])
         mean[index], square[index] = zero if abs(first) < tiny else first, zero if second < tiny else second
         weights[index] = kept * weights[index] - size * first / (np.sqrt(second) * unbias + floor)

@@ -1,4 +1,4 @@
-"""The text reader off the host, as one operator whose cost follows the words and not their padding.
+"""The text encoder on a GPU, as one operator whose cost depends on the number of words and not on the padding.
 
 Its arguments are `WordHasher`'s `ids` `[T, B, 2W]`, and the weights: the embedding `table`, `positions`, the
 convolutions' `taps` `[layers, TAPS, size, size]` and `biases` `[layers, size]`, and `queries` `[slots, size]`.
@@ -95,7 +95,7 @@ class ReadTexts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         ids, *weights, bias = ctx.saved_tensors
-        if torch.is_grad_enabled():  # this pass is to be differentiated in turn
+        if torch.is_grad_enabled():  # this pass is differentiated too (double backward)
             gradients = torch.func.vjp(partial(_read_all, ids=ids), weights)[1](upstream)[0]
         else:
             gradients = unflattened(_differentiate_reading(ids, weights, upstream)[0], weights)

@@ -28,17 +28,20 @@ _SCRATCH_FLOATS = 2**25
 
 
 def hash_words(results: list[Tensor], text: Tensor, codes: Tensor) -> None:
+    """Launch the kernel of `words._hash_words`, which writes into `results`."""
     capacity, width = text.shape[-1], results[0].shape[-1] // 2
     _hash[(text.numel() // capacity,)](text, codes, results[0], capacity, width, padded(width), num_warps=2)
 
 
 def read(results: list[Tensor], ids: Tensor, weights: tuple[Tensor, ...]) -> None:
+    """Launch the kernel of `reading._read_texts`, which writes into `results`."""
     sizes = _sizes(ids, Weights(*weights))
     scratch = _scratch(ids, sizes, sizes.layers + 1, _FORWARD_PROGRAMS)
     _forward[(len(scratch),)](ids, *ids.shape[:2], Weights(*weights), scratch, results[0], sizes, num_stages=1)
 
 
 def differentiate(results: list[Tensor], ids: Tensor, weights: tuple[Tensor, ...], upstream: Tensor) -> None:
+    """Launch the kernel of `reading._differentiate_reading`, which writes into `results`."""
     sizes = _sizes(ids, Weights(*weights))
     scratch = _scratch(ids, sizes, 2 * sizes.layers + 3, _BACKWARD_PROGRAMS)
     sums = upstream.new_zeros(len(scratch), len(results[0]))
@@ -279,27 +282,27 @@ def _differentiate_attention(
     weights: tl.tuple,
     scratch: tl.tensor,
     wanted: tl.tensor,
-    of_queries: tl.tensor,
+    queries_grad: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     """The last plane gets the gradient that reaches the words as the attention's values."""
     read, highest, total = _read(text, length, weights, scratch, S)
     columns, slots = tl.arange(0, S.tile), tl.arange(0, SLOT_TILE)
     queries, mean = load_tile(weights.queries, slots, S.slots, columns, S.size), tl.sum(wanted * read, 1)
-    first, summed = length * 0, load_tile(of_queries, slots, S.slots, columns, S.size)
+    first, summed = length * 0, load_tile(queries_grad, slots, S.slots, columns, S.size)
     while first < length:
         at = first + tl.arange(0, CHUNK)
         vectors, real = _embed(text, at, length, weights.table, S)
         context = _get(scratch, S.layers, at, length, S)
         scores = tl.dot(context, tl.trans(queries), None, S.precision)
         attention = tl.exp(tl.where(real, scores - highest[None, :], -1e30)) / total[None, :]
-        of_scores = attention * (tl.dot(vectors, tl.trans(wanted), None, S.precision) - mean[None, :])
-        summed = tl.dot(tl.trans(of_scores), context, summed, S.precision)
-        _pass_down(scratch, S.layers, at, length, tl.dot(of_scores, queries, None, S.precision), S)
+        scores_grad = attention * (tl.dot(vectors, tl.trans(wanted), None, S.precision) - mean[None, :])
+        summed = tl.dot(tl.trans(scores_grad), context, summed, S.precision)
+        _pass_down(scratch, S.layers, at, length, tl.dot(scores_grad, queries, None, S.precision), S)
         _put(scratch, 2 * S.layers + 2, at, length, tl.dot(attention, wanted, None, S.precision), S)
         first += CHUNK
     tl.debug_barrier()
-    store_tile(of_queries, slots, S.slots, columns, S.size, summed)
+    store_tile(queries_grad, slots, S.slots, columns, S.size, summed)
 
 
 @triton.jit
@@ -308,8 +311,8 @@ def _differentiate_layer(
     length: tl.tensor,
     weights: tl.tuple,
     scratch: tl.tensor,
-    of_taps: tl.tensor,
-    of_biases: tl.tensor,
+    taps_grad: tl.tensor,
+    biases_grad: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     first, columns = length * 0, tl.arange(0, S.tile)
@@ -317,14 +320,14 @@ def _differentiate_layer(
         at = first + tl.arange(0, CHUNK)
         own, gradient = _before_relu(scratch, layer, at, length, S), _get(scratch, S.layers + 2 + layer, at, length, S)
         for tap in range(S.taps):
-            shift, of_tap = tap - S.taps // 2, _tap(of_taps, layer, tap, S)
+            shift, tap_grad = tap - S.taps // 2, _tap(taps_grad, layer, tap, S)
             weight = load_tile(_tap(weights.taps, layer, tap, S), columns, S.size, columns, S.size)
             gradient = tl.dot(_before_relu(scratch, layer, at - shift, length, S), weight, gradient, S.precision)
             summed = tl.dot(tl.trans(own), _get(scratch, layer, at + shift, length, S), None, S.precision)
-            summed += load_tile(of_tap, columns, S.size, columns, S.size)
-            store_tile(of_tap, columns, S.size, columns, S.size, summed)
-        of_bias = of_biases + layer * S.size + columns
-        tl.store(of_bias, tl.load(of_bias, columns < S.size) + tl.sum(own, 0), columns < S.size)
+            summed += load_tile(tap_grad, columns, S.size, columns, S.size)
+            store_tile(tap_grad, columns, S.size, columns, S.size, summed)
+        bias_grad = biases_grad + layer * S.size + columns
+        tl.store(bias_grad, tl.load(bias_grad, columns < S.size) + tl.sum(own, 0), columns < S.size)
         _pass_down(scratch, layer, at, length, gradient, S)
         tl.debug_barrier()
         first += CHUNK

@@ -1,7 +1,7 @@
-"""A GRU's loop over time as one operator forwards and one backwards, in place of some thirty launches a step.
+"""A GRU's loop over time as one forward and one backward operator, in place of some thirty kernel launches a step.
 
-`projected` `[T, B, 3H]` is the inputs' share of the reset gate, the update gate and the candidate. `weight` and `bias`
-give the state's share. The state `[B, H]` is cleared before each step where `first` `[T, B]` is true.
+`projected` `[T, B, 3H]` is the input projection for the reset gate, the update gate and the candidate. `weight` and
+`bias` give the state projection. The state `[B, H]` is zeroed before each step where `first` `[T, B]` is true.
 """
 
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from torch.nn import functional
 
 from rollhouse.engine.triton_ops import triton_op
 
-MOST_STATE = 256  # for the kernel's tiles to fit
+MAX_STATE = 256  # for the kernel's tiles to fit
 
 
 def gates(projected: Tensor, from_state: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The reset and update gates, the candidate, and the state's share of that before the reset."""
+    """The reset and update gates, the candidate, and the candidate's state projection before the reset: `[B, H]`."""
     sizes = [projected.shape[-1] // 3 * 2, projected.shape[-1] // 3]
     (input_gates, input_value), (state_gates, state_value) = projected.split(sizes, -1), from_state.split(sizes, -1)
     reset, update = (input_gates + state_gates).sigmoid().chunk(2, -1)
@@ -47,14 +47,14 @@ def _empty_gradients(upstream: Tensor, *_: Tensor) -> list[Tensor]:
 
 @triton_op("rollhouse.nn.recurrence_triton:backward", _empty_gradients, tolerance=0.03)
 def _differentiate_gru(upstream: Tensor, before: Tensor, joined: Tensor, first: Tensor, weight: Tensor) -> list[Tensor]:
-    """The gradients of the inputs' shares, of the state's shares, and of the first state."""
+    """The gradients of the input projections, of the state projections, and of the initial state."""
     steps, gradient = [], torch.zeros_like(upstream[0])
     for step in reversed(range(len(upstream))):
         (reset, update, candidate, state_value), gradient = joined[step].chunk(4, -1), gradient + upstream[step]
-        of_value = gradient * (1 - update) * (1 - candidate * candidate)
-        of_reset = of_value * state_value * reset * (1 - reset)
-        of_update = gradient * (before[step] - candidate) * update * (1 - update)
-        steps.append([torch.cat([of_reset, of_update, last], -1) for last in (of_value, of_value * reset)])
+        value_grad = gradient * (1 - update) * (1 - candidate * candidate)
+        reset_grad = value_grad * state_value * reset * (1 - reset)
+        update_grad = gradient * (before[step] - candidate) * update * (1 - update)
+        steps.append([torch.cat([reset_grad, update_grad, last], -1) for last in (value_grad, value_grad * reset)])
         gradient = torch.addmm(gradient * update, steps[-1][1], weight) * ~first[step, :, None]
     return [*(torch.stack(parts) for parts in zip(*reversed(steps), strict=True)), gradient]
 
@@ -72,9 +72,9 @@ class UnrollGRU(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         projected, state, first, weight, bias, before, joined = ctx.saved_tensors
         differentiate: Callable[..., list[Tensor]] = _differentiate_gru
-        if torch.is_grad_enabled():  # this pass is to be differentiated in turn
+        if torch.is_grad_enabled():  # this pass is differentiated too (double backward)
             differentiate = _differentiate_gru.torch_form
             _, before, joined = _unroll_gru.torch_form(projected, state, first, weight, bias)
-        of_projected, of_shares, of_state = differentiate(upstream, before, joined, first, weight)
-        of_shares = of_shares.flatten(0, 1)
-        return of_projected, of_state, None, of_shares.T @ before.flatten(0, 1), of_shares.sum(0)
+        projected_grad, hidden_grad, state_grad = differentiate(upstream, before, joined, first, weight)
+        hidden_grad = hidden_grad.flatten(0, 1)
+        return projected_grad, state_grad, None, hidden_grad.T @ before.flatten(0, 1), hidden_grad.sum(0)

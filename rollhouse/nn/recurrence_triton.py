@@ -19,10 +19,12 @@ ROWS = tl.constexpr(16)
 
 
 def forward(results: list[Tensor], projected: Tensor, *others: Tensor) -> None:
+    """Launch the kernel of `recurrence._unroll_gru`, which writes into `results`."""
     _launch(_forward, results[0], projected, *others, *results)
 
 
 def backward(results: list[Tensor], upstream: Tensor, *others: Tensor) -> None:
+    """Launch the kernel of `recurrence._differentiate_gru`, which writes into `results`."""
     _launch(_backward, upstream, upstream, *others, *results)
 
 
@@ -76,9 +78,9 @@ def _backward(
     joined: tl.tensor,
     first: tl.tensor,
     weight: tl.tensor,
-    of_projected: tl.tensor,
-    of_shares: tl.tensor,
-    of_initial: tl.tensor,
+    projected_grad: tl.tensor,
+    shares_grad: tl.tensor,
+    initial_grad: tl.tensor,
     steps: tl.tensor,
     count: tl.tensor,
     S: tl.constexpr,
@@ -90,21 +92,21 @@ def _backward(
         gradient += load_tile(upstream, rows, end, columns, S.size)
         reset, update = _get(joined, rows, end, 0, 4, columns, S), _get(joined, rows, end, 1, 4, columns, S)
         candidate, value = _get(joined, rows, end, 2, 4, columns, S), _get(joined, rows, end, 3, 4, columns, S)
-        of_value = gradient * (1 - update) * (1 - candidate * candidate)
-        of_reset = of_value * value * reset * (1 - reset)
-        of_update = gradient * (load_tile(before, rows, end, columns, S.size) - candidate) * update * (1 - update)
-        _put(of_projected, rows, end, (of_reset, of_update, of_value), S)
-        _put(of_shares, rows, end, (of_reset, of_update, of_value * reset), S)
+        value_grad = gradient * (1 - update) * (1 - candidate * candidate)
+        reset_grad = value_grad * value * reset * (1 - reset)
+        update_grad = gradient * (load_tile(before, rows, end, columns, S.size) - candidate) * update * (1 - update)
+        _put(projected_grad, rows, end, (reset_grad, update_grad, value_grad), S)
+        _put(shares_grad, rows, end, (reset_grad, update_grad, value_grad * reset), S)
         tl.debug_barrier()
         gradient *= update
         for start in range(0, S.size, S.chunk):
             chunk = start + tl.arange(0, S.chunk)
             for gate in tl.static_range(3):
-                part = _get(of_shares, rows, end, gate, 3, chunk, S)
+                part = _get(shares_grad, rows, end, gate, 3, chunk, S)
                 gradient = tl.dot(part, _block(weight, gate, chunk, columns, S), gradient, S.precision)
         gradient *= tl.where(tl.load(first + rows, rows < end, 0), 0.0, 1.0)[:, None]
         end -= count
-    store_tile(of_initial, own, count, columns, S.size, gradient)
+    store_tile(initial_grad, own, count, columns, S.size, gradient)
 
 
 @triton.jit

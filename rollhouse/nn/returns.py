@@ -1,4 +1,4 @@
-"""Discounted sums over the time axis, which comes first."""
+"""Returns and advantages. Time is the first axis of every tensor."""
 
 import numpy as np
 import torch
@@ -11,17 +11,17 @@ from rollhouse.nn.normalizer import Normalizer
 
 
 def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
-    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, without gradients. Off the host it takes log2(T) passes."""
+    """`sums[t] = values[t] + discounts[t] * sums[t + 1]`, without gradients. On a GPU it is a log2(T)-pass scan."""
     if on_host(values):
         sums = values.clone(memory_format=torch.contiguous_format)
         flat = len(values), -1
         _sums_kernel(sums.numpy().reshape(flat), discounts.expand_as(values).contiguous().numpy().reshape(flat))
         return sums
-    sums, discounts, reach = values.clone(), discounts.expand_as(values).clone(), 1
-    while reach < len(values):
-        sums[:-reach] += discounts[:-reach] * sums[reach:]
-        discounts[:-reach] = discounts[:-reach] * discounts[reach:]
-        reach *= 2
+    sums, discounts, stride = values.clone(), discounts.expand_as(values).clone(), 1
+    while stride < len(values):
+        sums[:-stride] += discounts[:-stride] * sums[stride:]
+        discounts[:-stride] = discounts[:-stride] * discounts[stride:]
+        stride *= 2
     return sums
 
 
@@ -36,20 +36,20 @@ def generalized_advantages(
     rewards: Tensor,
     values: Tensor,
     last_value: Tensor,
-    cut_values: Tensor,
+    final_values: Tensor,
     ended: Tensor,
     gamma: float | Tensor,
-    decay: float | Tensor,
+    gae_lambda: float | Tensor,
 ) -> Tensor:
-    """GAE(λ = `decay`). Where an episode `ended`, what follows is worth `cut_values`: zero after a termination."""
-    next_values = torch.where(ended, cut_values, torch.cat([values[1:], last_value.unsqueeze(0)]))
-    return discounted_sums(rewards + gamma * next_values - values, gamma * decay * ~ended)
+    """GAE, `[T, ...]`. Where an episode `ended` it bootstraps from `final_values`, which are 0 after a termination."""
+    next_values = torch.where(ended, final_values, torch.cat([values[1:], last_value.unsqueeze(0)]))
+    return discounted_sums(rewards + gamma * next_values - values, gamma * gae_lambda * ~ended)
 
 
-def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, decay: float) -> Tensor:
-    """The TD(λ = `decay`) return of each step, from the value of the state that it led to."""
-    onward = torch.cat([(1 - decay) * next_values[:-1], next_values[-1:]])
-    gains, carried = (rewards + discounts * onward).unbind(), (decay * discounts).unbind()
+def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, lambda_: float) -> Tensor:
+    """The TD(λ) return of each step, `[T, ...]`, from the value of the state that it led to."""
+    onward = torch.cat([(1 - lambda_) * next_values[:-1], next_values[-1:]])
+    gains, carried = (rewards + discounts * onward).unbind(), (lambda_ * discounts).unbind()
     returns: list[Tensor] = []
     for gain, carry in zip(gains[::-1], carried[::-1], strict=True):  # unlike `discounted_sums`, this has gradients
         returns.append(torch.addcmul(gain, carry, returns[-1]) if returns else gain)
@@ -59,8 +59,7 @@ def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, deca
 def n_step_returns(
     rewards: Tensor, terminated: Tensor, truncated: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For windows that are cut where an episode ends: the discounted rewards, the discount of the value that follows,
-    and the index of the last step reached, whose successor that value is of."""
+    """From `[n, ...]` windows, cut where an episode ends: the reward sum, the bootstrap discount and the last index."""
     ended = (terminated | truncated).long()
     reached = ended.cumsum(0) == ended
     powers = gamma ** torch.arange(len(rewards), device=rewards.device).view(-1, *[1] * (rewards.dim() - 1))
@@ -69,7 +68,7 @@ def n_step_returns(
 
 
 class RewardScaler(nn.Module):
-    """Divides rewards by the running deviation of their discounted sum, so that values stay near 1 in any env.
+    """Divides `[T, *shape]` rewards by the running std of the discounted return, so that values stay near 1.
 
     Nothing is clipped, and no constant has the reward's units, so rewards keep their ratios at any scale.
     """
@@ -87,6 +86,6 @@ class RewardScaler(nn.Module):
         traces = discounted_sums(gains.flip(0), carried.roll(1, 0).flip(0))  # the sum runs forward in time
         self.trace.copy_(traces[0] * carried[-1])
         self.statistics.update(traces)
-        # Sums that hardly vary are measured by their size.
-        spread = self.statistics.variance.sqrt().maximum(0.1 * self.statistics.mean.abs())
-        return rewards / torch.where(spread > 0, spread, 1)
+        # Nearly constant returns are scaled by their mean instead.
+        std = self.statistics.variance.sqrt().maximum(0.1 * self.statistics.mean.abs())
+        return rewards / torch.where(std > 0, std, 1)

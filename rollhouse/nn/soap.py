@@ -1,6 +1,6 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbases of each weight matrix's gradient statistics.
 
-Layers that read a frozen model's activations get badly scaled, correlated inputs, on which Adam crawls.
+Layers that read a frozen model's activations get badly scaled, correlated inputs, on which Adam converges slowly.
 """
 
 from itertools import groupby
@@ -14,7 +14,7 @@ from rollhouse.engine.capture import fused, uncaptured
 from rollhouse.engine.tensors import Tensors, on_host, prefixed
 from rollhouse.nn.optim import FlatAdam, Rate
 
-LARGEST_SIDE = 1024  # a longer side of a matrix is left in its own basis
+LARGEST_SIDE = 1024  # a longer side of a matrix is not rotated
 WARMUP_STEPS = 20
 _STATISTICS_DECAY, _STEPS_PER_BASIS, _EARLY_BASES = 0.97, 25, (1, 4, 10)
 
@@ -24,8 +24,8 @@ class _Bases:
 
     def __init__(self, weight: Tensor) -> None:
         self.axes = [axis for axis in range(weight.dim()) if 1 < weight.shape[axis] <= LARGEST_SIDE]
-        eyes = {axis: torch.eye(weight.shape[axis], device=weight.device) for axis in self.axes}
-        self.vectors, self.statistics = eyes, {axis: torch.zeros_like(eye) for axis, eye in eyes.items()}
+        self.vectors = {axis: torch.eye(weight.shape[axis], device=weight.device) for axis in self.axes}
+        self.statistics = {axis: torch.zeros_like(vectors) for axis, vectors in self.vectors.items()}
 
     def state(self) -> Tensors:
         kinds = {"vectors": self.vectors, "statistics": self.statistics}
@@ -71,7 +71,7 @@ def _eigenvectors(matrices: Tensor) -> Tensor:
 
 
 class FlatSoap(FlatAdam):
-    """Embedding tables, vectors and convolutions get plain Adam."""
+    """SOAP on linear layers' weights. Embedding tables, vectors and convolutions get plain Adam."""
 
     betas = (0.9, 0.99)
     rotated: tuple[type[nn.Linear | nn.Conv2d], ...] = (nn.Linear,)
@@ -82,7 +82,7 @@ class FlatSoap(FlatAdam):
         matrices = [weight for weight in linears if weight.requires_grad]
         self._bases = [_Bases(weight) for weight in matrices]
         self._spans = [(int(weight.storage_offset()), weight.shape) for weight in matrices]
-        self._steps = 0  # as in the state, and known without asking the device
+        self._steps = 0  # a host copy of the state's, which saves a device sync
         for index, bases in enumerate(self._bases):
             self._state |= prefixed(f"matrix{index}", bases.state())
 
@@ -120,9 +120,9 @@ class FlatSoap(FlatAdam):
 
     @fused
     def _descend_in_bases(self, gradient: Tensor, learning_rate: Rate) -> None:
-        warmth = self._next_step() / WARMUP_STEPS
-        learning_rate = learning_rate * (warmth.clamp(max=1) if isinstance(warmth, Tensor) else min(1.0, warmth))
-        weights, decayed = self._matrices(self._weights), []
+        warmup = self._next_step() / WARMUP_STEPS
+        learning_rate = learning_rate * (warmup.clamp(max=1) if isinstance(warmup, Tensor) else min(1.0, warmup))
+        weights, decayed = self._matrices(self.weights), []
         for bases, own, weight in zip(self._bases, self._matrices(gradient), weights, strict=True):
             own.copy_(bases.rotate(own))
             decayed.append(weight * (1 - learning_rate * self.weight_decay))
@@ -140,6 +140,8 @@ class FlatSoap(FlatAdam):
 
 
 class ConvolutionSoap(FlatSoap):
+    """SOAP on convolutions' kernels too."""
+
     rotated = (nn.Linear, nn.Conv2d)
 
 

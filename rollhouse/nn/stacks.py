@@ -1,4 +1,4 @@
-"""A narrow stack of linear layers as one operator forwards and one backwards, since launches are most of its cost.
+"""A narrow MLP as one forward and one backward operator, since kernel launches are most of its cost.
 
 `parameters` are each layer's weight and bias in turn, and `activations` has a code for each layer.
 """
@@ -14,11 +14,11 @@ from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.triton_ops import allows_operators, triton_op, unflattened
 
 NONE, TANH, RELU = range(3)
-MOST_LAYERS, MOST_WIDTH = 4, 128  # past these, tiles leave the registers and cuBLAS does better
+MAX_LAYERS, MAX_WIDTH = 4, 128  # past these, tiles leave the registers and cuBLAS does better
 
 
 def run_as_one(layers: Iterable[nn.Module], input: Tensor) -> Tensor | None:
-    """What `layers` make of `input`, in turn; or None unless they are plain, narrow and float32."""
+    """`layers` on `[..., inputs]` by the fused operator; or None unless they are plain, narrow and float32."""
     parameters: list[Tensor] = []
     activations: list[int] = []
     for layer in layers:
@@ -29,13 +29,13 @@ def run_as_one(layers: Iterable[nn.Module], input: Tensor) -> Tensor | None:
             activations[-1] = TANH if isinstance(layer, nn.Tanh) else RELU
         else:
             return None
-    if not (2 <= len(activations) <= MOST_LAYERS and input.dim() and allows_operators(parameters)):
+    if not (2 <= len(activations) <= MAX_LAYERS and input.dim() and allows_operators(parameters)):
         return None
     if input.dtype != torch.float32 and not torch.is_autocast_enabled(input.device.type):
         return None
     width = input.shape[-1]
     for weight in parameters[::2]:
-        if weight.shape[1] != width or not 0 < min(weight.shape) <= max(weight.shape) <= MOST_WIDTH:
+        if weight.shape[1] != width or not 0 < min(weight.shape) <= max(weight.shape) <= MAX_WIDTH:
             return None
         width = weight.shape[0]
     rows = input.reshape(-1, input.shape[-1]).float()
@@ -62,15 +62,15 @@ def _run_stack(input: Tensor, parameters: list[Tensor], activations: list[int]) 
 
 
 def _empty_gradients(
-    upstream: Tensor, values: list[Tensor], parameters: list[Tensor], activations: list[int], of_input: bool
+    upstream: Tensor, values: list[Tensor], parameters: list[Tensor], activations: list[int], with_input: bool
 ) -> list[Tensor]:
     flat = upstream.new_empty(sum(parameter.numel() for parameter in parameters))
-    return [flat, upstream.new_empty(values[0].shape)] if of_input else [flat]
+    return [flat, upstream.new_empty(values[0].shape)] if with_input else [flat]
 
 
 @triton_op("rollhouse.nn.stacks_triton:backward", _empty_gradients, tolerance=0.03)
 def _differentiate_stack(
-    upstream: Tensor, values: list[Tensor], parameters: list[Tensor], activations: list[int], of_input: bool
+    upstream: Tensor, values: list[Tensor], parameters: list[Tensor], activations: list[int], with_input: bool
 ) -> list[Tensor]:
     """The parameters' gradients, flattened and joined, and the input's if it is asked for.
 
@@ -83,14 +83,14 @@ def _differentiate_stack(
             upstream = upstream * (1 - output * output if activation == TANH else output > 0)
         gradients = [(upstream.T @ values[layer]).flatten(), upstream.sum(0), *gradients]
         upstream = upstream @ parameters[2 * layer]
-    return [torch.cat(gradients), upstream] if of_input else [torch.cat(gradients)]
+    return [torch.cat(gradients), upstream] if with_input else [torch.cat(gradients)]
 
 
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, activations: list[int], *parameters: Tensor) -> Tensor:
         outputs = _run_stack(input, [*parameters], activations)
-        ctx.activations, ctx.of_input = activations, input.requires_grad
+        ctx.activations, ctx.with_input = activations, input.requires_grad
         ctx.save_for_backward(*parameters, input, *(outputs[:-1] if activations[-1] == NONE else outputs))
         return outputs[-1]
 
@@ -99,8 +99,8 @@ class _Stack(torch.autograd.Function):
         saved, count = [*ctx.saved_tensors], 2 * len(ctx.activations)
         differentiate: Callable[..., list[Tensor]] = _differentiate_stack
         parameters, values = saved[:count], saved[count:]
-        if torch.is_grad_enabled():  # this pass is to be differentiated in turn
+        if torch.is_grad_enabled():  # this pass is differentiated too (double backward)
             differentiate = _differentiate_stack.torch_form
             values[1:] = _run_stack.torch_form(values[0], parameters, ctx.activations)
-        flat, *of_input = differentiate(upstream, values, parameters, ctx.activations, ctx.of_input)
-        return of_input[0] if of_input else None, None, *unflattened(flat, parameters)
+        flat, *input_grad = differentiate(upstream, values, parameters, ctx.activations, ctx.with_input)
+        return input_grad[0] if input_grad else None, None, *unflattened(flat, parameters)

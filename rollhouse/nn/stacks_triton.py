@@ -19,6 +19,7 @@ _MOST_PARTS = 64  # partial sums of each gradient
 
 
 def forward(results: list[Tensor], input: Tensor, parameters: tuple[Tensor, ...], activations: tuple[int, ...]) -> None:
+    """Launch the kernel of `stacks._run_stack`, which writes into `results`."""
     shape = _shape(parameters, activations)
     grid = (triton.cdiv(len(input), shape.rows),)
     _forward[grid](input, len(input), parameters, tuple(results), shape, num_warps=_warps(shape), num_stages=1)
@@ -30,13 +31,14 @@ def backward(
     values: tuple[Tensor, ...],
     parameters: tuple[Tensor, ...],
     activations: tuple[int, ...],
-    of_input: bool,
+    with_input: bool,
 ) -> None:
+    """Launch the kernel of `stacks._differentiate_stack`, which writes into `results`."""
     shape = _shape(parameters, activations)
     parts = min(triton.cdiv(len(upstream), shape.rows), _MOST_PARTS)
     sums = results[0][None] if parts == 1 else upstream.new_empty(parts, len(results[0]))
     gradients = sums.split([parameter.numel() for parameter in parameters], 1)
-    arguments = upstream, len(upstream), values, parameters, gradients, sums.shape[1], results[-1], of_input, shape
+    arguments = upstream, len(upstream), values, parameters, gradients, sums.shape[1], results[-1], with_input, shape
     _backward[parts, shape.layers](*arguments, num_warps=_warps(shape), num_stages=1)
     if parts > 1:
         torch.sum(sums, 0, out=results[0])
@@ -83,22 +85,22 @@ def _backward(
     part = tl.program_id(0).to(tl.int64)
     for layer in tl.static_range(tl.constexpr(S.layers)):
         inputs, outputs = tl.arange(0, S.tiles[layer]), tl.arange(0, S.tiles[layer + 1])
-        of_weight, of_bias = zero_tile(outputs, inputs), tl.zeros(outputs.shape, tl.float32)
+        weight_grad, bias_grad = zero_tile(outputs, inputs), tl.zeros(outputs.shape, tl.float32)
         first = part * S.rows
         if tl.program_id(1) == layer:
             while first < count:
                 rows = first + tl.arange(0, S.rows)
                 gradient = _down_to(layer, upstream, rows, count, values, parameters, S)
                 below = _rows_of(values[layer], rows, count, layer, S)
-                of_weight = tl.dot(tl.trans(gradient), below, of_weight, S.precision)
-                of_bias += tl.sum(gradient, 0)
+                weight_grad = tl.dot(tl.trans(gradient), below, weight_grad, S.precision)
+                bias_grad += tl.sum(gradient, 0)
                 if OF_INPUT and layer == 0:
-                    of_input = tl.dot(gradient, _weight(parameters, 0, S), None, S.precision)
-                    store_tile(to_input, rows, count, inputs, S.widths[0], of_input)
+                    input_grad = tl.dot(gradient, _weight(parameters, 0, S), None, S.precision)
+                    store_tile(to_input, rows, count, inputs, S.widths[0], input_grad)
                 first += tl.num_programs(0) * S.rows
             own = part * stride
-            store_tile(gradients[2 * layer] + own, outputs, S.widths[layer + 1], inputs, S.widths[layer], of_weight)
-            tl.store(gradients[2 * layer + 1] + own + outputs, of_bias, outputs < S.widths[layer + 1])
+            store_tile(gradients[2 * layer] + own, outputs, S.widths[layer + 1], inputs, S.widths[layer], weight_grad)
+            tl.store(gradients[2 * layer + 1] + own + outputs, bias_grad, outputs < S.widths[layer + 1])
 
 
 @triton.jit

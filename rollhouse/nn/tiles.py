@@ -20,18 +20,21 @@ def load_tile(matrix: tl.tensor, rows: tl.tensor, height: tl.tensor, columns: tl
 def store_tile(
     matrix: tl.tensor, rows: tl.tensor, height: tl.tensor, columns: tl.tensor, width: tl.tensor, tile: tl.tensor
 ) -> None:
+    """The inverse of `load_tile`. Entries outside the matrix are masked."""
     inside = (rows < height)[:, None] & (columns < width)[None, :]
     tl.store(matrix + rows[:, None] * width + columns[None, :], tile, inside)
 
 
 @triton.jit
 def zero_tile(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Float32 zeros of `[len(rows), len(columns)]`."""
     return tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
 
 
 @triton.jit
 def relu(values: tl.tensor) -> tl.tensor:
-    return tl.where(values < 0, 0.0, values)  # `maximum` would hide a NaN
+    """ReLU that keeps NaNs, which `maximum` would hide."""
+    return tl.where(values < 0, 0.0, values)
 
 
 @triton.jit

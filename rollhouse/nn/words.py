@@ -15,8 +15,8 @@ MIN_WIDTH = 64  # words that a row of ids has room for, however short the text
 BUCKETS = 4096
 STEM_BYTES, STEM_FACTOR = 4, 7
 HASHED_BYTES = 16  # later bytes of a word share one row of the hash table
-MOST_REMEMBERED = 20_000
-MOST_KERNEL_BYTES = 4096  # the kernel holds a whole text in registers
+MAX_CACHED = 20_000
+MAX_KERNEL_BYTES = 4096  # the kernel holds a whole text in registers
 
 
 def split_words(text: str) -> list[str]:
@@ -25,7 +25,7 @@ def split_words(text: str) -> list[str]:
 
 
 class ReadOnce:
-    """Remembers what a costly function makes of each row of word ids."""
+    """Caches a costly function's output for each row of `[B, 2 * W]` word ids."""
 
     def __init__(self) -> None:
         self._known: dict[bytes, Tensor] = {}
@@ -34,7 +34,7 @@ class ReadOnce:
         self._known.clear()
 
     def __call__(self, read: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        if len(self._known) > MOST_REMEMBERED:
+        if len(self._known) > MAX_CACHED:
             self.clear()
         rows = ids[:, : used_length(ids)].contiguous().cpu().numpy()
         keys = rows.view(f"S{rows.shape[1] * rows.itemsize}")[:, 0].tolist()  # bytes, without the padding
@@ -59,7 +59,7 @@ class WordHasher(nn.Module):
         self.register_buffer("codes", codes.flatten(), persistent=False)
 
     def forward(self, text: Tensor) -> Tensor:
-        if on_host(text) or text.shape[-1] > MOST_KERNEL_BYTES:
+        if on_host(text) or text.shape[-1] > MAX_KERNEL_BYTES:
             return _hashed(text, self.codes, on_host(text))
         return _hash_words(text, self.codes)[0]
 
@@ -93,7 +93,7 @@ def _hashed(text: Tensor, table: Tensor, skip_padding: bool) -> Tensor:
 
 
 class WordEmbedding(nn.Module):
-    """`WordHasher`'s ids to learned vectors, in the manner of a `TextEncoder`."""
+    """`WordHasher`'s ids to embeddings `[..., W, size]` and a padding mask `[..., W]`, like a `TextEncoder`."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -110,11 +110,11 @@ def embed(ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def trimmed(ids: Tensor) -> Tensor:
-    """`WordHasher`'s ids without the padding that all rows share; at least one word. It reads them on the host."""
+    """`WordHasher`'s ids without the padding that all rows share; at least one word. It syncs the device."""
     return ids[..., : max(2, used_length(ids))]
 
 
 def used_length(padded: Tensor) -> int:
-    """How much of the last axis holds anything but zeros; at least 1."""
+    """The length of the last axis without the trailing zeros that all rows share; at least 1."""
     used = padded.reshape(-1, padded.shape[-1]).cpu().numpy().max(0, initial=0).nonzero()[0]
     return int(used[-1]) + 1 if len(used) else 1

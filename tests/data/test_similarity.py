@@ -35,7 +35,7 @@ def test_near_and_far_pruning():
 def test_a_reference_always_survives_and_blocks_change_nothing(monkeypatch):
     pool, test = torch.randn(300, 384, generator=torch.Generator().manual_seed(0)).split([200, 100])
     whole = gap_prune(pool, test, pool[:50])
-    monkeypatch.setattr("rollhouse.data.similarity._CELLS", 700)
+    monkeypatch.setattr("rollhouse.data.similarity._BLOCK_SIZE", 700)
     assert torch.equal(gap_prune(pool, test, pool[:50]), whole)
     assert whole[:50].tolist() == [*range(50)] and len(whole) < 200
 

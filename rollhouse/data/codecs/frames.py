@@ -19,21 +19,24 @@ from rollhouse.imports import Registry
 
 Frames = NDArray[np.uint8]
 Shape = tuple[int, int, int]
-STREAM_VERSION, MOST_VALUES = 1, 2**28
+STREAM_VERSION, MAX_VALUES = 1, 2**28
 # The version, the codec's number, height, width, channels, and a CRC of the pixels. A CRC of all else ends the stream.
 _HEADER, _CRC = struct.Struct("<BBHHBI"), struct.Struct("<I")
 
 
 class FrameCodec(ABC):
+    """A lossless codec of uint8 `[B, H, W, C]` frames. A subclass defines `pack` and `unpack`."""
+
     name: ClassVar[str]
     number: ClassVar[int]
 
     @abstractmethod
-    def pack(self, frames: Frames) -> list[bytes]: ...
+    def pack(self, frames: Frames) -> list[bytes]:
+        """Each frame's compressed payload, without a header."""
 
     @abstractmethod
     def unpack(self, payloads: Sequence[bytes], shape: Shape) -> Frames:
-        """May give any pixels, or raise `ValueError`, for a payload that `pack` did not make."""
+        """The inverse of `pack`. For any other payload it may return wrong pixels, or raise `ValueError`."""
 
     def encode(self, frames: ArrayLike) -> list[bytes]:
         """A stream for each of the uint8 `[B, H, W, C]` frames."""
@@ -47,7 +50,7 @@ class FrameCodec(ABC):
         return streams
 
     def decode(self, streams: Sequence[bytes]) -> Frames:
-        """The frames of one or more streams of one shape. It gives the very pixels that were encoded, or an error."""
+        """`[B, H, W, C]` from streams of one shape. A checksum that fails raises `InputError`."""
         headers = [self._header(stream, index) for index, stream in enumerate(streams)]
         if len(shapes := {shape for shape, _ in headers}) != 1:
             raise InputError(f"decoding takes one or more streams of one shape, and got {sorted(shapes)}")
@@ -73,7 +76,7 @@ class FrameCodec(ABC):
 
 
 def _storable(shape: Sequence[int]) -> bool:
-    return 0 < math.prod(shape) <= MOST_VALUES and max(shape[:2]) < 2**16 and shape[2] < 2**8
+    return 0 < math.prod(shape) <= MAX_VALUES and max(shape[:2]) < 2**16 and shape[2] < 2**8
 
 
 class Zstd(FrameCodec):
@@ -100,6 +103,8 @@ class Zstd(FrameCodec):
 
 
 class Png(FrameCodec):
+    """PNG. Frames that are not RGB are stored as one wide grey image."""
+
     name, number = "png", 2
 
     def pack(self, frames: Frames) -> list[bytes]:
@@ -115,7 +120,7 @@ LEARNED_CODECS = Registry({"fsar": "rollhouse.methods.fsar.codec:FSAR"})  # with
 
 
 def open_codec(name: str) -> FrameCodec:
-    """`zstd`, `png`, or `fsar:DIR` for what `rollhouse fit fsar` wrote."""
+    """The codec `zstd`, `png`, or `fsar:DIR` for the model that `rollhouse fit fsar` wrote."""
     if name.startswith("fsar:"):
         return LEARNED_CODECS["fsar"].load(name.removeprefix("fsar:"))
     if name not in PLAIN_CODECS:
