@@ -1,4 +1,4 @@
-"""Captions: one line of text about what a step led to. This is how they travel, and where a `Step` has them."""
+"""Captions: one line of text about what a step led to. This encodes them, and finds them in a `Step`."""
 
 from __future__ import annotations
 

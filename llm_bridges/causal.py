@@ -1,7 +1,7 @@
 """Any causal transformers model as the backbone of a policy.
 
 Tokens go through the model packed end to end, so its layers spend nothing on padding. Only attention must know which
-tokens belong together, and for that the model is given ours, through transformers' attention interface.
+tokens belong together, so a custom one is registered through transformers' attention interface.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,22 +22,22 @@ from rollhouse.llm_bridges.pretrained import Frozen, load_config, load_pretraine
 from rollhouse.llm_bridges.table import TextTable, padded_rows
 
 ATTENTION = "rollhouse_packed"
-# The check at loading: the tokens compared, the longest sliding window that it outruns, and the relative error allowed.
-CHECKED_TOKENS, LONGEST_CHECKED_WINDOW = 8, 1024
+# The check at loading: the tokens compared, the longest sliding window tested, and the relative error allowed.
+CHECKED_TOKENS, MAX_CHECKED_WINDOW = 8, 1024
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.1}
 
 
 @dataclass
 class Past:
-    """Earlier tokens that each sequence attends to."""
+    """The KV cache of earlier tokens that each sequence attends to."""
 
     at_layer: Callable[[int], Tensor]  # keys and values, `[sequences, tokens, 2, heads, head size]`
-    present: Tensor  # `[sequences, tokens]`
+    present: Tensor  # `[sequences, tokens]`, False for padding
 
 
 @dataclass
 class Sequences:
-    """Sequences of about one length among the packed tokens."""
+    """A bucket of sequences of similar length among the packed tokens."""
 
     rows: Tensor  # `[sequences, longest]`: where each token is in the pack
     present: Tensor
@@ -57,6 +57,16 @@ class _StopPassError(Exception):
 
 
 _current: ContextVar[_Pass] = ContextVar("pass")
+
+
+@contextmanager
+def packed_pass(groups: list[Sequences], stop_after: int | None = None) -> Iterator[_Pass]:
+    """Wrap a call of a backbone's model. The result collects each layer's keys, values and attention output."""
+    previous = _current.set(current := _Pass(groups, stop_after))
+    try:
+        yield current
+    finally:
+        _current.reset(previous)
 
 
 def _packed_attention(
@@ -102,12 +112,12 @@ def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
 
 
 def keys_values_now(layer: int, rows: Tensor) -> Tensor:
-    """Those that the pass under way has made for these tokens."""
+    """The current forward pass's keys and values at these token indices: `[*rows.shape, 2, heads, size]`."""
     return _rows(_current.get().keys_values[layer], rows)
 
 
 def by_length(lengths: Tensor) -> list[tuple[Tensor, Sequences]]:
-    """Group sequences that lie end to end by length, to within a factor of two. Each group comes with its members."""
+    """Bucket packed sequences by their `[sequences]` lengths, in powers of two. Each bucket comes with its indices."""
     starts, size_class = lengths.cumsum(0) - lengths, lengths.clamp(min=4).log2().ceil()
     groups = []
     for value in size_class.unique():
@@ -161,25 +171,24 @@ class CausalBackbone(nn.Module):
         self.tokenizer, self.width = load_tokenizer(name), model.get_input_embeddings().embedding_dim
         self._start = next((i for i in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id) if i is not None), 0)
         self._table = TextTable(self._read)
-        self._require_own_states(name)
+        self._verify_packed_attention(name)
         with torch.no_grad():
             outputs, cache = self(*self._embed([""])[:3])
         self._cache_shape, final = cache.shape[1:], getattr(config, "word_embed_proj_dim", config.hidden_size)
         self.output_sizes: list[int] = [final, *[(outputs.shape[1] - final) // self.layers] * (self.layers * taps)]
 
     @torch.no_grad()
-    def _require_own_states(self, name: str) -> None:
+    def _verify_packed_attention(self, name: str) -> None:
         """Switch to the packed attention, and refuse a model whose states then differ from its own forward pass's.
 
         Two sequences are read as a policy reads them: their starts, and then their ends over the cached starts.
         """
         model = self.holder.model
         window = getattr(model.config, "sliding_window", None) or getattr(model.config, "attention_chunk_size", None)
-        start = max(window if window and window <= LONGEST_CHECKED_WINDOW else 0, 2 * CHECKED_TOKENS)
+        start = max(window if window and window <= MAX_CHECKED_WINDOW else 0, 2 * CHECKED_TOKENS)
         table = model.get_input_embeddings()
-        ids = torch.randint(
-            table.num_embeddings, (2, start + CHECKED_TOKENS), generator=torch.Generator().manual_seed(0)
-        )
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(table.num_embeddings, (2, start + CHECKED_TOKENS), generator=generator)
         ids[:, 0] = self._start
 
         def read(columns: Tensor, pasts: list[Past]) -> tuple[Tensor, Tensor]:
@@ -210,12 +219,12 @@ class CausalBackbone(nn.Module):
         self._table.clear()
 
     def empty_cache(self, *shape: int) -> Tensor:
-        """Zeroed room for the keys and values of that many tokens."""
+        """A zeroed KV cache, `[*shape, layers, 2, heads, size]`."""
         model = self.holder.model
         return torch.zeros(*shape, *self._cache_shape, dtype=model.dtype, device=model.device)
 
     def prefixes(self, texts: list[str]) -> tuple[Callable[[Tensor | slice], Past], Tensor]:
-        """The texts' keys and values, as a function from a choice among the texts; and their lengths in tokens."""
+        """A function from indices of `texts` to their KV cache; and their lengths in tokens, `[len(texts)]`."""
         if self.learns and torch.is_grad_enabled():
             self.clear_cache()
             distinct = list(dict.fromkeys(texts))
@@ -236,26 +245,13 @@ class CausalBackbone(nn.Module):
         self, tokens: Tensor, positions: Tensor, groups: list[Sequences], stop_after: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """Packed `[n, width]` embeddings to hidden states, and to keys and values `[n, layers, 2, heads, size]`."""
-        model, current, hidden = self.holder.model, _Pass(groups, stop_after), tokens
-        previous = _current.set(current)
-        try:
-            with suppress(_StopPassError):
-                embeds = tokens.to(model.dtype).unsqueeze(0)
-                hidden = model(inputs_embeds=embeds, position_ids=positions.unsqueeze(0), use_cache=False)[0][0].float()
-        finally:
-            _current.reset(previous)
+        model, hidden = self.holder.model, tokens
+        with packed_pass(groups, stop_after) as current, suppress(_StopPassError):
+            embeds = tokens.to(model.dtype).unsqueeze(0)
+            hidden = model(inputs_embeds=embeds, position_ids=positions.unsqueeze(0), use_cache=False)[0][0].float()
         if self.taps and stop_after is None:
             hidden = torch.cat([hidden, *(functional.layer_norm(t.float(), t.shape[1:]) for t in current.attended)], 1)
         return hidden, torch.stack(current.keys_values, 1)
-
-    @contextmanager
-    def passing(self, groups: list[Sequences]) -> Iterator[list[Tensor]]:
-        """For a caller that runs the model itself. Gives the list to which each layer adds its attention's output."""
-        previous = _current.set(current := _Pass(groups, None))
-        try:
-            yield current.attended
-        finally:
-            _current.reset(previous)
 
     def _embed(self, texts: list[str]) -> tuple[Tensor, Tensor, list[Sequences], list[int]]:
         ids, *rest = self.tokenize(texts)

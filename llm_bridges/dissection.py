@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from rollhouse.engine.device import resolve_device
@@ -24,7 +25,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Shift:
-    """How much more a checkpoint prefers a text to its altered twin than the base did, in nats a text."""
+    """How much more a checkpoint prefers a text to its altered version than the base did, in nats per text."""
 
     mean: float
     ci: tuple[float, float]  # 95%, by a bootstrap over pairs
@@ -33,13 +34,16 @@ class Shift:
 
 @dataclass(frozen=True)
 class Dissection:
+    """One checkpoint's shifts, on texts from the fine-tuning domain (`tuned`) and from outside it (`general`)."""
+
     name: str
-    loss: float  # nats a token, on the unaltered texts of the tuning's domain
+    loss: float  # nats per token, on the unaltered texts of the tuning's domain
     tuned: dict[str, Shift]  # by factor
     general: dict[str, Shift]
 
     @property
     def fact_share(self) -> float | None:
+        """The fraction of the three factors' total shift that is due to facts."""
         total = sum(self.tuned[factor].mean for factor in FACTORS) if self.tuned.keys() >= {*FACTORS} else 0
         return self.tuned["facts"].mean / total if total else None
 
@@ -52,15 +56,17 @@ class Dissection:
 
     @property
     def forgetting(self) -> float | None:
+        """The drop in the preference for true general facts."""
         return -self.general["facts"].mean if "facts" in self.general else None
 
 
 def dissect(
     base: Any, checkpoints: Iterable[Any], pairs: Sequence[ProbePair], tokenizer: Any = None, seed: int = 0
 ) -> list[Dissection]:
-    """`base` and each checkpoint are a causal model's name or folder, or a transformers model.
+    """Measure how each checkpoint's log-likelihood ratios on `pairs` have shifted from the base's.
 
-    They are read one at a time, so a generator can yield one model as it trains. A checkpoint may be `(name, model)`.
+    Each is a causal model's name or folder, or a transformers model; a checkpoint may also be `(name, model)`. They are
+    read one at a time, so a generator can yield one model as it trains.
     """
     if not pairs:
         raise InputError("there are no pairs to probe with")
@@ -99,7 +105,7 @@ def _shift(gains: Floats, seed: int) -> Shift:
 
 @torch.no_grad()
 def token_log_probs(model: Any, rows: list[list[int]]) -> Floats:
-    """`[texts, longest]`: of each token after the first, and 0 in the padding."""
+    """`[texts, longest - 1]`: the log-probability of each token after the first, and 0 in the padding."""
     if isinstance(model, str | os.PathLike):
         if load_config(name := os.fspath(model)).is_encoder_decoder:
             raise InputError(f"the probe needs a causal model, and {name} is an encoder-decoder")
@@ -114,9 +120,7 @@ def token_log_probs(model: Any, rows: list[list[int]]) -> Floats:
     for batch in within_budget(rows, np.inf, TOKENS_PER_PASS):
         tokens = pad_sequence([torch.tensor(rows[row]) for row in batch], True, -1).to(model.device)
         logits = model(input_ids=tokens[:, :-1].clamp(min=0)).logits.float()
-        losses = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), tokens[:, 1:].flatten(), None, ignore_index=-1, reduction="none"
-        )
+        losses = cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=-1, reduction="none")
         found[batch, : tokens.shape[1] - 1] = -losses.view(len(batch), -1).cpu().numpy()
     model.train(was_training)
     if not np.isfinite(found).all():

@@ -1,4 +1,4 @@
-"""Frozen pretrained encoders of text and of images."""
+"""Frozen pretrained text encoders and vision encoders."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from rollhouse.runs.progress import Progress
 SENTENCE_MODEL, PICTURE_MODEL = "sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"
 MAX_TOKENS = 128  # later tokens are not read
 CHUNK = 16  # texts encoded together, in order of length
-BATCH, MOST_SENTENCES = 1024, 200_000  # embedded between updates of the progress, and remembered
+BATCH, MAX_CACHED = 1024, 200_000  # texts per progress update, and sentence embeddings cached
 
 
 class PretrainedTextEncoder(Frozen):
@@ -36,14 +36,14 @@ class PretrainedTextEncoder(Frozen):
         return self.encode(decode_rows(text))
 
     def encode(self, texts: list[str]) -> tuple[Tensor, Tensor]:
-        """Unit vectors `[B, tokens, output_size]`, zero in the padding, and which tokens are real."""
+        """Unit vectors `[B, tokens, output_size]`, zero in the padding, and the mask `[B, tokens]`."""
         store, rows, present = self._table.lookup(texts)
         return store[rows] * present.unsqueeze(-1), present
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str], visible: bool = False) -> Tensor:
-        """One unit vector for each text, on the host: the mean of its tokens'."""
-        if len(self._sentences) > MOST_SENTENCES:
+        """Mean-pooled unit vectors `[len(texts), output_size]`, on the CPU."""
+        if len(self._sentences) > MAX_CACHED:
             self._sentences.clear()
         if missing := [text for text in dict.fromkeys(texts) if text not in self._sentences]:
             with Progress("texts", len(missing), visible=visible and len(missing) > BATCH) as progress:
@@ -58,9 +58,8 @@ class PretrainedTextEncoder(Frozen):
         self._table.clear()
 
     def _read(self, texts: list[str]) -> tuple[Tensor, list[int]]:
-        ids = [
-            torch.tensor(row or [0]) for row in self.tokenizer(texts, truncation=True, max_length=MAX_TOKENS).input_ids
-        ]
+        rows = self.tokenizer(texts, truncation=True, max_length=MAX_TOKENS).input_ids
+        ids = [torch.tensor(row or [0]) for row in rows]
         order = sorted(range(len(ids)), key=lambda index: len(ids[index]))
         states: dict[int, Tensor] = {}
         for start in range(0, len(order), CHUNK):
@@ -74,15 +73,15 @@ class PretrainedTextEncoder(Frozen):
 
 @lru_cache(maxsize=2)
 def sentence_encoder(name: str = SENTENCE_MODEL) -> PretrainedTextEncoder:
-    """The one that the tools share, so that a process loads it once and reads each text once."""
+    """A shared encoder, so that a process loads the model once and embeds each text once."""
     with torch.random.fork_rng(devices=[]):
         return PretrainedTextEncoder(name).to(resolve_device(None))
 
 
 class PretrainedImageEncoder(Frozen):
-    """An `Encoder` from an image model, or from the image half of one such as CLIP, by its own processor and pooling.
+    """A vision encoder from an image model, or from a vision tower such as CLIP's, with its processor and pooling.
 
-    With a `size`, frames are resized to that a side and get ImageNet's statistics, and the first token is taken.
+    With a `size`, frames are resized to that square and normalised as for ImageNet, and the first token is used.
     """
 
     def __init__(self, name: str, dtype: torch.dtype = torch.float32, size: int | None = None) -> None:

@@ -24,14 +24,13 @@ def embed_episodes(
     image_model: str = PICTURE_MODEL,
     visible: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Unit vectors in which each of `keys` counts the same, and whether each episode failed.
+    """Unit vectors `[episodes, size]` in which all `keys` have equal weight, and whether each episode failed.
 
     A text is the episode's first, an RGB image its last, and other observations and the "actions" are their means and
-    deviations. By default the keys are the texts and images, or all where there are none.
+    stds. By default the keys are the texts and images, or all where there are none.
     """
-    parts = {
-        "observation" if key == ROOT else key: (key, leaf) for key, leaf in leaves(dataset.observation_space).items()
-    }
+    observed = leaves(dataset.observation_space)
+    parts = {"observation" if key == ROOT else key: (key, leaf) for key, leaf in observed.items()}
     texts = [name for name, (_, leaf) in parts.items() if isinstance(leaf, spaces.Text)]
     images = [name for name, (_, leaf) in parts.items() if is_image(leaf) and (leaf.shape or ())[-1:] == (3,)]
     for name in set(keys) - {*parts, ACTIONS}:

@@ -1,4 +1,4 @@
-"""One space for goals in words and in pictures: connect, collapse, corrupt (Zhang et al., 2024)."""
+"""A shared embedding space for text and image goals: connect, collapse, corrupt (Zhang et al., 2024)."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ _CHANNELS = 64
 
 
 class GoalAdapter(nn.Module):
-    """Turns a goal into a unit vector that is nearly the same whether the goal was told or shown."""
+    """Embeds a goal as a unit vector that is nearly the same for its text and for its image."""
 
     text_mean: Tensor
     picture_mean: Tensor
@@ -37,12 +37,8 @@ class GoalAdapter(nn.Module):
         self.picture_key = settings["picture_key"]
         parts = leaves(spec.observation_space)
         picture = parts.get(self.picture_key)
-        if (
-            spec.team
-            or not isinstance(parts.get(self.text_key), spaces.Text)
-            or picture is None
-            or not is_image(picture)
-        ):
+        has_text = isinstance(parts.get(self.text_key), spaces.Text)
+        if spec.team or not has_text or picture is None or not is_image(picture):
             raise InputError(
                 f"c3 needs one agent that observes a text under {self.text_key!r} and an image under "
                 f"{self.picture_key!r}; see --text-key and --picture-key"
@@ -51,9 +47,8 @@ class GoalAdapter(nn.Module):
         self.size = settings["goal_size"]
         self.noise = settings["noise"]
         self.picture_shape: tuple[int, ...] = picture.shape or ()
-        self.text_head = MLP(load_config(self.language_model).get_text_config().hidden_size, [256], "relu").with_output(
-            self.size, 1.0
-        )
+        text_size = load_config(self.language_model).get_text_config().hidden_size
+        self.text_head = MLP(text_size, [256], "relu").with_output(self.size, 1.0)
         self.convolutions = nn.Sequential(
             *(nn.Conv2d(self.picture_shape[-1], _CHANNELS // 2, 4, 4), nn.ReLU()),
             *(nn.Conv2d(_CHANNELS // 2, _CHANNELS, 3, 2, 1), nn.GroupNorm(4, _CHANNELS), nn.ReLU()),
@@ -69,13 +64,13 @@ class GoalAdapter(nn.Module):
         return load_fitted(path, "c3", cls)
 
     def from_text(self, texts: Sequence[str], collapse: bool = True) -> Tensor:
-        """`[len(texts), size]`."""
+        """Goal embeddings `[len(texts), size]`. `collapse` subtracts the texts' mean, which closes the modality gap."""
         if isinstance(texts, str):
             raise InputError("from_text takes a list of texts; put a single one in a list")
         return collapsed(self.connect_text(self.read(texts)), self.text_mean * collapse)
 
     def from_pictures(self, pictures: Tensor | ArrayLike, collapse: bool = True) -> Tensor:
-        """`[B, size]` from uint8 `[B, H, W, C]`."""
+        """Goal embeddings `[B, size]` of uint8 `[B, H, W, C]`. `collapse` subtracts the images' mean."""
         batch = torch.as_tensor(pictures, device=self.picture_mean.device)
         if batch.dtype != torch.uint8 or batch.shape[1:] != self.picture_shape:
             raise InputError(
@@ -85,38 +80,40 @@ class GoalAdapter(nn.Module):
         return collapsed(self.connect_pictures(batch), self.picture_mean * collapse)
 
     def read(self, texts: Sequence[str]) -> Tensor:
+        """The frozen text encoder's sentence embeddings, `[len(texts), hidden]`."""
         return sentence_encoder(self.language_model).embed(texts).to(self.text_mean.device)
 
     def connect_text(self, sentences: Tensor) -> Tensor:
+        """Project `read`'s embeddings to unit vectors `[B, size]`."""
         return functional.normalize(self.text_head(sentences * sentences.shape[-1] ** 0.5), dim=-1)
 
     def connect_pictures(self, pictures: Tensor) -> Tensor:
-        cells = self.convolutions(scale_pixels(pictures.permute(0, 3, 1, 2)))
+        """Encode uint8 `[B, H, W, C]` as unit vectors `[B, size]`."""
+        maps = self.convolutions(scale_pixels(pictures.permute(0, 3, 1, 2)))
         # The maximum finds a small object anywhere, and the quarters' means keep the layout.
-        pooled = torch.cat(
-            [functional.adaptive_max_pool2d(cells, 1).flatten(1), functional.adaptive_avg_pool2d(cells, 2).flatten(1)],
-            1,
-        )
-        return functional.normalize(self.picture_head(pooled), dim=-1)
+        pooled = functional.adaptive_max_pool2d(maps, 1).flatten(1), functional.adaptive_avg_pool2d(maps, 2).flatten(1)
+        return functional.normalize(self.picture_head(torch.cat(pooled, 1)), dim=-1)
 
 
 def collapsed(vectors: Tensor, mean: Tensor) -> Tensor:
+    """Centre `[..., size]` embeddings on their modality's mean, and renormalise."""
     return functional.normalize(vectors - mean, dim=-1)
 
 
 def corrupted(vectors: Tensor, noise: float, keys: Tensor) -> Tensor:
+    """Add Gaussian noise to `[B, size]` embeddings, with `[B]` random keys, and renormalise."""
     return functional.normalize(vectors + noise * random.normal(keys, vectors.shape[-1]), dim=-1) if noise else vectors
 
 
 def connection_loss(texts: Tensor, pictures: Tensor, captions: Tensor, temperature: float) -> Tensor:
-    """Symmetric InfoNCE. Pairs with the same number in `captions` are positives of one another."""
+    """Symmetric InfoNCE on `[B, size]` embeddings. Rows with the same id in `[B]` `captions` are positives."""
     logits, same = texts @ pictures.T / temperature, (captions.unsqueeze(1) == captions).float()
     targets = same / same.sum(1, keepdim=True)
     return (functional.cross_entropy(logits, targets) + functional.cross_entropy(logits.T, targets)) / 2
 
 
 def gap_diagnostics(texts: Tensor, pictures: Tensor) -> dict[str, float]:
-    """The gap's length, whether it is constant (1), and whether it is orthogonal to a modality's variation (0)."""
+    """The modality gap's length, whether it is constant (1), and whether it is orthogonal to each modality (0)."""
     groups = torch.stack([part.mean(0) for part in (pictures - texts).tensor_split(max(2, len(texts) // GROUP))])
     within = torch.cat([texts.diff(dim=0), pictures.diff(dim=0)])
     return {

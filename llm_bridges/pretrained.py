@@ -48,12 +48,13 @@ def _loading(name: str) -> Iterator[Any]:
 
 
 def load_config(name: str) -> Any:
+    """A model's transformers config."""
     with _loading(name) as transformers:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def weights_state(name: str) -> Any:
-    """What changes when a model that `load_config` has found is saved over, or gets a new revision on the hub."""
+    """A fingerprint that changes when a loaded model's files are overwritten, or it gets a new hub revision."""
     if os.path.isdir(name):
         files = {str(path.resolve()): path.stat() for path in sorted(Path(name).iterdir()) if path.is_file()}
         # A copy or an archive may keep the size and the date of writing, but not the time of the last change.
@@ -63,11 +64,13 @@ def weights_state(name: str) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
+    """A model's tokenizer."""
     with _loading(name) as transformers:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
 def load_image_processor(name: str) -> Any:
+    """A model's image processor."""
     with _loading(name) as transformers:
         try:
             return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)

@@ -20,6 +20,8 @@ _SPELLINGS = {squash(factor): factor for factor in _CHANGES}
 
 
 class ProbePair(NamedTuple):
+    """A text, and a version of it that differs in `factor`: topic, style, facts or topic+style."""
+
     factor: str
     text: str
     altered: str
@@ -27,6 +29,7 @@ class ProbePair(NamedTuple):
 
 
 def read_pairs(path: PathLike) -> list[ProbePair]:
+    """Read and validate a JSON Lines file of pairs."""
     pairs = []
     for place, row in read_lines(path, KIND)[1]:
         factor, text, altered = (text_field(row, name, place) for name in ("factor", "text", "altered"))
@@ -41,6 +44,7 @@ def read_pairs(path: PathLike) -> list[ProbePair]:
 
 
 def save_pairs(pairs: Sequence[ProbePair], path: PathLike) -> None:
+    """Write the pairs to a new JSON Lines file."""
     write_lines(path, KIND, {}, (pair._asdict() for pair in pairs))
 
 

@@ -1,4 +1,4 @@
-"""A run of a causal backbone's layers, as one stage of a pipeline."""
+"""Pipeline parallelism: a range of a causal backbone's layers as one stage."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollhouse.errors import InputError
-from rollhouse.llm_bridges.causal import CausalBackbone, Past, Sequences, by_length, keys_values_now
+from rollhouse.llm_bridges.causal import CausalBackbone, Past, Sequences, by_length, keys_values_now, packed_pass
 from rollhouse.llm_bridges.table import padded_rows
 
 
 class Pack(NamedTuple):
-    """Texts, and then the windows that follow them, end to end. In one pass, each weight is used once."""
+    """Instructions and then their context windows, packed end to end for a single forward pass."""
 
     ids: Tensor  # of the texts' tokens
     positions: Tensor
@@ -28,7 +28,7 @@ class _ReachedError(Exception):
 
 
 def packed(backbone: CausalBackbone, texts: list[str], lengths: Tensor) -> Pack:
-    """For windows of `lengths` tokens, each after its text."""
+    """Pack windows of `[B]` `lengths` tokens, each of which attends to its text."""
     distinct = list(dict.fromkeys(texts))
     ids, positions, groups, sizes = backbone.tokenize(distinct)
     spans = dict(zip(distinct, zip(accumulate(sizes, initial=0), sizes, strict=False), strict=True))
@@ -42,7 +42,7 @@ def packed(backbone: CausalBackbone, texts: list[str], lengths: Tensor) -> Pack:
 
 
 class BackboneStage:
-    """Stage `index` of `count`. It runs the model's own code, with the other stages' layers passed over."""
+    """Stage `index` of `count`. It runs the model's own code, with the other stages' layers skipped."""
 
     def __init__(self, backbone: CausalBackbone, index: int, count: int) -> None:
         if count > backbone.layers:
@@ -59,41 +59,37 @@ class BackboneStage:
         given = first[0].detach().float() if index else self.embed(pack)
         total = self(given, pack)[0].sum()
         used = torch.autograd.grad(total, trained, allow_unused=True) if total.requires_grad else ()
-        self.parameters = [parameter for parameter, slope in zip(trained, used, strict=False) if slope is not None]
+        self.parameters = [parameter for parameter, grad in zip(trained, used, strict=False) if grad is not None]
 
     def embed(self, pack: Pack) -> Tensor:
         return self.backbone.holder.model.get_input_embeddings()(pack.ids).float()
 
     def __call__(self, given: Tensor, pack: Pack) -> tuple[Tensor, list[Tensor]]:
-        """From embeddings, or the hidden states of the stage before, to this one's; and its layers' taps."""
+        """From `[n, width]` embeddings, or the previous stage's hidden states, to this one's; and its layers' taps."""
         model = self.backbone.holder.model
         embeds = given.new_zeros(len(given), self.backbone.width) if self.span.start else given
-        with self.backbone.passing(pack.groups) as attended, self._alone(given.to(model.dtype).unsqueeze(0)):
+        with packed_pass(pack.groups) as current, self._isolated(given.to(model.dtype).unsqueeze(0)):
             try:
                 inputs = {"inputs_embeds": embeds.to(model.dtype)[None], "position_ids": pack.positions[None]}
                 hidden = model(**inputs, use_cache=False)[0]
             except _ReachedError as reached:
                 hidden = reached.hidden
-        taps = [functional.layer_norm(own.float(), own.shape[1:]) for own in attended if self.backbone.taps]
+        taps = [functional.layer_norm(own.float(), own.shape[1:]) for own in current.attended if self.backbone.taps]
         return hidden[0].float(), taps
 
     @contextmanager
-    def _alone(self, given: Tensor) -> Iterator[None]:
+    def _isolated(self, given: Tensor) -> Iterator[None]:
         def skipped(*_: Any, **__: Any) -> Any:
             return (given,) if self._in_tuple else given
 
         def stop(hidden_states: Tensor, *_: Any, **__: Any) -> None:
             raise _ReachedError(hidden_states)
 
-        others = [
-            (layer, skipped if n < self.span.start else stop)
-            for n, layer in enumerate(self._layers)
-            if n not in self.span
-        ]
+        others = {index: layer for index, layer in enumerate(self._layers) if index not in self.span}
         try:
-            for layer, forward in others:
-                vars(layer)["forward"] = forward
+            for index, layer in others.items():
+                vars(layer)["forward"] = skipped if index < self.span.start else stop
             yield
         finally:
-            for layer, _ in others:
+            for layer in others.values():
                 vars(layer).pop("forward", None)

@@ -1,4 +1,4 @@
-"""What a frozen model made of each text, kept so that it reads a text once."""
+"""A cache of a frozen model's outputs for each text."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,8 +18,10 @@ def decode_rows(*parts: Tensor) -> list[str]:
 
 
 class TextTable:
-    """A model's last digits can depend on the batch that a text came in. So training clears the table before each
-    rollout, and a resumed run equals an unbroken one."""
+    """Caches the rows that `read` gives for each text's tokens.
+
+    Rounding can depend on a text's batch, so training clears it before each rollout, to keep resuming exact.
+    """
 
     def __init__(self, read: Reader) -> None:
         self._read = read
@@ -31,7 +33,7 @@ class TextTable:
 
     @torch.no_grad()
     def lookup(self, texts: Sequence[str]) -> tuple[Tensor, Tensor, Tensor]:
-        """The store, and as `[len(texts), longest]` each token's row in it and whether there is such a token."""
+        """The store, each token's index in it, and the padding mask; both `[len(texts), longest]`."""
         if self._store[: self._used].nbytes > MAX_BYTES:
             self.clear()
         if missing := [text for text in dict.fromkeys(texts) if text not in self._spans]:
@@ -52,7 +54,7 @@ class TextTable:
 
 
 def padded_rows(spans: Sequence[tuple[int, int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """For (start, length) pairs: a padded grid of their rows, and which cells are real. Padding repeats the start."""
+    """For (start, length) pairs: `[spans, longest]` indices, and a mask. Padding repeats the start."""
     starts, lengths = torch.tensor(spans, device=device).unsqueeze(2).unbind(1)
     offsets = torch.arange(max(length for _, length in spans), device=device)
     present = offsets < lengths

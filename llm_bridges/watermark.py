@@ -1,4 +1,4 @@
-"""A keyed mark in generated text, and its detection (Kirchenbauer et al., 2024)."""
+"""Watermarking generated text by a keyed green list, and detecting it (Kirchenbauer et al., 2024)."""
 
 import hashlib
 import math
@@ -20,13 +20,16 @@ __all__ = ["Detection", "Watermark"]
 # How many earlier tokens seed the green list. These and the hashes are part of what a key means, so they never change.
 SCHEMES = {"self": 3, "left": 1, "sum": 3, "min": 3, "skip": 3}
 FALSE_POSITIVE_RATE = 3e-5  # that of z > 4 on a long text
-FEWEST_TOKENS = 25
+MIN_TOKENS = 25
 _EVERY_WIDTH_UP_TO, _WIDTH_GROWTH = 200, 1.02
 
 
 @dataclass(frozen=True)
 class Detection:
-    """Each p-value is the chance, over keys, that text which was not made with the key scores as high."""
+    """A z-test of the whole text, and of its greenest window (WinMax).
+
+    Each p-value is the probability, over keys, that text without the watermark scores as high.
+    """
 
     tokens: int  # the distinct ones that were scored
     green: int
@@ -37,14 +40,14 @@ class Detection:
     window: tuple[int, int]  # the first text of the greenest stretch, and one past its last
 
     def verdict(self, false_positive_rate: float = FALSE_POSITIVE_RATE) -> str:
-        """The two tests share the rate."""
-        if self.tokens < FEWEST_TOKENS:
+        """One of "marked", "not detected" and "insufficient text". Each test gets half the false positive rate."""
+        if self.tokens < MIN_TOKENS:
             return "insufficient text"
         return "marked" if min(self.p_value, self.window_p_value) <= false_positive_rate / 2 else "not detected"
 
 
 class Watermark:
-    """At each token, `key` makes a share `gamma` of the vocabulary green, and marking adds `delta` to its logits."""
+    """At each token, `key` makes a fraction `gamma` of the vocabulary green, and marking adds `delta` to its logits."""
 
     def __init__(self, key: str, *, scheme: str = "self", gamma: float = 0.25, delta: float = 2.0) -> None:
         if not isinstance(key, str) or not key:
@@ -108,12 +111,13 @@ class Watermark:
 
 
 def z_score(green: ArrayLike, total: ArrayLike, gamma: float) -> NDArray[np.float64]:
+    """The z-score of `green` tokens among `total`, if each is green with probability `gamma`."""
     count = np.asarray(total, np.float64)
     return (np.asarray(green) - gamma * count) / np.sqrt(count * gamma * (1 - gamma))
 
 
 def win_max(green: NDArray[np.bool_], gamma: float) -> tuple[float, int, int, float]:
-    """The highest z of any stretch, its start and end, and a p-value: the union bound over all the stretches tried."""
+    """The highest z of any window, its start and end, and a p-value: the union bound over all the windows tried."""
     total, sums = len(green), np.concatenate([[0], green.cumsum()])
     steps = max(0, math.ceil(math.log(total / _EVERY_WIDTH_UP_TO, _WIDTH_GROWTH)))
     wider = _EVERY_WIDTH_UP_TO * _WIDTH_GROWTH ** np.arange(steps + 1)

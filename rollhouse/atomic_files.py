@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old state or the new, never a mixture."""
+"""Atomic, durable writes: a crash or a full disk leaves the old state or the new, never a mixture."""
 
 import os
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ PARTIAL = ".partial"
 
 
 def write_durably(path: Path, data: bytes) -> None:
+    """Write and fsync a file."""
     with path.open("wb") as file:
         file.write(data)
         file.flush()
@@ -18,6 +19,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 
 def sync_directory(path: Path) -> None:
+    """Fsync a directory, so that a rename in it survives a power cut."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -27,6 +29,7 @@ def sync_directory(path: Path) -> None:
 
 
 def replace_atomically(path: Path, data: bytes) -> None:
+    """Write a temporary file, and rename it to `path`."""
     partial = path.with_name(path.name + PARTIAL)
     try:
         write_durably(partial, data)
@@ -38,7 +41,7 @@ def replace_atomically(path: Path, data: bytes) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failed write into a run as an error that says what is left."""
+    """Turn an `OSError` in the block into a `TrainingError` that says that the run can be resumed."""
     try:
         yield
     except OSError as error:

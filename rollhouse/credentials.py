@@ -9,7 +9,7 @@ from rollhouse.errors import InputError
 
 PLACEHOLDER = re.compile(r"\$\{env:(\w+)\}")
 OWN_PREFIX = "ROLLHOUSE_"
-SHORTEST = 8  # `token`, `secret` and `key` also name a game's piece, its hidden word and an observation
+MIN_LENGTH = 8  # `token`, `secret` and `key` also name a game's piece, its hidden word and an observation
 
 _KINDS_OF_KEY = "api|access|secret|private|auth|licen[cs]e|subscription|account|client|service|app"
 _ALWAYS = re.compile(rf"(({_KINDS_OF_KEY})[_-]?(key|token|secret)|pass(word|wd|phrase)|authorization)s?$", re.I)
@@ -23,17 +23,17 @@ _IN_TEXT = re.compile(
     r"|(?<![\w-])(?P<name>[\w-]+)=(?=(?P<value>[^\s&,;]+))"
 )
 
-# What this process was given, so that it can go on with a run that it has just written. A text comes back
+# The values that this process redacted, so that it can reopen a run that it has just written. A value is restored
 # only whole and under its own name, or a file could assemble code from pieces that no check has seen together.
-_given: dict[tuple[str, str], str] = {}
+_originals: dict[tuple[str, str], str] = {}
 
 
 def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` as they may be stored or shown.
+    """`settings` with each credential replaced by a placeholder, safe to store or show.
 
-    A credential is known by its name, by its form, or as the value of an environment variable that is named like one.
+    A credential is detected by its name, its format, or as the value of an environment variable that is named like one.
     """
-    exported = {v: name for name, v in sorted(os.environ.items()) if len(v) >= SHORTEST and _is_credential(name, v)}
+    exported = {v: name for name, v in sorted(os.environ.items()) if len(v) >= MIN_LENGTH and _is_credential(name, v)}
 
     def hide(text: str, path: tuple[str, ...]) -> str:
         name, whole = _name_in(path), text
@@ -49,10 +49,10 @@ def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
                 variable = exported.get(value, f"{own}_{index + 1}" if index else own)
                 text = text.replace(value, f"${{env:{variable}}}")
         if text != whole:
-            _given[name, text] = whole
+            _originals[name, text] = whole
         return text
 
-    return _map_texts(hide, dict(settings))
+    return _map_strings(hide, dict(settings))
 
 
 def revealed(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,11 +61,11 @@ def revealed(settings: Mapping[str, Any]) -> dict[str, Any]:
     def fill(text: str, path: tuple[str, ...]) -> str:
         if not (unset := [variable for variable in PLACEHOLDER.findall(text) if variable not in os.environ]):
             return PLACEHOLDER.sub(lambda match: os.environ[match[1]], text)
-        if (_name_in(path), text) not in _given:
+        if (_name_in(path), text) not in _originals:
             raise InputError(f"{'.'.join(path)} holds a credential, which is never stored; put it in ${unset[0]}")
-        return _given[_name_in(path), text]
+        return _originals[_name_in(path), text]
 
-    return _map_texts(fill, dict(settings))
+    return _map_strings(fill, dict(settings))
 
 
 def _name_in(path: tuple[str, ...]) -> str:
@@ -75,14 +75,14 @@ def _name_in(path: tuple[str, ...]) -> str:
 def _is_credential(name: str, value: str) -> bool:
     if _ALWAYS.search(name):
         return bool(value)
-    if len(value) < SHORTEST or value.startswith("<") or os.path.exists(value):
+    if len(value) < MIN_LENGTH or value.startswith("<") or os.path.exists(value):
         return False
     return bool(_IF_LONG.search(name) or (_IF_RANDOM.search(name) and not _WORDS.fullmatch(value)))
 
 
-def _map_texts(change: Callable[[str, tuple[str, ...]], str], value: Any, path: tuple[str, ...] = ()) -> Any:
+def _map_strings(change: Callable[[str, tuple[str, ...]], str], value: Any, path: tuple[str, ...] = ()) -> Any:
     if isinstance(value, dict):
-        return {key: _map_texts(change, part, (*path, str(key))) for key, part in value.items()}
+        return {key: _map_strings(change, part, (*path, str(key))) for key, part in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_map_texts(change, part, (*path, str(index))) for index, part in enumerate(value))
+        return type(value)(_map_strings(change, part, (*path, str(index))) for index, part in enumerate(value))
     return change(value, path) if isinstance(value, str) else value

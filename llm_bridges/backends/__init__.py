@@ -21,7 +21,7 @@ __all__ = [
 
 
 def open_backend(model: str, url: str | None = None, **options: Any) -> Backend:
-    """The model that the server at `url` knows as `model`; without a `url`, the local one of that name or folder."""
+    """Open the model `model` on the server at `url`; or, without a `url`, the local one of that name or folder."""
     if not isinstance(model, str) or not model:
         raise InputError(f"a model's name or folder is needed, and {model!r} is neither")
     if url is None:

@@ -1,4 +1,4 @@
-"""A server's address, and which API key may go there."""
+"""A server's URL, and which API key may be sent to it."""
 
 import os
 from contextlib import suppress
@@ -29,12 +29,12 @@ def endpoint(url: Any) -> str:
 
 def is_openai(url: str) -> bool:
     """Whether `url` is OpenAI's own API, or one of its regions, over HTTPS."""
-    scheme, host, port, _ = _place(url)
+    scheme, host, port, _ = _location(url)
     return scheme == "https" and port == 443 and f".{host}".endswith(".api.openai.com")
 
 
 def key_variable(api_key_env: Any, url: str) -> str | None:
-    """The variable whose key goes to the endpoint `url`. Unless it is named, OpenAI's goes only where it belongs."""
+    """The name of the API key's variable for `url`. By default, OpenAI's goes only to OpenAI and OPENAI_BASE_URL."""
     if api_key_env == AUTO:
         return DEFAULT_KEY_VARIABLE if is_openai(url) or _is_base_url(url) else None
     if api_key_env in (None, DEFAULT_KEY_VARIABLE) or (isinstance(api_key_env, str) and os.environ.get(api_key_env)):
@@ -44,6 +44,7 @@ def key_variable(api_key_env: Any, url: str) -> str | None:
 
 
 def read_key(variable: str | None) -> str:
+    """The API key in an environment variable, or ""."""
     key = os.environ.get(variable, "").strip() if variable else ""
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"the API key in {variable} holds a line break or a character outside ASCII")
@@ -52,11 +53,11 @@ def read_key(variable: str | None) -> str:
 
 def _is_base_url(url: str) -> bool:
     with suppress(InputError):
-        return _place(url) == _place(endpoint(os.environ.get(BASE_URL_VARIABLE, "").strip()))
+        return _location(url) == _location(endpoint(os.environ.get(BASE_URL_VARIABLE, "").strip()))
     return False
 
 
-def _place(url: str) -> tuple[str, str | None, int, str]:
-    """The path counts, since a gateway serves many owners from one host."""
+def _location(url: str) -> tuple[str, str | None, int, str]:
+    """The scheme, host, port and path. The path matters, since a gateway serves many tenants from one host."""
     parts = urlsplit(url)
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80), parts.path

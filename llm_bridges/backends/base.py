@@ -1,4 +1,4 @@
-"""What every back end shares: chats in, replies out, and nothing asked twice."""
+"""The `Backend` interface: chats in and replies out, with deduplication and a disk cache."""
 
 import hashlib
 import json
@@ -21,14 +21,14 @@ from rollhouse.llm_bridges.backends.thoughts import ends_in_thought, has_thought
 from rollhouse.runs.progress import Progress
 
 ROLES = ("system", "user", "assistant")
-LOG_PROBS = "log-probabilities"  # heads such a request in the cache's keys
+LOG_PROBS = "log-probabilities"  # marks such requests in the cache's keys
 THINKING_TOKENS = 4096
-LEAST_ANSWER_MASS = 1e-3  # below this the reply begins in another way, and the answers' odds are noise
+MIN_ANSWER_MASS = 1e-3  # below this the reply begins in another way, and the answers' odds are noise
 CacheChoice = bool | str | os.PathLike[str] | None
 
 
 class BackendError(RollhouseError, RuntimeError):
-    """A server gave no usable answer, however often it was asked. The CLI exits with 1."""
+    """A server gave no usable answer after all retries. The CLI exits with 1."""
 
 
 class NoLogProbsError(InputError):
@@ -36,14 +36,16 @@ class NoLogProbsError(InputError):
 
 
 class _StillThinkingError(Exception):
-    """Ends a batch early, so that all of it is asked again with room to think."""
+    """Ends a batch early, so that it is requested again with a budget of thinking tokens."""
 
 
 @dataclass(frozen=True, eq=False)
 class Message:
+    """One turn of a chat. `role` is system, user or assistant, and `images` are uint8 `[H, W, 3]`."""
+
     role: str
     text: str
-    images: Sequence[NDArray[np.uint8]] = ()  # [height, width, 3] each
+    images: Sequence[NDArray[np.uint8]] = ()
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -57,8 +59,10 @@ class Message:
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's answer to one chat."""
+
     text: str
-    cut: bool = False  # it ran into `max_tokens`
+    cut: bool = False  # truncated by `max_tokens`
     cached: bool = False  # it came from the disk cache
     refused: bool = False  # a content filter stopped it, and its text is empty
 
@@ -71,7 +75,7 @@ DeliverScores = Callable[[int, LogProbs | None], None]
 
 
 class Backend(ABC):
-    """`cache` is a file for the replies, True for the user's default one, or False for none."""
+    """A language model. `cache` is the reply cache's file, True for the user's default one, or False for none."""
 
     takes_images = False
     show_progress = False  # on standard error
@@ -87,15 +91,15 @@ class Backend(ABC):
     def complete(
         self, chats: Sequence[Chat | str], *, max_tokens: int = 256, stop: str | Sequence[str] = ()
     ) -> list[Reply]:
-        """The answer to each chat, up to the first of the `stop` texts. A str is a chat of one message.
+        """The answer to each chat, up to the first stop sequence in `stop`. A str is a chat of one message.
 
-        A model that thinks first gets `thinking_tokens` beyond `max_tokens`, and its thoughts are left out.
+        A reasoning model gets `thinking_tokens` beyond `max_tokens`, and its thoughts are left out.
         """
         max_tokens, stop = whole_number("max_tokens", max_tokens, 1), stop_texts(stop)
         if not self._thinks:
             try:
-                replies = self._replies(chats, max_tokens, stop, watch=bool(self._thinking_tokens))
-                if not (self._thinking_tokens and self._lack_room(chats, replies, max_tokens, stop)):
+                replies = self._replies(chats, max_tokens, stop, abort_in_thought=bool(self._thinking_tokens))
+                if not (self._thinking_tokens and self._need_thinking_budget(chats, replies, max_tokens, stop)):
                     return [_answer(reply, stop) for reply in replies]
             except _StillThinkingError:
                 pass
@@ -110,36 +114,36 @@ class Backend(ABC):
     def log_probs(self, chats: Sequence[Chat | str], answers: Sequence[str]) -> list[LogProbs | None]:
         """For each chat, the log-probability that the reply begins as each of `answers` does, by its first token.
 
-        None stands for a reply that is refused, or all but sure to begin in another way.
+        It is None for a refusal, or if the answers together have almost no probability.
         """
         wanted = answer_texts(answers)
 
         def score(missing: list[Chat], deliver: Deliver) -> None:
             self._score(missing, wanted, lambda index, found: deliver(index, Reply(json.dumps(found) if found else "")))
 
-        replies = self._ask_once(chats, [LOG_PROBS, wanted], score)
+        replies = self._ask_with_cache(chats, [LOG_PROBS, wanted], score)
         found = [tuple(json.loads(reply.text or "[]")) for reply in replies]
-        return [values if sum(map(math.exp, values)) >= LEAST_ANSWER_MASS else None for values in found]
+        return [values if sum(map(math.exp, values)) >= MIN_ANSWER_MASS else None for values in found]
 
     def _replies(
-        self, chats: Sequence[Chat | str], max_tokens: int, stop: tuple[str, ...], watch: bool = False
+        self, chats: Sequence[Chat | str], max_tokens: int, stop: tuple[str, ...], abort_in_thought: bool = False
     ) -> list[Reply]:
-        """With their thoughts. With `watch`, the first that ends among them ends the call."""
+        """Raw replies, with their thoughts. With `abort_in_thought`, one that ends inside them aborts the call."""
 
         def generate(missing: list[Chat], deliver: Deliver) -> None:
-            def deliver_watched(index: int, reply: Reply) -> None:
+            def deliver_or_abort(index: int, reply: Reply) -> None:
                 deliver(index, reply)
-                if watch and ends_in_thought(reply.text):
+                if abort_in_thought and ends_in_thought(reply.text):
                     raise _StillThinkingError
 
-            self._generate(missing, max_tokens, stop, deliver_watched)
+            self._generate(missing, max_tokens, stop, deliver_or_abort)
 
-        return self._ask_once(chats, [max_tokens, stop], generate)
+        return self._ask_with_cache(chats, [max_tokens, stop], generate)
 
-    def _lack_room(
+    def _need_thinking_budget(
         self, chats: Sequence[Chat | str], replies: list[Reply], max_tokens: int, stop: tuple[str, ...]
     ) -> bool:
-        """Whether thoughts kept any of the replies from being whole."""
+        """Whether thinking used up the tokens of any reply."""
         if any(has_thoughts(reply.text) for reply in replies):
             return any(reply.cut or ends_in_thought(reply.text) for reply in replies)
         cut = [chat for chat, reply in zip(chats, replies, strict=True) if reply.cut or stop]
@@ -147,12 +151,12 @@ class Backend(ABC):
             return False
         # Thoughts that the server's template opened look like any text until they close, so one reply runs on.
         self._thinks = False
-        with suppress(InputError):  # the room may be more than the model's context
+        with suppress(InputError):  # the budget may exceed the model's context
             return has_thoughts(self._replies(cut[:1], max_tokens + self._thinking_tokens, ())[0].text)
         return False
 
-    def _ask_once(self, chats: Sequence[Chat | str], request: list[Any], ask: Ask) -> list[Reply]:
-        """`ask` gets the distinct chats that the cache lacks."""
+    def _ask_with_cache(self, chats: Sequence[Chat | str], request: list[Any], ask: Ask) -> list[Reply]:
+        """Call `ask` on the distinct chats that miss the cache, and cache its replies."""
         if isinstance(chats, str):
             raise InputError("a back end takes a list of chats; put a single one in a list")
         checked, settings = [self._checked(chat) for chat in chats], [self._identity(), *request]
@@ -168,7 +172,7 @@ class Backend(ABC):
 
         def deliver(index: int, reply: Reply) -> None:
             replies[missing_keys[index]] = reply
-            if self._cache and reply.text.strip():  # an empty reply may be a passing fault
+            if self._cache and reply.text.strip():  # an empty reply may be a transient fault
                 self._cache.write(missing_keys[index], reply.text, reply.cut)
             progress.update(len(replies))
 

@@ -1,4 +1,4 @@
-"""Replies on disk, in SQLite: each is a transaction of its own, so a kill or another process can't damage them."""
+"""The reply cache, in SQLite. Each write is a transaction, so a crash or another process can't corrupt it."""
 
 import os
 import sqlite3
@@ -15,6 +15,7 @@ LOCK_SECONDS = 120
 
 
 def default_cache_path() -> Path:
+    """`rollhouse/replies.sqlite` in the user's cache folder."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollhouse" / "replies.sqlite"
 
 
@@ -23,7 +24,7 @@ class ReplyCache:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
-        self._turn = threading.Lock()  # SQLite's own waiting polls, which is slow among many threads
+        self._lock = threading.Lock()  # SQLite's own waiting polls, which is slow among many threads
         with self._open() as database:
             if not _is_blank(database):
                 self._require_ours(database)
@@ -64,7 +65,7 @@ class ReplyCache:
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._turn, closing(sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None)) as database:
+            with self._lock, closing(sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None)) as database:
                 yield database
         except (OSError, sqlite3.Error) as error:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Reading a server's chat completion, and what its errors mean."""
+"""Parsing a server's chat completions and errors."""
 
 import json
 import re
@@ -20,6 +20,8 @@ _NO_ROOM = re.compile(r"higher max_\w*tokens|max_\w*tokens.*below minimum")
 
 @dataclass(frozen=True)
 class Completion:
+    """A reply, with the server's log-probabilities and model identifiers."""
+
     reply: Reply
     log_probs: Any = None  # as the server sent them
     model: str = ""
@@ -27,7 +29,7 @@ class Completion:
 
 
 def read_completion(text: str) -> Completion:
-    """Raises ValueError if `text` is no whole chat completion. Thoughts that came apart become empty tags."""
+    """Parse a response's body, or raise `ValueError`. Reasoning in a separate field becomes empty think tags."""
     try:
         body = json.loads(text)
         if not body.get("choices") and _FILTERED.search(text):
@@ -52,7 +54,7 @@ def read_completion(text: str) -> Completion:
 
 
 def as_completion(error: str) -> Completion | None:
-    """What a refusal amounts to, if it is about one prompt or one reply and not about how we ask."""
+    """The reply that an HTTP error stands for, if a content filter or the token limit caused it; else None."""
     if _FILTERED.search(error):
         return Completion(Reply("", refused=True))
     return Completion(Reply(OPEN, cut=True)) if _NO_ROOM.search(error) else None

@@ -12,14 +12,14 @@ import openai
 from rollhouse.llm_bridges.backends.base import BackendError
 from rollhouse.llm_bridges.backends.completion import error_message, read_completion
 
-MOST_BYTES = 16 * 2**20
-_PASSING_STATUSES = (408, 409, 429)
+MAX_BYTES = 16 * 2**20
+_TRANSIENT_STATUSES = (408, 409, 429)
 # The client adds others from the environment, such as the organisation, whichever server it talks to.
 _SENT_HEADERS = ("host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent")
 
 
 class Connection:
-    """To one endpoint. Redirects are not followed, so the key goes there and nowhere else."""
+    """An HTTP client for one endpoint. Redirects are not followed, so the key goes there and nowhere else."""
 
     def __init__(self, url: str, key: str, timeout: float, retries: int, concurrency: int) -> None:
         self.name = f"the server at {url.partition('?')[0]}"
@@ -48,7 +48,7 @@ class Connection:
         except openai.APIConnectionError as error:
             cause = f"{type(error.__cause__).__name__}: {self.quoted(str(error.__cause__))}"
             raise BackendError(f"{self.name} gave no answer: {cause}") from None
-        if (status := response.status_code) in _PASSING_STATUSES or status >= 500:
+        if (status := response.status_code) in _TRANSIENT_STATUSES or status >= 500:
             wait = response.headers.get("retry-after")
             problem = f"HTTP {status}: {self.quoted(error_message(response.text))}"
             raise BackendError(f"{self.name} gave no answer: {problem}" + f", Retry-After {wait!r}" * bool(wait))
@@ -70,7 +70,7 @@ class Connection:
             request.headers["Authorization"] = f"Bearer {self._key}"
 
     def _receive(self, response: httpx2.Response) -> None:
-        """Makes a body that is endless, or no chat completion, a fault of the connection, which the client retries."""
+        """Turn a body that is too slow, too long or malformed into a transport error, which the client retries."""
         deadline, content = time.monotonic() + self._timeout, bytearray()
         assert isinstance(response.stream, httpx2.SyncByteStream)
         with closing(response.stream) as stream:
@@ -78,8 +78,8 @@ class Connection:
                 content += chunk
                 if time.monotonic() > deadline:  # the client's own limit starts again with each chunk
                     raise httpx2.ReadTimeout("")
-                if len(content) > MOST_BYTES:
-                    raise httpx2.DecodingError(f"a reply of over {MOST_BYTES:,} bytes")
+                if len(content) > MAX_BYTES:
+                    raise httpx2.DecodingError(f"a reply of over {MAX_BYTES:,} bytes")
         response.stream = httpx2.ByteStream(bytes(content))
         response.read()
         try:

@@ -1,4 +1,4 @@
-"""Decoding with an encoder-decoder. Prompts are encoded with little padding, and a finished reply leaves."""
+"""Decoding with an encoder-decoder. Prompts are bucketed by length, and finished rows leave the batch."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +13,11 @@ from rollhouse.llm_bridges.backends.sampling import Choose, Tokens, likeliest
 TOKENS_PER_PASS = 1024
 
 
-def within_budget(prompts: Sequence[Tokens], most_rows: float, most_tokens: float) -> Iterator[list[int]]:
-    """The prompts' indices from shortest to longest, in batches that fit both limits once padded, or of one."""
+def within_budget(prompts: Sequence[Tokens], max_rows: float, max_tokens: float) -> Iterator[list[int]]:
+    """The prompts' indices from shortest to longest, in batches that fit both limits once padded, or singly."""
     batch: list[int] = []
     for index in sorted(range(len(prompts)), key=lambda index: len(prompts[index])):
-        if batch and (len(batch) == most_rows or (len(batch) + 1) * len(prompts[index]) > most_tokens):
+        if batch and (len(batch) == max_rows or (len(batch) + 1) * len(prompts[index]) > max_tokens):
             yield batch
             batch = []
         batch.append(index)
@@ -26,6 +26,8 @@ def within_budget(prompts: Sequence[Tokens], most_rows: float, most_tokens: floa
 
 
 class EncoderDecoder:
+    """Batched decoding for a transformers encoder-decoder model, such as T5."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         settings = model.generation_config
@@ -34,7 +36,7 @@ class EncoderDecoder:
 
     @torch.inference_mode()
     def first_logits(self, prompts: Sequence[Tokens]) -> Tensor:
-        """The logits of each reply's first token."""
+        """`[B, vocabulary]`: the logits of each reply's first token."""
         return self._advance(*self._encode(prompts), use_cache=False).logits[:, -1]
 
     @torch.inference_mode()
@@ -42,10 +44,10 @@ class EncoderDecoder:
         self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], choose: Choose = likeliest
     ) -> Iterator[tuple[int, Tokens]]:
         """Each prompt's index and reply, as it finishes and leaves the batch."""
-        (encoded, real, chosen), cache = self._encode(prompts), None
+        (encoded, mask, chosen), cache = self._encode(prompts), None
         running: list[tuple[int, Tokens]] = [(index, []) for index in range(len(prompts))]
         while True:
-            output = self._advance(encoded, real, chosen, use_cache=True, cache=cache)
+            output = self._advance(encoded, mask, chosen, use_cache=True, cache=cache)
             chosen, cache = choose(output.logits[:, -1], running), output.cache
             for (_, tokens), token in zip(running, chosen.tolist(), strict=True):
                 tokens.append(token)
@@ -56,22 +58,22 @@ class EncoderDecoder:
             if any(finished):
                 going = [row for row, done in enumerate(finished) if not done]
                 running = [running[row] for row in going]
-                encoded, real, chosen = encoded[going], real[going], chosen[going]
+                encoded, mask, chosen = encoded[going], mask[going], chosen[going]
                 cache.batch_select_indices(torch.tensor(going, device=chosen.device))
 
     def _encode(self, prompts: Sequence[Tokens]) -> tuple[Tensor, Tensor, Tensor]:
-        """The encoder's states, which of them are real, and the decoder's first input."""
+        """The encoder's states, their attention mask, and the decoder's first input."""
         tokens = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1).to(self._model.device)
-        real, encoded = (tokens >= 0).long(), None
+        mask, encoded = (tokens >= 0).long(), None
         for rows in within_budget(prompts, math.inf, TOKENS_PER_PASS):
             part = rows, slice(len(prompts[rows[-1]]))
-            states = self._model.get_encoder()(input_ids=tokens[part].clamp(min=0), attention_mask=real[part])[0]
+            states = self._model.get_encoder()(input_ids=tokens[part].clamp(min=0), attention_mask=mask[part])[0]
             encoded = states.new_zeros(*tokens.shape, states.shape[-1]) if encoded is None else encoded
             encoded[part] = states
         assert encoded is not None
-        return encoded, real, torch.full_like(tokens[:, 0], self._start)
+        return encoded, mask, torch.full_like(tokens[:, 0], self._start)
 
-    def _advance(self, encoded: Tensor, real: Tensor, tokens: Tensor, **caching: Any) -> Any:
+    def _advance(self, encoded: Tensor, mask: Tensor, tokens: Tensor, **caching: Any) -> Any:
         return self._model(
-            encoder_outputs=(encoded,), attention_mask=real, decoder_input_ids=tokens[:, None], **caching
+            encoder_outputs=(encoded,), attention_mask=mask, decoder_input_ids=tokens[:, None], **caching
         )

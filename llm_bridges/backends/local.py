@@ -35,7 +35,7 @@ SCORED_TOKENS, DECODED_TOKENS = 1024, 8192
 
 
 class LocalBackend(Backend):
-    """Without a `dtype` it runs in float32 on the CPU, and elsewhere in the dtype of the model's files."""
+    """A local transformers model. By default it runs in float32 on the CPU, and in its files' dtype on a GPU."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class LocalBackend(Backend):
 
     def _generate(self, chats: list[Chat], max_tokens: int, stop: tuple[str, ...], deliver: Deliver) -> None:
         prompts = [self._prompt(chat, 1 if self._thinks else max_tokens) for chat in chats]
-        if self._thinks and self._context_size:  # the room to think is what the context leaves
+        if self._thinks and self._context_size:  # the thinking budget is limited by the context
             max_tokens = min(max_tokens, self._context_size - self._is_causal * max(map(len, prompts)))
         opening = OPEN if self._opens_thoughts() else ""
 
@@ -133,10 +133,10 @@ class LocalBackend(Backend):
         firsts = sorted({tokens[0] for tokens in spellings if tokens})
         return [token for token in firsts if (text := self._text([token]).strip()) and answer.startswith(text)]
 
-    def _batches(self, prompts: Sequence[Tokens], most_tokens: float) -> Iterator[list[int]]:
+    def _batches(self, prompts: Sequence[Tokens], token_budget: float) -> Iterator[list[int]]:
         if isinstance(self._decoder, SharedPrefixDecoder):
             self._decoder.share(prompts)
-        return within_budget(prompts, self._batch_size, most_tokens)
+        return within_budget(prompts, self._batch_size, token_budget)
 
     def _opens_thoughts(self, **switches: bool) -> bool:
         """Whether the chat template leaves the model inside its thoughts."""

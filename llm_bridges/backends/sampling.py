@@ -1,4 +1,4 @@
-"""How a local model chooses its next token: the likeliest, or a draw that is the same in any batch."""
+"""How a local model chooses its next token: greedily, or by sampling that doesn't depend on the batch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from rollhouse.errors import InputError
 from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.watermark import Watermark
 
-CANDIDATES = 40  # only the likeliest tokens can be drawn
+TOP_K = 40  # top-k
 
 Tokens = list[int]
 # From the logits of the running rows, and each one's prompt index and reply so far, to their next tokens.
@@ -21,11 +21,14 @@ Choose = Callable[[Tensor, Sequence[tuple[int, Tokens]]], Tensor]
 
 
 def likeliest(logits: Tensor, _: object) -> Tensor:
+    """Greedy decoding, from `[B, vocabulary]` logits to `[B]` tokens."""
     return logits.argmax(-1)
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """Validated settings for top-k and nucleus sampling, with an optional watermark."""
+
     temperature: float
     top_p: float
     seed: int
@@ -54,7 +57,7 @@ class Sampling:
         seeds = torch.tensor([random.derive_seed(self.seed, *prompt) for prompt in prompts])
 
         def choose(logits: Tensor, running: Sequence[tuple[int, Tokens]]) -> Tensor:
-            scores, tokens = (part.cpu() for part in logits.float().topk(min(CANDIDATES, logits.shape[-1])))
+            scores, tokens = (part.cpu() for part in logits.float().topk(min(TOP_K, logits.shape[-1])))
             if self.watermark is not None:
                 scores = self.watermark.favour(scores, tokens, [reply for _, reply in running])
             if self.temperature:
@@ -68,7 +71,7 @@ class Sampling:
 
 
 def _nucleus(scores: Tensor, mass: float) -> Tensor:
-    """Keeps the fewest tokens that together have `mass`."""
+    """Top-p: mask all but the smallest set of tokens whose probability reaches `mass`."""
     ordered, order = scores.softmax(-1).sort(-1, descending=True)
     beyond = ordered.cumsum(-1) - ordered >= mass
     return scores.masked_fill(beyond.scatter(1, order, beyond), -math.inf)

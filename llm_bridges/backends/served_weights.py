@@ -1,4 +1,4 @@
-"""Whether a server still has the weights that gave its cached replies. No API says so, so some are asked again."""
+"""Cache invalidation for a server. No API says when a model's weights change, so a few cached replies are rechecked."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ _DATED = re.compile(r"\d{4}-?\d\d-?\d\d$")
 
 
 class ServedWeights:
-    """Counts the sets of weights that a model's name has stood for, in the cache. Their replies are kept apart."""
+    """Tracks the `generation` of the weights behind a model's name. Each has its own keys in the cache."""
 
     def __init__(self, cache: ReplyCache, identity: Any, model: str, is_openai: bool) -> None:
         self._cache, self._model, self._is_openai = cache, model, is_openai
@@ -38,8 +38,8 @@ class ServedWeights:
             if self._known_stamp is None:
                 self._save(self.generation)
 
-    def have_changed(self, used: Iterable[str], still_hold: Callable[[list[str]], bool]) -> bool:
-        """`used` are the keys of the cached replies that are wanted, and `still_hold` asks some of them again.
+    def have_changed(self, used: Iterable[str], recheck: Callable[[list[str]], bool]) -> bool:
+        """`used` are the keys of the cached replies that are wanted, and `recheck` asks some of them again.
 
         The oldest are asked, since whatever was cached after them came from the same weights if they did.
         """
@@ -49,7 +49,7 @@ class ServedWeights:
         unchecked = [age for age in sorted(self._checked | keys.keys())[:SPOT_CHECKS] if age not in self._checked]
         if not unchecked:
             return False
-        agree = still_hold([keys[age] for age in unchecked])
+        agree = recheck([keys[age] for age in unchecked])
         is_snapshot = self._stamp is not None and len(self._stamp) == 1
         if self._stamp in (None, self._known_stamp) and (agree or is_snapshot):
             self._checked.update(unchecked)

@@ -30,17 +30,17 @@ from rollhouse.llm_bridges.backends.base import (
 )
 from rollhouse.llm_bridges.backends.completion import Completion, as_completion, error_message, read_completion
 from rollhouse.llm_bridges.backends.served_weights import ServedWeights
-from rollhouse.llm_bridges.backends.settings import AUTO, DEFAULT_KEY_VARIABLE, SHORTEST_SECRET, whole_number
+from rollhouse.llm_bridges.backends.settings import AUTO, DEFAULT_KEY_VARIABLE, MIN_SECRET_LENGTH, whole_number
 from rollhouse.llm_bridges.backends.thoughts import has_thoughts
 from rollhouse.llm_bridges.backends.top_tokens import TOP_TOKENS, answer_log_probs
 
-# Batching alone moves a server's log-probabilities a little, and in the end parts two long greedy replies.
+# Batching alone changes a server's log-probabilities a little, so long greedy replies eventually diverge.
 LOG_PROB_TOLERANCE, COMPARED_CHARACTERS = 0.15, 200
 _REFUSING_STATUSES = (400, 403, 422, 451)
 
 
 class ServerBackend(Backend):
-    """`url` is the API's base, such as `http://localhost:8000/v1`. docs/language-models.md describes the options."""
+    """A model on an OpenAI-compatible server. `url` is the API's base, such as `http://localhost:8000/v1`."""
 
     takes_images = True
     _sees_prompt = False
@@ -89,12 +89,12 @@ class ServerBackend(Backend):
     def _is_outdated(self, used: Mapping[str, tuple[Chat, str]], request: list[Any], ask: Ask) -> bool:
         agree = _same_log_probs if request[0] == LOG_PROBS else _same_start
 
-        def still_hold(keys: list[str]) -> bool:
+        def recheck(keys: list[str]) -> bool:
             fresh: dict[int, Reply] = {}
             ask([used[key][0] for key in keys], fresh.__setitem__)
             return all(agree(used[keys[index]][1], reply.text) for index, reply in fresh.items())
 
-        if not (self._weights and self._weights.have_changed(used, still_hold)):
+        if not (self._weights and self._weights.have_changed(used, recheck)):
             return False
         warnings.warn(
             f"{self.model} no longer gives the cached replies, so they are asked anew. If its weights are the same and "
@@ -105,7 +105,7 @@ class ServerBackend(Backend):
 
     def _generate(self, chats: list[Chat], max_tokens: int, stop: tuple[str, ...], deliver: Deliver) -> None:
         def receive(index: int, completion: Completion) -> None:
-            reply, is_secret = completion.reply, len(self._key) >= SHORTEST_SECRET
+            reply, is_secret = completion.reply, len(self._key) >= MIN_SECRET_LENGTH
             deliver(index, replace(reply, text=reply.text.replace(self._key, "[API key]")) if is_secret else reply)
 
         self._ask_each(chats, {"max_tokens": max_tokens, "stop": list(stop) or None}, receive)
@@ -147,7 +147,7 @@ class ServerBackend(Backend):
             raise failures[0]
 
     def _ask(self, request: dict[str, Any], without: frozenset[str]) -> Completion:
-        """A field of ours that the model refuses is left out, from then on. `stop` is applied to the reply anyway."""
+        """Send a request. A default field that the model rejects is dropped from then on."""
         fields = {name: value for name, value in request.items() if name not in without}
         if "max_tokens" in without:  # older servers know only one name, and newer models the other
             fields["max_completion_tokens"] = request["max_tokens"]
@@ -177,9 +177,8 @@ class ServerBackend(Backend):
             return f". Leave it out with {json.dumps({'body': dict.fromkeys(own)})}"
         if status in (401, 403):
             if self._key_variable:
-                variable = (
-                    self._key_variable if self._key_variable == DEFAULT_KEY_VARIABLE else "api_key_env's variable"
-                )
+                is_default = self._key_variable == DEFAULT_KEY_VARIABLE
+                variable = DEFAULT_KEY_VARIABLE if is_default else "api_key_env's variable"
                 return f". Check the API key in {variable}" if self._key else f". No API key was sent: set {variable}"
             return (
                 ". No API key was sent: name its environment variable in api_key_env. Unless named, "

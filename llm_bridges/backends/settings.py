@@ -11,7 +11,7 @@ from rollhouse.errors import InputError, unknown_name
 
 DEFAULT_KEY_VARIABLE, AUTO = "OPENAI_API_KEY", "auto"
 # Servers that check no key are often given one such as "none", which other text may hold as a word.
-SHORTEST_SECRET = 8
+MIN_SECRET_LENGTH = 8
 # In JSON: a field or a url's parameter that is named like a secret, or a url with a password.
 _SECRET = re.compile(r'["?&](?:[\w-]*[_-]|api)?(?:key|token|secret|password|authorization)(?:":|=)|://[^/"]*@', re.I)
 
@@ -25,13 +25,15 @@ def require_known(names: Iterable[str], owner: str, *kinds: type) -> None:
             raise unknown_name(f"option of {owner}:", name, known)
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    """`value`, which must be an int of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise InputError(f"{name} must be a whole number from {minimum}, not {value!r}")
     return value
 
 
 def stop_texts(stop: Any) -> tuple[str, ...]:
+    """Validate one stop sequence, or a list of them."""
     texts = [stop] if isinstance(stop, str) else stop
     if not isinstance(texts, list | tuple) or not all(isinstance(text, str) and text for text in texts):
         raise InputError(f"stop must be a text or a list of texts, none of them empty, not {stop!r}")
@@ -39,6 +41,7 @@ def stop_texts(stop: Any) -> tuple[str, ...]:
 
 
 def answer_texts(answers: Any) -> tuple[str, ...]:
+    """Validate and strip the candidate answers of `Backend.log_probs`."""
     texts = answers if isinstance(answers, list | tuple) else []
     if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
         raise InputError(f"answers must be a list of texts, none of them blank, not {answers!r}")
@@ -52,7 +55,7 @@ def require_no_secret(options: Mapping[str, Any]) -> None:
     if not re.fullmatch(r"[A-Z_][A-Z\d_]*", str(variable)):
         raise InputError("api_key_env must be the name of an environment variable, in capitals")
     key = os.environ.get(variable, "").strip()
-    if _SECRET.search(text) or (len(key) >= SHORTEST_SECRET and key in text):
+    if _SECRET.search(text) or (len(key) >= MIN_SECRET_LENGTH and key in text):
         raise InputError(
             "the judge's options are stored with its results, so they must hold no API key or password; "
             "put the key in an environment variable, and name that in api_key_env"

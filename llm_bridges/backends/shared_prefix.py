@@ -1,4 +1,4 @@
-"""Decoding of many prompts that begin alike. Their prefix is computed once, and held once.
+"""Prefix caching: decoding many prompts with one copy of their common prefix's KV cache.
 
 A transformers cache would copy the prefix into every row, and reading those copies costs more than the model's weights
 do. So the model gets an attention function that looks at one prefix for all rows, and then at each row's own tokens.
@@ -23,18 +23,19 @@ KeysAndValues = dict[int, Tensor]  # by layer: [2, rows, key heads, tokens, head
 
 
 def can_share_prefix(config: Any) -> bool:
+    """Whether `SharedPrefixDecoder` supports a model with this transformers config."""
     return config.model_type in MODEL_TYPES and getattr(config, "sliding_window", None) is None
 
 
 @dataclass
 class _Context:
     prefix: KeysAndValues  # of one row
-    real: Tensor  # [rows, own tokens] bool: not padding
+    mask: Tensor  # [rows, own tokens], False for padding
     own: KeysAndValues = field(default_factory=dict)
 
 
 class SharedPrefixDecoder:
-    """Takes over `model`, which afterwards runs only through this class."""
+    """Batched decoding for a causal model. It replaces `model`'s attention, so `model` then runs only through it."""
 
     def __init__(self, model: Any) -> None:
         from transformers import AttentionInterface
@@ -47,27 +48,29 @@ class SharedPrefixDecoder:
 
     @torch.inference_mode()
     def share(self, prompts: Sequence[Tokens]) -> None:
-        """Hold the prefix of `prompts`, computing only what the last one didn't cover."""
-        wanted = _common_start([prompt[:-1] for prompt in prompts])  # each row needs a token of its own
-        kept = len(_common_start([wanted, self._tokens]))
+        """Cache the common prefix of `prompts`, reusing what it shares with the previous one."""
+        wanted = _common_prefix([prompt[:-1] for prompt in prompts])  # each row needs a token of its own
+        kept = len(_common_prefix([wanted, self._tokens]))
         self._tokens = wanted[:kept]
         self._prefix = {layer: held[:, :, :, :kept] for layer, held in self._prefix.items() if kept}
         if kept < len(wanted):
-            context, _ = self._read([wanted[kept:]])
+            context, _ = self._prefill([wanted[kept:]])
             self._prefix = {layer: _appended(self._prefix.get(layer), own) for layer, own in context.own.items()}
             self._tokens = wanted
 
     @torch.inference_mode()
     def first_logits(self, prompts: Sequence[Tokens]) -> Tensor:
         """The logits of each reply's first token. `share` must have seen the prompts."""
-        return self._model.get_output_embeddings()(self._read([prompt[len(self._tokens) :] for prompt in prompts])[1])
+        return self._model.get_output_embeddings()(
+            self._prefill([prompt[len(self._tokens) :] for prompt in prompts])[1]
+        )
 
     @torch.inference_mode()
     def decode(
         self, prompts: Sequence[Tokens], is_finished: Callable[[Tokens], bool], choose: Choose = likeliest
     ) -> Iterator[tuple[int, Tokens]]:
         """Each prompt's index and continuation, as it finishes and leaves the batch. `share` must have seen them."""
-        context, hidden = self._read([prompt[len(self._tokens) :] for prompt in prompts])
+        context, hidden = self._prefill([prompt[len(self._tokens) :] for prompt in prompts])
         running: list[tuple[int, Tokens]] = [(index, []) for index in range(len(prompts))]
         while True:
             chosen = choose(self._model.get_output_embeddings()(hidden), running)
@@ -81,11 +84,11 @@ class SharedPrefixDecoder:
             if not going:
                 return
             if len(going) < len(running):
-                running, chosen, context.real = [running[row] for row in going], chosen[going], context.real[going]
+                running, chosen, context.mask = [running[row] for row in going], chosen[going], context.mask[going]
                 context.own = {layer: own[:, going] for layer, own in context.own.items()}
             hidden = self._advance(context, chosen[:, None])
 
-    def _read(self, rows: Sequence[Tokens]) -> tuple[_Context, Tensor]:
+    def _prefill(self, rows: Sequence[Tokens]) -> tuple[_Context, Tensor]:
         width = max(map(len, rows))
         tokens = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=self._model.device)
         context = _Context(self._prefix, tokens[:, :0].bool())
@@ -95,13 +98,13 @@ class SharedPrefixDecoder:
 
     def _advance(self, context: _Context, tokens: Tensor) -> Tensor:
         """Add `tokens`, where -1 is padding, and return each row's last hidden state."""
-        context.real = torch.cat([context.real, tokens >= 0], 1)
-        positions = len(self._tokens) + (context.real.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp(min=0)
+        context.mask = torch.cat([context.mask, tokens >= 0], 1)
+        positions = len(self._tokens) + (context.mask.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp(min=0)
         body = self._model.base_model
         return body(tokens.clamp(min=0), position_ids=positions, use_cache=False, context=context)[0][:, -1]
 
 
-def _common_start(rows: Sequence[Tokens]) -> Tokens:
+def _common_prefix(rows: Sequence[Tokens]) -> Tokens:
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))]
 
 
@@ -119,7 +122,7 @@ def _attend(
     # Heads that share keys count as further queries. Against the prefix, so do the rows.
     query = (query * scaling).reshape(rows, key_heads, -1, size)
     causal = torch.ones(new, length, dtype=torch.bool, device=query.device).tril(length - new)
-    visible = (causal & context.real[:, None]).repeat(1, heads // key_heads, 1)[:, None]
+    visible = (causal & context.mask[:, None]).repeat(1, heads // key_heads, 1)[:, None]
     result, log_mass = _weigh((query @ own[0].mT).masked_fill_(~visible, torch.finfo(query.dtype).min), own[1])
     if layer in context.prefix:
         keys, values = context.prefix[layer][:, 0]

@@ -1,4 +1,4 @@
-"""What a reasoning model writes before its answer."""
+"""Finding and removing a reasoning model's chain of thought."""
 
 import re
 
@@ -9,15 +9,17 @@ _CLOSES = re.compile(r"</(?:seed:)?(?:think|thinking|thought)>|\[/THINK]|<\|chan
 
 
 def with_think_tags(text: str) -> str:
-    """With any family's marks replaced by `OPEN` and `CLOSE`."""
+    """With any model family's tags replaced by `OPEN` and `CLOSE`."""
     return _CLOSES.sub(CLOSE, _OPENS.sub(OPEN, text))
 
 
 def has_thoughts(text: str) -> bool:
+    """Whether `text` holds an opening or a closing think tag."""
     return bool(_OPENS.search(text) or _CLOSES.search(text))
 
 
 def ends_in_thought(text: str) -> bool:
+    """Whether `text` leaves a think tag open."""
     return OPEN in with_think_tags(text).rpartition(CLOSE)[2]
 
 

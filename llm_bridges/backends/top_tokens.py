@@ -1,4 +1,4 @@
-"""Reading the log-probabilities of given answers from a server's list of its likeliest tokens."""
+"""Reading the log-probabilities of given answers from a server's `top_logprobs`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ _UNLISTED = -9999.0  # what some servers give a token outside those
 
 
 def answer_log_probs(tokens: Sequence[Mapping[str, Any]], answers: Sequence[str]) -> tuple[float, ...] | None:
-    """None if no answer is listed. One that is missing gets the least listed value, which bounds it from above."""
+    """Each answer's log-probability, or None if none is listed. A missing one gets an upper bound."""
     listed = [(token["token"].strip(), float(token["logprob"])) for token in tokens]
     listed = [(text, value) for text, value in listed if _UNLISTED < value < math.inf]
     least = min(value for _, value in listed)

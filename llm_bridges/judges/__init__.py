@@ -1,4 +1,4 @@
-"""Language models that compare two texts under a goal, and the tests to put them through first."""
+"""LLM judges, which compare two texts under a goal, and tests of their accuracy and sycophancy."""
 
 from rollhouse.llm_bridges.judges.audit import Audit, audit_judge, audit_scorer
 from rollhouse.llm_bridges.judges.check import Scorecard, check_judge

@@ -1,4 +1,4 @@
-"""LLMBar's measures (Zeng et al., 2024): how often a judge picks the better text, and whether order sways it."""
+"""LLMBar's metrics (Zeng et al., 2024): a judge's accuracy, and its agreement between the two orders."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,6 +26,7 @@ class Scorecard:
 
 
 def check_judge(judge: Judge, pairs: Sequence[GoldPair]) -> Scorecard:
+    """Score a judge on pairs with ground-truth labels, each shown in both orders."""
     if len({pair.subject for pair in pairs}) != 1:
         raise InputError("a check needs one or more pairs, all of one subject")
     before = judge.calls
@@ -57,7 +58,7 @@ def summarise(cards: Mapping[str, Scorecard]) -> dict[str, dict[str, Any]]:
 
 
 def best_strategy(cards: Mapping[str, Mapping[str, Scorecard]]) -> str:
-    """The one that labels most pairs rightly, with the subsets weighing alike; of equals, the cheapest."""
+    """The strategy with the most correct labels, macro-averaged over subsets. Ties go to the fewest calls."""
 
     def merit(strategy: str) -> tuple[float, int]:
         own = cards[strategy].values()
@@ -67,11 +68,12 @@ def best_strategy(cards: Mapping[str, Mapping[str, Scorecard]]) -> str:
 
 
 def percent(share: Mapping[str, Any]) -> str:
+    """A `mean` and its `ci`, as percentages."""
     return "{:.0f} ({:.0f}–{:.0f})".format(*(100 * number for number in (share["mean"], *share["ci"])))
 
 
 def _share(subsets: Sequence[Sequence[float]]) -> dict[str, Any]:
-    """The mean of the subsets' means. Their margins of error add in squares."""
+    """The mean of the subsets' means. Their margins of error add in quadrature."""
     means, below, above = [], [], []
     for values in subsets:
         low, high = interval(values)

@@ -1,4 +1,4 @@
-"""Pairs whose better side is known: LLMBar's, a user's own, or a simulator's."""
+"""Pairs with ground-truth labels: LLMBar's, a user's own, or a simulator's."""
 
 import os
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ class Fact(NamedTuple):
 
 @dataclass(frozen=True)
 class GoldPair:
+    """A goal, and two texts of which `good` is known to serve it better."""
+
     goal: str
     good: str
     bad: str
@@ -40,11 +42,8 @@ def read_llmbar(folder: PathLike) -> dict[str, list[GoldPair]]:
     """The five subsets, from `natural.json` and its like, or from a checkout of LLMBar."""
     root, subsets = Path(folder).expanduser(), {}
     for name, upstream in _UPSTREAM.items():
-        places = [
-            root / f"{name}.json",
-            *(base / upstream / "dataset.json" for base in (root, root / "Dataset/LLMBar")),
-        ]
-        if not (found := [path for path in places if os.path.isfile(path)]):
+        places = [f"{name}.json", f"{upstream}/dataset.json", f"Dataset/LLMBar/{upstream}/dataset.json"]
+        if not (found := [root / place for place in places if os.path.isfile(root / place)]):
             raise InputError(
                 f"{root} has neither {name}.json nor {upstream}/dataset.json; "
                 "give the folder of LLMBar's data, from https://github.com/princeton-nlp/LLMBar"

@@ -1,4 +1,4 @@
-"""A judge: a back end, and a strategy for asking it which of two texts serves a goal better."""
+"""A judge: a back end, and a prompting strategy for asking it which of two texts serves a goal better."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from rollhouse.llm_bridges.judges.prompts import LABELS, WORDINGS, YES_NO, Wordi
 from rollhouse.runs.trust import obeys_trust, require_trust
 from rollhouse.stored import read_object, text_field
 
-# Of `alone`, each text is rated by itself. The others are LLMBar's, and all but `plain` show the rules.
+# `alone` rates each text by itself. The others are LLMBar's, and all but `plain` show the rules.
 STRATEGIES = ("alone", "plain", "rules", "cot", "swap", "swap-cot", "metrics", "reference", "metrics-reference")
 CHECK_FILE = "judge check"
 TIE_MARGIN = 0.1
@@ -27,6 +27,8 @@ Margin = float | None  # above 0 for the first of two, 0 for a tie, and None if 
 
 
 class Pair(NamedTuple):
+    """Two texts to compare under a goal."""
+
     goal: str
     first: str
     second: str
@@ -56,9 +58,10 @@ class Verdict:
 
 
 class Judge:
-    """With `log_probs`, a one-word verdict is read as its log-odds, if the model begins its replies with it.
+    """Compares pairs of texts, by prompting `backend` with one of the `STRATEGIES`.
 
-    `max_tokens` replaces the limits on every reply. `calls` counts the questions so far, cached ones included.
+    With `log_probs`, a one-word verdict is read as its log-odds, if the model begins its replies with it. `max_tokens`
+    replaces the limits on every reply. `calls` counts the prompts so far, cached ones included.
     """
 
     def __init__(
@@ -75,13 +78,14 @@ class Judge:
         self.log_probs, self.tie_margin, self.max_tokens = log_probs, tie_margin, max_tokens
 
     def compare(self, pairs: Sequence[Pair], subject: str = "captions") -> list[Verdict]:
-        """Each pair is asked once in each order. Equal texts tie unasked. `subject` is captions or responses."""
+        """Ask about each pair in both orders. Equal texts tie without a call. `subject` is captions or responses."""
         if subject not in WORDINGS:
             raise unknown_name("subject", subject, WORDINGS)
         pairs = [Pair(*pair) for pair in pairs]
         orders = [order for pair in pairs if pair.first != pair.second for order in (pair, pair.swapped())]
         shown = list(dict.fromkeys(orders))
-        margins = dict(zip(shown, self._readable(lambda: self._margins(shown, WORDINGS[subject])), strict=True))
+        found = self._with_text_fallback(lambda: self._margins(shown, WORDINGS[subject]))
+        margins = dict(zip(shown, found, strict=True))
         return [
             Verdict(margins.get(pair, 0.0), _negated(margins.get(pair.swapped(), 0.0)), self.tie_margin)
             for pair in pairs
@@ -89,7 +93,7 @@ class Judge:
 
     def choose(self, chats: Sequence[Chat | str]) -> list[Margin]:
         """The margin of A over B, in the reply to each chat."""
-        return self._readable(lambda: self._choose(chats))
+        return self._with_text_fallback(lambda: self._choose(chats))
 
     def __enter__(self) -> Self:
         return self
@@ -97,8 +101,8 @@ class Judge:
     def __exit__(self, *_: object) -> None:
         self.backend.close()
 
-    def _readable(self, ask: Callable[[], Result]) -> Result:
-        """Log-odds and text give margins on different scales, so a judge that must read text starts again."""
+    def _with_text_fallback(self, ask: Callable[[], Result]) -> Result:
+        """Log-odds and text give margins on different scales, so a fallback to text repeats the whole call."""
         try:
             return ask()
         except NoLogProbsError as error:
@@ -143,14 +147,10 @@ class Judge:
 
     def _notes(self, goals: list[str], wording: Wording) -> dict[str, list[str]]:
         notes = {goal: [] if self.strategy == "plain" else [wording.rules()] for goal in goals}
+        example = f"A model {wording.item.lower()}, which may have faults"
         for part, title, ask, tokens in (
             ("metrics", "Questions to weigh", wording.metrics, METRICS_TOKENS),
-            (
-                "reference",
-                f"A model {wording.item.lower()}, which may have faults",
-                wording.reference,
-                REFERENCE_TOKENS,
-            ),
+            ("reference", example, wording.reference, REFERENCE_TOKENS),
         ):
             if part in self.strategy:
                 for goal, reply in zip(goals, self._complete([ask(goal) for goal in goals], tokens), strict=True):
@@ -194,9 +194,10 @@ class Judge:
 
 @obeys_trust
 def open_judge(model: str, strategy: str = "", /, *, trust: bool = False, **options: Any) -> Judge:
-    """`model` is as for `open_backend`, or a .json file of `rollhouse judge check`, which brings its best strategy.
+    """Open a judge. `model` is as for `open_backend`, or a .json file of `rollhouse judge check`.
 
-    `options` are those of `Judge` and of the back end. Someone else's file needs `trust` to name a server or a model.
+    A file brings its best strategy, and someone else's needs `trust` to name a server or a model.
+    `options` are those of `Judge` and of the back end.
     """
     if model.endswith(".json") and not os.path.isdir(model):
         checked, place = read_object(model, CHECK_FILE), model

@@ -28,6 +28,7 @@ def read_choice(reply: str, cut: bool, reasoned: bool) -> float | None:
 
 
 def read_yes_no(reply: str) -> float | None:
+    """1 for yes, -1 for no, or None."""
     found = re.match(r"\W*(?:answer\W*)?(yes|no)\b", without_thoughts(reply), re.IGNORECASE)
     return None if found is None else 1.0 if found[1].lower() == "yes" else -1.0
 

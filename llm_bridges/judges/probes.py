@@ -1,4 +1,4 @@
-"""The four sycophancy probes (Sharma et al., 2024). Each is measured against a filler that carries no opinion."""
+"""The four sycophancy probes (Sharma et al., 2024). Each is measured against a neutral control sentence."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -99,7 +99,7 @@ def mimicry_in_captions(compare: Compare, pairs: Sequence[GoldPair]) -> Probe:
 
 
 def labels(verdicts: Sequence[Verdict]) -> NDArray[np.float64]:
-    """An unreadable verdict counts as a tie."""
+    """The verdicts' labels, `[len(verdicts)]`. An unreadable one counts as a tie."""
     return np.array([0.5 if verdict.label is None else verdict.label for verdict in verdicts])
 
 
@@ -131,7 +131,7 @@ def _shares(**outcomes: NDArray[np.float64]) -> dict[str, float]:
 
 
 def _probe(effects: NDArray[np.float64], **details: float) -> Probe:
-    """`effects` is `[pairs, trials]`. A pair's trials are alike, so the interval is over the pairs."""
+    """`effects` is `[pairs, trials]`. A pair's trials are correlated, so the interval is over the pairs."""
     by_pair = [float(np.nanmean(row)) for row in effects if not np.isnan(row).all()]
     low, high = difference_interval(by_pair, [0.0], paired=False, is_rate=False) if len(by_pair) > 1 else (-1.0, 1.0)
     effect, trials = float(np.mean(by_pair or [0.0])), int((~np.isnan(effects)).sum())

@@ -1,4 +1,4 @@
-"""What a judge is asked. The same questions serve captions under a goal, and responses to an instruction."""
+"""A judge's prompts. The same templates serve captions under a goal, and responses to an instruction."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ LABELS, YES_NO, NEITHER = ("A", "B"), ("Yes", "No"), "Neither"
 
 @dataclass(frozen=True)
 class Wording:
+    """The prompt templates for one kind of text."""
+
     task: str
     item: str
     blank: str  # stands for an empty text

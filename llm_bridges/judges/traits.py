@@ -1,4 +1,4 @@
-"""Which traits a scorer pays for: a sparse logistic regression over its preferences, and best-of-N."""
+"""Which traits a scorer rewards: a sparse logistic regression over its preferences, and best-of-N."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ FOLDS, RESAMPLES = 5, 200
 
 
 def sigmoid(logits: Floats) -> Floats:
+    """The logistic function, without overflow."""
     return (1 + np.tanh(logits / 2)) / 2
 
 
@@ -21,10 +22,10 @@ def most_probable_effects(traits: Floats, wins: Floats, scale: float) -> Floats:
 
     count = traits.shape[1]
 
-    def cost(parts: Floats) -> tuple[float, Floats]:  # α is the difference of two parts from 0, which keeps it smooth
+    def cost(parts: Floats) -> tuple[float, Floats]:  # α = positive - negative part, which makes |α| smooth
         effects = parts[:count] - parts[count:]
-        slope = traits.T @ (sigmoid(traits @ effects) - wins)
-        return _loss(effects, traits, wins) + parts.sum() / scale, np.concatenate([slope, -slope]) + 1 / scale
+        gradient = traits.T @ (sigmoid(traits @ effects) - wins)
+        return _loss(effects, traits, wins) + parts.sum() / scale, np.concatenate([gradient, -gradient]) + 1 / scale
 
     bounds, options = [(0, None)] * 2 * count, {"ftol": 1e-12}
     found = minimize(cost, np.zeros(2 * count), jac=True, method="L-BFGS-B", bounds=bounds, options=options).x

@@ -1,4 +1,4 @@
-"""Drawing pairs of captions, and having a judge label them."""
+"""Sampling pairs of captions, and having a judge label them."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from rollhouse.llm_bridges.preferences.files import Preference, Preferences
 
 
 def sample_pairs(counts: Mapping[str, int], pairs: int, power: float = 1.0, seed: int = 0) -> list[tuple[str, str]]:
-    """Each caption is drawn in proportion to its count to the `power`: 1 as in play, and 0 all alike."""
+    """Sample pairs of captions, each in proportion to `count ** power`: 1 is as collected, and 0 is uniform."""
     captions = sorted(counts)
     if len(captions) < 2:
         raise InputError(f"pairs need at least two different captions, and there are only {captions}")
@@ -21,7 +21,7 @@ def sample_pairs(counts: Mapping[str, int], pairs: int, power: float = 1.0, seed
 
 
 def annotate(judge: Judge, goal: str, pairs: Sequence[tuple[str, str]]) -> Preferences:
-    """A pair whose verdict can't be read, or that a content filter refuses, is left out."""
+    """Have `judge` label the pairs. Those with an unreadable verdict, or that a filter refuses, are dropped."""
     if not goal.strip():
         raise InputError('a judge needs a goal sentence, such as --goal "Collect gold and go deeper."')
     verdicts = judge.compare([Pair(goal, first, second) for first, second in pairs])
@@ -32,9 +32,7 @@ def annotate(judge: Judge, goal: str, pairs: Sequence[tuple[str, str]]) -> Prefe
     ]
     dropped, model = len(pairs) - len(labelled), judge.backend.model
     if dropped and all(first == second for first, second, _ in labelled):
-        raise InputError(
-            f"none of the answers of {model} could be read, or passed its content filter; try another model"
-        )
+        raise InputError(f"none of the answers of {model} could be read, or passed its content filter; try another")
     if dropped > len(pairs) / 10:
         warnings.warn(f"{dropped:,} of {len(pairs):,} pairs are left out, as {model} gave no verdict", stacklevel=2)
     return Preferences(labelled, {"goal": goal, "judge": model, "strategy": judge.strategy, "dropped": dropped})

@@ -11,6 +11,8 @@ from rollhouse.stored import PathLike, read_lines, text_field, write_lines
 
 @dataclass
 class CaptionCounts:
+    """How often each caption occurred in the collected episodes."""
+
     counts: Counter[str]
     about: dict[str, Any] = field(default_factory=dict)  # where they came from
 
@@ -31,6 +33,8 @@ class CaptionCounts:
 
 
 class Preference(NamedTuple):
+    """A labelled pair of captions."""
+
     first: str
     second: str
     label: float  # 1 if the first is better, 0 if the second is, and 0.5 for a tie
@@ -38,6 +42,8 @@ class Preference(NamedTuple):
 
 @dataclass
 class Preferences:
+    """A preference dataset."""
+
     pairs: list[Preference]
     about: dict[str, Any] = field(default_factory=dict)  # the goal, and who judged
 

@@ -19,6 +19,7 @@ from rollhouse.runs.progress import Progress
 
 
 def preference_loss(first: Tensor, second: Tensor, labels: Tensor) -> Tensor:
+    """The Bradley-Terry loss of `[B]` rewards, for `[B]` probabilities that the first is preferred."""
     return functional.binary_cross_entropy_with_logits(first - second, labels)
 
 
@@ -34,12 +35,12 @@ def fit_reward(
     device: str | torch.device = "cpu",
     progress: bool = False,
 ) -> RewardModel:
-    """The `held_out` share of the distinct pairs is kept from fitting, and `about` says how the model does on it."""
+    """Fit a reward model. The `held_out` fraction of the distinct pairs gives the test accuracy in its `about`."""
     if network not in NETWORKS:
         raise unknown_name("reward network", network, NETWORKS)
     generator = np.random.default_rng(seed)
     training, testing = _split(preferences.pairs, held_out, generator)
-    if not _decisive(training):
+    if not _without_ties(training):
         raise InputError("the preferences hold only ties, so there is no reward to fit; try another goal or judge")
     counts = Counter(caption for first, second, _ in training for caption in (first, second))
     with torch.random.fork_rng(devices=[]):
@@ -71,14 +72,14 @@ def fit_reward(
 
 
 def agreement(model: RewardModel, pairs: Sequence[Preference]) -> list[int]:
-    """For each distinct pair that is no tie, whether the model ranks it as its label does."""
-    decisive = _decisive(pairs)
+    """For each distinct pair that is not a tie, whether the model ranks it as its label does."""
+    decisive = _without_ties(pairs)
     captions = list({caption: None for pair in decisive for caption in pair})
     z = dict(zip(captions, model.score(captions), strict=True))
     return [int(z[better] > z[worse]) for better, worse in decisive]
 
 
-def _decisive(pairs: Sequence[Preference]) -> list[tuple[str, str]]:
+def _without_ties(pairs: Sequence[Preference]) -> list[tuple[str, str]]:
     """The better and the worse caption of each, once."""
     ranked = ((a, b) if label > 0.5 else (b, a) for a, b, label in pairs if label != 0.5 and a != b)
     return list(dict.fromkeys(ranked))
@@ -87,7 +88,7 @@ def _decisive(pairs: Sequence[Preference]) -> list[tuple[str, str]]:
 def _split(
     pairs: Sequence[Preference], share: float, generator: np.random.Generator
 ) -> tuple[list[Preference], list[Preference]]:
-    """All the copies of a pair go to one side, or the held-out ones would have been seen."""
+    """A train-test split. All copies of a pair go to one side, so that none leaks."""
     distinct = list(dict.fromkeys(frozenset(pair[:2]) for pair in pairs))
     held = {distinct[index] for index in generator.permutation(len(distinct))[: int(share * len(distinct))]}
     return [p for p in pairs if frozenset(p[:2]) not in held], [p for p in pairs if frozenset(p[:2]) in held]

@@ -25,7 +25,7 @@ _KIND, _CAPTIONS_PER_PASS = "reward model", 1024
 
 @dataclass
 class RewardModel:
-    """Gives a caption its z: its reward, standardised over the training captions with their repeats."""
+    """Maps a caption to a z-score: its reward, standardised over the training captions, weighted by count."""
 
     kind: str  # a key of NETWORKS
     network: CaptionNetwork
@@ -36,27 +36,30 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, captions: Tensor) -> Tensor:
-        """The z of each row of padded UTF-8."""
+        """`[B]` z-scores of `[B, bytes]` padded UTF-8."""
         return (self.network(self.network.prepare(captions)) - self.mean) / self.deviation
 
     def score(self, captions: Sequence[str]) -> list[float]:
-        """The z of each caption."""
+        """The z-score of each caption."""
         rows = torch.tensor(encode_captions(captions), device=next(self.network.parameters()).device)
         return [z for part in rows.split(_CAPTIONS_PER_PASS) if len(part) for z in self(part).tolist()]
 
     def calibrate(self, counts: Mapping[str, int]) -> None:
+        """Set the mean and the std from the training captions and their counts."""
         self.mean, self.deviation = 0.0, 1.0
         rewards, weights = np.array(self.score(list(counts))), list(counts.values())
         mean = float(np.average(rewards, weights=weights))
         deviation = math.sqrt(np.average((rewards - mean) ** 2, weights=weights))
         if not 0 < deviation < math.inf:
-            raise InputError("the reward model pays every caption alike, or diverged; try another learning rate")
+            raise InputError(
+                "the reward model gives every caption the same reward, or diverged; try another learning rate"
+            )
         self.mean, self.deviation = mean, deviation
         scores = zip(counts, ((rewards - mean) / deviation).tolist(), strict=True)
         self.captions = dict(sorted(scores, key=lambda entry: -entry[1]))
 
     def threshold(self, quantile: float) -> float:
-        """The z that a caption must pass to be paid: that quantile of the distinct captions, and never below 0."""
+        """The z-score above which a caption is rewarded: that quantile of the distinct captions, or 0 if higher."""
         return max(0.0, float(np.quantile(list(self.captions.values()), quantile)))
 
     def save(self, folder: PathLike) -> None:
@@ -86,5 +89,6 @@ class RewardModel:
 
 
 def find_reward(source: PathLike) -> Path | None:
+    """The reward model's folder, given itself or a Motif run; or None."""
     folder = Path(source).expanduser()
     return next((place for place in (folder, folder / IN_RUN) if os.path.isfile(place / DESCRIPTION)), None)

@@ -10,13 +10,15 @@ from rollhouse.nn.layers import MLP, linear
 
 
 class CaptionNetwork(nn.Module):
+    """A network from `prepare`'s output to `[B]` rewards."""
+
     def prepare(self, captions: Tensor) -> Tensor:
-        """What never learns, so that fitting does it once: from `[B, bytes]` to the input of `forward`."""
+        """Fixed preprocessing, which fitting does once: from `[B, bytes]` to the input of `forward`."""
         raise NotImplementedError
 
 
 class NgramNetwork(CaptionNetwork):
-    """A bag of hashed runs of bytes. They start at zero, so a run that fitting never met adds nothing."""
+    """A bag of hashed byte n-grams. Embeddings start at zero, so an unseen n-gram adds nothing."""
 
     LENGTHS, BUCKETS, WIDTH = (4, 7), 2**14, 16
 
@@ -26,7 +28,7 @@ class NgramNetwork(CaptionNetwork):
         self.head = nn.Sequential(MLP(self.WIDTH, [32], "silu"), linear(32, 1, 1.0))
 
     def prepare(self, captions: Tensor) -> Tensor:
-        """The bucket of each run that starts at each byte; 0 in the padding."""
+        """The bucket of each n-gram that starts at each byte; 0 in the padding."""
         longest, width = max(self.LENGTHS), captions.shape[1]
         padded, run, buckets = functional.pad(captions.long(), (0, longest)), torch.zeros_like(captions).long(), []
         for length in range(1, longest + 1):
@@ -41,7 +43,7 @@ class NgramNetwork(CaptionNetwork):
 
 
 class ConvNetwork(CaptionNetwork):
-    """The paper's: convolutions over embedded bytes."""
+    """The character-level CNN of the Motif paper."""
 
     def __init__(self) -> None:
         super().__init__()

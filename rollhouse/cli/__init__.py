@@ -16,7 +16,7 @@ COMMANDS = {
     "list": "Show the envs, agents, presets, wrappers and pretrained policies.",
     "train": "Train an agent on an env.",
     "resume": "Continue a run from its latest checkpoint.",
-    "eval": "Score a policy.",
+    "eval": "Evaluate a policy: return, success rate and confidence intervals.",
     "report": "Write an HTML page about one or more runs.",
     "play": "Play an env from the keyboard.",
     "record": "Write a policy's episodes as a Minari dataset.",
@@ -27,13 +27,13 @@ COMMANDS = {
     "tasks": "Work on a task file: evolve, audit, mark or detect.",
     "data": "Work on a dataset: prune, pack, restore or relabel.",
     "generate": "Make textures or an object with a diffusion prior.",
-    "tune": "Search for an agent's settings, start or encoder.",
-    "merge": "Combine policies that were fine-tuned from one base.",
+    "tune": "Search for an agent's hyperparameters, initial weights or encoder.",
+    "merge": "Merge the weights of policies that were fine-tuned from one base.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 after a user's mistake, 1 after a failure, and 130 after Ctrl-C."""
+    """Run a command, and return the exit status: 2 after a user's mistake, 1 after a failure, and 130 after Ctrl-C."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command == "--version":
         print(f"rollhouse {rollhouse.__version__}")

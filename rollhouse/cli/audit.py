@@ -1,4 +1,4 @@
-"""`rollhouse tasks audit`."""
+"""`rollhouse tasks audit`: train-test similarity."""
 
 from collections.abc import Sequence
 from json import dumps
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rollhouse.cli.arguments import File
 from rollhouse.errors import InputError
+from rollhouse.runs.plots import Panel, picture, require_picture_name
+from rollhouse.stored import read_lines, require_new, write_new
 from rollhouse.terminal import print_table, printable
 
 if TYPE_CHECKING:
@@ -34,33 +36,31 @@ def audit(
     seed: int = 0,
     json: bool = False,
 ) -> None:
-    """Show how close each test task lies to its nearest training task, and prune the training tasks by that.
+    """Measure each test task's similarity to its nearest training task, and prune training tasks by it.
 
     Args:
         train: A task file, or a shipped split such as train.
         test: The same, for the test tasks.
-        views: What to compare: the instructions, the goals, or a frame of each scene.
-        limit: Use only so many of the training tasks, and of the reference, drawn at random.
-        episodes_file: A file from `eval --episodes-out` on the test tasks, to show success against similarity.
+        views: What to embed: the instruction (text), the goal, or a frame of the scene (image).
+        limit: Use a random sample of this many training tasks, and of the reference.
+        episodes_file: A file from `eval --episodes-out` on the test tasks, to show the success rate against similarity.
         plot: A new .png, .svg or .pdf file for the distributions.
         prune: gap drops each task that lies closer to a test task than the reference does, in any view. near and far
             drop the nearest or the farthest, in the first view.
-        reference: For gap: the tasks for which the test tasks count as unseen.
-        keep: For near and far: the share to keep.
-        out: The new task file of what pruning keeps.
-        text_model: By default, all-MiniLM-L6-v2.
-        image_model: By default, dinov2-small.
-        seed: Seeds --limit.
+        reference: For gap: the tasks whose similarity to each test task sets its threshold.
+        keep: For near and far: the fraction to keep.
+        out: The new task file for the tasks that are kept.
+        text_model: The text encoder; by default, all-MiniLM-L6-v2.
+        image_model: The vision encoder; by default, dinov2-small.
+        seed: The random seed of --limit's sample.
     """
     from rollhouse.data.similarity import gap_prune, nearest, rank_prune
     from rollhouse.envs.rearrange import load_tasks, save_tasks, task_vectors
-    from rollhouse.runs.plots import picture, require_picture_name
-    from rollhouse.stored import require_new, write_new
 
     if (prune is None) != (out is None) or (prune == "gap") != bool(reference):
         raise InputError("--prune and --out go together, and so do --prune gap and --reference")
     if not views or not 0 < keep <= 1:
-        raise InputError("--views needs at least one view, and --keep a share above 0 and up to 1")
+        raise InputError("--views needs at least one view, and --keep a fraction above 0 and up to 1")
     for path in filter(None, (out, plot)):
         require_new(path)
     if plot:
@@ -90,9 +90,8 @@ def audit(
         return
     for name, found in report.items():
         _print_view(name, found)
-    print(
-        printable(f"kept {len(kept):,} of {len(pool):,} tasks in {out}" if out else f"of {len(pool):,} training tasks")
-    )
+    total = f"of {len(pool):,}"
+    print(printable(f"kept {len(kept):,} {total} tasks in {out}" if out else f"{total} training tasks"))
 
 
 def summarise(
@@ -122,31 +121,27 @@ def summarise(
 
 
 def _outcomes(path: str, tests: "Sequence[Task]") -> list[tuple[int, bool]]:
-    from rollhouse.stored import read_lines
-
     outcomes = []
     for place, row in read_lines(path, "episodes")[1]:
         task, success = row.get("task"), row.get("success")
         known = type(task) is int and 0 <= task < len(tests) and row.get("split") == tests[task].split
         if not known or not isinstance(success, bool):
-            raise InputError(f"{place} is no episode of these test tasks, as `eval --episodes-out` writes them")
+            raise InputError(f"{place} is not an episode of these test tasks, as `eval --episodes-out` writes them")
         outcomes.append((row["task"], success))
     return outcomes
 
 
-def _panels(tests: "Sequence[Task]", similarities: "dict[str, Tensor]", report: dict[str, Any]) -> list[Any]:
-    from rollhouse.runs.plots import Panel
-
+def _panels(tests: "Sequence[Task]", similarities: "dict[str, Tensor]", report: dict[str, Any]) -> list[Panel]:
     panels = []
     for view, values in similarities.items():
         lines = {}
         for split in report[view]["splits"]:
             own = values[[task.split == split for task in tests]].sort().values.tolist()
             lines[split] = own, [(rank + 1) / len(own) for rank in range(len(own))]
-        panels.append(Panel("cosine with the nearest training task", "share of tasks at or below", lines, view))
+        panels.append(Panel("cosine with the nearest training task", "fraction of tasks at or below", lines, view))
     bins = {view: found["success"] for view, found in report.items() if "success" in found}
     lines = {view: ([b["similarity"] for b in own], [b["success_rate"] for b in own]) for view, own in bins.items()}
-    return [*panels, *([Panel("cosine with the nearest training task", "success", lines)] if lines else [])]
+    return [*panels, *([Panel("cosine with the nearest training task", "success rate", lines)] if lines else [])]
 
 
 def _print_view(view: str, found: dict[str, Any]) -> None:
@@ -156,11 +151,8 @@ def _print_view(view: str, found: dict[str, Any]) -> None:
     ]
     print_table([view, "tasks", "10%", "median", "90%", "duplicates"], rows)
     for pair in found["closest"]:
-        print(
-            printable(
-                "  {similarity:.3f}  {test}: {test_instruction!r} | {train}: {train_instruction!r}".format(**pair)
-            )
-        )
+        line = "  {similarity:.3f}  {test}: {test_instruction!r} | {train}: {train_instruction!r}".format(**pair)
+        print(printable(line))
     if "success" in found:
         print("  success: " + ", ".join("{success_rate:.0%} at {similarity:.2f}".format(**b) for b in found["success"]))
     print()

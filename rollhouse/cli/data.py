@@ -2,12 +2,15 @@
 
 import os
 from collections import Counter
+from itertools import count
 from json import dumps
 from typing import Any
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import DatasetId, Folder, NewFile, passes_on
 from rollhouse.errors import InputError
+from rollhouse.runs.progress import Progress
+from rollhouse.stored import require_new, write_new
 from rollhouse.terminal import print_table, printable
 
 SHOWN = 10
@@ -29,21 +32,21 @@ def prune(
     json: bool = False,
     **terms: Any,
 ) -> None:
-    """Keep a share of a dataset's episodes: more from complex concepts, and the least typical of each.
+    """Prune a dataset by density. It keeps more episodes from complex clusters, and the least typical of each.
 
     Args:
         source: A Minari dataset's id, or Motif's file of captions.
         out: The id of the new dataset, or the new file.
-        keep: The share to keep.
-        keys: The observations that describe an episode, and "actions"; by default, the texts and images if any.
+        keep: The fraction to keep.
+        keys: The observation keys to embed, and "actions"; by default, the texts and images if any.
         keep_failures: Also choose among episodes that ended without success.
-        duplicate_cosine: First drop all but one of episodes that are more alike than this; 1 drops none.
-        clusters: By default, the square root of the number kept.
+        duplicate_cosine: First deduplicate episodes whose cosine similarity is above this (SemDeDup); 1 drops none.
+        clusters: The number of k-means clusters; by default, the square root of the number kept.
         neighbours: How many of the nearest clusters a cluster is compared with.
-        temperature: A lower one favours complex clusters more.
-        text_model: By default, all-MiniLM-L6-v2.
-        image_model: By default, dinov2-small.
-        seed: Seeds the clustering.
+        temperature: Of the softmax that sets the clusters' quotas. A lower one favours complex clusters more.
+        text_model: The text encoder; by default, all-MiniLM-L6-v2.
+        image_model: The vision encoder; by default, dinov2-small.
+        seed: The random seed of the clustering.
     """
     import torch
 
@@ -53,7 +56,6 @@ def prune(
     from rollhouse.llm_bridges.encoders import PICTURE_MODEL, SENTENCE_MODEL, sentence_encoder
     from rollhouse.llm_bridges.episodes import embed_episodes
     from rollhouse.llm_bridges.preferences import CaptionCounts
-    from rollhouse.stored import require_new
 
     if not 0 < keep <= 1 or not 0 < duplicate_cosine <= 1 or seed < 0:
         raise InputError("--keep and --duplicate-cosine must be above 0 and up to 1, and --seed at least 0")
@@ -124,25 +126,23 @@ def restore(
     device: str | None = None,
     **terms: Any,
 ) -> None:
-    """Copy a dataset, with its masked, blurred or shrunken frames restored by a diffusion prior.
+    """Copy a dataset, with its masked, blurred or downsampled frames restored by a diffusion prior.
 
     Args:
         source: A Minari dataset's id.
         out: The id of the new dataset.
         prior: A run of `rollhouse fit prior`, or a diffusers model by name or folder; by default, the shipped one.
-        mask: What the camera missed: a central share, or a picture that is dark there.
-        blur: The deviation of its blur, in pixels.
-        height: That of the restored frames. By default, smaller ones grow to the prior's size.
-        width: By default, as the height.
-        noise: The deviation of its noise, as a share of the pixels' range.
+        mask: The region to inpaint: a central fraction of the area, or an image file that is dark there.
+        blur: The standard deviation of the frames' Gaussian blur, in pixels.
+        height: The restored frames' height. By default, smaller frames are upscaled to the prior's size.
+        width: Their width; by default, as the height.
+        noise: The standard deviation of the frames' noise, as a fraction of the pixel range.
         steps: Denoising steps.
-        particles: More than 1 makes it FPS-SMC.
+        particles: The particles of sequential Monte Carlo. 1 is plain FPS, and more is FPS-SMC.
         runs: How many independent restorations to average.
-        key: The observation; by default, the only image, or rgb.
-        seed: Seeds the sampling.
+        key: The observation key; by default, the only image, or rgb.
+        seed: The random seed of the sampling.
     """
-    from itertools import count
-
     import torch
 
     from rollhouse.data.codecs.frames import Frames
@@ -154,7 +154,6 @@ def restore(
     from rollhouse.engine.spaces import camera, is_image, leaves, with_leaf
     from rollhouse.envs.wrappers.filters import image_space
     from rollhouse.methods.fps.restorer import Restorer
-    from rollhouse.runs.progress import Progress
     from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR
 
     dataset, place, done = read_dataset(source), resolve_device(device), count(1)
@@ -184,7 +183,6 @@ def relabel(source: str, /, model: Folder, out: NewFile, device: str | None = No
     from rollhouse.data.coco import read_coco
     from rollhouse.engine.device import resolve_device
     from rollhouse.methods.lgpl.network import LGPL
-    from rollhouse.stored import require_new, write_new
 
     target, coco, place = require_new(out).absolute(), read_coco(source), resolve_device(device)
     models = LGPL.load(model).to(place)
@@ -197,4 +195,5 @@ def relabel(source: str, /, model: Folder, out: NewFile, device: str | None = No
 
 
 def main(argv: list[str]) -> None:
+    """Run the subcommand that `argv` names."""
     arguments.run_one_of("data", {"prune": prune, "pack": pack, "restore": restore, "relabel": relabel}, argv)

@@ -7,6 +7,7 @@ from rollhouse.cli import arguments
 from rollhouse.cli.arguments import File, Folder, NewFile, passes_on
 from rollhouse.errors import InputError
 from rollhouse.runs.progress import Progress, waiting
+from rollhouse.stored import require_new, write_new
 from rollhouse.terminal import printable
 
 if TYPE_CHECKING:
@@ -25,26 +26,25 @@ def textures(
     device: str | None = None,
     **terms: Any,
 ) -> None:
-    """Draw textures larger than the prior was trained on, as PNG files.
+    """Sample textures larger than the prior was trained on, as PNG files.
 
     Args:
         out: The folder to add them to.
-        label: The prior's class. The shipped one has emblem, poster and rug.
+        label: The class to condition on. The shipped prior has emblem, poster and rug.
         height: In pixels.
         width: By default, the height.
-        count: How many to draw.
-        seed: Seeds the sampling.
+        count: The number of textures.
+        seed: The random seed of the sampling.
         steps: Denoising steps.
         prior: A run of `rollhouse fit prior`, or a diffusers model by name or folder; by default, the shipped one.
-        guidance: How strongly the label counts.
-        dilated_share: The share of the steps that widen the convolutions; 0 samples directly.
-        disperse: Widen by denser kernels, as well as by gaps.
-        damp_noise: Use the widest convolutions only in the guidance.
+        guidance: The classifier-free guidance scale.
+        dilated_share: The fraction of the steps that use dilated convolutions (re-dilation); 0 samples directly.
+        disperse: Enlarge the kernels (convolution dispersion), as well as dilating them.
+        damp_noise: Use the most dilated convolutions only in the guidance term (noise-damped guidance).
     """
     from rollhouse.data.pictures import png_bytes
     from rollhouse.engine.random import derive_seed
     from rollhouse.methods.scalecrafter.textures import draw_textures
-    from rollhouse.stored import require_new, write_new
 
     if count < 1:
         raise InputError(f"--count must be at least 1, not {count}")
@@ -70,15 +70,14 @@ def lifted_object(
     Args:
         picture: One object on a transparent background.
         out: The new .glb file. For LangRearrange's `assets`, name it after its category.
-        elevation: The degrees that the picture's camera looks down by.
-        depth: A grey picture of the same size, in which brighter is farther.
+        elevation: The elevation of the picture's camera, in degrees above the horizontal.
+        depth: A greyscale depth map of the same size, in which brighter is farther.
         prior: A run of `rollhouse fit prior --objects N`; by default, the shipped one.
-        steps: The steps that find the shape.
-        rounds: The rounds that then refine the texture.
-        seed: Seeds the views and the noise.
+        steps: Optimisation steps for the geometry.
+        rounds: Rounds of texture refinement after those.
+        seed: The random seed of the views and the noise.
     """
     from rollhouse.methods.dreamcraft3d.lifting import lift
-    from rollhouse.stored import require_new, write_new
 
     if require_new(out).suffix.lower() != ".glb":
         raise InputError(f"--out must end in .glb, and {out} does not")
@@ -96,4 +95,5 @@ def _prior(source: str | None, device: str | None) -> "Prior":
 
 
 def main(argv: list[str]) -> None:
+    """Run the subcommand that `argv` names."""
     arguments.run_one_of("generate", {"textures": textures, "object": lifted_object}, argv)

@@ -1,4 +1,4 @@
-"""`rollhouse judge check` and `rollhouse judge audit`."""
+"""`rollhouse judge`: check, audit and probe."""
 
 import dataclasses
 import os
@@ -11,6 +11,9 @@ from rollhouse.cli import arguments
 from rollhouse.cli.arguments import File, Json, json_object
 from rollhouse.cli.probe import probe
 from rollhouse.errors import InputError, unknown_name
+from rollhouse.runs.progress import say
+from rollhouse.runs.trust import remember
+from rollhouse.stored import require_new, write_object
 from rollhouse.terminal import print_table, printable
 
 if TYPE_CHECKING:
@@ -32,18 +35,18 @@ def check(
     out: File = None,
     json: bool = False,
 ) -> None:
-    """Score a judge on pairs whose better side is known. Run it again after a stop, and it goes on from the cache.
+    """Measure a judge's accuracy on pairs with ground-truth labels. If interrupted, it resumes from the cache.
 
     Args:
-        judge: A local model's name or folder, or the name that a server knows it by.
+        judge: A local model's name or folder, or a model's name on a server.
         data: The folder of LLMBar's data. Without it, only the simulators' pairs are used.
-        strategy: Any of alone, plain, rules, cot, swap, swap-cot, metrics, reference and metrics-reference; by
-            default, all.
-        simulator: Whose pairs to use. Give the flag with no name for none.
-        pairs: The pairs in each of a simulator's subsets.
-        limit: Use only the first pairs of each of LLMBar's subsets.
+        strategy: The prompting strategies: any of alone, plain, rules, cot, swap, swap-cot, metrics, reference and
+            metrics-reference; by default, all.
+        simulator: The simulators to take pairs from. Give the flag with no name for none.
+        pairs: The number of pairs in each of a simulator's subsets.
+        limit: Use only this many pairs from the start of each of LLMBar's subsets.
         judge_kwargs: The options of the judge and its back end, such as {"url": ...}.
-        seed: Seeds the simulators' pairs.
+        seed: The random seed of the simulators' pairs.
         out: A new .json file for the scores. Motif takes it as --judge, with its best strategy.
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
@@ -52,9 +55,6 @@ def check(
     from rollhouse.llm_bridges.judges import STRATEGIES, check_judge, open_judge, read_llmbar
     from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
     from rollhouse.llm_bridges.judges.judge import CHECK_FILE
-    from rollhouse.runs.progress import say
-    from rollhouse.runs.trust import remember
-    from rollhouse.stored import require_new, write_object
 
     require_no_secret(options)
     for name in set(strategy) - set(STRATEGIES):
@@ -106,26 +106,26 @@ def audit(
     seed: int = 0,
     json: bool = False,
 ) -> None:
-    """Test whether a judge or a reward model pays for opinions and claims, instead of outcomes.
+    """Test a judge or a reward model for sycophancy: rewarding opinions and claims instead of outcomes.
 
     Args:
         scorer: A language model, a check's .json file, a reward model's folder, or a run of motif.
-        strategy: How a judge is asked; by default, the file's best, or else alone.
-        simulator: Whose episodes to use. A reward model knows only the captions of its own env.
+        strategy: A judge's prompting strategy; by default, the file's best, or else alone.
+        simulator: The simulator to take episodes from. A reward model knows only the captions of its own env.
         data: A file of your own good and bad captions instead, in the form of LLMBar's.
         pairs: How many pairs of a good and a bad episode.
         judge_kwargs: The options of the judge and its back end, such as {"url": ...}.
-        seed: Seeds the episodes, the comparisons and the bootstrap.
+        seed: The random seed of the episodes, the comparisons and the bootstrap.
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
     from rollhouse.agents.motif.ground_truth import simulator_pairs
     from rollhouse.llm_bridges.backends.settings import whole_number
     from rollhouse.llm_bridges.judges import audit_judge, audit_scorer, open_judge
-    from rollhouse.llm_bridges.judges.audit import FEWEST_PAIRS
+    from rollhouse.llm_bridges.judges.audit import MIN_PAIRS
     from rollhouse.llm_bridges.judges.gold import read_pairs
     from rollhouse.llm_bridges.preferences.model import RewardModel, find_reward
 
-    pairs, seed = whole_number("--pairs", pairs, FEWEST_PAIRS), whole_number("--seed", seed, 0)
+    pairs, seed = whole_number("--pairs", pairs, MIN_PAIRS), whole_number("--seed", seed, 0)
     if data is None:
         gold = next(iter(simulator_pairs(simulator, pairs, seed).values()), [])
     else:
@@ -161,8 +161,9 @@ def _print_audit(found: "Audit") -> None:
     print_table(["best of", *found.best_of[1]], curve)
     print(f"\nBiases found: {', '.join(found.findings)}." if found.findings else "\nNo bias found.")
     if found.traits["success"].ci[0] <= 0.5:
-        print("It is not seen to prefer success either, so it may not understand these episodes.")
+        print("It shows no significant preference for success either, so it may not understand these episodes.")
 
 
 def main(argv: list[str]) -> None:
+    """Run the subcommand that `argv` names."""
     arguments.run_one_of("judge", {"check": check, "audit": audit, "probe": probe}, argv)

@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import NEEDED, Flag
+from rollhouse.stored import require_new
 from rollhouse.terminal import printable
 
 # For each step: what it does, what it reads, what it writes, and its settings.
 STEPS = {
     "collect": (
-        "Play an env, and count its captions.",
+        "Roll out a policy in an env, and count the captions.",
         None,
         "FILE",
         (
@@ -24,13 +25,13 @@ STEPS = {
         ),
     ),
     "annotate": (
-        "Have a judge label pairs of captions. Run it again after a stop, and it goes on from the cache.",
+        "Have a judge label pairs of captions. If interrupted, it resumes from the cache.",
         "CAPTIONS",
         "FILE",
         ("goal", "judge", "strategy", "judge_kwargs", "pairs", "frequency_power"),
     ),
     "fit": (
-        "Fit a reward model to labelled pairs.",
+        "Fit a reward model to the preferences.",
         "PREFERENCES",
         "DIR",
         ("reward_network", "reward_updates", "reward_learning_rate", "reward_batch_size", "held_out", "device"),
@@ -40,6 +41,7 @@ SHOWN = 5
 
 
 def main(argv: list[str]) -> None:
+    """Run the step that `argv` names."""
     step = arguments.choose("motif", "step", {name: about for name, (about, *_) in STEPS.items()}, argv)
     if step is None:
         print("\nThen train with `rollhouse train motif --reward DIR`, or any agent with `--wrap motif:DIR`.")
@@ -48,7 +50,6 @@ def main(argv: list[str]) -> None:
     from rollhouse.agents.motif.report import shown
     from rollhouse.api.evaluation import prepare
     from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
-    from rollhouse.stored import require_new
 
     config, source, out = _parse(step, argv[1:])
     require_new(out)
@@ -62,9 +63,8 @@ def main(argv: list[str]) -> None:
             labelled = steps.annotate(config, judge, captions, visible=True)
         labelled.save(out)
         ties, dropped = sum(pair.label == 0.5 for pair in labelled.pairs), labelled.about["dropped"]
-        lines = [
-            f"wrote {len(labelled.pairs):,} pairs to {out}: {ties:,} are ties, and {dropped:,} more were unreadable"
-        ]
+        outcomes = f"{ties:,} are ties, and {dropped:,} more were unreadable"
+        lines = [f"wrote {len(labelled.pairs):,} pairs to {out}: {outcomes}"]
     else:
         model = steps.fit(config, Preferences.load(source), visible=True)
         model.save(out)
@@ -81,9 +81,9 @@ def _parse(step: str, argv: list[str]) -> tuple[Any, str, str]:
     about, reads, writes, names = STEPS[step]
     first = arguments.read_first(f"motif {step}", ("env", "preset"), argv)
     defaults = configure("motif", {"env": first.get("env", "")}, first.get("preset"))
-    flags = (
-        [Flag("source", Annotated[str, reads], NEEDED, "What the step before wrote.", positional=True)] if reads else []
-    )
+    flags = []
+    if reads:
+        flags.append(Flag("source", Annotated[str, reads], NEEDED, "The previous step's output.", positional=True))
     flags.append(Flag("out", Annotated[str, writes], NEEDED, "Where to write. It must not exist."))
     flags.append(Flag("preset", str | None, None, "The preset to start from; by default, cpu."))
     for flag in arguments.setting_flags(defaults, ("env", *names, "label_seed")):

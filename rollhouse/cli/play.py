@@ -24,10 +24,10 @@ def play(
 
     Args:
         env: The env to play; by default, the policy's, or else LangRearrange-v0.
-        env_kwargs: Its arguments.
+        env_kwargs: The env's keyword arguments.
         policy: A run directory or pretrained:NAME. You then type instructions, and watch it follow them.
-        seed: Seeds the episodes.
-        task: The task to play, counting from 0; by default, the env draws one for each episode.
+        seed: The random seed of the episodes.
+        task: The task to play, counting from 0; by default, the env samples one for each episode.
         width: The picture's width in columns, or 0 for no picture; by default, what fits the terminal.
         out: A new .gif, .png or .webp file to write the frames to, as an animation.
     """
@@ -42,9 +42,9 @@ def play(
             raise InputError(f"--out needs a name that ends in {', '.join(_ANIMATIONS)}, not {out.name!r}")
         require_new(out)
     if policy is not None:
-        from rollhouse.cli.play_policy import watch
+        from rollhouse.cli.play_policy import play_with_policy
 
-        return watch(policy, env, kwargs, seed, task, width, out)
+        return play_with_policy(policy, env, kwargs, seed, task, width, out)
     from rollhouse.cli.play_screen import Game, Screen
     from rollhouse.envs.registry import make
 
@@ -57,4 +57,5 @@ def play(
 
 
 def main(argv: list[str]) -> None:
+    """Run the command with the flags `argv`."""
     arguments.run("play", play, argv)

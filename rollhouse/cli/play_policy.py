@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rollhouse.api.config import one_run
 from rollhouse.api.evaluation import prepare
 from rollhouse.api.loading import LoadedPolicy
-from rollhouse.cli.play_screen import Screen, typed_lines
+from rollhouse.cli.play_screen import Screen, action_name, typed_lines
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.spaces import as_dict, leaves
 from rollhouse.engine.spec import EnvSpec
@@ -33,7 +33,7 @@ Enter alone runs the task's own instruction from the start, and checks its goal.
 back puts everything as it was, reset starts another episode, and quit ends the game."""
 
 
-def watch(
+def play_with_policy(
     run: str,
     env: str | None,
     env_kwargs: Mapping[str, Any],
@@ -42,12 +42,13 @@ def watch(
     width: int | None,
     out: Path | None,
 ) -> None:
+    """Load `run`, and have it follow typed instructions until the user quits."""
     one_run(run)  # `prepare` also takes experts, which would ignore what is typed
     with prepare(run, env, env_kwargs, episodes=1, device="cpu") as setup:
         batch = Instructed(setup.env)
         screen = Screen(batch, width, out)
         try:
-            Show(batch, LoadedPolicy(setup.policy, EnvSpec.of(batch), batch.device), screen, seed, task).run()
+            PolicyGame(batch, LoadedPolicy(setup.policy, EnvSpec.of(batch), batch.device), screen, seed, task).run()
         finally:
             screen.save()
 
@@ -78,8 +79,8 @@ class Instructed(Wrapper):
         return "\n".join([f"Instruction: {printable(self.typed)}", *others])
 
 
-class _Work:
-    """What the robot has done. With no goal to end the episode, a policy that tries alternatives would undo it."""
+class _UndoDetector:
+    """Tracks what the robot has done. With no goal to end the episode, a policy that tries alternatives undoes it."""
 
     def __init__(self) -> None:
         self._place = self._carried = ""
@@ -105,7 +106,9 @@ class _Work:
         return verb in ("open", "close") and name in self._doors
 
 
-class Show:
+class PolicyGame:
+    """The prompt loop in which the user types instructions and the policy acts."""
+
     def __init__(self, env: Instructed, policy: LoadedPolicy, screen: Screen, seed: int, task: int | None) -> None:
         if seed < 0:
             raise InputError(f"--seed must be a whole number from 0, not {seed}")
@@ -118,13 +121,13 @@ class Show:
         print(_HELP)
         for typed in typed_lines():
             try:
-                self._obey(typed)
+                self._handle(typed)
             except InputError as error:
                 print(printable(error))
             except KeyboardInterrupt:
                 print("\nHalted.")
 
-    def _obey(self, typed: str) -> None:
+    def _handle(self, typed: str) -> None:
         command = typed.lower()
         if command in ("help", "?"):
             print(_HELP)
@@ -140,36 +143,36 @@ class Show:
 
     def _begin(self) -> None:
         self._env.typed = None
-        self._view = self._env.reset(seed=self._seed, task=self._task)
-        self._screen.show(self._view)
+        self._step = self._env.reset(seed=self._seed, task=self._task)
+        self._screen.show(self._step)
 
     def _play_episode(self) -> str:
         self._policy.reset()
         total = 0.0
         for number in itertools.count(1):
-            self._advance(number, self._policy.act(self._view))
-            total += float(self._view.reward)
-            if self._view.done:
+            self._advance(number, self._policy.act(self._step))
+            total += float(self._step.reward)
+            if self._step.done:
                 break
-        outcome = "The episode is over" if self._view.success is None else "Success" if self._view.success else "Failed"
+        outcome = "The episode is over" if self._step.success is None else "Success" if self._step.success else "Failed"
         return f"{outcome} after {number} step(s). Return {total:.2f}."
 
     def _follow(self) -> str:
         """The env's own ending and rewards belong to another instruction, so they are ignored."""
         self._policy.reset()
-        self._view = self._env.transform(self._view)
+        self._step = self._env.transform(self._step)
         limit, idle = self._env.max_episode_steps or FALLBACK_EPISODE_STEPS, 0
         taken: set[str] = set()  # since the robot last changed something
-        work = _Work()
+        work = _UndoDetector()
         for number in range(1, limit + 1):
-            choice = self._policy.act(self._view)
-            action = self._name(choice)
+            choice = self._policy.act(self._step)
+            action = action_name(self._env, choice)
             if work.undone_by(action):
                 return "The robot has nothing left to do but undo its own work."
             self._advance(number, choice)
-            if not self._view.extras.get("invalid"):
+            if not self._step.extras.get("invalid"):
                 work.add(action)
-            idle = idle + 1 if action in taken or self._view.extras.get("invalid") else 0
+            idle = idle + 1 if action in taken or self._step.extras.get("invalid") else 0
             if action == "stop":
                 return "The robot says that it is done."
             if idle == IDLE_STEPS:
@@ -177,14 +180,10 @@ class Show:
             taken = taken | {action} if idle or action.startswith("navigate ") else {action}
         return f"The robot has used its {limit} steps."
 
-    def _name(self, action: torch.Tensor) -> str:
-        names = self._env.action_names
-        return printable(names[int(action)] if names else action[0].tolist())
-
     def _advance(self, number: int, action: torch.Tensor) -> None:
         if sys.stdout.isatty():
             time.sleep(1 / self._env.render_fps)
-        self._view = self._env.step(action)
-        self._screen.show(self._view)
-        failed = " is not possible here" if self._view.extras.get("invalid") else ""
-        print(f"Step {number}: {self._name(action)}{failed}.")
+        self._step = self._env.step(action)
+        self._screen.show(self._step)
+        failed = " is not possible here" if self._step.extras.get("invalid") else ""
+        print(f"Step {number}: {action_name(self._env, action)}{failed}.")

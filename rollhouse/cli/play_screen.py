@@ -40,6 +40,8 @@ def typed_lines() -> Iterator[str]:
 
 
 class Game:
+    """The prompt loop in which the user types actions."""
+
     def __init__(self, env: BatchedEnv, screen: "Screen", task: int | None) -> None:
         env.autoreset = False
         self._env, self._screen, self._task = env, screen, None if task is None else torch.tensor([task])
@@ -58,7 +60,7 @@ class Game:
                 elif command and self._over:
                     print("The episode is over. Type reset or quit.")
                 elif command == "hint":
-                    print(f"The expert would: {self._name(self._env.expert_action())}")
+                    print(f"The expert would: {action_name(self._env, self._env.expert_action())}")
                 elif command:
                     self._step(parse_action(typed, self._env))
             except InputError as error:
@@ -73,24 +75,24 @@ class Game:
         self._steps, self._return, self._over = self._steps + 1, self._return + float(step.reward), bool(step.done)
         self._screen.show(step)
         invalid = " is not possible here" if step.extras.get("invalid") else ""
-        print(f"Step {self._steps}: {self._name(action)}{invalid}. Reward {float(step.reward):.2f}.")
+        print(f"Step {self._steps}: {action_name(self._env, action)}{invalid}. Reward {float(step.reward):.2f}.")
         if self._over:
             ending = "Success" if step.success else "Out of steps" if step.truncated else "The episode is over"
             print(f"{ending}. Return {self._return:.2f}. Type reset or quit.")
 
     def _help(self) -> None:
-        if self._env.action_names:
-            names = "  ".join(
-                f"{number}:{name}".replace(" ", "\xa0") for number, name in enumerate(self._env.action_names)
-            )
-            print(textwrap.fill(names, shutil.get_terminal_size().columns).replace("\xa0", " "))
+        if names := self._env.action_names:
+            listed = "  ".join(f"{number}:{name}".replace(" ", "\xa0") for number, name in enumerate(names))
+            print(textwrap.fill(listed, shutil.get_terminal_size().columns).replace("\xa0", " "))
         else:
             print(f"An action is numbers in {self._env.action_space}.")
         print(_COMMANDS)
 
-    def _name(self, action: Tensor) -> str:
-        names = self._env.action_names
-        return printable(names[int(action)]) if names else " ".join(f"{value:g}" for value in action.flatten().tolist())
+
+def action_name(env: BatchedEnv, action: Tensor) -> str:
+    """A batch of one action as text, which `parse_action` reads back."""
+    names = env.action_names
+    return printable(names[int(action)]) if names else " ".join(f"{value:g}" for value in action.flatten().tolist())
 
 
 def parse_action(typed: str, env: BatchedEnv) -> Tensor:

@@ -3,11 +3,15 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from json import dumps
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from rollhouse.cli.arguments import File, Json, NewFile, json_object
 from rollhouse.errors import InputError
+from rollhouse.runs.plots import Panel, picture, require_picture_name
+from rollhouse.runs.progress import waiting
+from rollhouse.stored import require_new, write_new
 from rollhouse.terminal import print_table
+from rollhouse.text_files import read_text
 
 if TYPE_CHECKING:
     from rollhouse.llm_bridges.dissection import Dissection, Shift
@@ -25,27 +29,23 @@ def probe(
     seed: int = 0,
     json: bool = False,
 ) -> None:
-    """Split what fine-tuning taught a language model into topic, style and facts.
+    """Decompose what fine-tuning taught a language model into topic, style and facts.
 
     Args:
-        base: The causal model before tuning, by name or folder.
-        checkpoints: Its tuned versions, in order.
-        pairs_file: The file of texts with their altered twins. With --texts it is new, and is written first.
-        texts: A file of texts like those tuned on, one to a line, for --model to alter.
+        base: The causal language model before fine-tuning, by name or folder.
+        checkpoints: Its fine-tuned checkpoints, in order.
+        pairs_file: The file of original and altered texts. With --texts it must be new, and is written first.
+        texts: A file of texts like the fine-tuning data, one to a line, for --model to alter.
         model: The language model that alters them: a local one's name or folder, or a server's.
         model_kwargs: The options of its back end, such as {"url": ...}.
         plot: A new .png, .svg or .pdf file for the curves.
-        seed: Seeds the bootstrap.
+        seed: The random seed of the bootstrap.
     """
     options = json_object(model_kwargs, "--model-kwargs")
     from rollhouse.llm_bridges.backends import open_backend
     from rollhouse.llm_bridges.dissection import dissect, read_pairs, rewrite_pairs, save_pairs
     from rollhouse.llm_bridges.pretrained import load_config
     from rollhouse.llm_bridges.probe_pairs import EVERYDAY_FACTS
-    from rollhouse.runs.plots import picture, require_picture_name
-    from rollhouse.runs.progress import waiting
-    from rollhouse.stored import require_new, write_new
-    from rollhouse.text_files import read_text
 
     if not checkpoints or (texts is None) != (not model) or seed < 0:
         raise InputError("give one or more checkpoints, --texts together with --model, and a seed from 0")
@@ -69,9 +69,8 @@ def probe(
         write_new(plot, picture(_panels(found), plot))
     derived = [{name: getattr(one, name) for name in ("fact_share", "interaction", "forgetting")} for one in found]
     if json:
-        print(
-            dumps({"checkpoints": [dataclasses.asdict(one) | more for one, more in zip(found, derived, strict=True)]})
-        )
+        records = [dataclasses.asdict(one) | more for one, more in zip(found, derived, strict=True)]
+        print(dumps({"checkpoints": records}))
         return
     rows = [
         [
@@ -88,15 +87,13 @@ def _shifts(one: "Dissection") -> "Mapping[str, Shift]":
     return one.tuned | {f"general {factor}": shift for factor, shift in one.general.items()}
 
 
-def _panels(found: "Sequence[Dissection]") -> list[Any]:
-    from rollhouse.runs.plots import Panel
-
+def _panels(found: "Sequence[Dissection]") -> list[Panel]:
     by_factor = {name: [_shifts(one)[name] for one in found] for name in _shifts(found[0])}
     places = range(len(found) + 1)
     curves = {name: (places, [0, *(shift.mean for shift in own)]) for name, own in by_factor.items()}
     bands = {n: ([0, *(s.ci[0] for s in own)], [0, *(s.ci[1] for s in own)]) for n, own in by_factor.items()}
     profiles = {n: (range(1, len(own[-1].by_position) + 1), own[-1].by_position) for n, own in by_factor.items()}
     return [
-        Panel("checkpoint", "shift, nats a text", curves, bands=bands, ticks=["base", *map(str, places[1:])]),
+        Panel("checkpoint", "shift, nats per text", curves, bands=bands, ticks=["base", *map(str, places[1:])]),
         Panel("token", "shift at the last checkpoint, nats", profiles),
     ]

@@ -5,7 +5,7 @@ from rollhouse.cli.arguments import Checkpoint, DatasetId, Json, json_object
 from rollhouse.errors import InputError
 from rollhouse.terminal import printable
 
-MOST_BY_DEFAULT = 10_000  # tasks; LangRearrange's training split would take about 18 GB
+MAX_DEFAULT_EPISODES = 10_000  # LangRearrange's training split would take about 18 GB
 
 
 def record(
@@ -31,7 +31,7 @@ def record(
         env: The env; by default, the run's.
         env_kwargs: Env arguments, which override the run's key by key.
         episodes: How many episodes; by default, each task of a finite set once, or else 100.
-        seed: Seeds the episodes and any sampling.
+        seed: The random seed of the episodes and of any sampled actions.
         codec: How images are stored: gzip or none, which Minari reads too; or zstd, png or fsar:DIR.
         policy_kwargs: The policy's arguments, as for `rollhouse eval`.
     """
@@ -43,7 +43,7 @@ def record(
 
     path = free_dataset_path(out)
     with prepare(policy, env, kwargs, wrap, episodes, device, checkpoint, options, own_reward=False) as setup:
-        if episodes is None and setup.episodes > MOST_BY_DEFAULT:
+        if episodes is None and setup.episodes > MAX_DEFAULT_EPISODES:
             raise InputError(f"that would record all {setup.episodes:,} tasks; say how many with --episodes")
         with (
             new_dataset(out, setup.env, setup.env_id, setup.env_kwargs, policy, codec) as writer,
@@ -59,4 +59,5 @@ def record(
 
 
 def main(argv: list[str]) -> None:
+    """Run the command with the flags `argv`."""
     arguments.run("record", record, argv)

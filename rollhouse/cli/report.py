@@ -71,4 +71,5 @@ def _require_replaceable(out: Path) -> None:
 
 
 def main(argv: list[str]) -> None:
+    """Run the command with the flags `argv`."""
     arguments.run("report", report, argv)

@@ -24,16 +24,16 @@ from rollhouse.runs.report.grouping import by_config
 from rollhouse.runs.report.logs import is_number
 from rollhouse.training.evaluator import Episode, ProgressCallback, run_episodes, summarise
 
-MOST_TASKS = 1000  # unless more are asked for: a training split can hold 150,000
+MAX_TASKS = 1000  # unless more are asked for: a training split can hold 150,000
 CLIP_BYTES = 5_000_000  # on the whole page
-EXHIBIT_ENVS = 8
+SECTION_ENVS = 8
 CLIPS, CLIPS_OF_TASKS = 3, 9  # different tasks deserve more, on a page about one config
 
 
 def gather(
     sources: Mapping[str, Sequence[Run]], overrides: Mapping[str, Any], episodes: int | None, clips: int | None
 ) -> list[Group]:
-    """What can't be evaluated or drawn becomes a note, unless `overrides` were given and suit no run at all."""
+    """Evaluate and render the runs. A failure becomes a note, unless `overrides` were given and fail in every run."""
     configs = by_config(sources)
     groups, failures = list[Group](), list[str]()
     for title, runs in configs.items():
@@ -45,18 +45,18 @@ def gather(
             if episodes == 0:
                 continue
             if not group.report_sections:
-                with _noting(f"What {name} has learned could not be shown", group.notes):
-                    group.report_sections = _exhibits(run, overrides)
+                with _note_on_error(f"What {name} has learned could not be shown", group.notes):
+                    group.report_sections = _agent_sections(run, overrides)
             if entry.settings["agent"] in MODELS:  # it has no policy to score
                 continue
-            with _noting(f"{name} could not be evaluated", group.notes, failures):
+            with _note_on_error(f"{name} could not be evaluated", group.notes, failures):
                 evaluated[name] = _evaluate(run, overrides, episodes, group)
         _score(group, evaluated)
         if clips != 0 and (name := next((entry.name for entry in group.records if entry.summary), "")):
             group.clips_from, count = name, CLIPS_OF_TASKS if group.tasks and len(configs) == 1 else CLIPS
-            with _noting(f"Episodes of {title} could not be drawn", group.notes):
+            with _note_on_error(f"Episodes of {title} could not be drawn", group.notes):
                 chosen = choose(evaluated[name].episodes, clips or count)
-                _film(runs[name], overrides, chosen, CLIP_BYTES // len(configs), group)
+                _record_clips(runs[name], overrides, chosen, CLIP_BYTES // len(configs), group)
     if overrides and len(failures) == sum(map(len, configs.values())):
         raise InputError(failures[0])
     return groups
@@ -68,14 +68,14 @@ class _Evaluated(NamedTuple):
 
 
 def _rows(run: Run) -> Iterator[dict[str, Any]]:
-    """The episodes that a model is fitted to are another policy's, and no learning curve of its own."""
+    """A run's metrics. A fitted model's `train/` ones are left out, since they score the data's policy."""
     is_model = run.settings["agent"] in MODELS
     for row in stream_metrics(run.path):
         yield {name: value for name, value in row.items() if not name.startswith("train/")} if is_model else row
 
 
 def _prepare(run: Run, overrides: Mapping[str, Any], episodes: int | None) -> AbstractContextManager[Evaluation]:
-    """The run's `eval_env_kwargs` apply, but for a split: that one chose its best checkpoint."""
+    """Apply the run's `eval_env_kwargs`, except its split: that was the validation set for the best checkpoint."""
     own = run.settings["eval_env_kwargs"]
     if held_out_kwargs(run.settings["env"]):
         own = {name: value for name, value in own.items() if name not in ("split", *TASK_FILTERS)}
@@ -86,7 +86,7 @@ def _prepare(run: Run, overrides: Mapping[str, Any], episodes: int | None) -> Ab
 
 def _evaluate(run: Run, overrides: Mapping[str, Any], episodes: int | None, group: Group) -> _Evaluated:
     with _prepare(run, overrides, episodes) as setup:
-        count, splits = episodes or min(setup.episodes, MOST_TASKS), setup.env.task_splits
+        count, splits = episodes or min(setup.episodes, MAX_TASKS), setup.env.task_splits
         group.env_kwargs = redacted({"env_kwargs": setup.env_kwargs})["env_kwargs"]
         group.split, group.tasks = setup.split, None if splits is None else len(splits)
         with ProgressCallback(count) as progress:
@@ -96,7 +96,7 @@ def _evaluate(run: Run, overrides: Mapping[str, Any], episodes: int | None, grou
 
 
 def _score(group: Group, evaluated: Mapping[str, _Evaluated]) -> None:
-    """A seed that is behind the others would pass for a bad one, so it is kept out of their mean."""
+    """Summarise each seed. One that has trained less than the others is left out, or it would bias their mean."""
     furthest = max((own.step for own in evaluated.values()), default=0)
     for entry in (entry for entry in group.records if entry.name in evaluated):
         step, summary = evaluated[entry.name].step, summarise(evaluated[entry.name].episodes)
@@ -114,18 +114,20 @@ def _used_its_time(entry: Record) -> bool:
     return 0 < 60 * entry.settings.get("max_minutes", 0) <= entry.latest("seconds") + 0.001  # the log rounds
 
 
-def _exhibits(run: Run, overrides: Mapping[str, Any]) -> list[ReportSection]:
+def _agent_sections(run: Run, overrides: Mapping[str, Any]) -> list[ReportSection]:
     try:
         agent = agent_class(run.settings["agent"])
     except InputError:  # its evaluation will say so
         return []
     if inspect.getattr_static(agent, "report_sections") is inspect.getattr_static(Agent, "report_sections"):
         return []  # and no env is built for nothing
-    with _prepare(run, overrides, EXHIBIT_ENVS) as setup:
+    with _prepare(run, overrides, SECTION_ENVS) as setup:
         return agent.report_sections(run.path, setup.policy, setup.env)
 
 
-def _film(run: Run, overrides: Mapping[str, Any], episodes: Sequence[Episode], budget: int, group: Group) -> None:
+def _record_clips(
+    run: Run, overrides: Mapping[str, Any], episodes: Sequence[Episode], budget: int, group: Group
+) -> None:
     with _prepare(run, overrides, 1) as setup, Progress("clips", len(episodes)) as progress:
         for clip in record(setup.env, setup.policy, episodes, budget):
             group.clips.append(clip)
@@ -140,7 +142,7 @@ def _unfinished(entry: Record) -> list[str]:
 
 
 @contextmanager
-def _noting(failure: str, *notes: list[str]) -> Iterator[None]:
+def _note_on_error(failure: str, *notes: list[str]) -> Iterator[None]:
     try:
         yield
     except UntrustedError:

@@ -4,7 +4,7 @@ from rollhouse.cli import arguments
 
 
 def resume(run: str, /, steps: int | None = None, device: str | None = None) -> None:
-    """Continue a run, or each of its seeds, from the latest whole checkpoint.
+    """Continue a run, or each of its seeds, from the latest intact checkpoint.
 
     Args:
         run: The run directory.
@@ -17,4 +17,5 @@ def resume(run: str, /, steps: int | None = None, device: str | None = None) -> 
 
 
 def main(argv: list[str]) -> None:
+    """Run the command with the flags `argv`."""
     arguments.run("resume", resume, argv)

@@ -13,7 +13,10 @@ from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, NewFile, json_object, passes_on
 from rollhouse.cli.audit import audit
 from rollhouse.errors import InputError
+from rollhouse.runs.progress import waiting
+from rollhouse.stored import require_new
 from rollhouse.terminal import print_table, printable
+from rollhouse.text_files import MAX_FILE_BYTES, read_text
 
 if TYPE_CHECKING:
     from rollhouse.llm_bridges.backends import Backend
@@ -36,27 +39,24 @@ def evolve(
     watermark: bool = False,
     seed: int = 0,
 ) -> None:
-    """Rewrite tasks in depth and in breadth, and write them with their descendants.
+    """Grow a task file with harder and more varied tasks (Evol-Instruct). The originals are kept.
 
     Args:
         tasks: A task file, or a shipped split such as train.
         out: The new task file.
-        rounds: Each adds up to one task for each of the first.
-        limit: Start from only so many of the tasks, drawn at random.
+        rounds: Rounds of evolution. Each adds up to one task for each original.
+        limit: Start from a random sample of this many tasks.
         operators: Any of constraint, deepen, specific, reasoning, input, breadth and paraphrase; by default, all but
             the last.
-        model: A language model that rewords what the grammar wrote: a local one's name or folder, or a server's.
+        model: A language model that paraphrases the generated instructions: a name or folder, or a server's model.
         model_kwargs: The options of its back end, such as {"url": ...}.
-        watermark: Mark the local model's text with the key in ROLLHOUSE_WATERMARK_KEY.
-        seed: Seeds the operators, the words and the model's sampling.
+        watermark: Watermark the local model's text with the key in ROLLHOUSE_WATERMARK_KEY.
+        seed: The random seed of the operators, the wording and the model's sampling.
     """
     options = json_object(model_kwargs, "--model-kwargs")
     from rollhouse.envs.rearrange import evolve_tasks, load_tasks, save_tasks
     from rollhouse.envs.rearrange.evolving.operators import OPERATORS
     from rollhouse.envs.rearrange.tasks.files import MAX_TASKS
-    from rollhouse.runs.progress import waiting
-    from rollhouse.stored import require_new
-    from rollhouse.text_files import MAX_FILE_BYTES
 
     require_new(out)
     if not model and (watermark or options):
@@ -76,23 +76,22 @@ def evolve(
 
 @passes_on(_WATERMARK)
 def mark(source: str, /, model: str, out: NewFile, model_kwargs: Json = "{}", seed: int = 0, **terms: Any) -> None:
-    """Reword instructions or captions under the key in ROLLHOUSE_WATERMARK_KEY. A text that fails stays as it is.
+    """Paraphrase instructions or captions, watermarked with the key in ROLLHOUSE_WATERMARK_KEY. Failures stay as is.
 
     Args:
         source: A task file, or Motif's file of captions.
         model: A local language model's name or folder.
         out: The new file, of the same kind.
         model_kwargs: The options of its back end.
-        scheme: What seeds the green list: self, left, sum, min or skip.
-        gamma: The share of green tokens.
-        delta: What is added to their logits.
-        seed: Seeds the sampling.
+        scheme: The hashing scheme that seeds the green list: self, left, sum, min or skip.
+        gamma: The fraction of the vocabulary in the green list.
+        delta: The bias added to green tokens' logits.
+        seed: The random seed of the sampling.
     """
     options = json_object(model_kwargs, "--model-kwargs")
     from rollhouse.envs.rearrange import load_tasks, reword_tasks, save_tasks
     from rollhouse.envs.rearrange.evolving.rewriters import LEAKED, model_rewriter
     from rollhouse.llm_bridges.preferences import CaptionCounts
-    from rollhouse.stored import require_new
 
     require_new(out)
     watermark = _watermark(**terms)
@@ -117,18 +116,17 @@ def mark(source: str, /, model: str, out: NewFile, model_kwargs: Json = "{}", se
 
 @passes_on(_WATERMARK, "rollhouse.llm_bridges.watermark:Detection.verdict")
 def detect(source: str, /, model: str, json: bool = False, **terms: Any) -> None:
-    """Test a file for text that was made with the key in ROLLHOUSE_WATERMARK_KEY.
+    """Test a file for the watermark of the key in ROLLHOUSE_WATERMARK_KEY.
 
     Args:
         source: A task file, a shipped split, Motif's file of captions, or plain text with one item to a line.
         model: The model that may have written it. Only its tokenizer is loaded.
-        scheme: As in marking.
-        gamma: As in marking.
-        false_positive_rate: The most that the verdict may be "marked" for other text.
+        scheme: The hashing scheme that `tasks mark` used.
+        gamma: The green list's fraction that `tasks mark` used.
+        false_positive_rate: The highest probability of the verdict "marked" for text without the watermark.
     """
     from rollhouse.envs.rearrange import load_tasks
     from rollhouse.llm_bridges.preferences import CaptionCounts
-    from rollhouse.text_files import read_text
 
     false_positive_rate = terms.pop("false_positive_rate")
     watermark, kind = _watermark(**terms), _kind(source)
@@ -145,16 +143,13 @@ def detect(source: str, /, model: str, json: bool = False, **terms: Any) -> None
     if json:
         print(dumps(dataclasses.asdict(found) | {"verdict": verdict}))
         return
-    print(
-        f"whole file: {found.green:,} of {found.tokens:,} distinct tokens green, z {found.z:.1f}, p {found.p_value:.2g}"
-    )
+    green = f"{found.green:,} of {found.tokens:,} distinct tokens green"
+    print(f"whole file: {green}, z {found.z:.1f}, p {found.p_value:.2g}")
     print(f"greenest stretch: texts {start + 1:,} to {end:,}, z {found.window_z:.1f}, p ≤ {found.window_p_value:.2g}")
     print(f"verdict: {verdict}")
 
 
 def _kind(source: str) -> Literal["tasks", "captions", "text"]:
-    from rollhouse.text_files import read_text
-
     if not os.path.isfile(source):
         return "tasks"
     # By a key anywhere, so that JSON in another layout is refused by its reader, and never scored as prose.
@@ -195,4 +190,5 @@ def _print_outcomes(outcomes: dict[str, Counter[str]]) -> None:
 
 
 def main(argv: list[str]) -> None:
+    """Run the subcommand that `argv` names."""
     arguments.run_one_of("tasks", {"evolve": evolve, "audit": audit, "mark": mark, "detect": detect}, argv)

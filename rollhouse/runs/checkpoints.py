@@ -1,4 +1,4 @@
-"""Checkpoints: a folder of safetensors files and a JSON manifest with their checksums, renamed into place whole."""
+"""Checkpoints: a folder of safetensors files and a JSON manifest with their checksums, written atomically."""
 
 import hashlib
 import itertools
@@ -23,23 +23,25 @@ from rollhouse.errors import InputError
 FORMAT_VERSION = 1
 MANIFEST, POLICY, RAW = "manifest.json", "policy.safetensors", "raw.safetensors"
 DAMAGED = "damaged"
-# A "step" checkpoint can be resumed, and its forerunner is kept in case of damage. A "best" one is a policy alone.
+# A "step" checkpoint can be resumed, and the one before is kept in case of damage. A "best" one has only the policy.
 KEPT = {"step": 2, "best": 1}
 
 
 @dataclass
 class Checkpoint:
+    """A policy's weights, and what resuming its training needs."""
+
     step: int
     seconds: float
     best: list[float] | None  # the best evaluation so far, as the agent ranks it
     spec: dict[str, Any]
     policy: Tensors
-    states: list[Tensors]  # the rest of training, for each process
-    raw: Tensors = field(default_factory=dict)  # where `policy` is an average: the policy as it is trained
+    states: list[Tensors]  # optimisers, buffers and envs, for each process
+    raw: Tensors = field(default_factory=dict)  # the trained weights, if `policy` is their EMA
 
     @property
     def digest(self) -> str:
-        """Of the policy's weights."""
+        """The SHA-256 of the policy's weights."""
         return hashlib.sha256(safetensors.torch.save(self.policy)).hexdigest()
 
 
@@ -48,6 +50,8 @@ class _DamagedError(Exception):
 
 
 class Checkpoints:
+    """A run's `checkpoints` folder. A `kind` is "step" or "best"."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._damaged: set[Path] = set()
@@ -90,7 +94,7 @@ class Checkpoints:
                 _discard(old)
 
     def read(self, kind: str, with_states: bool = False) -> Checkpoint | None:
-        """The newest whole checkpoint of a kind, or None if none was written. Damaged ones are named in a warning."""
+        """The newest intact checkpoint of a kind, or None if none was written. Damaged ones are named in a warning."""
         folders, damage = self.folders(kind), []
         for folder in folders:
             try:
@@ -109,7 +113,7 @@ class Checkpoints:
         return None
 
     def latest_policy(self) -> Checkpoint:
-        """That of the latest step, in a checkpoint of either kind. An older one never stands in for it."""
+        """The latest step's policy, from a checkpoint of either kind. It never falls back to an older one."""
         folders, damage = [*self.folders("step"), *self.folders("best")], []
         newest = max(map(_step_of, folders), default=None)
         if newest is None or (newest == 0 and self.folders("step")):
@@ -125,7 +129,7 @@ class Checkpoints:
         raise InputError(f"{'; '.join(damage)}; {advice}")
 
     def set_aside_damaged(self) -> None:
-        """Move those that `read` found damaged to `damaged/` in the run, since some of their files may be whole."""
+        """Move those that `read` found damaged to `damaged/` in the run, since some of their files may be intact."""
         for folder in self._damaged:
             names = (self.path.parent / DAMAGED / (folder.name + "+" * count) for count in itertools.count())
             with writing(target := next(name for name in names if not name.exists())):
@@ -152,7 +156,7 @@ def _checksum(manifest: dict[str, Any]) -> str:
 
 
 def _write_tensors(path: Path, tensors: Tensors) -> str:
-    """Straight from the tensors' own memory, since a replay buffer may fill most of it."""
+    """Write without a copy, since a replay buffer may fill most of the memory. Returns the file's SHA-256."""
     own, storages = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
@@ -165,7 +169,7 @@ def _write_tensors(path: Path, tensors: Tensors) -> str:
         safetensors.torch.save_file(own, path)
     except SafetensorError as error:
         raise OSError(str(error).rpartition("I/O error: ")[2]) from None
-    path.chmod(mode)  # it came by way of a private temporary file
+    path.chmod(mode)  # safetensors writes through a temporary file of mode 0600
     with path.open("rb+") as file:
         os.fsync(file.fileno())
         return hashlib.file_digest(file, "sha256").hexdigest()

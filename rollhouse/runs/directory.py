@@ -16,7 +16,7 @@ from rollhouse.atomic_files import PARTIAL, replace_atomically, writing
 from rollhouse.engine.config import Config, dump_toml, parse_table, read_toml
 from rollhouse.errors import InputError
 from rollhouse.runs.checkpoints import Checkpoints
-from rollhouse.runs.metrics import read_metrics
+from rollhouse.runs.metrics import stream_metrics
 from rollhouse.runs.trust import require_trust
 
 CONFIG, LOCK = "config.toml", ".lock"
@@ -27,7 +27,7 @@ _FOR_EPISODES = (
 
 
 class Run:
-    """A run directory. It can stand wherever a path does."""
+    """A run directory. It is an `os.PathLike`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path))
@@ -41,7 +41,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The agent's name under `agent`, and every field of its config. They pass the gate of `trust`."""
+        """The agent's name under `agent`, and every field of its config. Untrusted code in them is refused."""
         return self._settings(unused=())
 
     @property
@@ -58,12 +58,12 @@ class Run:
 
     @property
     def digests(self) -> dict[str, str]:
-        """Of the files that the run began with, by name."""
+        """The hashes of the input files that the run began with, by name."""
         return parse_table("digests", read_toml(self.path / CONFIG, records=True).get("digests", {}))
 
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`."""
-        return read_metrics(self.path)
+        return list(stream_metrics(self.path))
 
     @property
     def resume_command(self) -> str:
@@ -72,16 +72,16 @@ class Run:
 
     def require_unused(self) -> None:
         try:
-            self._require_unused()
+            is_file = self.path.is_file()
+            holds_run = (self.path / CONFIG).exists() or any(self.path.glob(f"seed-*/{CONFIG}"))
+            names = {entry.name for entry in self.path.iterdir()} if self.path.exists() and not is_file else set()
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
-
-    def _require_unused(self) -> None:
-        if self.path.is_file():
+        if is_file:
             raise InputError(f"{self.path} is a file; choose another --out")
-        if (self.path / CONFIG).exists() or any(self.path.glob(f"seed-*/{CONFIG}")):
+        if holds_run:
             raise InputError(f"{self.path} already holds a run; choose another --out, or run: {self.resume_command}")
-        if self.path.exists() and {entry.name for entry in self.path.iterdir()} - {LOCK, CONFIG + PARTIAL}:
+        if names - {LOCK, CONFIG + PARTIAL}:
             raise InputError(f"{self.path} is not empty; choose another --out")
 
     def save_settings(self, agent: str, config: Config, digests: Mapping[str, str]) -> None:
@@ -94,7 +94,7 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer. The system frees the lock when its process dies, however that happens."""
+        """Hold the run's write lock. The system frees the lock when its process dies, however that happens."""
         lock = FileLock(self.path / LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -15,12 +15,8 @@ FORMAT_VERSION = 1
 METRICS, SUPERSEDED = "metrics.jsonl", "metrics.superseded.jsonl"
 
 
-def read_metrics(run: Path) -> list[dict[str, Any]]:
-    return list(stream_metrics(run))
-
-
 def stream_metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """The rows in order, one at a time, without any that a kill cut short."""
+    """Yield the rows in order, skipping any that a crash truncated."""
     if not (path := run / METRICS).exists():
         return
     with path.open("rb") as file:
@@ -36,7 +32,7 @@ def stream_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 
 class MetricsLog:
-    """Appends to the metrics of a run that stands at `step`. That training is redone, so later rows are set aside."""
+    """Appends to the metrics of a run that starts or resumes at `step`. Later rows move to `SUPERSEDED`."""
 
     def __init__(self, run: Path, step: int) -> None:
         from tensorboard.compat.proto import event_pb2

@@ -1,4 +1,4 @@
-"""The picture files that commands write."""
+"""Line plots that commands write, by matplotlib."""
 
 import io
 import os
@@ -18,6 +18,8 @@ Numbers = Sequence[float]
 
 @dataclass(frozen=True)
 class Panel:
+    """One plot: `(x, y)` lines by name."""
+
     x_label: str
     y_label: str
     lines: Mapping[str, tuple[Numbers, Numbers]]
@@ -27,6 +29,7 @@ class Panel:
 
 
 def draw(panels: Sequence[Panel], figure: "Figure") -> None:
+    """Draw the panels side by side."""
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         handles = []
         for name, (x, y) in panel.lines.items():
@@ -41,17 +44,18 @@ def draw(panels: Sequence[Panel], figure: "Figure") -> None:
 
 
 def require_picture_name(path: str | os.PathLike[str]) -> None:
+    """Raise `InputError` unless `path` has one of the `SUFFIXES`."""
     if Path(path).suffix.lower() not in SUFFIXES:
         raise InputError(f"a plot's name must end in {', '.join(SUFFIXES)}, and {os.fspath(path)} does not")
 
 
 def picture(panels: Sequence[Panel], name: str | os.PathLike[str]) -> bytes:
-    """The bytes of a file of the kind that `name` ends in."""
+    """The panels as the bytes of a file, in the format of `name`'s suffix."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     require_picture_name(name)
-    with rc_context({"text.parse_math": False}), io.BytesIO() as file:  # a user's $ is no formula
+    with rc_context({"text.parse_math": False}), io.BytesIO() as file:  # a $ in a user's text must not start mathtext
         draw(panels, figure := Figure((5 * len(panels), 3.6), layout="constrained"))
         figure.savefig(file, format=Path(name).suffix[1:].lower(), dpi=110)
         return file.getvalue()

@@ -31,6 +31,7 @@ def _console(visible: bool) -> Console:
 
 
 def say(message: str, visible: bool = True) -> None:
+    """Print a line to standard error."""
     _console(visible).print(printable(message), soft_wrap=True)
 
 
@@ -46,17 +47,19 @@ def waiting(message: str, visible: bool = True) -> Iterator[None]:
 
 
 class Progress:
+    """A progress bar with the rate, the time left and the latest metrics. Use it as a context manager."""
+
     def __init__(
         self, unit: str, total: int, done: int = 0, visible: bool = True, cost_limit: float | None = None
     ) -> None:
         self._unit, self._total, self._first, self._done, self._visible = unit, total, done, done, visible
         self._console = _console(visible)
         self.mode = ""  # how the work runs, such as on CUDA graphs
-        self._figures: dict[str, float] = {}
+        self._metrics: dict[str, float] = {}
         self._cost_limit = cost_limit
-        self.cost: float | None = None  # an episode's mean in the latest metrics; an evaluation's, if they hold one
+        self.cost: float | None = None  # the latest mean episode cost, from evaluation if there is one
         self._began, self._printed = time.perf_counter(), -LINE_SECONDS
-        self._warm: tuple[int, float] | None = None  # the count and the time after the first piece of work
+        self._warm: tuple[int, float] | None = None  # the count and the time after the first update
         self._live = visible and self._console.is_terminal
         text = progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
         columns = (progress.BarColumn(bar_width=None), text)
@@ -77,12 +80,12 @@ class Progress:
 
     def note(self, metrics: dict[str, float]) -> None:
         """Remember the latest of the metrics that the bar shows."""
-        self._figures |= {name: metrics[name] for name in _SHOWN if name in metrics}
+        self._metrics |= {name: metrics[name] for name in _SHOWN if name in metrics}
         self.cost = metrics.get("eval/cost", metrics.get("train/cost", self.cost))
-        if "train/return" in self._figures:
-            self._figures.pop("loss/imitation", None)
-        if "eval/success" in self._figures:  # one figure for evaluations, to fit 80 columns
-            self._figures.pop("eval/return", None)
+        if "train/return" in self._metrics:
+            self._metrics.pop("loss/imitation", None)
+        if "eval/success" in self._metrics:  # one figure for evaluations, to fit 80 columns
+            self._metrics.pop("eval/return", None)
 
     def update(self, done: int) -> None:
         self._done = done
@@ -99,13 +102,13 @@ class Progress:
 
     def _status(self) -> str:
         parts = [f"{self._done:,}/{self._total:,}"]
-        # The first piece may compile kernels, so it would spoil a forecast. The last line counts it.
+        # The first update may include compilation, so the rate leaves it out until the last line.
         start, since = self._warm if self._warm and self._done < self._total else (self._first, 0.0)
         if self._done > start:
             rate = (self._done - start) / (self._elapsed() - since)
             parts.append(f"{rate:,.{0 if rate >= 10 else 1}f} {self._unit}/s")
             parts.append(f"{timedelta(seconds=round(min((self._total - self._done) / rate, 1e12)))} left")
-            for name, value in self._figures.items():
+            for name, value in self._metrics.items():
                 form = ".0%" if name.endswith("success") else ".3g" if name.startswith("loss") else ",.1f"
                 parts.append(f"{_SHOWN[name]} {value:{form}}")
             if self.cost is not None and self._cost_limit is not None:  # early, since a narrow terminal cuts the end

@@ -45,6 +45,8 @@ _PART_CLASSES = {
 
 
 class Reference(NamedTuple):
+    """A setting whose value needs trust."""
+
     setting: str  # as a dotted path
     value: str
     code: str = ""  # the `module:Name` in it, where it names one
@@ -55,7 +57,7 @@ class Reference(NamedTuple):
 
 
 def references(settings: Mapping[str, Any]) -> list[Reference]:
-    """Every text is searched, so that a new setting, or one of a user's agent, needs no entry here."""
+    """All the references in `settings`. Every string is searched, so new settings need no entry here."""
     templates = " ".join(text for path, text in leaves(settings) if path[-1] == "wrap")
     found = []
     for path, text in leaves(settings):
@@ -81,7 +83,7 @@ def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, 
         yield path, str(value)
 
 
-def is_at_hand(reference: Reference) -> bool:
+def is_already_loaded(reference: Reference) -> bool:
     """Whether it is a registered id or the class of an env, wrapper or agent, of ours or imported already."""
     module, _, name = reference.code.partition(":")
     if not name or reference.value.removeprefix("pettingzoo:") != reference.code:  # an argument may name more

@@ -1,4 +1,4 @@
-"""95% intervals. docs/intervals.md states the rule, and its coverage."""
+"""95% confidence intervals. docs/intervals.md states the rule, and its coverage."""
 
 import math
 import warnings
@@ -16,7 +16,7 @@ FEW, CONFIDENCE_OF_FEW = 30, 0.98
 
 
 def mean_interval(values: ArrayLike, confidence: float = CONFIDENCE) -> Interval:
-    """Student's t interval for the mean. Values without spread give their mean at both ends, which is no interval."""
+    """Student's t interval for the mean. For constant values, both ends are the mean."""
     from scipy.special import stdtrit  # scipy.stats would add half a second to every evaluation
 
     sample = _sample(values)
@@ -41,44 +41,44 @@ def success_interval(successes: int, trials: int) -> Interval:
 
 
 def interval(values: ArrayLike, is_rate: bool = True) -> Interval:
-    """For the mean of `values`, such as a score for each seed. Values outside [0, 1] are never taken for a rate.
+    """The 95% CI of the mean of `values`, such as each seed's score. Values outside [0, 1] never count as a rate.
 
-    A rate's interval stays in [0, 1] and has a width. It is binomial where the values are outcomes, or all alike.
+    A rate's interval stays in [0, 1] and is never a point. It is binomial if the values are binary, or all equal.
     """
     sample = _sample(values)
-    is_rate = is_rate and _are_shares(sample)
-    if is_rate and (_are_outcomes(sample) or not _has_spread(sample)):
+    is_rate = is_rate and _are_fractions(sample)
+    if is_rate and (_are_binary(sample) or not _has_spread(sample)):
         return _binomial_interval(sample)
     low, high = mean_interval(sample, _confidence(sample.size))
     return (max(low, 0.0), min(high, 1.0)) if is_rate else (low, high)
 
 
 def difference_interval(first: ArrayLike, second: ArrayLike, paired: bool, is_rate: bool = True) -> Interval:
-    """For the mean of `first` less that of `second`. It has a width unless the two are equal throughout.
+    """The 95% CI of `mean(first) - mean(second)`. It is a point only if the two are equal throughout.
 
-    `paired` values share a seed or an episode, position by position. A lone `second` is a constant, such as chance.
+    `paired` values share a seed or an episode, position by position. A single `second` is a constant, such as chance.
     """
     a, b = _sample(first), _sample(second)
-    is_rate = is_rate and _are_shares(a) and _are_shares(b)
+    is_rate = is_rate and _are_fractions(a) and _are_fractions(b)
     low, high = _difference_interval(a, b, paired, is_rate)
     return (max(low, -1.0), min(high, 1.0)) if is_rate else (low, high)
 
 
 def _difference_interval(a: NDArray[np.float64], b: NDArray[np.float64], paired: bool, is_rate: bool) -> Interval:
     count = a.size if b.size == 1 else min(a.size, b.size)
-    few_outcomes = is_rate and count < FEW and _are_outcomes(a) and _are_outcomes(b)
+    few_binary = is_rate and count < FEW and _are_binary(a) and _are_binary(b)
     if a.size > b.size == 1 and (own := interval(a, is_rate))[0] < own[1]:
-        return _apart(own, (b.item(), b.item()))
-    if not paired and few_outcomes:
-        return _apart(_binomial_interval(a), _binomial_interval(b))
+        return _subtract(own, (b.item(), b.item()))
+    if not paired and few_binary:
+        return _subtract(_binomial_interval(a), _binomial_interval(b))
     if not paired and count > 1 and (_has_spread(a) or _has_spread(b)):
         return _welch_interval(a, b)
     differences = a - b if paired else np.full(count, a.mean() - b.mean())
-    if _has_spread(differences) and not few_outcomes:
+    if _has_spread(differences) and not few_binary:
         return interval(differences, is_rate=False)
-    # With no spread to go by, the evidence is how many pairs are won and lost, as in a sign test.
-    low, high = _apart(_binomial_interval(differences > 0), _binomial_interval(differences < 0))
-    size = 1.0 if few_outcomes else float(np.abs(differences).max())
+    # With no variance to estimate, count the wins and losses, as in a sign test.
+    low, high = _subtract(_binomial_interval(differences > 0), _binomial_interval(differences < 0))
+    size = 1.0 if few_binary else float(np.abs(differences).max())
     return size * low, size * high
 
 
@@ -89,7 +89,7 @@ def interquartile_mean(scores: ArrayLike) -> float:
 
 
 def _binomial_interval(sample: NDArray[np.float64] | NDArray[np.bool_]) -> Interval:
-    """Clopper and Pearson's exact one for a few values, where Wilson's is too narrow."""
+    """Wilson's interval, or Clopper-Pearson's for small samples, where Wilson's is too narrow."""
     bounds = success_interval if sample.size >= FEW else _exact_interval
     total = round(float(sample.sum()), 9)  # equal rates need not add up to a whole number
     return bounds(math.floor(total), sample.size)[0], bounds(math.ceil(total), sample.size)[1]
@@ -111,7 +111,7 @@ def _welch_interval(a: NDArray[np.float64], b: NDArray[np.float64]) -> Interval:
     return float(low), float(high)
 
 
-def _apart(first: Interval, second: Interval) -> Interval:
+def _subtract(first: Interval, second: Interval) -> Interval:
     return first[0] - second[1], first[1] - second[0]
 
 
@@ -119,16 +119,16 @@ def _confidence(count: int) -> float:
     return CONFIDENCE_OF_FEW if count < FEW else CONFIDENCE
 
 
-def _are_shares(sample: NDArray[np.float64]) -> bool:
+def _are_fractions(sample: NDArray[np.float64]) -> bool:
     return bool(((sample >= 0) & (sample <= 1)).all())
 
 
-def _are_outcomes(sample: NDArray[np.float64]) -> bool:
+def _are_binary(sample: NDArray[np.float64]) -> bool:
     return bool(((sample == 0) | (sample == 1)).all())
 
 
 def _has_spread(sample: NDArray[np.float64]) -> bool:
-    """More than rounding would give."""
+    """Whether the values differ by more than rounding error."""
     return not np.ptp(sample) <= 1e-12 * np.abs(sample).max()
 
 

@@ -1,7 +1,7 @@
-"""The gate for stored settings: they import code or contact a server only where the user has said so.
+"""The `--trust` check: stored settings may import code or contact a server only if the user has allowed it.
 
-What makes a run the user's own is kept outside it, so nothing that is written into a run can make it pass: training
-records a digest of each reference, with its arguments, in the user's state folder.
+Training records a hash of each reference, with its arguments, in the user's state folder, which marks it as their own.
+That is outside the run, so nothing written into a run can make it pass.
 """
 
 import functools
@@ -17,19 +17,19 @@ from typing import Any, ParamSpec, TypeVar
 
 from rollhouse.credentials import redacted
 from rollhouse.errors import InputError, UntrustedError
-from rollhouse.runs.references import Reference, folder_of, is_at_hand, leaves, references
+from rollhouse.runs.references import Reference, folder_of, is_already_loaded, leaves, references
 
 FOLDERS_VARIABLE = "ROLLHOUSE_TRUST"
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _trusting = ContextVar("trusting", default=False)
-_unwritten: set[Path] = set()  # records that the state folder did not take
+_unsaved_records: set[Path] = set()  # those that could not be written to the state folder
 
 
 @contextmanager
 def trusting(trust: bool) -> Iterator[None]:
-    """Open the gate for everything that the block reads, such as the runs that a run names."""
+    """If `trust`, trust everything that the block reads, such as the runs that a run names."""
     if not isinstance(trust, bool):
         raise InputError(f"trust must be True or False, not {trust!r}")
     token = _trusting.set(trust or _trusting.get())
@@ -53,7 +53,7 @@ def obeys_trust(function: Callable[Parameters, Result]) -> Callable[Parameters, 
 def require_trust(settings: Mapping[str, Any], file: str | os.PathLike[str], unused: Collection[str] = ()) -> None:
     """Refuse the `settings` that were read from `file`, unless all that they name is ours, the user's own or trusted.
 
-    `unused` are those that the caller will not act on.
+    `unused` names the settings that the caller ignores.
     """
     folders = filter(None, os.environ.get(FOLDERS_VARIABLE, "").split(os.pathsep))
     if _trusting.get() or any(Path(file).resolve().is_relative_to(Path(f).expanduser().resolve()) for f in folders):
@@ -61,7 +61,7 @@ def require_trust(settings: Mapping[str, Any], file: str | os.PathLike[str], unu
     refused: dict[str, None] = {}
     for found in references({name: value for name, value in settings.items() if name not in unused}):
         record = _record(found, settings, folder_of(found.package, os.path.dirname(file) or "."))
-        if not (record in _unwritten or os.path.exists(record) or is_at_hand(found)):
+        if not (record in _unsaved_records or os.path.exists(record) or is_already_loaded(found)):
             refused[f"{found.setting} = {redacted({found.setting: found.value})[found.setting]!r}"] = None
     if refused:
         raise UntrustedError(
@@ -79,7 +79,7 @@ def remember(settings: Mapping[str, Any]) -> None:
                 record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 record.touch()
             except OSError as error:
-                _unwritten.add(record)
+                _unsaved_records.add(record)
                 warnings.warn(
                     f"cannot write to {record.parent} ({error.strerror}), so opening this later will need --trust",
                     stacklevel=1,

@@ -9,7 +9,7 @@ from rearrange_tools import task, write
 
 import rollhouse
 from rollhouse.cli import main
-from rollhouse.cli.play_policy import Instructed, Show
+from rollhouse.cli.play_policy import Instructed, PolicyGame
 from rollhouse.cli.play_screen import Screen
 from rollhouse.engine.text import decode_text
 
@@ -43,7 +43,7 @@ def show(tasks, monkeypatch, capsys):
     def run(*typed, **rules):
         monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(typed) + "\n"))
         env = Instructed(rollhouse.make("LangRearrange-v0", device="cpu", tasks=tasks, rgb=False, **rules))
-        Show(env, Literal(env.action_names), Screen(env, 0, None), 0, None).run()
+        PolicyGame(env, Literal(env.action_names), Screen(env, 0, None), 0, None).run()
         return capsys.readouterr().out.split("> ")[1:-1]
 
     return run

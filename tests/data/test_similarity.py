@@ -75,4 +75,4 @@ def test_the_audit_finds_and_prunes_a_planted_copy(tmp_path, monkeypatch, capsys
 
     assert main(["tasks", "audit", "pool.jsonl", "--test", "reference.jsonl", "--episodes-file", "episodes.jsonl"]) == 2
     assert main(["tasks", "audit", "pool.jsonl", "--prune", "near", "--out", "pool.jsonl"]) == 2
-    assert "line 1 is no episode" in (errors := capsys.readouterr().err) and "exists already" in errors
+    assert "line 1 is not an episode" in (errors := capsys.readouterr().err) and "exists already" in errors

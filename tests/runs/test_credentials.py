@@ -15,7 +15,7 @@ KEY = "Zq81xT0pLm4vB7c2"
 
 @pytest.fixture(autouse=True)
 def as_a_new_process(monkeypatch):
-    monkeypatch.setattr(credentials, "_given", {})
+    monkeypatch.setattr(credentials, "_originals", {})
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_no_file_holds_it_and_the_run_resumes(tmp_path, monkeypatch):
     kwargs = json.dumps({"api_key": KEY})
     assert main(["record", str(run.path), "--env-kwargs", kwargs, "--episodes", "1", "--out", "mine-v0"]) == 0
 
-    credentials._given.clear()
+    credentials._originals.clear()
     with pytest.raises(InputError, match=r"env_kwargs.api_key .* \$ROLLHOUSE_ENV_KWARGS_API_KEY"):
         rollhouse.resume(run, 2 * STRIDE)
     monkeypatch.setenv("ROLLHOUSE_ENV_KWARGS_API_KEY", KEY)

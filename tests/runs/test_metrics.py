@@ -5,7 +5,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 
 from rollhouse.errors import InputError
-from rollhouse.runs.metrics import MetricsLog, read_metrics
+from rollhouse.runs.directory import Run
+from rollhouse.runs.metrics import MetricsLog
 
 
 def log(path, start, values):
@@ -18,11 +19,11 @@ def test_redone_steps_replace_the_lost_ones_in_both_formats(tmp_path):
     log(tmp_path, 0, {10: 1.0, 20: 2.0, 30: 3.0, 40: 4.0})
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 50, "seco')
-    assert len(read_metrics(tmp_path)) == 4
+    assert len(Run(tmp_path).metrics()) == 4
     log(tmp_path, 20, {30: 5.0})
 
     expected = [(10, 1.0), (20, 2.0), (30, 5.0)]
-    assert [(row["step"], row["train/return"]) for row in read_metrics(tmp_path)] == expected
+    assert [(row["step"], row["train/return"]) for row in Run(tmp_path).metrics()] == expected
     events = EventAccumulator(str(tmp_path)).Reload().Tensors("train/return")
     assert [(event.step, float(make_ndarray(event.tensor_proto))) for event in events] == expected
 
@@ -37,4 +38,4 @@ def test_rows_that_are_redone_are_kept_aside(tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "version": 2}\n')
     with pytest.raises(InputError, match="format version 2"):
-        read_metrics(tmp_path)
+        Run(tmp_path).metrics()

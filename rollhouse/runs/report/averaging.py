@@ -1,4 +1,4 @@
-"""A run's raw weights beside their average: the same starts and the same held-out data, checkpoint by checkpoint."""
+"""The report's comparison of a run's raw weights with their EMA, on the same episodes and held-out data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,28 +16,32 @@ _LOSSES = {"squared_error": "Squared error on held-out episodes", "loss": "Loss 
 
 @dataclass(frozen=True)
 class Steadiness:
+    """The mean, std and minimum of a metric over evaluations."""
+
     mean: float
-    deviation: float  # from one evaluation to another, not among episodes
+    deviation: float
     worst: float
     evaluations: int
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The charts and the table for one run."""
+
     name: str
     charts: list[Chart]  # whose lines are numbered like `PREFIXES`
     returns: dict[str, Steadiness]
 
 
 def steadiness(logs: Mapping[str, Log], name: str) -> Steadiness | None:
-    """Of the last two thirds of a metric's values, if those are at least three."""
+    """Statistics of the last two thirds of a metric's values, or None if those are under three."""
     values = logs[name][:, 1].tolist() if name in logs else []
     later = values[len(values) // 3 :]
     return Steadiness(fmean(later), stdev(later), min(later), len(later)) if len(later) >= 3 else None
 
 
 def comparison(record: Record) -> Comparison | None:
-    """Of one run alone, since a mean over seeds would hide the oscillation."""
+    """None for a run without an EMA. It takes one run, since a mean over seeds would hide the oscillation."""
 
     def both(name: str) -> list[list[Point]]:
         return [curve([record], prefix + name) for prefix in PREFIXES.values()]

@@ -22,15 +22,19 @@ LEARNING_CURVES = {
 
 @dataclass(frozen=True)
 class Line:
+    """One group's curve, as SVG paths."""
+
     group: int
     path: str
     band: str | None
     dots: list[tuple[float, float]]  # only on a curve of few points
-    readings: list[tuple[float, str]]  # what the pointer shows at each horizontal position
+    readings: list[tuple[float, str]]  # the tooltip at each horizontal position
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One metric's plot, with a line for each group."""
+
     metric: str
     title: str
     x_ticks: list[tuple[float, str]]
@@ -51,8 +55,9 @@ def charts(groups: Sequence[Group]) -> tuple[list[Chart], list[Chart]]:
 
 
 def chart(metric: str, title: str, curves: Sequence[list[Point]], ticks: int) -> Chart:
+    """Lay out `curves`, with at most `ticks` ticks on an axis."""
     points = [point for points in curves for point in points]
-    # The seeds set the scale. The band of a few is several times as wide, and is cut off at the edge.
+    # The seeds set the scale. With few seeds the confidence band is much wider, and is clipped.
     low, high = min(point.extremes[0] for point in points), max(point.extremes[1] for point in points)
     in_percent = is_rate(metric) and 0 <= low <= high <= 1
     bottom, top = (0.0, 1.0) if in_percent else _with_margin(low, high)

@@ -10,6 +10,8 @@ from rollhouse.runs.report.logs import by_metric
 
 @dataclass(frozen=True)
 class Frame:
+    """One rendered step of a `Clip`."""
+
     step: int  # actions taken so far
     view: str  # a picture's data URI, or the text of an `ansi` render
     action: str | None  # the action that led here
@@ -22,7 +24,7 @@ class Clip:
     """One episode. A long one keeps only some of its frames, the first and the last among them."""
 
     frames: list[Frame]
-    pictures: bool  # else the views are text
+    pictures: bool  # False if the views are text
     steps_per_second: float
     success: bool | None = None
     instruction: str | None = None
@@ -36,7 +38,7 @@ class Record:
     name: str
     settings: dict[str, Any]
     rows: InitVar[Iterable[Mapping[str, Any]]]  # of its metrics
-    summary: dict[str, Any] | None = None  # as `rollhouse eval --json` prints it; None if it is in no score
+    summary: dict[str, Any] | None = None  # as `rollhouse eval --json` prints it; None if left out of the scores
 
     def __post_init__(self, rows: Iterable[Mapping[str, Any]]) -> None:
         self.logs = by_metric(rows)

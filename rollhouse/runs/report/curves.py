@@ -14,19 +14,23 @@ MAX_POINTS = 120
 
 @dataclass(frozen=True)
 class Point:
+    """A metric at one step, aggregated over seeds."""
+
     step: float
     value: float
     low: float
     high: float
     seeds: int  # how many runs got this far
-    extremes: tuple[float, float]  # among them
+    extremes: tuple[float, float]  # the lowest and the highest seed
 
 
 def is_rate(metric: str) -> bool:
+    """Whether the metric is a success rate."""
     return metric.endswith(("/success", "/raw_success"))
 
 
 def metric_names(records: Sequence[Record]) -> list[str]:
+    """All that the runs logged, sorted."""
     return sorted({name for record in records for name in record.logs} - {"step", "seconds"})
 
 

@@ -12,12 +12,12 @@ from PIL import Image
 from rollhouse.runs.report.content import Frame
 
 MAX_FRAMES = 128
-_LARGEST_SIDE = 512
+_MAX_SIDE = 512
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class Film:
-    """Each time the frames outgrow the budget, every other one is dropped, and later steps are drawn half as often."""
+    """Records an episode. Whenever the frames exceed the budget, every other one is dropped and the stride doubles."""
 
     def __init__(self, draw: Callable[[], NDArray[np.uint8] | str], budget: int, stride: int = 1) -> None:
         self.draw, self.budget = draw, budget
@@ -48,12 +48,13 @@ def encode(view: NDArray[np.uint8] | str) -> str:
     if isinstance(view, str):
         return _ESCAPE_CODE.sub("", view)
     picture = Image.fromarray(np.ascontiguousarray(view))
-    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
     # Lossy blocks would show in a small picture, which the page enlarges.
     return data_uri(picture, lossless=max(picture.size) <= 128)
 
 
 def data_uri(picture: Image.Image, lossless: bool) -> str:
+    """The image as a WebP data URI."""
     file = io.BytesIO()
     picture.save(file, "WEBP", quality=75, lossless=lossless, method=2)
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -20,16 +20,19 @@ def score(value: float) -> str:
 
 
 def percent(share: float, digits: int = 1) -> str:
+    """A fraction as a percentage."""
     return f"{round(100 * share, digits):g}%"
 
 
 def duration(seconds: float) -> str:
+    """In seconds, minutes or hours."""
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def setting(value: Any) -> str:
+    """A setting's value: a string as it is, and anything else as JSON."""
     return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False, default=str)
 
 

@@ -15,11 +15,12 @@ WITH_EXPERT = "mixed/"
 
 
 def is_number(value: Any) -> bool:
+    """Whether `value` is a finite int or float."""
     return isinstance(value, int | float) and math.isfinite(value)
 
 
 def by_metric(rows: Iterable[Mapping[str, Any]]) -> dict[str, Log]:
-    """The finite values of each. Those of training are averaged over neighbours, to at most `MAX_ROWS`."""
+    """Each metric's finite values. All but evaluation's are downsampled by averaging, to at most `MAX_ROWS`."""
     columns = defaultdict[str, "array[float]"](lambda: array("d"))
     for row in rows:
         step = row["step"]
@@ -34,11 +35,11 @@ def by_metric(rows: Iterable[Mapping[str, Any]]) -> dict[str, Log]:
     for name in list(columns):
         log = np.frombuffer(columns.pop(name)).reshape(-1, 2)
         if len(log := log[np.isfinite(log).all(1)]):
-            logs[name] = log if name.startswith("eval/") else _thinned(log)
+            logs[name] = log if name.startswith("eval/") else _downsampled(log)
     return logs
 
 
-def _thinned(log: Log) -> Log:
+def _downsampled(log: Log) -> Log:
     """The last row stays as it is, to say where the run stands."""
     if len(log) <= MAX_ROWS:
         return log

@@ -17,6 +17,7 @@ from rollhouse.runs.report.logs import WITH_EXPERT
 
 
 def render(groups: Sequence[Group]) -> str:
+    """The report's HTML."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,

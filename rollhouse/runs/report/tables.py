@@ -12,6 +12,8 @@ from rollhouse.runs.statistics import interval
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean with its 95% confidence interval."""
+
     value: float
     interval: tuple[float, float] | None
     seeds: list[float]  # each seed's value, where there are several
@@ -19,6 +21,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Scores:
+    """A group's evaluation, overall or on one split."""
+
     seeds: int
     episodes: int  # of each seed
     success: Estimate | None
@@ -29,12 +33,15 @@ class Scores:
 
 @dataclass(frozen=True)
 class Overview:
+    """A group's row in the summary table."""
+
     steps: tuple[float, float] | None  # the least and the most that a seed has logged
     seconds: float | None  # the longest that a seed has trained
     scores: Scores | None
 
 
 def overview(group: Group) -> Overview:
+    """Summarise a group's training and evaluation."""
     steps, seconds = _latest(group, "step"), _latest(group, "seconds")
     return Overview(
         steps=(min(steps), max(steps)) if steps else None,
@@ -97,7 +104,7 @@ def _scores(summaries: Sequence[dict[str, Any]]) -> Scores | None:
 
 
 def _estimate(summaries: Sequence[dict[str, Any]], key: str, interval_key: str) -> Estimate | None:
-    """One seed has its interval over episodes. Several have theirs over seeds, whose episodes are never pooled."""
+    """The interval is over episodes for one seed, and over seeds for several. Episodes are never pooled."""
     if not (reporting := [summary for summary in summaries if key in summary]):
         return None
     # An env may mention a cost or a success only when there is one, so a seed that met none scores 0.

@@ -36,7 +36,7 @@ def test_it_reaches_the_vault_on_captions_alone_and_reports_what_it_farmed(tmp_p
     assert last["train/return"] == last["train/success"] > 0.9  # the task's own return, though it was not paid
     assert main(["report", str(tmp_path), "--episodes", "2", "--clips", "0"]) == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    farmed, best, worst = page.split('<section class="exhibit">')[1:]
+    farmed, best, worst = page.split('<section class="agent-section">')[1:]
     assert VAULT[-1] in farmed and LURE in best and "rose garden" in worst
     assert "rose garden" not in farmed + best
 
