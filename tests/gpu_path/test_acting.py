@@ -4,7 +4,7 @@ import pytest
 import torch
 from gpu_cases import every, exceptions, on
 from learners import learner
-from quick_runs import DREAMER, MAZERO, REPLAY
+from quick_runs import DREAMER, MAZERO, REPLAY, default_env
 from scripted_judges import corridor_reward
 from tiny_models import tiny_model
 
@@ -59,6 +59,7 @@ CASES = {
     "--language-model": ("ppo", TOY, {}, BERT),
     "--text-encoder recat": ("ppo", TOY, {}, {"text_encoder": "recat"}),
 }
+CASES |= {name: (name, default_env(name), SHORT, {}) for name in AGENTS if name not in CASES}
 EXCEPTIONS = exceptions("Agent")
 CAPTURABLE = [case for case in CASES if case not in EXCEPTIONS]
 STEPS = 6

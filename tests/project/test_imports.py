@@ -1,6 +1,8 @@
 import ast
+import re
 import subprocess
 import sys
+from graphlib import CycleError, TopologicalSorter
 
 import checkout
 import pytest
@@ -44,6 +46,39 @@ def test_imports_point_downwards():
             found[module] = upward_imports(path.read_text(), package)
     assert "rollhouse.engine.env" in found
     assert {module: names for module, names in found.items() if names} == {}
+
+
+def circle_in(sources):
+    """Modules that import one another, inside functions and for types too, or None. `sources` have their packages."""
+    graph = {}
+    for module, (source, package) in sources.items():
+        names = (name if name in sources else name.rpartition(".")[0] for name in imported_names(source, package))
+        graph[module] = {name for name in names if name in sources and name != module}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    lazy = ("rollhouse", "rollhouse.envs.wrappers", *REEXPORTS)  # their imports from above serve type checkers alone
+    sources = {}
+    for module, path in checkout.modules().items():
+        source = (
+            re.sub(r"\nif TYPE_CHECKING:\n(    .*\n)+", "", path.read_text()) if module in lazy else path.read_text()
+        )
+        sources[module] = source, module if path.name == "__init__.py" else module.rpartition(".")[0]
+    assert circle_in(sources) is None
+
+
+def test_the_rule_sees_a_circle_through_a_function():
+    sources = {
+        "p.a": ("from p import b", "p"),
+        "p.b": ("def f():\n    from .a import g", "p"),
+        "p.c": ("import p.a", "p"),
+    }
+    assert set(circle_in(sources)) == {"p.a", "p.b"}
 
 
 @pytest.mark.parametrize(

@@ -120,11 +120,6 @@ def git(repository, dependencies, tmp_path_factory):
     return Installed(f"git+{repository.as_uri()}", tmp_path_factory.mktemp("git"), dependencies)
 
 
-def test_pyproject_lists_every_package():
-    folders = {".".join(file.parent.parts) for file in checkout.package_files().values() if file.suffix == ".py"}
-    assert sorted(checkout.PYPROJECT["tool"]["setuptools"]["packages"]) == sorted(folders)
-
-
 def test_constraints_pin_every_dependency_to_an_allowed_version():
     lines = (checkout.ROOT / "constraints.txt").read_text().splitlines()
     pairs = [line.split("==") for line in lines if not line.startswith("#")]

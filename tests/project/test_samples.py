@@ -57,7 +57,7 @@ def beside_the_plain_samples(tmp_path, monkeypatch):
 def test_every_format_has_a_sample_and_a_row_in_the_docs():
     names = {path.name for path in FOLDER.iterdir()}
     archives = {name.removesuffix(".tar.xz") for name in names if name.endswith(".tar.xz")}
-    kinds = {"run": AGENTS | MODELS, "search": METHODS, "reward": NETWORKS}
+    kinds = {"run": MODELS, "search": METHODS, "reward": NETWORKS}
     assert {f"{kind}-{name}" for kind, own in kinds.items() for name in own} <= archives, "see tests/support/samples.py"
     assert archives == SAMPLES.keys()
 
@@ -70,6 +70,11 @@ def test_every_format_has_a_sample_and_a_row_in_the_docs():
     listed = re.findall(r"\| `([^`*]+)\*?` \|$", (checkout.ROOT / "docs/formats.md").read_text(), re.MULTILINE)
     assert {path.name for pattern in listed for path in FOLDER.glob(f"{pattern}*")} == names
     assert all(any(FOLDER.glob(f"{pattern}*")) for pattern in listed)
+
+
+@pytest.mark.slow
+def test_every_agent_has_a_sample_before_a_release():
+    assert [name for name in AGENTS if f"run-{name}" not in SAMPLES] == [], "see tests/support/samples.py"
 
 
 def approx(expected):

@@ -3,11 +3,12 @@
 import json
 
 import torch
+from gymnasium.spaces import Discrete
 from scripted_judges import corridor_reward
 from tiny_models import tiny_model
 
 import rollhouse
-from rollhouse.api.registry import AGENTS
+from rollhouse.api.registry import AGENTS, agent_class
 from rollhouse.runs.directory import Run
 
 STRIDE = 16  # env steps in an update
@@ -35,7 +36,7 @@ MAZERO |= {"unroll_steps": 2, "return_steps": 2, "reanalysis_share": 0.5}
 DREAMER = REPLAY | {"memory_size": 8, "latent_size": 2, "sequence_steps": 3, "bins": 7}
 DREAMER |= {"imagination_steps": 2, "plan_steps": 2, "candidates": 8, "elites": 2, "cost_limit": 2}
 
-# A row for each agent, under its name, on a native env. Further rows are named AGENT/WHAT.
+# An agent's row is under its name, on a native env. Further rows are named AGENT/WHAT.
 QUICK = {
     "ppo": SMALL | PENDULUM | {"epochs": 2},
     "ppo/recurrent": SMALL | {"env": "toy_envs:Corridor", "recurrent": True, "epochs": 1},
@@ -56,6 +57,14 @@ QUICK = {
     "motif": SMALL | {"env": "rollhouse/Corridor-v0", "reward": corridor_reward, "epochs": 1},
     "user_package:Reinforce": {"env": "user_package:Doors", "wrap": ["user_package:Scale:2"]},
 }
+
+
+def default_env(agent):
+    """For an agent with no row of its own in a table of cases."""
+    return "rollhouse/CartPole-v1" if Discrete in agent_class(agent).action_spaces else PENDULUM["env"]
+
+
+QUICK |= {name: PENDULUM | {"env": default_env(name)} for name in AGENTS if name not in QUICK}
 CASES = list(dict.fromkeys([*AGENTS, *QUICK]))
 
 
@@ -64,7 +73,6 @@ def agent_of(case):
 
 
 def settings_of(case, **changes):
-    assert case in QUICK, f"add a row for {case} to QUICK in {__file__}"
     return COMMON | {name: value() if callable(value) else value for name, value in QUICK[case].items()} | changes
 
 

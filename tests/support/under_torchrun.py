@@ -11,7 +11,7 @@ import pipelines
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from quick_runs import QUICK, STRIDE, agent_of, arguments, train
+from quick_runs import STRIDE, agent_of, arguments, train
 from tiny_models import tiny_model
 
 from rollhouse.api.registry import AGENTS, agent_class
@@ -20,7 +20,7 @@ from rollhouse.cli import main
 # One minibatch, so that the processes' shares add up to the single process's.
 WHOLE_BATCH = {"minibatch_size": STRIDE, "steps": 3 * STRIDE}
 COMPARED = ["ppo", "ppo/recurrent", "ppo/team"]
-PARALLEL = [name for name in AGENTS if name in QUICK and agent_class(name).supports_data_parallel]
+PARALLEL = [name for name in AGENTS if agent_class(name).supports_data_parallel]
 REHEARSED = [name for name in PARALLEL if name != "llarp"]
 REHEARSAL = {"rehearse": True, "eval_episodes": 0}
 
