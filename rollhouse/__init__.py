@@ -3,10 +3,10 @@
 Importing this module only registers the Gymnasium ids. Everything else loads on first use.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollhouse.ids import register_ids
+from rollhouse.imports import lazy_exports
 
 if TYPE_CHECKING:
     from rollhouse.api.fit import fit, load_model
@@ -81,12 +81,7 @@ _HOMES = {
     "train": "api.training",
     "tune": "methods.tuning.tune",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rollhouse' has no attribute {name!r}")
-    return getattr(import_module(f"rollhouse.{_HOMES[name]}"), name)
+__getattr__ = lazy_exports(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

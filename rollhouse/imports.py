@@ -13,12 +13,13 @@ from rollhouse.errors import InputError, MissingExtraError
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's own packages, since whoever installed a wheel or a git URL has no checkout."""
+    """The pip command for an extra. It names the packages, since a wheel's user has no checkout."""
     marked = (line.partition(";") for line in metadata.requires("rollhouse") or ())
     return shlex.join(["pip", "install", *(name for name, _, marker in marked if f'extra == "{extra}"' in marker)])
 
 
 def missing_extra(package: str, extra: str) -> MissingExtraError:
+    """The error for a `package` that is not installed, with the command that installs its `extra`."""
     return MissingExtraError(f"{package} is not installed; for the {extra} extra, run: {install_command(extra)}")
 
 

@@ -1,4 +1,4 @@
-"""JSON and TOML as people type and paste them. Only slips that have one meaning are let through."""
+"""JSON and TOML as people type and paste them. Only unambiguous mistakes are tolerated."""
 
 import json
 import re

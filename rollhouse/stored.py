@@ -15,6 +15,7 @@ PathLike = str | os.PathLike[str]
 
 
 def read_bytes(path: PathLike) -> bytes:
+    """A file's bytes, or an `InputError` with the cause."""
     try:
         return Path(path).expanduser().read_bytes()
     except OSError as error:
@@ -22,6 +23,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 
 def parse(data: bytes | str, place: str) -> Any:
+    """A JSON value. `place` names its source in the error."""
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -29,6 +31,7 @@ def parse(data: bytes | str, place: str) -> Any:
 
 
 def read_object(path: PathLike, kind: str) -> dict[str, Any]:
+    """The content of a file that `write_object` wrote, after checking its kind and version."""
     return _without_header(read_json(os.fspath(path), kind), kind, os.fspath(path))
 
 
@@ -48,28 +51,32 @@ def read_lines(path: PathLike, kind: str) -> tuple[dict[str, Any], list[tuple[st
 
 
 def text_field(row: Any, name: str, place: str) -> str:
+    """The string under `name` in a JSON object. `place` names the object in the error."""
     if not isinstance(row, dict) or not isinstance(row.get(name), str):
         raise InputError(f"{place} needs text under {name!r}")
     return row[name].encode(errors="replace").decode()  # JSON can hold lone surrogates, and tokenizers can't
 
 
 def write_object(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
+    """Write a new JSON file, with a header of its kind and version."""
     write_new(path, (json.dumps(_header(kind) | dict(content), indent=1) + "\n").encode())
 
 
 def write_lines(path: PathLike, kind: str, about: Mapping[str, Any], rows: Iterable[Mapping[str, Any]]) -> None:
+    """Write a new JSON Lines file: a header with `about`, and then the `rows`."""
     lines = [json.dumps(row, ensure_ascii=False) + "\n" for row in [_header(kind) | dict(about), *rows]]
     write_new(path, "".join(lines).encode(errors="replace"))
 
 
 def require_new(path: PathLike) -> Path:
-    """Call before long work whose result goes to `path`."""
+    """Raise `InputError` unless `path` is new and writable. Call it before long work whose result goes there."""
     if os.path.lexists(os.path.expanduser(path)):
         raise InputError(f"{os.fspath(path)} exists already; choose another name")
     return require_writable(path)
 
 
 def require_writable(path: PathLike) -> Path:
+    """Raise `InputError` unless `path` is within a writable folder."""
     target = Path(path).expanduser()
     folder = next(parent for parent in target.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
@@ -78,11 +85,13 @@ def require_writable(path: PathLike) -> Path:
 
 
 def write_new(path: PathLike, data: bytes) -> None:
+    """Write a file that must not exist yet."""
     require_new(path)
     overwrite(path, data)
 
 
 def overwrite(path: PathLike, data: bytes) -> None:
+    """Write a file atomically, creating its folder if needed."""
     target = Path(path).expanduser()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Behaviour cloning from an env's expert or from a dataset, and DAgger (Ross et al., 2011), with averaged weights."""
+"""Behaviour cloning from an env's expert or from a dataset, and DAgger (Ross et al., 2011), with an EMA."""
 
 from dataclasses import dataclass
 
@@ -25,20 +25,24 @@ VALIDATION_STEPS = 8192
 
 @dataclass(kw_only=True)
 class BCConfig(ActorCriticConfig):
-    ema: bool = setting(True, "Keep a moving average of the policy's weights, and deploy that.")
+    """The settings of `bc`."""
+
+    ema: bool = setting(True, "Keep an exponential moving average (EMA) of the policy's weights, and deploy it.")
     dataset: str = setting("", "A Minari dataset to learn from, instead of the env's expert.")
-    held_out: float = setting(0.05, "The share of the dataset's episodes that only score the loss.", 0, 0.5)
+    held_out: float = setting(0.05, "The fraction of the dataset's episodes kept for validation.", 0, 0.5)
     expert: str = setting("", "Which of the env's experts to imitate; '' takes its default.")
-    expert_share: float = setting(0.25, "The share of steps that the expert drives in the end; 1 is no DAgger.", 0, 1)
-    handover_steps: int = setting(50_000, "Env steps over which the expert's share falls from 1.", low=0)
-    replay_size: int = setting(65_536, "How many of the latest env steps to learn from.", low=1)
-    replay_codec: str = setting("", "Keep the replay's images packed, on the host: zstd, png or fsar:DIR.")
+    expert_share: float = setting(
+        0.25, "DAgger's final beta: the fraction of steps that the expert takes; 1 is off.", 0, 1
+    )
+    handover_steps: int = setting(50_000, "Env steps over which DAgger's beta decays from 1 to expert-share.", low=0)
+    replay_size: int = setting(65_536, "The replay buffer's size, in env steps.", low=1)
+    replay_codec: str = setting("", "Compress the replay buffer's images, on the host: zstd, png or fsar:DIR.")
     updates: int = setting(32, "Gradient steps after each rollout.", low=1)
     sequence_steps: int = setting(32, "The length of the sequences that a recurrent policy learns from.", low=1)
 
 
 class BC(ActorCriticAgent):
-    """Imitates an env's expert, also in the states that its own mistakes lead to, or a dataset."""
+    """Imitates an env's expert, by DAgger or plain cloning, or a dataset."""
 
     Config = BCConfig
     config: BCConfig
@@ -57,7 +61,7 @@ class BC(ActorCriticAgent):
         self._sources: tuple[ReplayBuffer, ReplayBuffer | None] = self.replay, None
         if config.dataset:
             self._sources = load_demonstrations(config.dataset, policy, env, self.length, config.held_out)
-        self._remember, self._learn = self.captured(self.remember), self.captured(self.learn)
+        self._store, self._learn = self.captured(self.store), self.captured(self.learn)
         if self.needs_rollouts:  # an env without this expert is refused before a run is made
             env.reset()
             env.expert_action(config.expert or None)
@@ -65,14 +69,14 @@ class BC(ActorCriticAgent):
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         own = self.policy.act(step, memory, random.fold(key, 0), greedy=False)
         label = self.policy.head.to_choice(self.env.expert_action(self.config.expert or None))
-        expert_drives = random.uniform(random.fold(key, 1), 1)[:, 0] < self.expert_share
-        choice = where_rows(expert_drives, label, own.record["choice"])
+        expert_acts = random.uniform(random.fold(key, 1), 1)[:, 0] < self.expert_share
+        choice = where_rows(expert_acts, label, own.record["choice"])
         return self.policy.decide(choice, own.memory, own.record | {"choice": label})
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         config, (source, _) = self.config, self._sources
         if self.needs_rollouts:
-            self._remember(rollout.fields)
+            self._store(rollout.fields)
         learning_rate = config.learning_rate * annealed(steps, config.anneal_steps)
         seed = random.derive_seed(config.seed, "bc", steps, distributed.rank())
         logged: dict[str, Tensor | float] = {**self._learn(seed, learning_rate, length=min(self.length, len(source)))}
@@ -128,8 +132,8 @@ class BC(ActorCriticAgent):
         with mixed_precision(self.config, batch["first"]):
             return self.policy(section("input", batch), memory, batch["first"])[0].float()
 
-    def remember(self, fields: Tensors) -> None:
-        """Put a rollout's steps, with the expert's labels, in the replay."""
+    def store(self, fields: Tensors) -> None:
+        """Put a rollout's steps, with the expert's labels, in the replay buffer."""
         kept = {name: t for name, t in fields.items() if name.startswith(("input.", "choice", "action_mask", "alive"))}
         self.replay.add(
             kept | {"first": fields["elapsed"] == 0, "sequence_start": fields["elapsed"] % self.length == 0}
@@ -137,5 +141,5 @@ class BC(ActorCriticAgent):
         self.policy.encoder.update_statistics(section("input", fields), fields.get("alive"))
 
     def _share_at(self, steps: int) -> float:
-        handed_over = min(1.0, steps / self.config.handover_steps) if self.config.handover_steps else 1.0
-        return 1 - (1 - self.config.expert_share) * handed_over
+        decayed = min(1.0, steps / self.config.handover_steps) if self.config.handover_steps else 1.0
+        return 1 - (1 - self.config.expert_share) * decayed

@@ -23,14 +23,14 @@ PENALTIES = Registry({"anchor": "rollhouse.methods.merging.anchor:anchor_pull"})
 class ActorCriticConfig(NetworkConfig):
     """A network, and how to optimise it."""
 
-    optimizer: Literal["adam", "soap"] = setting("adam", "soap takes fewer steps than adam, and dearer ones.")
-    learning_rate: float = setting(5e-4, "The optimiser's step size.", low=0)
-    anneal_steps: int = setting(0, "Env steps over which the step size falls to a fiftieth; 0 keeps it.", low=0)
+    optimizer: Literal["adam", "soap"] = setting("adam", "soap needs fewer steps than adam, but each costs more.")
+    learning_rate: float = setting(5e-4, "The learning rate.", low=0)
+    anneal_steps: int = setting(0, "Env steps over which the learning rate decays to 2%; 0 keeps it.", low=0)
     minibatch_size: int = setting(256, "Env steps in a gradient step; in whole sequences if recurrent.", low=1)
     max_grad_norm: float = setting(0.5, "Clip the gradient to this norm; 0 for no limit.", low=0)
     weight_decay: float = setting(0.0, "Decoupled weight decay.", low=0)
     freeze: tuple[str, ...] = setting((), "Don't train the weights whose names begin so, such as trunk.0.")
-    anchor: float = setting(0.0, "Hold the weights near init's by its Fisher, and its normalisers still.", low=0)
+    anchor: float = setting(0.0, "EWC: the weight of a Fisher penalty towards init. Freezes the normalisers.", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,17 +23,19 @@ from rollhouse.nn.soap import OPTIMIZERS
 
 @dataclass(kw_only=True)
 class OffPolicyConfig(Config):
-    replay_size: int = setting(1_000_000, "Transitions kept for learning, over all envs.", low=1)
-    replay_gigabytes: float = setting(2.0, "The most memory that they may take in each process.", low=1e-6)
-    replay_codec: str = setting("", "Keep the replay's images packed, on the host: zstd, png or fsar:DIR.")
-    warmup_steps: int = setting(10_000, "Env steps collected before learning begins.", low=0)
+    """The settings of an agent that learns from a replay buffer."""
+
+    replay_size: int = setting(1_000_000, "The replay buffer's size in transitions, over all envs.", low=1)
+    replay_gigabytes: float = setting(2.0, "The replay buffer's memory limit in each process.", low=1e-6)
+    replay_codec: str = setting("", "Compress the replay buffer's images, on the host: zstd, png or fsar:DIR.")
+    warmup_steps: int = setting(10_000, "Env steps collected before learning starts.", low=0)
     updates: int = setting(16, "Gradient steps after each rollout.", low=0)
-    minibatch_size: int = setting(256, "Samples from the replay in a gradient step, over all processes.", low=1)
-    optimizer: Literal["adam", "soap"] = setting("adam", "soap takes fewer steps than adam, and dearer ones.")
-    learning_rate: float = setting(5e-4, "The optimiser's step size.", low=0)
-    anneal_steps: int = setting(0, "Env steps over which the step sizes fall to a fiftieth; 0 keeps them.", low=0)
+    minibatch_size: int = setting(256, "Samples from the replay buffer in a gradient step, over all processes.", low=1)
+    optimizer: Literal["adam", "soap"] = setting("adam", "soap needs fewer steps than adam, but each costs more.")
+    learning_rate: float = setting(5e-4, "The learning rate.", low=0)
+    anneal_steps: int = setting(0, "Env steps over which the learning rates decay to 2%; 0 keeps them.", low=0)
     max_grad_norm: float = setting(0.0, "Clip each network's gradient to this norm; 0 for no limit.", low=0)
-    gamma: float = setting(0.99, "The discount.", low=0, high=1)
+    gamma: float = setting(0.99, "The discount factor.", low=0, high=1)
     image_size: int = setting(64, "Images with a longer side than this are shrunk to it.", low=8)
 
 
@@ -43,7 +45,7 @@ def build_replay(capacity: int, device: torch.device, codec: str, gigabytes: flo
 
 
 class OffPolicyAgent(Agent):
-    """`window` is the number of consecutive steps in a sample."""
+    """The base of agents that learn from a replay buffer. `window` is the number of consecutive steps in a sample."""
 
     config: OffPolicyConfig
     supports_data_parallel = True
@@ -65,15 +67,17 @@ class OffPolicyAgent(Agent):
             raise InputError(f"{cls.__name__} reads no text, and the env's observation has some; ppo and bc do")
 
     def build_optimizer(self, network: nn.Module) -> FlatAdam:
+        """The configured optimiser for `network`, whose weights every process then shares."""
         distributed.share_weights(network)
         return OPTIMIZERS[self.config.optimizer](network, self.config.max_grad_norm, eps=1e-8)
 
     def warmed_up(self, steps: int) -> bool:
-        """Whether there is enough to learn from, once the rollout that began after `steps` is in the replay."""
+        """Whether there is enough to learn from, once the rollout that began after `steps` is in the replay buffer."""
         self._require_room()
         return steps + self.stride >= self.config.warmup_steps and len(self.replay) >= self.window
 
     def rate_factor(self, steps: int) -> float:
+        """The learning rate schedule's factor after `steps`."""
         return annealed(steps, self.config.anneal_steps)
 
     def seed_at(self, steps: int) -> int:
@@ -81,6 +85,7 @@ class OffPolicyAgent(Agent):
         return random.derive_seed(self.config.seed, "replay", steps, distributed.rank())
 
     def keys(self, steps: int, count: int) -> Tensor:
+        """`[count]` random keys for the update after `steps`."""
         return random.bits(random.key(self.seed_at(steps), self.env.device), count)
 
     def _require_room(self) -> None:

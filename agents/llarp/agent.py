@@ -23,17 +23,21 @@ LEARNERS = Registry({"pipeline": "rollhouse.methods.zero_bubble.ppo:PipelinedPPO
 
 @dataclass(kw_only=True)
 class LLaRPConfig(PPOConfig, BCConfig):
+    """The settings of `llarp`: those of `ppo` and `bc`, and of pipeline parallelism."""
+
     policy: str = setting(
         "llarp", "The network: llarp, compact, transformer or tied. With --help, it shows its own settings."
     )
-    ema: bool = setting(False, "Keep a moving average of the policy's weights, and deploy that.")
+    ema: bool = setting(False, "Keep an exponential moving average (EMA) of the policy's weights, and deploy it.")
     imitation_steps: int = setting(0, "Env steps of imitating the env's expert before PPO; 0 for PPO alone.", low=0)
-    imitation_learning_rate: float = setting(1e-3, "The step size in imitation, annealed over it.", low=0)
+    imitation_learning_rate: float = setting(1e-3, "The learning rate in imitation, annealed over it.", low=0)
     pipeline: Literal["off", "1f1b", "zb-h1", "zb-h2", "auto"] = setting(
-        "off", "Under torchrun, give each process a run of the layers to learn by PPO, on this schedule."
+        "off", "Under torchrun, split the layers among the processes in PPO, on this pipeline schedule."
     )
     microbatches: int = setting(4, "pipeline: the parts that a minibatch is cut into.", low=1)
-    pipeline_memory: int = setting(0, "pipeline: the most that a stage may hold of them; 0 is twice the stages.", low=0)
+    pipeline_memory: int = setting(
+        0, "pipeline: the most microbatches that a stage holds; 0 is twice the stages.", low=0
+    )
     post_validation: bool = setting(True, "pipeline: step before the gradient's norm is known, and undo it if wrong.")
 
     def __post_init__(self) -> None:
@@ -60,8 +64,10 @@ class LLaRP(ActorCriticAgent):
         self.ppo: PPO = (PPO if config.pipeline == "off" else LEARNERS["pipeline"])(config, policy, env)
         self.steps = torch.tensor(0)
         if config.imitation_steps:
-            rates = replace(config, learning_rate=config.imitation_learning_rate, anneal_steps=config.imitation_steps)
-            self.bc = BC(rates, policy, env)
+            imitation = replace(
+                config, learning_rate=config.imitation_learning_rate, anneal_steps=config.imitation_steps
+            )
+            self.bc = BC(imitation, policy, env)
 
     @property
     def learner(self) -> Agent:

@@ -5,18 +5,18 @@ from torch import Tensor, nn
 
 
 class SlowLinear(nn.Linear):
-    """Starts as a plain layer would, and under a scale-free optimiser moves at `rate` times the step size."""
+    """A linear layer whose learning lr_scale, under Adam or SOAP, is in effect multiplied by `lr_scale`."""
 
-    def __init__(self, inputs: int, outputs: int, rate: float, bias_deviation: float | None = None) -> None:
+    def __init__(self, inputs: int, outputs: int, lr_scale: float, bias_deviation: float | None = None) -> None:
         super().__init__(inputs, outputs)
-        self.rate = rate
+        self.lr_scale = lr_scale
         if bias_deviation:
             nn.init.normal_(self.bias, std=bias_deviation)
         for parameter in self.parameters():
-            parameter.data /= rate
+            parameter.data /= lr_scale
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) * self.rate
+        return super().forward(input) * self.lr_scale
 
 
 class Readout(nn.Module):

@@ -23,9 +23,9 @@ from rollhouse.nn.layers import linear
 from rollhouse.nn.observations import ObservationEncoder, join
 
 # The deviation of the adapter's last bias: tokens start near one vector, where the model is nearly linear.
-_ANCHOR = 0.2
+_BIAS_STD = 0.2
 _FEATURE_GAIN = 12.0  # features are few and sparse, beside hundreds of standardised activations
-_REPETITION, _SAME_VIEW = 20.0, 0.5  # what a repeat takes off a logit, and by how much features may differ in one
+_REPEAT_PENALTY, _SAME_OBS_TOLERANCE = 20.0, 0.5  # in logits, and in features
 
 
 @dataclass(kw_only=True)
@@ -55,6 +55,8 @@ class LLaRPSettings(PolicySettings):
 
 
 class Windows(NamedTuple):
+    """`[T, B]` steps, cut into context windows that are packed end to end."""
+
     used: Tensor  # which of each env's context slots and steps are in a window
     lengths: Tensor
     texts: list[str]
@@ -93,7 +95,7 @@ class LanguageModelPolicy(ActorCritic):
         self.adapter = nn.Sequential(
             SlowLinear(self.encoder.output_size, settings.adapter_size, settings.adapter_rate),
             nn.ReLU(),
-            SlowLinear(settings.adapter_size, backbone.width, settings.adapter_rate, _ANCHOR),
+            SlowLinear(settings.adapter_size, backbone.width, settings.adapter_rate, _BIAS_STD),
         )
         self.trunk, width = nn.Sequential(), backbone.output_sizes[0]
         for size in hidden_sizes:
@@ -128,7 +130,7 @@ class LanguageModelPolicy(ActorCritic):
         state = self.read_out(hidden, features)
         if first is None and self.avoid_repeats and not self.training:
             repeats, memory = self._repeats(features, memory)
-            return self.actor(state) - _REPETITION * repeats, state, memory
+            return self.actor(state) - _REPEAT_PENALTY * repeats, state, memory
         return self.actor(state), state, memory
 
     def texts_of(self, inputs: Tensors, shape: torch.Size) -> list[Tensor]:
@@ -139,13 +141,13 @@ class LanguageModelPolicy(ActorCritic):
         return self.trunk(join([hidden, _FEATURE_GAIN * features]) if self.backbone.taps else hidden)
 
     def decide(self, choice: Tensor, memory: Tensors, record: Tensors) -> Decision:
-        """Only now does the step join the window, in place. So asking for a value leaves the memory alone."""
+        """Append the step to the window, in place. `forward` doesn't, so computing a value leaves the memory alone."""
         memory = dict(memory)
         if "new_features" in memory:
-            cells = torch.arange(len(choice), device=choice.device), memory["length"]
-            memory["features"][cells], memory["cache"][cells] = memory.pop("new_features"), memory.pop("new_cache")
+            indices = torch.arange(len(choice), device=choice.device), memory["length"]
+            memory["features"][indices], memory["cache"][indices] = memory.pop("new_features"), memory.pop("new_cache")
             if "taken" in memory:
-                memory["taken"][cells] = self.head.features(choice)
+                memory["taken"][indices] = self.head.features(choice)
             memory["length"] = (memory["length"] + 1) % self.context_steps
         return super().decide(choice, memory, record)
 
@@ -153,7 +155,7 @@ class LanguageModelPolicy(ActorCritic):
         """How often each action has been taken, in this window, on seeing the same."""
         if "taken" not in memory:
             memory = memory | {"taken": features.new_zeros(len(features), self.context_steps, self.head.input_size)}
-        same = (memory["features"] - features.unsqueeze(1)).abs().amax(-1) < _SAME_VIEW
+        same = (memory["features"] - features.unsqueeze(1)).abs().amax(-1) < _SAME_OBS_TOLERANCE
         return (memory["taken"] * (same & self._filled(memory["length"])).unsqueeze(-1)).sum(1), memory
 
     def _filled(self, length: Tensor) -> Tensor:
@@ -161,6 +163,7 @@ class LanguageModelPolicy(ActorCritic):
         return torch.arange(self.context_steps, device=length.device) < length.unsqueeze(1)
 
     def tokens(self, features: Tensor) -> Tensor:
+        """The adapter: features `[..., F]` to input embeddings `[..., width]`."""
         return self.adapter(features) * self.adapter_scale
 
     def _step(self, features: Tensor, text_bytes: list[Tensor], memory: Tensors) -> tuple[Tensor, Tensors]:

@@ -33,7 +33,7 @@ class Motif(PPO):
     checkpointed: ClassVar[tuple[str, ...]] = ()
 
     def before_training(self, run: Path | None, visible: bool, open_evaluation: OpenEvaluation) -> None:
-        """No language model runs after this, and none at all when a run is resumed."""
+        """Fit or load the reward model. No language model runs after this, and none at all on resuming."""
 
         def obtain() -> Products:
             if run is not None and find_reward(run):

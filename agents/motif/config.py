@@ -21,6 +21,8 @@ _POLICIES = Registry(POLICIES | {"nethack": "rollhouse.agents.motif.nethack:NetH
 
 @dataclass(kw_only=True)
 class MotifConfig(RewardTerms, PPOConfig):
+    """The settings of `motif`: PPO's, and those of collecting, annotating and fitting."""
+
     former_values: ClassVar[Mapping[str, Any]] = {**PPOConfig.former_values, "task_clip": 10.0}
 
     network: PolicySettings = plug_in("policy", _POLICIES)
@@ -43,9 +45,9 @@ class MotifConfig(RewardTerms, PPOConfig):
 
     reward_network: Literal["ngrams", "conv"] = setting("ngrams", "conv is the paper's, and needs a GPU to be quick.")
     reward_updates: int = setting(300, "Gradient steps of the reward model.", low=1)
-    reward_learning_rate: float = setting(0.02, "Their first step size.", low=0)
-    reward_batch_size: int = setting(1024, "Pairs in each.", low=1)
-    held_out: float = setting(0.2, "The share of distinct pairs that tests the reward model.", low=0, high=0.9)
+    reward_learning_rate: float = setting(0.02, "The reward model's initial learning rate.", low=0)
+    reward_batch_size: int = setting(1024, "Pairs in each of its minibatches.", low=1)
+    held_out: float = setting(0.2, "The fraction of distinct pairs kept to test the reward model.", low=0, high=0.9)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -34,7 +34,7 @@ class NetHackSettings(PolicySettings):
 
 
 class NetHackPolicy(ActorCritic):
-    """Its memory is not learned: how often it stood on each cell of this level, and where it saw the stairs down."""
+    """An actor-critic for NetHack. Its memory is not learned: visit counts for this level, and the stairs' position."""
 
     recurrent = False
     turns: Tensor

@@ -37,7 +37,7 @@ def turned_slots() -> Tensor:
 
 
 class MapView(nn.Module):
-    """Has nothing to learn, so learning keeps its small result and never touches the map."""
+    """Egocentric map features. It has no weights, so the rollout stores its small output in place of the map."""
 
     bits: Tensor
     kinds: Tensor

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rollhouse.agents.motif.steps import CaptionTally, held_out_note
+from rollhouse.agents.motif.steps import CaptionCounter, held_out_note
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.envs.wrappers.motif import MotifReward
@@ -12,31 +12,32 @@ ROWS = 12
 
 
 def caption_tables(env: MotifReward, policy: Policy) -> list[ReportSection]:
+    """Tables of the captions that `policy` was rewarded for, and of the best and worst ranked ones."""
     model, weight, episodes = env.model, env.terms.intrinsic_weight, env.num_envs
-    tally = CaptionTally(env, env.terms.caption_key)
-    run_episodes(env, policy, episodes, greedy=False, callbacks=[tally], tasks=spread_tasks(env, episodes))
+    counter = CaptionCounter(env, env.terms.caption_key)
+    run_episodes(env, policy, episodes, greedy=False, callbacks=[counter], tasks=spread_tasks(env, episodes))
 
     def ranking(captions: Iterable[tuple[str, float]]) -> list[list[str]]:
         return [[shown(text), f"{z:.2f}", f"{weight * z * (z > env.threshold):.3f}"] for text, z in captions]
 
-    total, ranked = sum(tally.paid.values()), list(model.captions.items())
+    total, ranked = sum(counter.paid.values()), list(model.captions.items())
     rows = min(ROWS, (len(ranked) + 1) // 2)
     farmed = [
         [
             shown(text),
-            f"{tally.counts[text] / episodes:.1f}",
+            f"{counter.counts[text] / episodes:.1f}",
             f"{weight * paid / episodes:.3f}",
             f"{paid / total:.0%}",
             "yes" if text in model.captions else "no",
         ]
-        for text, paid in sorted(tally.paid.items(), key=lambda entry: -entry[1])[:ROWS]
+        for text, paid in sorted(counter.paid.items(), key=lambda entry: -entry[1])[:ROWS]
     ]
     labels = " ".join(f"{name.title()}: {model.about[name]}" for name in ("goal", "judge") if name in model.about)
     header = ("Caption", "z", "Pay, the first time in an episode")
     return [
         ReportSection(
             "What the agent farmed",
-            f"In {episodes} episodes with sampled actions, {len(tally.paid):,} captions were paid "
+            f"In {episodes} episodes with sampled actions, {len(counter.paid):,} captions were paid "
             f"{weight * total / episodes:.3f} an episode in all. One that was not among the labelled captions is paid "
             "for its likeness to them.",
             ("Caption", "Times an episode", "Pay an episode", "Share", "Labelled"),
@@ -58,4 +59,5 @@ def caption_tables(env: MotifReward, policy: Policy) -> list[ReportSection]:
 
 
 def shown(caption: str) -> str:
+    """A caption for display, where an empty one needs a name."""
     return caption if caption.strip() else "(no caption)"

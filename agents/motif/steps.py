@@ -24,8 +24,8 @@ from rollhouse.runs.progress import say, waiting
 from rollhouse.training.evaluator import EpisodeCallback, ProgressCallback, run_episodes, spread_tasks
 
 
-class CaptionTally(EpisodeCallback):
-    """Counts the captions of the episodes that it sees and, under Motif's wrapper, what each was paid."""
+class CaptionCounter(EpisodeCallback):
+    """Counts the captions of the episodes that it sees and, under Motif's wrapper, sums each one's reward."""
 
     def __init__(self, env: BatchedEnv, key: str = "") -> None:
         self._read = caption_reader(env, key)
@@ -50,6 +50,7 @@ class Products:
 
 
 def run_steps(config: MotifConfig, open_evaluation: OpenEvaluation, visible: bool = False) -> Products:
+    """Collect, annotate and fit, skipping the steps whose results `config` names."""
     if config.reward:
         return Products(None, None, RewardModel.load(config.reward))
     if config.preferences:
@@ -64,20 +65,22 @@ def run_steps(config: MotifConfig, open_evaluation: OpenEvaluation, visible: boo
 
 
 def collect(config: MotifConfig, open_evaluation: OpenEvaluation, visible: bool = False) -> CaptionCounts:
+    """Play the env with `collect_policy`, and count its captions."""
     source, kwargs = config.collect_policy, merge_env_kwargs(config.env_kwargs, config.collect_env_kwargs)
     wrap = () if os.path.isdir(source) else config.wrap  # a run brings its own
     say(f"collecting captions from {config.collect_episodes:,} episodes of {source}", visible)
     with open_evaluation(source, config.env or None, kwargs, wrap, config.collect_episodes, config.device) as setup:
-        tally, tasks = CaptionTally(setup.env, config.caption_key), spread_tasks(setup.env, setup.episodes)
+        counter, tasks = CaptionCounter(setup.env, config.caption_key), spread_tasks(setup.env, setup.episodes)
         progress = ProgressCallback(setup.episodes)
         with progress if visible else nullcontext():
-            callbacks = [tally, progress] if visible else [tally]
+            callbacks = [counter, progress] if visible else [counter]
             run_episodes(setup.env, setup.policy, setup.episodes, config.label_seed, False, callbacks, tasks)
-    return CaptionCounts(tally.counts, {"env": setup.env_id, "policy": source, "episodes": setup.episodes})
+    return CaptionCounts(counter.counts, {"env": setup.env_id, "policy": source, "episodes": setup.episodes})
 
 
 @contextmanager
 def judge_of(config: MotifConfig, visible: bool = False) -> Iterator[Judge]:
+    """Open the configured judge."""
     if not config.goal.strip():
         raise InputError('Motif needs a sentence that says what is good: give --goal "..."')
     with waiting(f"loading {config.judge}", visible):
@@ -88,6 +91,7 @@ def judge_of(config: MotifConfig, visible: bool = False) -> Iterator[Judge]:
 
 
 def annotate(config: MotifConfig, judge: Judge, captions: CaptionCounts, visible: bool = False) -> Preferences:
+    """Sample pairs of `captions`, and have the judge label them."""
     pairs = preferences.sample_pairs(captions.counts, config.pairs, config.frequency_power, config.label_seed)
     distinct = len({caption for pair in pairs for caption in pair})
     say(f"asking {judge.backend.model} ({judge.strategy}) about {len(pairs):,} pairs of {distinct:,} captions", visible)
@@ -95,6 +99,7 @@ def annotate(config: MotifConfig, judge: Judge, captions: CaptionCounts, visible
 
 
 def fit(config: MotifConfig, labelled: Preferences, visible: bool = False) -> RewardModel:
+    """Fit a reward model to the labelled pairs."""
     model = preferences.fit_reward(
         labelled,
         network=config.reward_network,
@@ -111,6 +116,7 @@ def fit(config: MotifConfig, labelled: Preferences, visible: bool = False) -> Re
 
 
 def held_out_note(model: RewardModel) -> str:
+    """A sentence on the model's accuracy on held-out pairs."""
     if model.about.get("agreement") is None:
         return "No held-out pair tested it."
     return f"It agrees with {model.about['agreement']:.1%} of {model.about['held_out_pairs']:,} held-out preferences."

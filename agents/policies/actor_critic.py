@@ -41,11 +41,12 @@ class ActorCritic(Policy):
         return inputs | {"last_action": memory["last_action"]} if "last_action" in memory else inputs
 
     def centralize(self, critic_input: Tensor, state: Tensor | None) -> Tensor:
-        """What a critic reads. In a team that is more than an agent sees."""
+        """The critic's input. In a team it adds the global state, or all the agents' features."""
         return critic_input if self.central is None else self.central(critic_input, state)
 
-    def value(self, seen: Tensor) -> Tensor:
-        return self.critic(seen).squeeze(-1)
+    def value(self, critic_input: Tensor) -> Tensor:
+        """The value `[...]` of `centralize`'s `[..., features]`."""
+        return self.critic(critic_input).squeeze(-1)
 
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
         inputs = self.prepare(step.obs, memory)
@@ -55,7 +56,7 @@ class ActorCritic(Policy):
     def choose(
         self, outputs: Tensor, inputs: Tensors, step: Step, memory: Tensors, key: Tensor, greedy: bool
     ) -> Decision:
-        """The rest of `act`, once the network has run."""
+        """The rest of `act`: sample from the head's `outputs` `[N, (A), size]`."""
         keys = random.bits(key, *self.agent_shape) if self.agent_shape else key
         choice = self.head.choose(outputs, step.action_mask, keys, greedy)
         return self.decide(choice, memory, prefixed("input", inputs) | {"choice": choice})

@@ -1,4 +1,4 @@
-"""What a team's central critic sees, beside the features of the agent that it rates."""
+"""The input of a team's centralised critic."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from rollhouse.nn.observations import ObservationEncoder, join
 
 
 class CentralView(nn.Module):
-    """The env's global state. Where it has none, or only a picture, the features of all the agents."""
+    """Appends the env's global state to each agent's features; or, without a vector state, all the agents' features."""
 
     def __init__(self, spec: EnvSpec, features: int, normalize: bool) -> None:
         super().__init__()

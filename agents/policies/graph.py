@@ -1,4 +1,4 @@
-"""A team's policy in which agents hear one another over links."""
+"""A graph neural network over a team's communication links."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from rollhouse.nn.observations import ObservationEncoder, join
 
 
 def require_links(spec: EnvSpec, user: str) -> None:
+    """Raise `InputError`, naming `user`, unless the env is a team that observes an adjacency matrix."""
     links = leaves(spec.observation_space).get(LINKS)
     if not spec.team or links is None or links.shape != spec.agent_shape:
         raise InputError(f"{user} needs a team whose observation has {LINKS!r}: a 0 or 1 for each of its agents")
@@ -37,7 +38,7 @@ class GraphSettings(PolicySettings):
 
 
 class GraphPolicy(ActorCritic):
-    """In each layer an agent reads its own state, and the mean over itself and those that it hears."""
+    """Message passing: each layer reads an agent's state, and the mean over itself and its neighbours."""
 
     recurrent = False
 
@@ -58,7 +59,7 @@ class GraphPolicy(ActorCritic):
 
     def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
         state, links = join(self.encoder(inputs)), inputs[LINKS]
-        heard = 1 + links.sum(-1, keepdim=True)
+        degree = 1 + links.sum(-1, keepdim=True)
         for layer in self.layers:
-            state = layer(torch.cat([state, (state + links @ state) / heard], -1))
+            state = layer(torch.cat([state, (state + links @ state) / degree], -1))
         return self.actor(state), state, memory

@@ -21,7 +21,7 @@ TAPS = 5
 
 
 class WordContext(nn.Module):
-    """Adds to each word's vector its position and what stands around it. Padding has no effect."""
+    """Adds position embeddings and convolutional context to words `[B, W, size]`. Padding has no effect."""
 
     def __init__(self, size: int, layers: int = 2) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ def _taps(layer: nn.Conv1d) -> Tensor:
 
 
 class TextReader(nn.Module):
-    """A text to `TEXT_SLOTS` vectors, each the words that one learned query attends to: a thing, a place, a verb."""
+    """Attention pooling of a text into `[B, TEXT_SLOTS, size]`, by a learned query for each slot."""
 
     def __init__(self, size: int, pretrained: TextEncoder | None) -> None:
         super().__init__()
@@ -135,8 +135,10 @@ class Grounding(nn.Module):
         return self._known(self.reader, text)
 
     def compare(self, slots: Tensor, features: Tensor) -> list[Tensor]:
+        """From `slots` `[..., slots, size]`: their dot products with probes of the observation, and themselves."""
         matches = slots @ self.probes(features).unflatten(-1, (self.size, PROBES))
         return [matches.flatten(-2), slots.flatten(-2) / math.sqrt(TEXT_SLOTS)]
 
     def point(self, slots: Tensor, state: Tensor) -> Tensor:
+        """`[..., size]`: the sum of the slots, weighted by `state`."""
         return (self.pointer(state).unsqueeze(-1) * slots).sum(-2)

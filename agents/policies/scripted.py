@@ -29,6 +29,8 @@ EXPERT = "expert"
 
 
 class ExpertPolicy(Policy):
+    """The env's own expert, or the named one."""
+
     def __init__(self, env: BatchedEnv, expert: str | None) -> None:
         super().__init__()
         self.env, self.expert = env, expert

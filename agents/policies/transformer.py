@@ -41,7 +41,7 @@ class _Block(nn.Module):
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.project, self.mix = linear(width, 3 * width, 1.0), linear(width, width, 0.5)
         self.mlp = MLP(width, [2 * width], activation).append(linear(2 * width, width, 0.5))
-        slopes = 2.0 ** (1 - 2 * torch.arange(HEADS))  # from one head that looks near to one that looks far
+        slopes = 2.0 ** (1 - 2 * torch.arange(HEADS))  # as in ALiBi: from short-range heads to long-range ones
         self.distance_bias = nn.Parameter(-slopes.unsqueeze(1) * torch.arange(context))
 
     def forward(self, tokens: Tensor, past: Tensor, distance: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,7 +79,7 @@ class TransformerPolicy(ActorCritic):
             raise InputError(f"a transformer's hidden_sizes must be equal and divisible by {HEADS}, not {list(widths)}")
         self.width, self.context = widths[0], context
         self.embed = linear(self.encoder.output_size, self.width, 1.0)
-        self.identity = nn.Parameter(torch.randn(*self.agent_shape, self.width) / 10)  # tells a team's agents apart
+        self.identity = nn.Parameter(torch.randn(*self.agent_shape, self.width) / 10)  # an agent ID embedding
         self.blocks = nn.ModuleList(_Block(self.width, context, activation) for _ in widths)
         self.norm = nn.LayerNorm(self.width)
         self.actor = linear(self.width, self.head.input_size, 0.01)

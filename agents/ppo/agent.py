@@ -31,14 +31,16 @@ SCORING_STEPS = 4096
 
 @dataclass(kw_only=True)
 class PPOConfig(ActorCriticConfig):
+    """The settings of `ppo`."""
+
     epochs: int = setting(8, "Passes over each rollout.", low=1)
-    gamma: float = setting(0.99, "The discount.", low=0, high=1)
-    gae_lambda: float = setting(0.95, "The decay of advantage estimates.", low=0, high=1)
-    clip: float = setting(0.2, "How far from 1 a probability ratio still gains.", low=0)
-    entropy_weight: float = setting(0.0, "The weight of the entropy bonus.", low=0)
-    value_weight: float = setting(0.5, "The weight of the value's squared error.", low=0)
+    gamma: float = setting(0.99, "The discount factor.", low=0, high=1)
+    gae_lambda: float = setting(0.95, "GAE's lambda.", low=0, high=1)
+    clip: float = setting(0.2, "The clip range (epsilon) of the probability ratio.", low=0)
+    entropy_weight: float = setting(0.0, "The entropy coefficient.", low=0)
+    value_weight: float = setting(0.5, "The value loss coefficient.", low=0)
     normalize_advantages: bool = setting(True, "Standardise advantages over each rollout.")
-    normalize_rewards: bool = setting(True, "Scale rewards by the running deviation of returns.")
+    normalize_rewards: bool = setting(True, "Scale rewards by the running standard deviation of returns.")
     critic_warmup_steps: int = setting(0, "Env steps in which only the critic learns, as after imitation.", low=0)
 
 
@@ -74,15 +76,17 @@ class PPO(ActorCriticAgent):
         return decision
 
     def observe(self, step: Step, decision: Decision) -> Tensors:
-        """The values of each episode that was cut short, from its last view and the memory that led there."""
+        """The bootstrap values `[N, (A), signals]` of truncated episodes, from their final observation."""
         assert step.final_obs is not None
-        cut, values = step.truncated, step.reward.new_zeros(*step.reward.shape, self.signal_count)
+        truncated, values = step.truncated, step.reward.new_zeros(*step.reward.shape, self.signal_count)
         if not on_host(values):
-            values = where_rows(cut, self._bootstrap_values(step.final_obs, decision.memory, step.final_state), values)
-        elif np.count_nonzero(cut.numpy()):
-            obs, memory = (tree_map(lambda t: t[cut], tree) for tree in (step.final_obs, decision.memory))
-            state = None if step.final_state is None else step.final_state[cut]
-            values[cut] = self._bootstrap_values(obs, memory, state)  # type: ignore[arg-type]
+            values = where_rows(
+                truncated, self._bootstrap_values(step.final_obs, decision.memory, step.final_state), values
+            )
+        elif np.count_nonzero(truncated.numpy()):
+            obs, memory = (tree_map(lambda t: t[truncated], tree) for tree in (step.final_obs, decision.memory))
+            state = None if step.final_state is None else step.final_state[truncated]
+            values[truncated] = self._bootstrap_values(obs, memory, state)  # type: ignore[arg-type]
         return {"cut_value": values if step.final_alive is None else values * step.final_alive.unsqueeze(-1)}
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
@@ -107,6 +111,7 @@ class PPO(ActorCriticAgent):
         return metrics
 
     def minibatches(self, data: Tensors, key: Tensor) -> Iterator[Tensors]:
+        """Each epoch's shuffled minibatches of `data`."""
         for order in random.permutation(random.bits(key, self.config.epochs), len(data["advantage"])):
             yield from self._batches(data, self.config.minibatch_size, order)
 
@@ -115,7 +120,7 @@ class PPO(ActorCriticAgent):
 
     @replaceable
     def differentiate(self, batch: Tensors, critic_only: bool, log: bool) -> Tensors:
-        """Give the optimiser the gradient of `loss`. Returns what that logs, which only `log` makes necessary."""
+        """Give the optimiser the gradient of `loss`. Returns its metrics, which may be empty unless `log` is set."""
         loss, metrics = self.loss(batch, critic_only)
         self.optimizer.differentiate(loss)
         return metrics
@@ -158,8 +163,8 @@ class PPO(ActorCriticAgent):
 
     @fused
     def _score_as_acted(self, batch: Tensors) -> tuple[Tensor, Tensor]:
-        outputs, seen = self._infer(batch)
-        return self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])[0], self._values(seen)
+        outputs, critic_input = self._infer(batch)
+        return self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])[0], self._values(critic_input)
 
     @fused
     def _advantages(self, rollout: Rollout, log_prob: Tensor, values: Tensor) -> Tensors:
@@ -221,19 +226,19 @@ class PPO(ActorCriticAgent):
             return self._forward(batch)
 
     def _score(self, batch: Tensors, critic_only: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        outputs, seen = self._forward(batch)
+        outputs, critic_input = self._forward(batch)
         log_prob, entropy = self.policy.head.score(outputs, batch.get("action_mask"), batch["choice"])
-        return log_prob, entropy, self.policy.value(seen.detach() if critic_only else seen)
+        return log_prob, entropy, self.policy.value(critic_input.detach() if critic_only else critic_input)
 
     def _bootstrap_values(self, obs: Obs, memory: Tensors, state: Tensor | None = None) -> Tensor:
         critic_input = self.policy(self.policy.prepare(obs, memory), memory)[1]
         return self._values(self.policy.centralize(critic_input, state))
 
-    # A subclass with further critics extends these three. Each signal, such as a cost, has a place on the last axis.
+    # A subclass with further critics extends these three. Each signal, such as a cost, is an index of the last axis.
 
     @replaceable
-    def _values(self, seen: Tensor) -> Tensor:
-        return self.policy.value(seen).unsqueeze(-1)
+    def _values(self, critic_input: Tensor) -> Tensor:
+        return self.policy.value(critic_input).unsqueeze(-1)
 
     def _signals(self, fields: Tensors, ended: Tensor) -> Tensor:
         reward = self.reward_scaler(fields["reward"], ended) if self.config.normalize_rewards else fields["reward"]

@@ -1,4 +1,4 @@
-"""PPO's passes on the CPU, for plain MLPs. They stand in for methods of `PPO` only while those mean the same."""
+"""CPU kernels for PPO's forward and backward passes on plain MLPs. An override of what they replace disables them."""
 
 import math
 from typing import Any
@@ -43,9 +43,12 @@ class Kernels:
                 Backprop([*policy.trunk, policy.actor], optimizer),
                 Backprop(policy.critic, optimizer),
             )
-            self.spread: tuple[Floats, Floats] | None = None
+            self.log_std_and_gradient: tuple[Floats, Floats] | None = None
             if isinstance(policy.head, Gaussian):
-                self.spread = policy.head.log_std.detach().numpy(), optimizer.gradient_of(policy.head.log_std).numpy()
+                self.log_std_and_gradient = (
+                    policy.head.log_std.detach().numpy(),
+                    optimizer.gradient_of(policy.head.log_std).numpy(),
+                )
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         policy = self.agent.policy
@@ -66,8 +69,8 @@ class Kernels:
         outputs, sums = self.actor.forward(features), np.zeros(len(LOGGED))
         taken = batch["choice"].numpy(), batch["log_prob"].numpy(), batch["advantage"].numpy()
         settings = float(config.clip), float(config.entropy_weight)
-        if self.spread is not None:
-            _gaussian_gradient(outputs, *self.spread, *taken, *settings, sums)
+        if self.log_std_and_gradient is not None:
+            _gaussian_gradient(outputs, *self.log_std_and_gradient, *taken, *settings, sums)
         else:
             if "action_mask" in batch:
                 outputs[~batch["action_mask"].numpy()] = ILLEGAL
@@ -123,7 +126,7 @@ class Kernels:
 
 @njit(inline="always")
 def _surrogate_gradient(log_ratio: float, advantage: float, clip: float, sums: Sums) -> float:
-    """The derivative of minus the clipped surrogate by the log-probability."""
+    """The derivative of minus the clipped surrogate with respect to the log-probability."""
     ratio = math.exp(log_ratio)
     clipped = ratio > 1 + clip if advantage > 0 else ratio < 1 - clip
     sums[POLICY] -= advantage * (min(max(ratio, 1 - clip), 1 + clip) if clipped else ratio)
@@ -142,34 +145,32 @@ def _categorical_gradient(
     entropy_weight: float,
     sums: Sums,
 ) -> None:
-    """Overwrites the logits with the loss's gradient by them."""
+    """Overwrites the logits with the loss's gradient with respect to them."""
     count, choices = logits.shape
-    odds = np.empty(choices)
+    exp_logits = np.empty(choices)
     for row in range(count):
         peak, total, entropy = logits[row, 0], 0.0, 0.0
         for column in range(1, choices):
             peak = max(peak, logits[row, column])
         for column in range(choices):
-            odds[column] = math.exp(logits[row, column] - peak)
-            total += odds[column]
+            exp_logits[column] = math.exp(logits[row, column] - peak)
+            total += exp_logits[column]
         log_total = peak + math.log(total)
         for column in range(choices):
-            entropy -= odds[column] / total * (logits[row, column] - log_total)
-        by_log_prob = _surrogate_gradient(
-            logits[row, choice[row, 0]] - log_total - old[row], advantage[row], clip, sums
-        )
+            entropy -= exp_logits[column] / total * (logits[row, column] - log_total)
+        d_log_prob = _surrogate_gradient(logits[row, choice[row, 0]] - log_total - old[row], advantage[row], clip, sums)
         sums[ENTROPY] += entropy
         for column in range(choices):
-            probability = odds[column] / total
+            probability = exp_logits[column] / total
             from_entropy = entropy_weight * probability * (logits[row, column] - log_total + entropy)
-            logits[row, column] = (by_log_prob * ((column == choice[row, 0]) - probability) + from_entropy) / count
+            logits[row, column] = (d_log_prob * ((column == choice[row, 0]) - probability) + from_entropy) / count
 
 
 @njit()
 def _gaussian_gradient(
     means: Floats,
     log_std: Floats,
-    of_log_std: Floats,
+    log_std_gradient: Floats,
     choice: Floats,
     old: Floats,
     advantage: Floats,
@@ -177,19 +178,19 @@ def _gaussian_gradient(
     entropy_weight: float,
     sums: Sums,
 ) -> None:
-    """Overwrites the means with the loss's gradient by them, and fills `of_log_std`."""
+    """Overwrites the means with the loss's gradient with respect to them, and fills `log_std_gradient`."""
     count, size = means.shape
     floored = np.maximum(log_std, MIN_LOG_STD)
     precision, log_width = np.exp(-floored), floored.sum() + size * math.log(2 * math.pi) / 2
-    by_log_std, deviation = np.full(size, -entropy_weight), np.empty(size)
+    d_log_std, deviation = np.full(size, -entropy_weight), np.empty(size)
     for row in range(count):
         log_prob = -log_width
         for column in range(size):
             deviation[column] = (choice[row, column] - means[row, column]) * precision[column]
             log_prob -= deviation[column] ** 2 / 2
-        by_log_prob = _surrogate_gradient(log_prob - old[row], advantage[row], clip, sums) / count
+        d_log_prob = _surrogate_gradient(log_prob - old[row], advantage[row], clip, sums) / count
         for column in range(size):
-            means[row, column] = by_log_prob * deviation[column] * precision[column]
-            by_log_std[column] += by_log_prob * (deviation[column] ** 2 - 1)
+            means[row, column] = d_log_prob * deviation[column] * precision[column]
+            d_log_std[column] += d_log_prob * (deviation[column] ** 2 - 1)
     sums[ENTROPY] = count * (log_width + size / 2)
-    of_log_std[:] = by_log_std * (log_std >= MIN_LOG_STD)
+    log_std_gradient[:] = d_log_std * (log_std >= MIN_LOG_STD)

@@ -1,4 +1,4 @@
-"""A small CNN that reads a LangRearrange frame. `scripts/pretrain_eyes.py` makes its weights."""
+"""LangRearrange's vision encoder, a small CNN. `scripts/pretrain_eyes.py` makes its weights."""
 
 from itertools import accumulate
 from pathlib import Path
@@ -34,26 +34,26 @@ WINDOW_ROWS, WINDOW_COLUMNS = (16, 24, 32, 40), (16, 24, 32, 40, 48)
 
 
 class Eyes(nn.Module):
-    """Maps uint8 frames [B, H, W, 3] to [B, output_size], laid out as `OUTPUTS`."""
+    """The vision encoder: uint8 frames `[B, H, W, 3]` to `[B, output_size]`, laid out as `OUTPUTS`."""
 
     output_size = sum(_SIZES.values())
 
     def __init__(self) -> None:
         super().__init__()
-        cells, width = 32, 96
-        self.stem = nn.Conv2d(3, cells, 4, stride=4, bias=False)
-        self.stem_bias = nn.Parameter(torch.zeros(cells))
-        self.scene = nn.Sequential(nn.Flatten(), *_layer(cells * 64, 64))
+        channels, width = 32, 96
+        self.stem = nn.Conv2d(3, channels, 4, stride=4, bias=False)
+        self.stem_bias = nn.Parameter(torch.zeros(channels))
+        self.scene = nn.Sequential(nn.Flatten(), *_layer(channels * 64, 64))
         self.spot, self.door = nn.Linear(64, _SIZES["spot"]), nn.Linear(64, 1)
 
-        self.window = nn.Conv2d(cells, width, 4, stride=2)
+        self.window = nn.Conv2d(channels, width, 4, stride=2)
         self.position = nn.Parameter(torch.zeros(len(WINDOW_ROWS) * len(WINDOW_COLUMNS), width))
         self.context = nn.Linear(64, width)
         self.namer = nn.Sequential(*_layer(width, width), nn.Linear(width, _SIZES["present"]))
-        self.hand = nn.Sequential(nn.Flatten(), *_layer(cells * 16, 64), nn.Linear(64, _SIZES["held"]))
+        self.hand = nn.Sequential(nn.Flatten(), *_layer(channels * 16, 64), nn.Linear(64, _SIZES["held"]))
 
         # One network reads both edges of the frame, the right one from right to left.
-        self.edge = nn.Sequential(*_layer(cells * 8, 32), nn.Flatten())
+        self.edge = nn.Sequential(*_layer(channels * 8, 32), nn.Flatten())
         self.beside = nn.Sequential(*_layer(32 * 6 + _SIZES["spot"], 96))
         self.left, self.right = nn.Linear(96, _SIZES["left"]), nn.Linear(96, _SIZES["right"])
 
@@ -85,19 +85,19 @@ class Eyes(nn.Module):
         as_rendered = frames.dtype == torch.uint8 and frames.shape[1:3] == (RESOLUTION, RESOLUTION)
         frozen = not (weight.requires_grad or bias.requires_grad)
         fused = not on_host(frames) and as_rendered and frozen and allows_operators([weight, bias])
-        cells, coarse = (_eyes_stem if fused else _stem)(frames, weight, bias)
+        features, coarse = (_eyes_stem if fused else _stem)(frames, weight, bias)
 
         scene = self.scene(coarse)
         spot = self.spot(scene)
-        windows = self.window(cells[:, 2:12, 2:14].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
+        windows = self.window(features[:, 2:12, 2:14].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
         windows = (windows + self.position).add_(self.context(scene)[:, None]).relu_()
         edges = self.edge(
-            torch.cat([cells[:, :12, :4], cells[:, :12, -4:].flip(2)]).reshape(-1, 6, 8 * cells.shape[-1])
+            torch.cat([features[:, :12, :4], features[:, :12, -4:].flip(2)]).reshape(-1, 6, 8 * features.shape[-1])
         )
         left, right = self.beside(torch.cat([edges, spot.detach().softmax(-1).repeat(2, 1)], -1)).chunk(2)
         return {
             "windows": self.namer(windows),
-            "held": self.hand(cells[:, 12:, 6:10]),
+            "held": self.hand(features[:, 12:, 6:10]),
             "spot": spot,
             "open": self.door(scene),
             "left": self.left(left),
@@ -106,25 +106,26 @@ class Eyes(nn.Module):
 
 
 def _stem(frames: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
-    """The cells `[B, 16, 16, C]`, and their means over squares of four. `weight` is `[C, 4, 4, 3]`."""
+    """The feature map `[B, 16, 16, C]`, and its 2 × 2 average pooling. `weight` is `[C, 4, 4, 3]`."""
     pixels, weight = frames.float().permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2)
     if pixels.shape[2:] != (RESOLUTION, RESOLUTION):
         pixels = functional.adaptive_avg_pool2d(pixels, RESOLUTION)
     # The stem sees (pixels - 128) / 64. Scaling its weights spares two passes over the frames.
-    cells = functional.conv2d(pixels, weight / 64, bias - 2 * weight.sum((1, 2, 3)), stride=4).relu_()
-    return [cells.permute(0, 2, 3, 1), functional.avg_pool2d(cells, 2).permute(0, 2, 3, 1)]
+    features = functional.conv2d(pixels, weight / 64, bias - 2 * weight.sum((1, 2, 3)), stride=4).relu_()
+    return [features.permute(0, 2, 3, 1), functional.avg_pool2d(features, 2).permute(0, 2, 3, 1)]
 
 
-def _empty_cells(frames: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+def _empty_features(frames: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
     return [bias.new_empty(frames.shape[0], side, side, bias.shape[0]) for side in (RESOLUTION // 4, RESOLUTION // 8)]
 
 
-@triton_op("rollhouse.agents.pretrained.eyes_triton:stem", _empty_cells, tolerance=0.03)
+@triton_op("rollhouse.agents.pretrained.eyes_triton:stem", _empty_features, tolerance=0.03)
 def _eyes_stem(frames: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
     return _stem(frames, weight, bias)
 
 
 def save_eyes(eyes: Eyes, path: Path) -> None:
+    """Write the encoder's weights as safetensors."""
     path.write_bytes(save({name: tensor.contiguous() for name, tensor in eyes.state_dict().items()}, _FORMAT))
 
 

@@ -1,4 +1,4 @@
-"""Random LangRearrange scenes with the simulator's labels, on which the eyes are trained and scored."""
+"""Random LangRearrange scenes with ground-truth labels, to train and score the vision encoder."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,8 @@ _COUNT_WEIGHTS = torch.tensor([2.0, 2, *[4] * 8, *[1] * 6, 2])  # of 0 to 16 obj
 
 
 class LabelledScenes:
+    """A seeded sampler of scenes in the given apartments."""
+
     def __init__(self, apartments: Sequence[int], seed: int, resolution: int = RESOLUTION) -> None:
         self.camera = Camera(apartments, resolution)
         self.generator = torch.Generator().manual_seed(seed)

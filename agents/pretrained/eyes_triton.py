@@ -12,6 +12,7 @@ ROWS = tl.constexpr(4)
 
 
 def stem(results: list[Tensor], frames: Tensor, weight: Tensor, bias: Tensor) -> None:
+    """The Triton form of `eyes._stem`, for uint8 frames `[B, 64, 64, 3]`."""
     _stem[(len(frames) * SIDE.value // ROWS.value,)](frames, weight, bias, *results, matmul_precision(), num_stages=1)
 
 

@@ -17,12 +17,13 @@ _REPEAT = re.compile(r"(?:action-repeat|rollhouse\.envs\.wrappers(?:\.repeat)?:A
 
 
 def action_repeat_of(wrap: Sequence[str]) -> int:
+    """The total action repeat of a list of wrappers."""
     return math.prod(int(found[1]) for found in map(_REPEAT.fullmatch, wrap) if found)
 
 
 @dataclass
-class Holding:
-    """Acts as a `Policy` does, and asks `policy` only at every `times`-th step of each row's episode."""
+class RepeatedPolicy:
+    """Frame skip around a `Policy`: it asks `policy` only at every `times`-th step of each row's episode."""
 
     policy: Policy
     times: int
@@ -53,9 +54,9 @@ class Holding:
         return Decision(action.clone(), own | {_ACTION: action, _LEFT: left})
 
 
-def repeating(policy: Policy, times: int) -> Policy | Holding:
+def repeating(policy: Policy, times: int) -> Policy | RepeatedPolicy:
     """`policy`, with each of its actions repeated for `times` steps."""
-    return policy if times == 1 else Holding(policy, times)
+    return policy if times == 1 else RepeatedPolicy(policy, times)
 
 
 def _split(memory: Tensors) -> tuple[Tensors, Tensors]:

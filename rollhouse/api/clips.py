@@ -1,4 +1,4 @@
-"""Chooses episodes from an evaluation, and plays them again in front of the env's camera."""
+"""Choose episodes from an evaluation, and replay them to render clips."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ _LONGEST_ACTION = 12  # numbers shown of one action
 
 
 def choose(episodes: Sequence[Episode], count: int) -> list[Episode]:
-    """Successes and failures by turns, over as many splits as can be. Without success, from the best to the worst."""
+    """Successes and failures in turn, over as many splits as possible. Without successes, a spread of returns."""
     if all(episode.success is None for episode in episodes):
         ranked = sorted(episodes, key=lambda episode: -episode.total_reward)
         return [ranked[round(rank)] for rank in np.linspace(0, len(ranked) - 1, min(count, len(ranked)))]
@@ -54,6 +54,7 @@ def record(env: BatchedEnv, policy: Policy, episodes: Sequence[Episode], budget:
 
 
 def describe_action(env: BatchedEnv, action: Tensor) -> str:
+    """One env's action as a caption: its name, or its first numbers."""
     if action.dim() == 0 and env.action_names is not None and isinstance(env.action_space, spaces.Discrete):
         return env.action_names[int(action) - int(env.action_space.start)]
     values = action.flatten().tolist()

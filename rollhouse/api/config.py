@@ -25,6 +25,7 @@ _ENV_TABLES = ("env_kwargs", "eval_env_kwargs")
 
 
 def one_run(source: str | os.PathLike[str]) -> Run:
+    """The run that a path or `pretrained:NAME` names. A folder of several seeds is an error."""
     return only_run(locate(source), source)
 
 
@@ -46,7 +47,7 @@ def configure(
 def configure_and_explain(
     agent: str, given: Mapping[str, Any], preset: str | None, file: str | os.PathLike[str] | None
 ) -> tuple[Config, list[str]]:
-    """Also lines that say what was set unasked. Under `torchrun` the first process alone reads the files."""
+    """`configure`, and notes on what presets changed. Under `torchrun` only the first process reads the files."""
     config_class, given = _config_class(agent), dict(given)
     below, above = distributed.from_leader(lambda: _read_layers(agent, given, preset, file))
     base, own = merged(below), merged(above)
@@ -62,7 +63,7 @@ def configure_and_explain(
         names = (*config_class.policy_fields, *plugged_in)
         network = {name: source[name] for name in names if name in source and name not in kept}
 
-    config = config_class.from_settings(_laid_over(_laid_over(base, own), network | given))
+    config = config_class.from_settings(_overridden(_overridden(base, own), network | given))
     if "preset_schedules" in given | own:
         typed = () if "preset_schedules" in given else given
         schedules = schedules_in(unedited(config.preset_schedules, config.to_settings()), *typed)
@@ -105,8 +106,8 @@ def _preset_schedules(agent: str, preset: Mapping[str, Any], *but: str) -> dict[
     return schedules_in({entry.name: entry.default for entry in fields(agent_class(agent).Config)} | dict(preset), *but)
 
 
-def _laid_over(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """The env's arguments override key by key."""
+def _overridden(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """`own` over `base`. The env's arguments override key by key."""
     (train, evaluate), (own_train, own_evaluate) = (
         [parse_table(name, settings.get(name, {})) for name in _ENV_TABLES] for settings in (base, own)
     )

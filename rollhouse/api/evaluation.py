@@ -99,7 +99,7 @@ def held_out_kwargs(env_id: str) -> dict[str, Any]:
 
 
 def evaluation_batch(env_id: str, episodes: int | None) -> int:
-    """How many envs to evaluate in. It changes the speed, and not the result."""
+    """How many envs to evaluate in at once. It changes the speed, and not the result."""
     most = NATIVE_BATCH if _identity(env_id) in NATIVE_ENVS else OUTSIDE_BATCH
     return min(most, episodes or most)
 
@@ -117,8 +117,9 @@ def prepare(
     held_out: bool = False,
     own_reward: bool = True,
 ) -> Iterator[Evaluation]:
-    """`source` is a run, `pretrained:NAME`, `expert[:NAME]`, `random`, `prompted:MODEL` or `module:function`.
+    """Open a policy in its env.
 
+    `source` is a run, `pretrained:NAME`, `module:function`, or one of the registered `PolicySource`s.
     A run brings its env, with its arguments and wrappers; `env_kwargs` override those and `wrap` adds to these.
     Another `env` keeps the wrappers, and starts from its own defaults. With `held_out`, an env that has test
     tasks takes them, unless `env_kwargs` choose others.

@@ -26,14 +26,14 @@ Change = Callable[[str], str]
 
 
 def with_absolute_paths(agent: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """So that the run opens from any directory, and never takes another file of the same name."""
+    """`settings` with absolute paths, so that the run opens from any directory."""
     return _map_paths(
         agent, settings, lambda path: path if path.startswith(PRETRAINED) else os.path.abspath(locate(path))
     )
 
 
 def digests_of(settings: Mapping[str, Any]) -> dict[str, str]:
-    """For each path that `settings` read, and for their dataset."""
+    """A SHA-256 digest for each path that `settings` read, their dataset included."""
     return {name: _digest(path) for name, path in _inputs(settings).items()}
 
 

@@ -17,6 +17,7 @@ from rollhouse.errors import InputError
 
 
 def spec_of(env: Any) -> EnvSpec:
+    """The spaces of a batched env, a Gymnasium env or vector env, or a PettingZoo parallel env."""
     if isinstance(env, BatchedEnv):
         return EnvSpec.of(env)
     if agents := getattr(env, "possible_agents", None):
@@ -49,6 +50,7 @@ def checked_arrays(codec: Codec, obs: Any, batch_shape: tuple[int, ...] = ()) ->
 
 
 def check_step(spec: EnvSpec, step: Step) -> None:
+    """Check that a `Step`'s observations are finite, and have the shapes and dtypes of `spec`."""
     parts, expected = as_dict(step.obs), leaves(spec.observation_space)
     for key, leaf in expected.items():
         if key not in parts:

@@ -63,6 +63,7 @@ def copy_policy(source: Run, target: Run, checkpoint: Checkpoint | None = None) 
 
 
 def load_weights(policy: Policy, checkpoint: Checkpoint, source: str | os.PathLike[str]) -> None:
+    """Load a checkpoint's policy weights, or raise `InputError` naming the first tensor that differs."""
     try:
         policy.load_state_dict(checkpoint.policy)
     except RuntimeError:
@@ -117,7 +118,7 @@ def load(
 
 
 class LoadedPolicy:
-    """Keeps the memory of the episodes that it is playing. Its normalisers are frozen."""
+    """A trained policy, with the recurrent state of the episodes that it is playing. Its normalisers are frozen."""
 
     step: int | None = None  # the env steps that its checkpoint was trained for
     action_repeat = 1  # the calls of `act` for which it holds each action

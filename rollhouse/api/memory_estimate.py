@@ -1,4 +1,4 @@
-"""The least memory that a config's rollouts, minibatches and networks take, so that a slip is refused at once."""
+"""A lower bound on the memory of a config's rollouts, minibatches and networks, so that a typo fails at once."""
 
 import math
 from contextlib import AbstractContextManager
@@ -14,13 +14,13 @@ from rollhouse.engine.pictures import picture
 from rollhouse.engine.spaces import layout, leaves
 from rollhouse.engine.spec import EnvSpec
 
-BARE_STEP = 48  # an action, a reward, flags and the tally's sums
+BARE_STEP = 48  # an action, a reward, flags and the episode statistics
 COPIES = 2  # an update reorders what it learns from
 WEIGHT_COPIES = 5  # itself, its gradient, Adam's two moments, and the optimiser's flat copy
 
 
 def require_room(config: Config, device: torch.device, spec: EnvSpec | None = None) -> None:
-    """Without a `spec`, which needs the env to be built, observations count as nothing."""
+    """Raise `InputError` if the rollout or a minibatch can't fit. Without a `spec`, observations count as nothing."""
     envs, step = config.num_envs // distributed.world_size(), _step_bytes(config, spec)
     sizes = f"num_envs {config.num_envs:,} and rollout_steps {config.rollout_steps:,}"
     require_memory(COPIES * envs * config.rollout_steps * step, f"a rollout of {sizes}", device)
@@ -31,7 +31,7 @@ def require_room(config: Config, device: torch.device, spec: EnvSpec | None = No
 
 
 def sizing_networks(agent: str, config: Config, device: torch.device) -> AbstractContextManager[None]:
-    """Around the building of an agent's networks. A user's own code may build large ones that are never trained."""
+    """Around the building of networks: refuse those that can't fit. A user's own may hold large frozen ones."""
     widths, vision = getattr(config, "hidden_sizes", ()), getattr(config, "vision", "")
     all_ours = agent in AGENTS | MODELS and ":" not in vision.removeprefix(PRETRAINED)
     what = f"a network of hidden_sizes {list(widths)}" if widths else "the network"

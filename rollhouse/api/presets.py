@@ -15,29 +15,31 @@ from rollhouse.errors import InputError, unknown_name
 # A preset's tables are for envs from these, and never for a user's own with a like name.
 _KNOWN_PACKAGES = ("rollhouse", "gymnasium", "gymnasium_robotics", "nle", "safety_gymnasium")
 # The envs on which an agent's `gpu` preset was seen to learn as well as its `cpu` one.
-LEARN_AS_WELL = {"ppo": ("rollhouse/Spread-v0",)}
+GPU_PRESET_ENVS = {"ppo": ("rollhouse/Spread-v0",)}
 # Any other setting may have been chosen for the small batch: 100,000 steps would not fill one large rollout.
-_SUIT_BOTH = {
+_BATCH_INDEPENDENT = {
     *("env", "seed", "device", "rehearse", "threads", "compile", "inductor", "precision", "deterministic"),
     *("max_minutes", "checkpoint_minutes", "eval_episodes"),
 }
 
 
 class Layer(NamedTuple):
+    """One level of settings, which overrides those before it."""
+
     settings: dict[str, Any]
     table: str = ""  # which `[for."PATTERN"]` table these come from, in words
 
 
 def default_preset(agent: str, given: Mapping[str, Any]) -> str | None:
-    """`gpu` for a run on CUDA, or its rehearsal, that leaves the learning as it was measured. None is the usual one."""
+    """`gpu` for a run on CUDA, or its rehearsal, that changes no hyperparameter. None means `cpu`."""
     device = str(given.get("device", "auto"))
     on_cuda = given.get("rehearse") or device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
-    as_measured = all(name in _SUIT_BOTH or (name == "wrap" and not value) for name, value in given.items())
-    return "gpu" if on_cuda and as_measured and given.get("env") in LEARN_AS_WELL.get(agent, ()) else None
+    unchanged = all(name in _BATCH_INDEPENDENT or (name == "wrap" and not value) for name, value in given.items())
+    return "gpu" if on_cuda and unchanged and given.get("env") in GPU_PRESET_ENVS.get(agent, ()) else None
 
 
 def preset_layers(agent: str, preset: str | None, env: str) -> list[Layer]:
-    """None is the default preset, and '' is none at all."""
+    """The layers of a preset for `env`. None is the default preset, and '' is none at all."""
     available = presets(agent)
     if preset == "" or (preset is None and not available):
         return []
@@ -55,6 +57,7 @@ def file_layers(settings: dict[str, Any], path: Path, env: str) -> list[Layer]:
 
 
 def merged(layers: list[Layer]) -> dict[str, Any]:
+    """The settings of all `layers`; later ones win."""
     return {name: value for layer in layers for name, value in layer.settings.items()}
 
 

@@ -57,6 +57,7 @@ PRETRAINED = "pretrained:"
 
 
 def agent_class(name: str) -> "type[Agent]":
+    """The `Agent` subclass of a name in `AGENTS` or `MODELS`, or of `module:Class`."""
     from rollhouse.engine.agent import Agent
 
     if name not in AGENTS | MODELS and ":" not in name:
@@ -68,11 +69,13 @@ def agent_class(name: str) -> "type[Agent]":
 
 
 def presets(agent: str) -> dict[str, Path]:
+    """An agent's preset files, by name."""
     folder = Path(configs.__file__).parent / agent
     return {path.stem: path for path in sorted(folder.glob("*.toml"))} if agent in AGENTS | MODELS else {}
 
 
 def pretrained_runs() -> dict[str, Path]:
+    """The shipped runs, by `pretrained:NAME`."""
     found = sorted(Path(pretrained.__file__).parent.glob("*/config.toml"))
     return {PRETRAINED + config.parent.name: config.parent for config in found}
 

@@ -11,14 +11,15 @@ SCHEDULES = ("anneal_steps", "correction_steps", "handover_steps", "imitation_st
 
 
 def schedules_in(settings: Mapping[str, Any], *but: str) -> dict[str, int]:
-    if "imitation_steps" in but and settings.get("imitation_steps"):  # the hand-over lies within it
+    """The schedules that `settings` turn on, `but` for those named, with the `steps` that they are laid out for."""
+    if "imitation_steps" in but and settings.get("imitation_steps"):  # DAgger's decay lies within it
         but += ("handover_steps",)
     found = {name: settings[name] for name in SCHEDULES if settings.get(name) and name not in but}
     return {"steps": settings["steps"], **found} if found else {}
 
 
 def unedited(schedules: Mapping[str, int], settings: Mapping[str, Any]) -> dict[str, int]:
-    """Without those that stored `settings` have another value for: someone has chosen that."""
+    """`schedules`, without those that the user has changed in the stored `settings`."""
     return schedules_in(schedules, *(name for name in SCHEDULES if settings.get(name) != schedules.get(name)))
 
 
@@ -30,5 +31,6 @@ def stretched(schedules: Mapping[str, int], steps: int) -> dict[str, Any]:
 
 
 def stretch_notes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """A line that tells the user which schedules grew, if any did."""
     changed = [f"{name} = {after[name]:,}" for name in SCHEDULES if name in before and before[name] != after[name]]
     return [f"the preset's schedules stretch to {', '.join(changed)}"] if changed else []

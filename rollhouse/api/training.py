@@ -105,10 +105,8 @@ def resume(
                 if checkpoint is not None:
                     driver.restore(one, checkpoint)
                     del checkpoint  # it may hold a whole replay buffer
-                if (steps, device) != (
-                    None,
-                    None,
-                ) and index == 0:  # for every seed, so that a plain `resume` finishes the job
+                # For every seed, so that a plain `resume` finishes the job.
+                if index == 0 and (steps, device) != (None, None):
                     distributed.from_leader(partial(_save_settings, opened))
                 _drive(driver, one, Run(run), visible)
     return Run(run)

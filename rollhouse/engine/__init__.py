@@ -1,1 +1,1 @@
-"""The step contract, random streams, buffers, the training driver and the evaluator."""
+"""The contracts (env, step, agent, policy, config), random streams, buffers, capture and the process group."""

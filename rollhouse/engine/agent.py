@@ -1,4 +1,4 @@
-"""The contracts for what acts (`Policy`), what learns (`Agent`) and what sees for them (`Encoder`)."""
+"""The contracts for policies, agents and the encoders that they use."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -71,25 +71,25 @@ class TextEncoder(Protocol):
 
 
 class Policy(nn.Module, ABC):
-    """Acts on a batch. All that it needs for that, normalisers included, is in its `state_dict`."""
+    """Chooses actions for a batch of N envs. All that it needs, normalisers included, is in its `state_dict`."""
 
     # Whether `act` keeps fixed shapes and reads nothing back to the host, so that it can be captured on CUDA.
     capturable: bool = True
 
     @abstractmethod
     def act(self, step: Step, memory: Tensors, key: Tensor, greedy: bool) -> Decision:
-        """Choose an action for each row of `step.obs`, drawing from that row's `key` unless `greedy`."""
+        """Choose an action for each row of `step.obs`, sampling from that row's `key` `[N]` unless `greedy`."""
 
     def initial_memory(self, rows: int, device: torch.device) -> Tensors:
-        """The memory at the start of an episode."""
+        """The recurrent state at the start of an episode, as `[rows, ...]` tensors."""
         return {}
 
     def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
-        """`memory` with the rows whose episode has ended set back to the start."""
+        """`memory`, reset in the `rows` `[N]` (bool) whose episode has ended."""
         return where_rows(rows, self.initial_memory(len(rows), rows.device), memory)
 
     def drop_caches(self, memory: Tensors) -> Tensors:
-        """Called before each rollout, since the weights have changed: `memory` without what can be worked out again."""
+        """`memory` without what can be recomputed. Called before each rollout, since the weights have changed."""
         return memory
 
 
@@ -163,7 +163,7 @@ class Agent(ABC):
         return self.policy.act(step, memory, key, greedy=False)
 
     def observe(self, step: Step, decision: Decision) -> Tensors:
-        """Further fields for the rollout, from the step that `decision` led to. The rules of `act` apply."""
+        """Further `[N, ...]` fields for the rollout, from the step that `decision` led to. The rules of `act` apply."""
         return {}
 
     @abstractmethod
@@ -178,7 +178,7 @@ class Agent(ABC):
         return {}
 
     def rank(self, summary: dict[str, Any]) -> list[float]:
-        """How good an evaluation is. The checkpoint whose list compares highest is kept as the best."""
+        """A sort key for an evaluation. The checkpoint whose key is highest is kept as the best."""
         return [summary.get("success_rate", 0.0), summary.get("score_mean", summary["return_mean"])]
 
     def state_dict(self) -> Tensors:

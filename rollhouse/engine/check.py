@@ -24,7 +24,7 @@ from rollhouse.errors import CaptureError, EnvError, InputError
 
 _SEED = 7
 _MIN_STEPS = 8
-_VIEW = ("obs", "action_mask", "state", "alive")
+_OBSERVED = ("obs", "action_mask", "state", "alive")
 _FINAL = ("final_obs", "final_state")
 _OUTCOME = ("reward", "terminated", "truncated", "cost", "success", "extras")
 
@@ -88,46 +88,48 @@ class _Trial:
                 raise EnvError(f"an episode goes on past max_episode_steps, which is {limit}")
 
     def check_seeding(self) -> None:
-        _compare("a second reset with the same seed", self.reset(seed=_SEED), self.first, _VIEW)
+        _compare("a second reset with the same seed", self.reset(seed=_SEED), self.first, _OBSERVED)
         self.replay("a second run with the same seed and actions")
-        _compare("a reset with seed + i given as a tensor", self.reset(seed=_SEED + self.rows), self.first, _VIEW)
+        _compare("a reset with seed + i given as a tensor", self.reset(seed=_SEED + self.rows), self.first, _OBSERVED)
         reversed_rows = self.reset(seed=_SEED + self.rows.flip(0))
-        for name in _VIEW:
+        for name in _OBSERVED:
             value = getattr(reversed_rows, name)
             setattr(reversed_rows, name, None if value is None else tree_map(lambda rows: rows.flip(0), value))
-        _compare("a seed given to another row", reversed_rows, self.first, _VIEW)
+        _compare("a seed given to another row", reversed_rows, self.first, _OBSERVED)
         self.reset(seed=_SEED)
         second = self.reset()
         self.reset(seed=_SEED)
-        _compare("a reset with negative seeds, unlike one with None", self.reset(seed=-1 - self.rows), second, _VIEW)
+        _compare(
+            "a reset with negative seeds, unlike one with None", self.reset(seed=-1 - self.rows), second, _OBSERVED
+        )
 
     def check_masked_reset(self) -> None:
         self.reset(seed=_SEED)
         self.replay("a second run", stop=3)
         step = self.reset(seed=_SEED, mask=self.even)
-        _compare("the rows of the mask, against a full reset", step, self.first, _VIEW, self.even)
-        _compare("the rows outside the mask", step, self.steps[2], _VIEW, ~self.even)
+        _compare("the rows of the mask, against a full reset", step, self.first, _OBSERVED, self.even)
+        _compare("the rows outside the mask", step, self.steps[2], _OBSERVED, ~self.even)
         for offset in range(len(self.steps) - 3):
             even = self.even.view(-1, *[1] * (self.actions[0].dim() - 1))
             step = self.step(torch.where(even, self.actions[offset], self.actions[offset + 3]))
-            _compare("later steps of the rows of the mask", step, self.steps[offset], _VIEW + _OUTCOME, self.even)
-            _compare("later steps outside the mask", step, self.steps[offset + 3], _VIEW + _OUTCOME, ~self.even)
+            _compare("later steps of the rows of the mask", step, self.steps[offset], _OBSERVED + _OUTCOME, self.even)
+            _compare("later steps outside the mask", step, self.steps[offset + 3], _OBSERVED + _OUTCOME, ~self.even)
 
     def check_active_subsets(self) -> None:
         before = self.reset(seed=_SEED)
         for actions, expected in zip(self.actions, self.steps, strict=True):
             for active in (self.even, ~self.even):
                 step = self.step(actions, active)
-                _compare("the inactive rows", step, before, _VIEW, ~active)
+                _compare("the inactive rows", step, before, _OBSERVED, ~active)
                 _require_idle("an inactive row", step, ~active)
-                _compare("the active rows, against a full step", step, expected, _VIEW + _OUTCOME, active)
+                _compare("the active rows, against a full step", step, expected, _OBSERVED + _OUTCOME, active)
                 before = step
 
     def check_autoreset(self) -> None:
         self.env.keep_final = False
         self.reset(seed=_SEED)
         self.replay("a run with keep_final off")
-        # A last view may depend on earlier games, as NetHack's table of scores does. Runs before and after show that.
+        # A final observation may depend on earlier games, as NetHack's does. Runs before and after show that.
         before, kept, after = self.endings(autoreset=False), self.endings(autoreset=True), self.endings(autoreset=False)
         unseeded = set()
         for earlier, step, later in zip(before, kept, after, strict=True):
@@ -135,9 +137,11 @@ class _Trial:
             fixed = {key: view for key, view in views.items() if _close(view[step.done], others[key][step.done])}
             unseeded |= views.keys() - fixed.keys()
             earlier.final_obs, earlier.final_state = from_dict(fixed), earlier.state
-            _compare("the last view with autoreset off, against autoreset on", earlier, step, _FINAL, step.done)
+            _compare("the final observation with autoreset off, against autoreset on", earlier, step, _FINAL, step.done)
         if unseeded:
-            warnings.warn(f"the seed does not fix the last view's {sorted(unseeded)}: not checked", stacklevel=3)
+            warnings.warn(
+                f"the seed does not fix the final observation's {sorted(unseeded)}: not checked", stacklevel=3
+            )
 
     def endings(self, autoreset: bool) -> list[Step]:
         """Repeat the run, and return the steps at which some episode ended."""
@@ -149,7 +153,7 @@ class _Trial:
             if step.done.any():
                 endings.append(step)
                 step = step if autoreset else self.reset(mask=step.done)
-            _compare(what, step, expected, _VIEW)
+            _compare(what, step, expected, _OBSERVED)
         return endings
 
     def check_tasks(self) -> None:
@@ -184,7 +188,7 @@ class _Trial:
                 self.env.reset(seed=_SEED)
                 for actions, expected in zip(self.actions, self.steps, strict=True):
                     self.validate(result := step(actions))
-                    _compare("the replayed step", result, expected, _VIEW + _OUTCOME)
+                    _compare("the replayed step", result, expected, _OBSERVED + _OUTCOME)
                     if expected.done.any():
                         _compare("the replayed step", result, expected, _FINAL, expected.done)
 
@@ -203,7 +207,7 @@ class _Trial:
 
     def replay(self, what: str, start: int = 0, stop: int | None = None) -> None:
         for actions, expected in zip(self.actions[start:stop], self.steps[start:stop], strict=True):
-            _compare(what, self.step(actions), expected, _VIEW + _OUTCOME)
+            _compare(what, self.step(actions), expected, _OBSERVED + _OUTCOME)
 
     def sample(self, step: Step) -> Tensor:
         """Random legal actions."""

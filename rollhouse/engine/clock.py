@@ -1,6 +1,6 @@
-"""Each env's clock: the key of its episode, and the steps that it has taken.
+"""Each env's clock: the random key of its episode, and its elapsed steps.
 
-Of an episode's key, child 0 is the next episode's, child 1 draws the start, and later ones the steps.
+Of an episode's key, child 0 is the next episode's, child 1 draws the initial state, and later ones the steps.
 """
 
 import numpy as np
@@ -20,6 +20,7 @@ def next_episode(key: Tensor) -> tuple[Tensors, Tensor]:
 
 
 def step_key(clock: Tensors) -> Tensor:
+    """The random key `[N]` of each env's next step."""
     return random.fold(clock["key"], clock["elapsed"] + 2)
 
 

@@ -49,7 +49,7 @@ class ErrorFeedback:
         self._own = slice(distributed.rank() * clients, (distributed.rank() + 1) * clients)
         self._key = torch.tensor(random.derive_seed(seed, "participation"))
         self.size, self.kept, self.momentum = size, max(1, round(share * size)), momentum
-        # Float64, or rounding would slowly part the sum from the estimates, and nothing would correct that.
+        # Float64, or rounding would make the sum drift from the estimates, and nothing would correct that.
         self._estimates = torch.zeros(clients, size, dtype=torch.float64, device=device)
         self._smoothed = torch.zeros_like(self._estimates if momentum else self._estimates[:0])
         self._sum = torch.zeros_like(self._estimates[0])
@@ -63,7 +63,7 @@ class ErrorFeedback:
         first, targets = self.rounds == 0, gradients.double()
         if self.momentum:
             targets = self._smoothed.lerp_(targets, 1.0 if first else 1 - self.momentum)
-        # The first round sets every estimate in full. After it, all draw alike who takes part, so none need say so.
+        # The first round sets every estimate in full. Later, every process draws the same participants.
         wire = SparseFormat(self.size, self.size if first else self.kept, gradients.dtype)
         present = (random.uniform(random.fold(self._key, self.rounds), len(self._chances)) < self._chances) | first
         self.rounds += 1
@@ -113,10 +113,10 @@ def step_size(
     participation: float = 1.0,
     classical: bool = False,
 ) -> float:
-    """The step at which gradient descent provably converges under `ErrorFeedback`, from each client's smoothness.
+    """The learning rate at which gradient descent provably converges under `ErrorFeedback`.
 
-    `overall` is the smoothness of the mean loss, which is at most the clients' mean. `classical` gives EF21's first
-    rule, with their quadratic mean. Allowing for the least `participation` is a rule of thumb.
+    `smoothness` has each client's constant. `overall` is that of the mean loss, which is at most their mean.
+    `classical` gives EF21's first rule, with their quadratic mean. Allowing for `participation` is a rule of thumb.
     """
     if not 0 < share * participation <= 1:
         raise InputError(f"share and participation must be above 0 and at most 1, not {share} and {participation}")

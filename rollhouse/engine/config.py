@@ -43,7 +43,7 @@ def setting(default: Value, help: str, low: float | None = None, high: float | N
 
 @dataclass(kw_only=True)
 class Config:
-    """What every agent is told. An agent's own dataclass adds fields: bool, int, float, str, Literal, tuple or dict."""
+    """The settings that every agent has. A subclass adds fields: bool, int, float, str, Literal, tuple or dict."""
 
     # The fields that shape the policy. `init` carries them over along with the weights.
     policy_fields: ClassVar[tuple[str, ...]] = ()
@@ -62,7 +62,7 @@ class Config:
     rollout_steps: int = setting(128, "Steps of each env between updates.", low=1)
     seed: int = setting(0, "Seeds the envs, the weights and all sampling.", low=0)
     init: str = setting("", "A run, or pretrained:NAME, whose policy to start from.")
-    device: str = setting("auto", "A torch device; auto takes CUDA, but not for a small MLP on an outside simulator.")
+    device: str = setting("auto", "A torch device; auto takes CUDA, but not for a small MLP on an external simulator.")
     threads: int = setting(0, "CPU threads for torch; 0 keeps its default.", low=0)
     compile: bool = setting(True, "On CUDA, capture acting, stepping and learning as CUDA graphs.")
     inductor: Literal["auto", "on", "off"] = setting("auto", "Also torch.compile those graphs; auto does in long runs.")
@@ -77,13 +77,15 @@ class Config:
     eval_env_kwargs: dict[str, Any] = setting({}, "What overrides env-kwargs in evaluations.")
     task_steps: int = setting(0, "Train on each task of a sequence in turn for this many steps; 0 is off.", low=0)
     preset_schedules: dict[str, Any] = setting({}, "Filled in: the preset's steps, and its schedules that stretch.")
-    ema: bool = setting(False, "Keep a moving average of the policy's weights, and deploy that.")
+    ema: bool = setting(False, "Keep an exponential moving average (EMA) of the policy's weights, and deploy it.")
     ema_burn_in: int = setting(300, "Gradient steps for which the average is a plain copy.", low=0)
     ema_power: float = setting(0.67, "The t-th step after those has the weight t to minus this power.", 0, 1)
     ema_floor: float = setting(1e-4, "The least weight of a new step in the average.", 0, 1)
-    compress: float = setting(0.0, "Send only this share of each update, with error feedback; 0 is off.", 0, 1)
+    compress: float = setting(
+        0.0, "Top-k: send only this fraction of each update, with error feedback; 0 is off.", 0, 1
+    )
     compress_momentum: float = setting(0.9, "The decay of the gradient average that compression follows.", 0, 0.999)
-    participation: float = setting(1.0, "The chance that a process or client sends in a round.", 1e-6, 1)
+    participation: float = setting(1.0, "The probability that a process or client sends in a round.", 1e-6, 1)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -152,7 +154,7 @@ def without(*names: str) -> Callable[[type[Value]], type[Value]]:
 
 
 def check_fields(config: Any) -> None:
-    """Hold each `setting` of a dataclass to its type and bounds, and build its plug-ins."""
+    """Check each `setting` of a dataclass against its type and bounds, and build its plug-ins."""
     hints = get_type_hints(type(config))
     for entry in setting_fields(config):
         value = _coerce(entry.name, getattr(config, entry.name), hints[entry.name])
@@ -205,7 +207,7 @@ def read_toml(path: Path, records: bool = False) -> dict[str, Any]:
 def dump_toml(
     settings: Mapping[str, Any], versions: Mapping[str, str], digests: Mapping[str, str] | None = None
 ) -> bytes:
-    """Without credentials. TOML has no null, so a table that holds one is stored as JSON text."""
+    """A `config.toml`, without credentials. TOML has no null, so a table that holds one is stored as JSON text."""
     stored = {name: json.dumps(value) if _holds_null(value) else value for name, value in redacted(settings).items()}
     records = {"versions": versions} | ({"digests": digests} if digests else {})
     return tomli_w.dumps({"version": FORMAT_VERSION, **stored, **records}).encode()

@@ -26,10 +26,12 @@ def _joined() -> bool:
 
 
 def rank() -> int:
+    """This process's index in the group."""
     return dist.get_rank() if _joined() else 0
 
 
 def world_size() -> int:
+    """The number of processes."""
     return dist.get_world_size() if _joined() else 1
 
 
@@ -51,7 +53,7 @@ def require_own_gpu(device: torch.device) -> None:
         return
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES"), device.index
     places: list[Any] = [None] * world_size()
-    with talking():
+    with communicating():
         dist.all_gather_object(places, (socket.gethostname(), *gpu))
     if len(set(places)) < len(places):
         raise InputError(
@@ -66,8 +68,8 @@ def _leave() -> None:
 
 
 @contextmanager
-def talking() -> Iterator[None]:
-    """The process that failed reports the cause, so the others need only stop."""
+def communicating() -> Iterator[None]:
+    """Around a collective: turn a lost connection into a `TrainingError`. The process that failed reports the cause."""
     try:
         yield
     except RuntimeError as error:
@@ -76,7 +78,7 @@ def talking() -> Iterator[None]:
 
 
 def total(tensor: Tensor) -> Tensor:
-    """The sum of `tensor` over the processes."""
+    """The sum of `tensor` over the processes (an all-reduce)."""
     if world_size() == 1:
         return tensor
     summed = tensor.clone()
@@ -85,11 +87,12 @@ def total(tensor: Tensor) -> Tensor:
 
 
 def _sum_in_place(tensor: Tensor) -> None:
-    with talking():
+    with communicating():
         dist.all_reduce(tensor)
 
 
 def average(tensor: Tensor) -> Tensor:
+    """The mean of `tensor` over the processes."""
     return tensor if world_size() == 1 else total(tensor).div_(world_size())
 
 
@@ -99,7 +102,7 @@ def concatenate(rows: Tensor, counts: Sequence[int]) -> Tensor:
         return rows
     joined = rows.new_empty(sum(counts), *rows.shape[1:])
     parts = list(joined.split(list(counts)))
-    with talking():
+    with communicating():
         if len(set(counts)) == 1:
             dist.all_gather(parts, rows)
         else:
@@ -111,11 +114,11 @@ def concatenate(rows: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 def largest(*numbers: int) -> list[int]:
-    """Each number's maximum over the processes, so that all take one decision."""
+    """Each number's maximum over the processes, so that all take the same decision."""
     if world_size() == 1:
         return list(numbers)
     agreed = torch.tensor(numbers)
-    with talking():
+    with communicating():
         dist.all_reduce(agreed, dist.ReduceOp.MAX)
     return agreed.tolist()
 
@@ -130,7 +133,7 @@ def from_leader(function: Callable[[], Value]) -> Value:
             message[0] = function()
         except RollhouseError as error:
             message[1] = error
-    with talking():
+    with communicating():
         dist.broadcast_object_list(message, src=0)
     if message[1] is not None:
         raise message[1]
@@ -142,21 +145,21 @@ def gather(value: Value) -> list[Value]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size() if rank() == 0 else []
-    with talking():
+    with communicating():
         dist.gather_object(value, values or None, dst=0)
     return values
 
 
 def share_from(source: int, tensors: Sequence[Tensor]) -> None:
-    """Give every process the values that these tensors have in the process `source`."""
+    """Broadcast these tensors, in place, from the process `source`."""
     if world_size() == 1:
         return
-    with talking():
+    with communicating():
         for request in [dist.broadcast(tensor.data, source, async_op=True) for tensor in tensors]:
             request.wait()
 
 
 def share_weights(module: nn.Module) -> None:
-    """Give every process the first one's weights: one seed rounds differently on different hardware."""
+    """Broadcast the first process's weights, since one seed rounds differently on different hardware."""
     if world_size() > 1:
         module.load_state_dict(from_leader(lambda: {name: t.cpu() for name, t in module.state_dict().items()}))

@@ -23,23 +23,25 @@ class Step:
 
     `obs`, `action_mask`, `state` and `alive` describe what the next action faces: after an autoreset, the new episode.
     The other fields describe the step just taken. A team adds an agent axis A where marked. An optional field is
-    present in every step of an env, `reset` included, or in none. Only an outside env's `cost`, `success`,
+    present in every step of an env, `reset` included, or in none. Only an external env's `cost`, `success`,
     `score` and `action_mask` may begin later.
     """
 
     obs: Obs  # [N, (A), ...]
     reward: Tensor  # [N, (A)] float32
     terminated: Tensor  # [N] bool: the episode is over and nothing follows it
-    truncated: Tensor  # [N] bool: the episode was cut short, so its value goes on. Never set with `terminated`
+    truncated: (
+        Tensor  # [N] bool: the episode hit a time limit, so its value is bootstrapped. Never set with `terminated`
+    )
     cost: Tensor | None = None  # like `reward`
     success: Tensor | None = None  # [N] bool
     action_mask: Tensor | None = None  # [N, (A), choices] bool, from 0; MultiDiscrete joins its parts' masks
     state: Tensor | None = None  # [N, ...]: the global state, laid out as `state_space`
     alive: Tensor | None = None  # [N, A] bool, in teams only: the agents that act next
-    # Under autoreset with `keep_final`, the last view of the rows that ended. Other rows hold anything finite.
+    # Under autoreset with `keep_final`, the final observation of the rows that ended. Other rows hold anything finite.
     final_obs: Obs | None = None
     final_state: Tensor | None = None
-    final_alive: Tensor | None = None  # [N, A]: the agents whose episode was cut short, not ended
+    final_alive: Tensor | None = None  # [N, A]: the agents whose episode was truncated
     extras: Tensors = field(default_factory=dict)  # [N, ...] each; they describe the step just taken
     score: Tensor | None = None  # [N] float32: under reward wrappers, the env's own total of a game just ended, or NaN
 
@@ -57,7 +59,7 @@ _CARRIED = ("reward", "terminated", "truncated", "cost", "success", "action_mask
 
 
 def tensors_of(step: Step) -> Tensors:
-    """What the next action may depend on: all of a step but its last views."""
+    """What the next action may depend on: all of a step but its final observations."""
     present = {name: getattr(step, name) for name in _CARRIED if getattr(step, name) is not None}
     return present | prefixed("obs", as_dict(step.obs)) | prefixed("extras", step.extras)
 
@@ -99,7 +101,7 @@ class BatchedEnv(ABC):
     def reset(
         self, *, seed: int | Tensor | None = None, mask: Tensor | None = None, task: Tensor | None = None
     ) -> Step:
-        """Start new episodes in the rows of `mask` (default: all), and return the view of every row.
+        """Start new episodes in the rows of `mask` `[N]` (default: all), and return every row's observation.
 
         An int `seed` gives row i the seed `seed + i`. A tensor gives one per row, and a negative entry, like None,
         continues that row's stream. `task` picks each row's task; a negative entry leaves the choice to the env.
@@ -107,7 +109,7 @@ class BatchedEnv(ABC):
 
     @abstractmethod
     def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
-        """Advance the rows of `active` (default: all). The others keep their view, with no reward and no flags."""
+        """Advance the rows of `active` (default: all). The others stand still, with no reward and no flags."""
 
     @abstractmethod
     def state_dict(self) -> Tensors:
@@ -115,7 +117,7 @@ class BatchedEnv(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Tensors) -> Step | None:
-        """Continue from `state`. An env that can't restore its episodes starts new ones and returns their view."""
+        """Continue from `state`. An env that can't restore its episodes starts new ones, and returns that step."""
 
     def expert_action(self, expert: str | None = None) -> Tensor:
         """The next actions of the env's expert, or of the named one where it has several."""

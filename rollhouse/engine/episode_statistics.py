@@ -1,4 +1,4 @@
-"""Returns, lengths and success of training episodes, worked out once per rollout instead of at each step."""
+"""Returns, lengths and success rates of training episodes, computed once per rollout."""
 
 from collections.abc import Collection, Sequence
 from itertools import compress
@@ -18,6 +18,8 @@ _SUMS = ("episodes", "return", "length", "cost", "success", "score", "games")
 
 
 class EpisodeStatistics:
+    """Sums over finished training episodes. They stay on the device until `take`, and `drain` gives their means."""
+
     def __init__(self, num_envs: int, device: torch.device) -> None:
         zeros = torch.zeros(num_envs, dtype=torch.float64, device=device)
         self.running = {name: zeros.clone() for name in ("return", "length", "cost")}

@@ -11,11 +11,14 @@ import torch
 
 @dataclass(frozen=True)
 class Execution:
+    """The execution mode: whether to capture graphs, to compile them, and to rehearse on the CPU."""
+
     graphs: bool = True  # `captured` functions are recorded once, and then replayed
     compiler: str | Callable[..., Any] | None = None  # the `torch.compile` back end of `fused` functions
     rehearse: bool = False  # CPU tensors take the path that CUDA's take
 
     def off_host(self, device: torch.device) -> bool:
+        """Whether tensors on `device` take the GPU's code path, which never reads their values."""
         return device.type == "cuda" or (self.rehearse and device.type == "cpu")
 
     def describe(self, device: torch.device) -> str:

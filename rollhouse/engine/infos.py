@@ -1,4 +1,4 @@
-"""A step's optional fields, as Gymnasium's `info` holds them and as an outside env may be late to give them."""
+"""A step's optional fields: their form in Gymnasium's `info`, and those that an external env reports late."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ class ReportsLate(Protocol):
 
 
 def reported(env: BatchedEnv) -> tuple[str, ...]:
-    """The late fields that the steps of an outside env carry by now."""
+    """The late fields that the steps of an external env carry by now."""
     return tuple(sorted(inner.reported)) if isinstance(inner := env.unwrapped, ReportsLate) else ()
 
 
 def expect(env: BatchedEnv, *names: str) -> None:
-    """Have an outside env's steps carry these late fields from now on, as another env of its kind reported them."""
+    """Have an external env's steps carry these late fields from now on, as another env of its kind reported them."""
     if isinstance(inner := env.unwrapped, ReportsLate):
         inner.expect(*names)
 

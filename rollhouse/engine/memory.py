@@ -1,4 +1,4 @@
-"""Refusing sizes that can't fit, with the size, before they are allocated."""
+"""Memory checks: a size that can't fit is refused, with the amount, before it is allocated."""
 
 import re
 from collections.abc import Callable, Iterator

@@ -21,7 +21,7 @@ from rollhouse.engine.spaces import Space, layout
 from rollhouse.engine.tensors import Obs, Tensors, copy_into, on_host, prefixed, section, tree_map, where_rows
 from rollhouse.errors import EnvError, InputError
 
-SMALL_BATCH = 4096  # so few numbers are observed faster than their ended rows are picked out
+SMALL_BATCH = 4096  # up to this many values, observing every row is faster than selecting the ended ones
 
 
 @dataclass(slots=True)
@@ -72,15 +72,15 @@ class NativeEnv(BatchedEnv):
 
     @abstractmethod
     def initial(self, key: Tensor, task: Tensor | None) -> Tensors:
-        """The first state of an episode for each key. Where `task` is None or negative, the env draws one."""
+        """The first state for each `key` `[rows]`. Where `task` `[rows]` is None or negative, the env draws one."""
 
     @abstractmethod
     def transition(self, state: Tensors, actions: Tensor, key: Tensor) -> tuple[Tensors, Outcome]:
-        """The next state, and what the step yields."""
+        """The next state and the step's outcome, for `actions` `[rows, ...]` and a random `key` `[rows]`."""
 
     @abstractmethod
     def observe(self, state: Tensors) -> Obs:
-        """The observation of `state`."""
+        """The observation `[rows, ...]` of `state`."""
 
     def legal_actions(self, state: Tensors) -> Tensor | None:
         """`Step.action_mask`, where the env has one."""
@@ -95,7 +95,7 @@ class NativeEnv(BatchedEnv):
         return None
 
     def idle_extras(self, state: Tensors) -> Tensors:
-        """`Step.extras` for rows that took no step. Those that are left out are zeros."""
+        """`Step.extras` for rows that took no step, as after a reset. Any that are left out are zeros."""
         return {}
 
     def reset(

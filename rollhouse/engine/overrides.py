@@ -1,4 +1,4 @@
-"""Whether a kernel may stand in for some methods: only while they are the ones that it was written after."""
+"""Whether a kernel may replace some methods: only while nothing has overridden or hooked them."""
 
 from collections.abc import Callable
 from functools import wraps

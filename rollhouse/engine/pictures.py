@@ -1,4 +1,4 @@
-"""Which Boxes a network reads as images, and how each layout becomes `[height, width, channels]`."""
+"""Which Boxes a network treats as images, and how each layout becomes `[height, width, channels]`."""
 
 import math
 from dataclasses import dataclass

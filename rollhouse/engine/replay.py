@@ -17,13 +17,13 @@ from rollhouse.errors import InputError
 
 
 class ReplayBuffer:
-    """A ring of `[capacity, N, ...]` fields, laid out by the first `add`, and made shorter if it exceeds `most_bytes`.
+    """A ring buffer of `[capacity, N, ...]` fields, laid out by the first `add`, and shortened to fit `most_bytes`.
 
     The slot after a step may belong to another episode or, at the write head, to the oldest one. So an agent that
-    needs successors records `Step.next_obs` as a field, and no sequence crosses the head. A cell is the index of one
-    step of one env, and holds until the next `add`.
+    needs successors records `Step.next_obs` as a field, and no sequence crosses the head. An index names one
+    step of one env, and is valid until the next `add`.
 
-    With a `codec`, fields of images are kept packed, on the host. Their entry in `fields` then holds no values.
+    With a `codec`, fields of images are compressed, on the host. Their entry in `fields` is then empty.
     """
 
     def __init__(
@@ -48,8 +48,8 @@ class ReplayBuffer:
         slots = (torch.arange(steps - kept, steps, device=self.device) + self._added) % self.capacity
         for name, values in fields.items():
             if name in self._packed:
-                cells = slots.unsqueeze(1) * self._num_envs + torch.arange(self._num_envs, device=self.device)
-                self._packed[name].write(cells.flatten(), values[steps - kept :])
+                indices = slots.unsqueeze(1) * self._num_envs + torch.arange(self._num_envs, device=self.device)
+                self._packed[name].write(indices.flatten(), values[steps - kept :])
                 continue
             if name not in self.fields:  # an env may begin to report a cost or a mask late
                 self.fields[name] = values.new_full(
@@ -62,46 +62,46 @@ class ReplayBuffer:
         uncaptured(self._count, steps)
 
     def sample(self, key: Tensor, count: int, length: int = 1, starts: str | None = None) -> Tensors:
-        """`count` runs of consecutive steps as `[length, count, ...]`, each begun where field `starts` is true."""
+        """`count` sequences of consecutive steps as `[length, count, ...]`, each begun where field `starts` is true."""
         return self.read(self.draw(key, count, length, starts))
 
     def draw(self, key: Tensor, count: int, length: int = 1, weights: str | None = None) -> Tensor:
-        """The cells `[length, *key.shape, count]` of runs, drawn by the field `weights` at their first step."""
+        """Indices `[length, *key.shape, count]` of sequences, sampled by the field `weights` at their first step."""
         if not capturing() and len(self) < length:
             raise InputError(f"cannot sample {length} consecutive steps from a replay buffer that holds {len(self)}")
         oldest, held = self._extent()
         choices = (held - length + 1) * self._num_envs
         if weights is None:
-            return self._cells(random.integers(key, count, choices), length)
+            return self._indices(random.integers(key, count, choices), length)
         # Off the host the shape must not grow, so the slots that can't be drawn get no weight.
         slots = torch.arange(self.capacity if isinstance(held, Tensor) else held - length + 1, device=self.device)
-        odds = self.fields[weights].index_select(0, (slots + oldest) % self.capacity).flatten()
+        priorities = self.fields[weights].index_select(0, (slots + oldest) % self.capacity).flatten()
         if isinstance(held, Tensor):
-            odds = odds.masked_fill(torch.arange(len(odds), device=self.device) >= choices, 0)
-        return self._cells(_weighted_picks(key, count, odds).clamp(max=choices - 1), length)
+            priorities = priorities.masked_fill(torch.arange(len(priorities), device=self.device) >= choices, 0)
+        return self._indices(_weighted_picks(key, count, priorities).clamp(max=choices - 1), length)
 
     def every(self, length: int) -> Tensor:
-        """The cells `[length, count]` of all the runs that are held."""
-        return self._cells(torch.arange(max(0, len(self) - length + 1) * self._num_envs, device=self.device), length)
+        """The indices `[length, count]` of all the sequences that are held."""
+        return self._indices(torch.arange(max(0, len(self) - length + 1) * self._num_envs, device=self.device), length)
 
     @fused
-    def read(self, cells: Tensor, names: Iterable[str] | None = None) -> Tensors:
-        """The named fields, or all, with the axes of `cells` first."""
-        flat = cells.flatten()
+    def read(self, indices: Tensor, names: Iterable[str] | None = None) -> Tensors:
+        """The named fields, or all, with the axes of `indices` first."""
+        flat = indices.flatten()
 
         def values(name: str) -> Tensor:
             packed = self._packed.get(name)
             return packed.read(flat) if packed else self.fields[name].flatten(0, 1).index_select(0, flat)
 
-        return {name: values(name).unflatten(0, cells.shape) for name in (self.fields if names is None else names)}
+        return {name: values(name).unflatten(0, indices.shape) for name in (self.fields if names is None else names)}
 
-    def write(self, cells: Tensor, fields: Tensors) -> None:
-        """Replace the values at `cells`, which have one axis. Where a cell is named twice, its first value counts."""
-        ordered, order = cells.sort(stable=True)
+    def write(self, indices: Tensor, fields: Tensors) -> None:
+        """Replace the values at `indices`, which have one axis. Where an index repeats, its first value counts."""
+        ordered, order = indices.sort(stable=True)
         # Or threads would race, and a run would not repeat.
-        first = order[torch.searchsorted(ordered, cells.contiguous())]
+        first = order[torch.searchsorted(ordered, indices.contiguous())]
         for name, values in fields.items():
-            self.fields[name].flatten(0, 1).index_copy_(0, cells, values[first])
+            self.fields[name].flatten(0, 1).index_copy_(0, indices, values[first])
 
     def state_dict(self) -> Tensors:
         filled = {name: values[: len(self)] for name, values in self.fields.items()}
@@ -135,7 +135,7 @@ class ReplayBuffer:
         held = min(added, self.capacity) if isinstance(added, int) else added.clamp(max=self.capacity)
         return added - held, held
 
-    def _cells(self, picks: Tensor, length: int) -> Tensor:
+    def _indices(self, picks: Tensor, length: int) -> Tensor:
         steps = picks // self._num_envs + torch.arange(length, device=self.device).view(-1, *[1] * picks.dim())
         return (self._extent()[0] + steps) % self.capacity * self._num_envs + picks % self._num_envs
 

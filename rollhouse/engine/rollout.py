@@ -34,7 +34,7 @@ class RolloutBuffer:
         for name, value in values.items():
             if value is None:
                 continue
-            if name not in self.fields:  # an outside env may begin to report a field in mid-rollout
+            if name not in self.fields:  # an external env may begin to report a field in mid-rollout
                 self.fields[name] = value.new_full((self.horizon, *value.shape), LATE_FIELDS.get(name, 0))
                 self._rows[name] = self.fields[name].unbind() if isinstance(index, int) else ()
             if isinstance(index, int):
@@ -56,11 +56,11 @@ class Collector:
 
     def __init__(self, env: BatchedEnv, agent: Agent, horizon: int, seed: int, first_row: int = 0) -> None:
         self.env, self.agent, self.buffer = env, agent, RolloutBuffer(horizon)
-        self.tally, device = EpisodeStatistics(env.num_envs, env.device), env.device
+        self.statistics, device = EpisodeStatistics(env.num_envs, env.device), env.device
         rows = torch.arange(env.num_envs, device=device) + first_row
         self._keys = random.fold(rows + random.derive_seed(seed, "actions"), 0)
         self._clock = torch.zeros((), dtype=torch.int64, device=device)
-        self._alarm = torch.zeros((), dtype=torch.bool, device=device)  # what a rollout off the host can't raise
+        self._has_fault = torch.zeros((), dtype=torch.bool, device=device)  # what a rollout off the host can't raise
 
         self._in_place = current_execution().off_host(device) and agent.policy.capturable
         self._act, self._store, self._tick = self._act_on_device, self._store_on_device, self._whole_step
@@ -77,7 +77,8 @@ class Collector:
 
     @torch.no_grad()
     def collect(self) -> Rollout:
-        self._remember(self.agent.policy.drop_caches(self._memory))
+        """The next rollout, of `[horizon, N, ...]` fields."""
+        self._set_memory(self.agent.policy.drop_caches(self._memory))
         first_memory = tree_map(torch.clone, self._memory)
         if on_host(self._clock):
             start, horizon = int(self._clock), self.buffer.horizon
@@ -94,23 +95,24 @@ class Collector:
         return Rollout(fields | {"elapsed": self._summarise(fields)}, first_memory, self._memory, self._step)
 
     def empty(self) -> Rollout:
+        """A rollout with no steps, for an agent that learns from stored data."""
         return Rollout({}, self._memory, self._memory, self._step)
 
     def read(self, logged: Mapping[str, Tensor | float]) -> dict[str, float]:
-        """An update's scalars as numbers. This is the one wait for the device: the tally and any error come along."""
-        waiting = {name: value for name, value in logged.items() if isinstance(value, Tensor) and not on_host(value)}
+        """An update's scalars as floats. It is the only device sync, and also fetches episode statistics and errors."""
+        on_device = {name: value for name, value in logged.items() if isinstance(value, Tensor) and not on_host(value)}
         scalars = torch.cat(
             [
-                self._alarm.view(1),
-                self.tally.sums,
-                *(value.detach().view(1).to(self.env.device) for value in waiting.values()),
+                self._has_fault.view(1),
+                self.statistics.sums,
+                *(value.detach().view(1).to(self.env.device) for value in on_device.values()),
             ]
         )
-        alarm, *values = scalars.tolist()
-        if alarm:
+        has_fault, *values = scalars.tolist()
+        if has_fault:
             self._check()
-        self.tally.take(values[: len(self.tally.sums)], self.buffer.fields)
-        found = {**logged, **dict(zip(waiting, values[len(self.tally.sums) :], strict=True))}
+        self.statistics.take(values[: len(self.statistics.sums)], self.buffer.fields)
+        found = {**logged, **dict(zip(on_device, values[len(self.statistics.sums) :], strict=True))}
         return {name: value.item() if isinstance(value, Tensor) else float(value) for name, value in found.items()}
 
     def _whole_step(self) -> None:
@@ -136,7 +138,7 @@ class Collector:
         outcome = {"reward": step.reward, "cost": step.cost, "success": step.success, "score": step.score}
         flags = {"terminated": step.terminated, "truncated": step.truncated}
         self.buffer.write(index, {**agent.observe(step, decision), **outcome, **flags})
-        self._remember(agent.policy.forget(decision.memory, step.done) if decision.memory else decision.memory)
+        self._set_memory(agent.policy.forget(decision.memory, step.done) if decision.memory else decision.memory)
         if self._in_place:
             if any((getattr(self._step, name) is None) != (getattr(step, name) is None) for name in _CARRIED_LATE):
                 self._adopt(step)
@@ -144,7 +146,7 @@ class Collector:
         else:
             self._step = step
 
-    def _remember(self, memory: Tensors) -> None:
+    def _set_memory(self, memory: Tensors) -> None:
         if self._in_place:
             copy_into(self._memory, memory)
         else:
@@ -152,14 +154,14 @@ class Collector:
 
     @fused
     def _count_episodes(self, fields: Tensors) -> Tensor:
-        if not on_host(self._alarm):
+        if not on_host(self._has_fault):
             faults = [~fields[name].isfinite().all() for name in ("reward", "cost") if name in fields]
             if "action_mask" in fields:
                 faults.append(lacks_action(fields["action_mask"], fields.get("alive")).any())
             if isinstance(env := self.env.unwrapped, NativeEnv):
                 faults.append(env.illegal.any())
-            self._alarm.copy_(torch.stack(faults).any())
-        return self.tally.add(fields)
+            self._has_fault.copy_(torch.stack(faults).any())
+        return self.statistics.add(fields)
 
     def _check(self) -> None:
         fields = self.buffer.fields
@@ -179,7 +181,7 @@ class Collector:
             prefixed("env", self.env.state_dict())
             | prefixed("step", tensors_of(self._step))
             | prefixed("memory", self.agent.policy.drop_caches(self._memory))
-            | prefixed("tally", self.tally.running)
+            | prefixed("tally", self.statistics.running)
             | {"clock": self._clock}
         )
 
@@ -192,4 +194,4 @@ class Collector:
             self._adopt(restarted)
             return
         self._adopt(step_of(section("step", state)))
-        self._memory, self.tally.running = section("memory", state), section("tally", state)
+        self._memory, self.statistics.running = section("memory", state), section("tally", state)

@@ -34,6 +34,8 @@ _NO_BOUND = 1e30  # envs write such numbers, and float32's largest, for infinity
 
 
 class Layout(NamedTuple):
+    """The shape and dtype of one env's value in tensors."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -95,6 +97,7 @@ def camera(space: Space, key: str = "") -> tuple[str, tuple[int, ...]]:
 
 
 def check_action_space(space: Space) -> None:
+    """Raise `InputError` for an action space that is not one of `ACTION_SPACES`."""
     if not isinstance(space, ACTION_SPACES):
         raise InputError(
             f"{type(space).__name__} action spaces are not supported; use Box, Discrete, MultiDiscrete or MultiBinary"
@@ -153,6 +156,7 @@ def as_dict(obs: Obs) -> dict[str, torch.Tensor]:
 
 
 def from_dict(tensors: dict[str, torch.Tensor]) -> Obs:
+    """The inverse of `as_dict`."""
     return tensors.get(ROOT, tensors)
 
 

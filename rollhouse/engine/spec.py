@@ -22,11 +22,13 @@ FORMAT_VERSION = 2  # a stored spec of version 1 doesn't name it
 
 @dataclass(frozen=True)
 class EnvSpec:
+    """The spaces of one env, and its team if it has one."""
+
     observation_space: Space
     action_space: Space
     state_space: Space | None = None
     team: Team | None = None
-    reported: tuple[str, ...] = field(default=(), compare=False)  # the late fields of an outside env
+    reported: tuple[str, ...] = field(default=(), compare=False)  # the late fields of an external env
 
     def __post_init__(self) -> None:
         leaves(self.observation_space)
@@ -42,7 +44,7 @@ class EnvSpec:
         return (len(self.team),) if self.team else ()
 
     def blank_observation(self) -> Obs:
-        """Some observation of one env, for working out shapes."""
+        """Some observation of one env, for computing shapes."""
         parts = {}
         for key, leaf in leaves(self.observation_space).items():
             shape, dtype = layout(leaf)

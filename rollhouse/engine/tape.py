@@ -45,6 +45,8 @@ class _Operation(NamedTuple):
 
 
 class Tape:
+    """The operations of one call, with the faults that would keep a CUDA graph from capturing them."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.faults: list[str] = []  # what a capture would refuse, each with its line

@@ -22,6 +22,8 @@ LINKS = "links"  # the observation that holds, for each agent, a 1 for each agen
 
 @dataclass(frozen=True)
 class Team:
+    """The names and spaces of an env's agents, and conversion between PettingZoo's dicts and padded arrays."""
+
     names: tuple[str, ...]
     observation_spaces: tuple[Space, ...]
     action_spaces: tuple[Space, ...]

@@ -36,7 +36,7 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Any) -> Tree:
 
 
 def where_rows(rows: Tensor, chosen: Tree, otherwise: Tree) -> Tree:
-    """`chosen` in the rows where `rows` is true and `otherwise` elsewhere."""
+    """`chosen` in the rows where `rows` `[N]` is true, and `otherwise` elsewhere. Both are `[N, ...]`."""
 
     def select(a: Tensor, b: Tensor) -> Tensor:
         return torch.where(rows.view(*rows.shape, *[1] * (a.dim() - rows.dim())), a, b)
@@ -57,6 +57,7 @@ def copy_into(targets: Tensors, sources: Tensors) -> None:
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    """`tensors`, with `prefix` and a dot before each key."""
     return {f"{prefix}.{key}": tensor for key, tensor in tensors.items()}
 
 
@@ -67,5 +68,5 @@ def section(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def per_env(values: Tensor, env_axes: int = 1) -> Tensor:
-    """A reward or cost as one number per env: in a team, the mean over its agents."""
+    """A reward or cost `[N, (A)]`, or with `env_axes=2` `[T, N, (A)]`, averaged over any agent axis."""
     return values if values.dim() == env_axes else values.mean(-1)

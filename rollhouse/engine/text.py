@@ -91,6 +91,7 @@ def encode_text(texts: Sequence[str], capacity: int) -> NDArray[np.uint8]:
 
 
 def decode_text(row: NDArray[np.uint8]) -> str:
+    """The string in one row of zero-padded UTF-8 bytes."""
     return row.tobytes().rstrip(b"\0").decode(errors="replace")
 
 

@@ -55,11 +55,12 @@ class Driver:
         self.collector = Collector(env, agent, config.rollout_steps, config.seed, first_row)
         self.schedule = Schedule(config, config.num_envs * config.rollout_steps * env.action_repeat)
         self.best: list[float] | None = None
-        self._restored = self._expert_drove = False
+        self._restored = self._expert_acted = False
         self._logged = 0, 0.0  # the steps and seconds of the last row of metrics
         self._state()  # refuses state that a checkpoint can't hold
 
     def restore(self, run: Run, checkpoint: Checkpoint) -> None:
+        """Continue from `checkpoint`. Raises `InputError` if the env, config or process count no longer fits it."""
         if len(checkpoint.states) != distributed.world_size():
             raise InputError(
                 f"{run.path} was trained by {len(checkpoint.states)} process(es), and can't be resumed by "
@@ -105,7 +106,7 @@ class Driver:
             while not schedule.finished:
                 with naming_the_size("an update", TrainingError):
                     scalars = self._update()
-                self._expert_drove |= scalars.get("policy/expert_share", 0) > 0
+                self._expert_acted |= scalars.get("policy/expert_share", 0) > 0
                 due = schedule.advance(request.signal)
                 self._require_finite(run, scalars)
                 if due.log:
@@ -146,8 +147,8 @@ class Driver:
     def _training_metrics(self) -> dict[str, float]:
         (steps, seconds), schedule = self._logged, self.schedule
         self._logged = schedule.steps, schedule.seconds
-        player, self._expert_drove = "mixed" if self._expert_drove else "train", False
-        episodes = {f"{player}/{name}": value for name, value in self.collector.tally.drain().items()}
+        prefix, self._expert_acted = "mixed" if self._expert_acted else "train", False
+        episodes = {f"{prefix}/{name}": value for name, value in self.collector.statistics.drain().items()}
         return episodes | {"speed/steps_per_second": (schedule.steps - steps) / (schedule.seconds - seconds)}
 
     def _evaluation_metrics(self, run: Run) -> dict[str, float]:
@@ -253,7 +254,7 @@ def _best_so_far(run: Run) -> list[float] | None:
 
 @contextmanager
 def _evaluating(policy: nn.Module) -> Iterator[None]:
-    """Evaluation mode, and then each module's own again: a frozen part must not wake up."""
+    """`eval()` mode, after which each module gets its own mode back, so that frozen parts stay frozen."""
     modes = {module: module.training for module in policy.modules()}
     policy.eval()
     try:

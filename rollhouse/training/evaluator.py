@@ -30,6 +30,8 @@ STEPS_PER_READ = 16
 
 @dataclass(frozen=True)
 class Episode:
+    """The result of one evaluation episode."""
+
     index: int
     seed: int  # what the env was reset with
     total_reward: float  # in a team, the mean over its agents
@@ -42,10 +44,10 @@ class Episode:
 
 
 class EpisodeCallback:
-    """Sees episodes as they run. `rows` maps each env row concerned to the index of its episode."""
+    """A callback for `run_episodes`. `rows` maps each env row concerned to the index of its episode."""
 
     def started(self, rows: dict[int, int], step: Step) -> None:
-        """These rows were just reset, and `step` is their first view."""
+        """These rows were just reset, and `step` is their first observation."""
 
     def stepped(self, rows: dict[int, int], actions: Tensor, step: Step) -> None:
         """These rows took `actions`. Nothing is reset yet, so `step.obs` and `env.render` show the outcome."""
@@ -99,9 +101,9 @@ def run_episodes(
     task_of = None if tasks is None else torch.tensor(list(tasks), device=env.device)
     first_seed = random.derive_seed(seed, "evaluation") % 2**30  # some simulators take only 32-bit seeds
     stepwise = [callback for callback in callbacks if type(callback).stepped is not EpisodeCallback.stepped]
-    player = _Player(env, policy, greedy)
+    runner = _EpisodeRunner(env, policy, greedy)
     # Where nothing needs each step, the device plays several before the host looks for ended episodes.
-    burst = STEPS_PER_READ if player.is_captured and not stepwise else 1
+    burst = STEPS_PER_READ if runner.is_captured and not stepwise else 1
     episode, launched = torch.arange(env.num_envs, device=env.device), env.num_envs
     results: list[Episode] = []
 
@@ -109,7 +111,7 @@ def run_episodes(
         task = None if task_of is None else task_of[episode.clamp(max=episodes - 1)]
         starting = episode < episodes if rows is None else rows
         step = env.reset(seed=first_seed + episode, mask=rows, task=task)
-        player.start(step, starting, first_seed + episode)
+        runner.start(step, starting, first_seed + episode)
         for callback in callbacks:
             callback.started(_episodes_by_row(episode, starting), step)
 
@@ -127,17 +129,17 @@ def run_episodes(
 
     start(None)
     while len(results) < episodes:
-        playing = player.active.clone()
+        playing = runner.active.clone()
         for _ in range(burst):
-            actions, step = player.step()
+            actions, step = runner.step()
         for callback in stepwise:
             callback.stepped(_episodes_by_row(episode, playing), actions, step)
-        ended = playing & ~player.active
-        if not (ended | player.stuck).any():
+        ended = playing & ~runner.active
+        if not (ended | runner.stuck).any():
             continue
-        refuse_stuck(player.stuck)
+        refuse_stuck(runner.stuck)
         rows = ended.nonzero()[:, 0]
-        columns = (rows, episode[rows], player.length[rows], player.cut[rows], player.totals.T[rows])
+        columns = (rows, episode[rows], runner.length[rows], runner.cut[rows], runner.totals.T[rows])
         for values in zip(*(column.tolist() for column in columns), strict=True):
             results.append(finish(*values))
             for callback in callbacks:
@@ -148,7 +150,7 @@ def run_episodes(
         launched += len(rows)
     if isinstance(env.unwrapped, NativeEnv):
         env.unwrapped.require_legal_actions()
-    # An outside env may first report these late. The episodes before had no success and no cost.
+    # An external env may first report these late. The episodes before had no success and no cost.
     if step.success is not None:
         results = [replace(result, success=bool(result.success)) for result in results]
     if step.cost is not None:
@@ -156,8 +158,8 @@ def run_episodes(
     return sorted(results, key=lambda result: result.index)
 
 
-class _Player:
-    """Plays each `active` row to the end of its episode. What it keeps is written in place, so a graph can step it."""
+class _EpisodeRunner:
+    """Steps each `active` row to the end of its episode. Its state is written in place, so a graph can step it."""
 
     def __init__(self, env: BatchedEnv, policy: Policy, greedy: bool) -> None:
         self.env, self.policy, self.greedy, device = env, policy, greedy, env.device
@@ -169,7 +171,7 @@ class _Player:
             self.length.clone(),
             tree_map(torch.clone, policy.initial_memory(env.num_envs, device)),
         )
-        self._view: Step | None = None
+        self._last_step: Step | None = None
         # An evaluation is too short to repay compiling.
         with executing(execution := replace(current_execution(), compiler=None)):
             self.is_captured = execution.off_host(device) and env.capturable and policy.capturable
@@ -181,19 +183,19 @@ class _Player:
         self.cut &= ~rows
         self.length.masked_fill_(rows, 0)
         self.totals.masked_fill_(rows, 0)
-        if self._view is None:
-            self._view = step_of(tree_map(torch.clone, tensors_of(step))) if self.is_captured else step
+        if self._last_step is None:
+            self._last_step = step_of(tree_map(torch.clone, tensors_of(step))) if self.is_captured else step
         else:
             self._keep(step, self.policy.forget(self._memory, rows))
 
     def _step(self) -> tuple[Tensor, Step]:
-        view, active = self._view, self.active
-        assert view is not None
-        if view.action_mask is not None:
-            self.stuck |= lacks_action(view.action_mask, view.alive) & active
+        last, active = self._last_step, self.active
+        assert last is not None
+        if last.action_mask is not None:
+            self.stuck |= lacks_action(last.action_mask, last.alive) & active
             if not self.is_captured:
                 refuse_stuck(self.stuck)
-        decision = self.policy.act(view, self._memory, random.fold(self._keys, self.length), self.greedy)
+        decision = self.policy.act(last, self._memory, random.fold(self._keys, self.length), self.greedy)
         step = self.env.step(decision.action, active.clone())
         self.length += active
         self.totals[0] += per_env(step.reward)
@@ -211,11 +213,11 @@ class _Player:
         return actions, step
 
     def _keep(self, step: Step, memory: Tensors) -> None:
-        if self.is_captured and self._view is not None:
+        if self.is_captured and self._last_step is not None:
             copy_into(self._memory, memory)
-            copy_into(tensors_of(self._view), tensors_of(step))
+            copy_into(tensors_of(self._last_step), tensors_of(step))
         else:
-            self._view, self._memory = step, memory
+            self._last_step, self._memory = step, memory
 
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ LONG_RUN, LONG_RUN_OF_FRAMES = 50_000, 5_000_000
 
 
 def training_device(config: Config) -> torch.device:
+    """The device that `config` trains on. A rehearsal always takes the CPU."""
     if config.rehearse and config.device not in ("auto", "cpu"):
         raise InputError(f"a rehearsal runs on the CPU, so it takes no device {config.device!r}")
     return resolve_device("cpu" if config.rehearse else config.device)

@@ -10,12 +10,14 @@ from types import FrameType
 
 @dataclass
 class StopRequest:
+    """The number of the signal that asked to stop, or 0."""
+
     signal: int = 0
 
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """Note the first signal and carry on. A second Ctrl-C interrupts at once."""
+    """Record the first SIGINT or SIGTERM, and carry on. A second Ctrl-C interrupts at once."""
     request = StopRequest()
     if threading.current_thread() is not threading.main_thread():
         yield request

@@ -1,4 +1,4 @@
-"""The training options that work for any agent without its help: they find its optimisers, and attach themselves."""
+"""Options for any agent, EMA and gradient compression: they find its optimisers, and hook into them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -42,15 +42,15 @@ class TrainingOptions:
         config: Config = agent.config
         self.average: WeightAverage | None = None
         self._compressors: dict[str, ErrorFeedback] = {}
-        self._follow_the_rest: Callable[[], None] = lambda: None  # the weights that no optimiser moves
+        self._average_the_rest: Callable[[], None] = lambda: None  # the weights that no optimiser moves
         if config.ema:
             self._attach_average(agent)
         if config.compress or config.participation < 1:
             self._attach_compressors(agent)
 
     def after_update(self) -> dict[str, float]:
-        """Returns what to log."""
-        self._follow_the_rest()
+        """Update the EMA of the weights that no optimiser moves. Returns what to log."""
+        self._average_the_rest()
         return {"sent/bytes": sum(c.bytes_sent for c in self._compressors.values())} if self._compressors else {}
 
     def _attach_average(self, agent: Agent) -> None:
@@ -60,18 +60,18 @@ class TrainingOptions:
             raise InputError(f"the policy of {type(agent).__name__} has no trainable weights to average")
         name_of = {weights: name for name, weights in average.raw.items()}
         moved = {part: names for _, part in _parts(agent) if (names := _moved_by(part, name_of))}
-        # Weights that the same optimisers move are followed together.
+        # Weights that the same optimisers move are averaged together.
         groups: dict[tuple[Any, ...], list[str]] = {}
         for name in dict.fromkeys(chain(*moved.values(), average.raw)):
             groups.setdefault(tuple(part for part, names in moved.items() if name in names), []).append(name)
-        self._follow_the_rest = average.updater(groups.pop((), []))
-        followers = {parts: average.updater(names, _flat(parts[0], names)) for parts, names in groups.items()}
+        self._average_the_rest = average.updater(groups.pop((), []))
+        updaters = {parts: average.updater(names, _flat(parts[0], names)) for parts, names in groups.items()}
         for part in moved:
-            follow = partial(_call_all, [follower for parts, follower in followers.items() if part in parts])
+            update = partial(_call_all, [updater for parts, updater in updaters.items() if part in parts])
             if isinstance(part, FlatAdam):
-                part.after_step = follow
+                part.after_step = update
             else:
-                part.register_step_post_hook(follow)
+                part.register_step_post_hook(update)
 
     def _attach_compressors(self, agent: Agent) -> None:
         has_own = False

@@ -13,7 +13,7 @@ from rollhouse.training.evaluator import Episode, EpisodeCallback
 
 
 @dataclass
-class _Tape:
+class _Trajectory:
     obs: list[Arrays] = field(default_factory=list)
     infos: list[Arrays] = field(default_factory=list)
     taken: list[Arrays] = field(default_factory=list)
@@ -24,38 +24,38 @@ class Recorder(EpisodeCallback):
 
     def __init__(self, writer: DatasetWriter) -> None:
         self._writer = writer
-        self._tapes: dict[int, _Tape] = {}
+        self._trajectories: dict[int, _Trajectory] = {}
         self._finished: dict[int, Episode] = {}
         self._written = 0
 
     def started(self, rows: dict[int, int], step: Step) -> None:
-        self._tapes |= {index: _Tape() for index in rows.values()}
-        self._keep_view(rows, step)
+        self._trajectories |= {index: _Trajectory() for index in rows.values()}
+        self._record_observation(rows, step)
 
     def stepped(self, rows: dict[int, int], actions: Tensor, step: Step) -> None:
-        self._keep_view(rows, step)
+        self._record_observation(rows, step)
         flags = {"terminations": step.terminated, "truncations": step.truncated}
         taken = to_arrays({"actions": actions, "rewards": step.reward} | flags)
         for row, index in rows.items():
-            self._tapes[index].taken.append(_row(taken, row))
+            self._trajectories[index].taken.append(_row(taken, row))
 
     def finished(self, episode: Episode) -> None:
         self._finished[episode.index] = episode
         while self._written in self._finished:
-            self._write(self._finished.pop(self._written), self._tapes.pop(self._written))
+            self._write(self._finished.pop(self._written), self._trajectories.pop(self._written))
             self._written += 1
 
-    def _keep_view(self, rows: dict[int, int], step: Step) -> None:
+    def _record_observation(self, rows: dict[int, int], step: Step) -> None:
         obs, infos = to_arrays(step.obs), info_arrays(step)
         for row, index in rows.items():
-            self._tapes[index].obs.append(_row(obs, row))
-            self._tapes[index].infos.append(_row(infos, row))
+            self._trajectories[index].obs.append(_row(obs, row))
+            self._trajectories[index].infos.append(_row(infos, row))
 
-    def _write(self, episode: Episode, tape: _Tape) -> None:
-        taken = _stacked(tape.taken)
+    def _write(self, episode: Episode, trajectory: _Trajectory) -> None:
+        taken = _stacked(trajectory.taken)
         taken["truncations"][-1] = not taken["terminations"][-1]  # the evaluator cuts endless episodes itself
         options = None if episode.task is None else {"task": episode.task}
-        self._writer.add(episode.seed, options, _stacked(tape.obs), _stacked(tape.infos), taken)
+        self._writer.add(episode.seed, options, _stacked(trajectory.obs), _stacked(trajectory.infos), taken)
 
 
 def _row(arrays: Arrays, row: int) -> Arrays:

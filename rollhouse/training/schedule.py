@@ -1,4 +1,4 @@
-"""A run's step count and clock, and what falls due after each update."""
+"""A run's step count and clock, and when to log, evaluate, checkpoint and stop."""
 
 import math
 import time
@@ -15,6 +15,8 @@ SAVING_SHARE = 0.05  # the most of the time that checkpoints at evaluations may 
 
 @dataclass(frozen=True)
 class Due:
+    """What the driver must do after an update."""
+
     log: bool
     evaluate: bool
     save: bool

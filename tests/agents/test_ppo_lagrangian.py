@@ -17,9 +17,9 @@ QUICK |= {"normalize_advantages": False}
 def test_it_spends_the_limit_and_no_more_in_any_unit(price, limit, spent):
     agent, collector = learner(PPOLagrangian, Toll(64, price=price), **QUICK, cost_limit=limit, entropy_weight=0.03)
     learn(agent, collector, 100)
-    collector.tally.drain()
+    collector.statistics.drain()
     learn(agent, collector, 100)
-    assert collector.tally.drain()["cost"] == pytest.approx(spent, rel=0.2)
+    assert collector.statistics.drain()["cost"] == pytest.approx(spent, rel=0.2)
 
 
 def slow(*case):

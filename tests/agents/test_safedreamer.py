@@ -38,9 +38,9 @@ def test_bsrp_lag_spends_the_limit_in_any_unit(continuous, price):
     settings = {"cost_limit": 3 * price, "multiplier_rate": 0.05, "entropy_weight": 0.05, "updates": 2}
     agent, collector = learner(SafeDreamer, Toll(32, continuous=continuous, price=price), **QUICK | settings)
     learn(agent, collector, 50)
-    collector.tally.drain()
+    collector.statistics.drain()
     learn(agent, collector, 70)
-    assert collector.tally.drain()["cost"] == pytest.approx(3 * price, rel=0.25)
+    assert collector.statistics.drain()["cost"] == pytest.approx(3 * price, rel=0.25)
 
 
 @pytest.mark.parametrize("continuous", [False, True])

@@ -84,7 +84,7 @@ def test_a_rehearsed_evaluation_gives_the_same_episodes(num_envs):
 
     with executing(Execution(rehearse=True)), captured_pieces() as replays:
         rehearsed = episodes()
-    assert rehearsed == episodes() and replays["_Player._step"] > 40
+    assert rehearsed == episodes() and replays["_EpisodeRunner._step"] > 40
 
 
 def test_a_teams_return_is_the_mean_over_its_agents():

@@ -20,6 +20,8 @@ _STOP = re.compile(r"\W*(?:(?:step|and|\d+)\W+)*stop\W*")
 
 
 class Plan(NamedTuple):
+    """The actions parsed from a reply."""
+
     actions: list[str]
     skipped: int  # steps with a known verb, but nothing that it can be done to
 

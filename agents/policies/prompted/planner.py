@@ -31,14 +31,14 @@ IDLE_AT_START = "place chair"
 class Attempt:
     """One episode, as far as the planner knows it."""
 
-    done: list[prompts.Deed] = field(default_factory=list)
+    done: list[prompts.PastAction] = field(default_factory=list)
     plan: deque[str] = field(default_factory=deque)
     replies: int = 0
     unreadable: int = 0
     is_waiting: bool = False
 
 
-class Logbook(Wrapper):
+class ActionHistory(Wrapper):
     """Tells the planner which rows are in an episode, and which of its actions failed. A `Step` shows neither."""
 
     def __init__(self, env: BatchedEnv) -> None:
@@ -61,7 +61,7 @@ class Logbook(Wrapper):
             elif ended[row]:
                 del self.attempts[row]
             elif not self.attempts[row].is_waiting:
-                self.attempts[row].done.append(prompts.Deed(self.names[taken[row]], failed[row]))
+                self.attempts[row].done.append(prompts.PastAction(self.names[taken[row]], failed[row]))
         return step
 
     def _rows(self, mask: Tensor | None) -> Sequence[int]:
@@ -100,7 +100,7 @@ class PromptedPlanner(Policy):
             if key not in leaves(env.observation_space):
                 raise InputError(f"the planner needs the observation {key!r}, and the env is set up without it")
         self._max_tokens, self._stop = whole_number("max_tokens", max_tokens, 1), stop_texts(stop)
-        self.env, steps = Logbook(env), env.max_episode_steps or MAX_STEPS
+        self.env, steps = ActionHistory(env), env.max_episode_steps or MAX_STEPS
         self._setting = prompts.Setting(feedback, frames, steps, "stop" in self.env.names, fatal_invalid)
         self._opening = prompts.opening(self._setting)
         self.counts = dict.fromkeys(["replies", "cached", "cut", "refused", "unreadable", "skipped_steps"], 0)

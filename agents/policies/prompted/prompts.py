@@ -45,6 +45,8 @@ UNREADABLE_NOTE = "Your last answer named no skill that the robot has."
 
 
 class Setting(NamedTuple):
+    """The options of the planner and the env that change the prompt."""
+
     feedback: bool
     frames: bool
     steps: int
@@ -52,15 +54,19 @@ class Setting(NamedTuple):
     fatal_invalid: bool
 
 
-class Deed(NamedTuple):
+class PastAction(NamedTuple):
+    """An action that was taken, and whether it failed."""
+
     action: str
     failed: bool = False
 
 
 class Example(NamedTuple):
+    """A few-shot example."""
+
     instruction: str
     plan: str
-    done: Sequence[Deed] = ()
+    done: Sequence[PastAction] = ()
 
 
 _TOLD = Example("Move the lemon from the sofa to the sink.", "navigate sofa, pick lemon, navigate sink, place sink")
@@ -73,7 +79,7 @@ _SWEEP = Example(
 _SECOND_TRY = Example(
     _SWEEP.instruction,
     "navigate brown_table, pick book, navigate tv_stand, place tv_stand",
-    [Deed("navigate black_table"), Deed("pick book", failed=True)],
+    [PastAction("navigate black_table"), PastAction("pick book", failed=True)],
 )
 
 
@@ -103,20 +109,21 @@ def opening(setting: Setting) -> list[Message]:
 
 
 def question(
-    instruction: str, done: Sequence[Deed], setting: Setting, frame: NDArray[np.uint8] | None, unreadable: bool
+    instruction: str, done: Sequence[PastAction], setting: Setting, frame: NDArray[np.uint8] | None, unreadable: bool
 ) -> Message:
+    """The user message that asks for the next plan."""
     text = _situation(instruction, done, setting) + (f"\n{UNREADABLE_NOTE}" if unreadable else "")
     return Message("user", text, () if frame is None else [frame])
 
 
-def location(done: Sequence[Deed]) -> str | None:
+def location(done: Sequence[PastAction]) -> str | None:
     """Where the robot stands; None before it has moved."""
-    moves = [deed.action.removeprefix("navigate ") for deed in done if deed.action.startswith("navigate ")]
+    moves = [past.action.removeprefix("navigate ") for past in done if past.action.startswith("navigate ")]
     return moves[-1] if moves else None
 
 
-def _situation(instruction: str, done: Sequence[Deed], setting: Setting) -> str:
+def _situation(instruction: str, done: Sequence[PastAction], setting: Setting) -> str:
     if not setting.feedback:
         return f"Instruction: {instruction}"
-    history = ", ".join(deed.action + (" (failed)" if deed.failed else "") for deed in done)
+    history = ", ".join(past.action + (" (failed)" if past.failed else "") for past in done)
     return f"Instruction: {instruction}\nDone so far: {history or 'nothing'}\nLocation: {location(done) or 'the start'}"

@@ -37,9 +37,9 @@ from rollhouse.nn.observations import ObservationEncoder
 _OBJECTS, _PLACES = len(CATEGORIES), len(NAMED_PLACES)
 _PLACE_VERBS = ("navigate {}", "navigate {}_handle", "place {}", "open {}", "close {}")
 _NOTES = ("seen", "picked", "placed")  # what the robot notes of each object at each place
-# Once trained, it takes this off the score of doing again what didn't end the episode. Imitation alone goes in circles
-# where it is unsure, since its teacher never is.
-_REPETITION = 20.0
+# Outside training, this is subtracted from a repeated action's logit. A cloned policy loops where it is unsure,
+# since its expert never is.
+_REPEAT_PENALTY = 20.0
 _PICKS = slice(ACTIONS.index(f"pick {CATEGORIES[0]}"), ACTIONS.index(f"pick {CATEGORIES[-1]}") + 1)
 _PUTS = slice(_PICKS.stop, ACTIONS.index("open fridge"))
 
@@ -58,7 +58,7 @@ class TiedSettings(PolicySettings):
 
 
 class _Exchange(nn.Module):
-    """Each cell hears from its row, its column and the whole table."""
+    """Updates each entry of a `[B, objects, places, size]` table from the maxima of its row, its column and all."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -68,12 +68,12 @@ class _Exchange(nn.Module):
     def forward(self, table: Tensor) -> Tensor:
         cells = self.norm(table)
         rows, columns = cells.max(2, keepdim=True).values, cells.max(1, keepdim=True).values
-        heard = self.row(rows) + self.whole(rows.max(1, keepdim=True).values)
-        return table + (self.cell(cells) + heard + self.column(columns)).relu()
+        pooled = self.row(rows) + self.whole(rows.max(1, keepdim=True).values)
+        return table + (self.cell(cells) + pooled + self.column(columns)).relu()
 
 
 class TiedPolicy(ActorCritic):
-    """Its memory is a notebook kept from its own percepts and actions. It learns from single steps."""
+    """Its memory is not learned: it records what it saw and did at each place. It learns from single steps."""
 
     capturable = False  # it tokenises on the host
     recurrent = False
@@ -166,10 +166,10 @@ class TiedPolicy(ActorCritic):
         picks = other_pick.expand(-1, _OBJECTS).scatter(1, reading.candidates, self.by_object(objects).squeeze(-1))
         at_places = self.by_place(places)
         if "tried" in inputs:
-            at_places = at_places - _REPETITION * self._been_there(inputs).unsqueeze(-1)
+            at_places = at_places - _REPEAT_PENALTY * self._been_there(inputs).unsqueeze(-1)
         logits = torch.cat([at_places.flatten(1), picks, stop], 1)[:, self.output_of_action]
         if "tried" in inputs:
-            logits = logits - _REPETITION * inputs["tried"]
+            logits = logits - _REPEAT_PENALTY * inputs["tried"]
         return logits.unflatten(0, rows), whole.unflatten(0, rows), memory
 
     def _table(self, reading: Reading, inputs: Tensors) -> Tensor:

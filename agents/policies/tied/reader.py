@@ -19,6 +19,8 @@ SHARPNESS = 20.0  # turns cosines into attention
 
 
 class Reading(NamedTuple):
+    """What `InstructionReader` extracts from B instructions."""
+
     candidates: Tensor  # [B, CANDIDATES] category ids, the likeliest first
     objects: Tensor  # [B, CANDIDATES, EVIDENCE]
     places: Tensor  # [B, places, size]: the context in which each is mentioned

@@ -58,7 +58,7 @@ class Pipeline:
         self.seconds.clear()
         self.found_norms, self.redone = [], 0
         warm_ups = [passes.index("B") for passes in order[:-1]] + [0]
-        with distributed.talking():
+        with distributed.communicating():
             for microbatches in minibatches:
                 begun: list[tuple[Tensor | None, Tensor]] = []
                 if self._unvalidated:
@@ -80,7 +80,7 @@ class Pipeline:
         start, message = time.perf_counter(), torch.zeros(shape, device=self.device)
         for turn in range(4):  # the first only brings the stages together
             start = time.perf_counter() if turn == 1 else start
-            with distributed.talking():
+            with distributed.communicating():
                 dist.broadcast(message, turn % 2, self.forward_group)
         times = [*(median(self.seconds[kind]) for kind in "FBW"), (self._now() - start) / 3]
         return Costs(*(distributed.total(torch.tensor(times) * (self.stage > 0)) / self.last).tolist())
