@@ -76,10 +76,10 @@ class ModelLearner(OffPolicyAgent):
         self.faults[NEGATIVE_COST].logical_or_((kept["cost"] < 0).any())
         self.replay.add(kept)
 
-    def fit_model(self, key: Tensor, rate_factor: Rate) -> tuple[Tensor, Tensors]:
+    def fit_model(self, key: Tensor, lr_factor: Rate) -> tuple[Tensor, Tensors]:
         """One gradient step. Returns the states of its minibatch, and what to log."""
         loss, states, metrics = self._loss(key)
-        self.model_optimizer.minimize(loss, self.config.learning_rate * rate_factor)
+        self.model_optimizer.minimize(loss, self.config.learning_rate * lr_factor)
         return states.flatten(0, 1), metrics
 
     @fused

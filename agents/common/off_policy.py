@@ -76,7 +76,7 @@ class OffPolicyAgent(Agent):
         self._require_room()
         return steps + self.stride >= self.config.warmup_steps and len(self.replay) >= self.window
 
-    def rate_factor(self, steps: int) -> float:
+    def lr_factor(self, steps: int) -> float:
         """The learning rate schedule's factor after `steps`."""
         return annealed(steps, self.config.anneal_steps)
 

@@ -10,9 +10,7 @@ from torch import Tensor
 from rollhouse.agents.fedsarsa import returns
 from rollhouse.agents.fedsarsa.clients import build_clients, number_clients
 from rollhouse.agents.fedsarsa.config import FedSARSAConfig
-from rollhouse.agents.fedsarsa.coordinates import Coordinates
-from rollhouse.agents.fedsarsa.features import Basis, Features, OwnFeatures, Tiles
-from rollhouse.agents.fedsarsa.policy import LinearPolicy, action_value, require_bounded_floats
+from rollhouse.agents.fedsarsa.policy import LinearPolicy, action_value, build_policy, require_bounded_floats
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Agent, Decision, Rollout
 from rollhouse.engine.capture import fused, uncaptured
@@ -21,14 +19,12 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, on_host, where_rows
-from rollhouse.imports import resolve
 from rollhouse.nn.optim import Rate
 from rollhouse.training.options import error_feedback
 
-WIDEST = 1e6  # an observation's range this wide is often a stand-in for none, and would put every state in one cell
-
 
 def project(weights: Tensor, radius: float) -> Tensor:
+    """`weights` `[d]`, projected into the ball of `radius`; 0 is no limit."""
     return weights / (weights.norm() / radius).clamp(min=1) if radius else weights
 
 
@@ -66,12 +62,11 @@ class FedSARSA(Agent):
 
     @classmethod
     def build_policy(cls, config: FedSARSAConfig, spec: EnvSpec) -> LinearPolicy:
-        temperature, relative = config.temperature or config.relative_temperature, not config.temperature
-        return LinearPolicy(_features(config, spec), spec.action_space, temperature, config.candidates, relative)
+        return build_policy(config, spec)
 
     @classmethod
     def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
-        return returns.exhibit(run)
+        return returns.returns_table(run)
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         """Carry out the action that the last update was made with, or choose an episode's first."""
@@ -84,18 +79,18 @@ class FedSARSA(Agent):
     def observe(self, step: Step, decision: Decision) -> Tensors:
         """One local step of SARSA in every client."""
         memory = decision.memory
-        # After an episode's end the mask is the next episode's, and that of its last view is unknown.
+        # After an episode's end the mask is the next episode's, and that of its final observation is unknown.
         mask = None if step.action_mask is None else step.action_mask | step.done.unsqueeze(1)
-        following = self.policy.choose(self.local, step.next_obs, mask, memory["key"])
-        future = action_value(self.local, following.positions, following.values).masked_fill_(step.terminated, 0)
-        error = step.reward + self.config.gamma * future
-        error -= action_value(self.local, memory["positions"], memory["values"])
+        next_choice = self.policy.choose(self.local, step.next_obs, mask, memory["key"])
+        next_q = action_value(self.local, next_choice.positions, next_choice.values).masked_fill_(step.terminated, 0)
+        td_error = step.reward + self.config.gamma * next_q
+        td_error -= action_value(self.local, memory["positions"], memory["values"])
         self.local.scatter_add_(
-            1, memory["positions"], (self._rate(self.clock) * error).unsqueeze(1) * memory["values"]
+            1, memory["positions"], (self._learning_rate(self.clock) * td_error).unsqueeze(1) * memory["values"]
         )
         self.clock.add_(1)
-        decision.memory = memory | following._asdict() | {"chosen": ~step.done}
-        return {"error": error}
+        decision.memory = memory | next_choice._asdict() | {"chosen": ~step.done}
+        return {"error": td_error}
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         return {**self._serve(rollout["error"], rollout["reward"], rollout["terminated"])}
@@ -107,7 +102,7 @@ class FedSARSA(Agent):
         if self.policy.rewards:
             self.policy.rewards.update(rewards, terminated)
         self.own.copy_(self.local)
-        mean = self._mean_upload(self._rate(clock))
+        mean = self._mean_upload(self._learning_rate(clock))
         self.server.copy_(project(mean, config.radius))
         if config.federate:
             self.local.copy_(self.server)
@@ -115,37 +110,25 @@ class FedSARSA(Agent):
         logged = {"loss/td": errors.square().mean(), "server/norm": mean.norm()}
         return logged | {"sent/bytes": self.bytes_sent} if config.federate else logged
 
-    def _mean_upload(self, rate: Rate) -> Tensor:
+    def _mean_upload(self, lr: Rate) -> Tensor:
         if self.feedback is None:
             self.bytes_sent.add_(self.config.federate * self.config.num_envs * len(self.server) * self.server.itemsize)
             return (distributed.total(self.local.sum(0, dtype=torch.float64)) / self.config.num_envs).float()
-        # Minus a client's change stands for its gradient: per unit of step size, so that a decay leaves nothing stale.
+        # The pseudo-gradient is divided by the learning rate, so that its decay leaves no stale estimate.
         gradient = torch.zeros_like(self.server)
-        uncaptured(
-            self._exchange, self.feedback, (self.server - self.local) / rate, gradient
-        )  # messages differ in size
-        return self.server - rate * gradient
+        # Messages differ in size, so no graph can hold the exchange.
+        uncaptured(self._exchange, self.feedback, (self.server - self.local) / lr, gradient)
+        return self.server - lr * gradient
 
     def _exchange(self, feedback: ErrorFeedback, gradients: Tensor, mean: Tensor) -> None:
         mean.copy_(feedback(gradients))
         self.bytes_sent.fill_(feedback.bytes_sent)
 
-    def _rate(self, clock: int | Tensor) -> Rate:
-        rate, decay = self.config.learning_rate, self.config.decay_steps
-        return rate * decay / (decay + clock) if decay else rate
+    def _learning_rate(self, clock: int | Tensor) -> Rate:
+        lr, decay = self.config.learning_rate, self.config.decay_steps
+        return lr * decay / (decay + clock) if decay else lr
 
     def _share_in_output(self, clock: int | Tensor) -> float | Tensor:
         """Under a decaying step the output is the mean of the server's weights, weighted by `decay_steps + clock`."""
         decay, local_steps = self.config.decay_steps, self.config.rollout_steps
         return (decay + clock) / (clock / local_steps * (decay + (clock + local_steps) / 2)) if decay else 1.0
-
-
-def _features(config: FedSARSAConfig, spec: EnvSpec) -> Features:
-    if ":" in config.features:
-        return OwnFeatures(config.features, resolve(config.features), spec)
-    state, action = Coordinates(spec.observation_space, config.bounds, WIDEST), Coordinates(spec.action_space)
-    if config.features in ("fourier", "linear"):
-        return Basis(state, action, config.order if config.features == "fourier" else 0)
-    all_discrete = all(state.levels + action.levels)  # then every grid would be the same
-    tilings = 1 if config.features == "one-hot" or all_discrete else config.tilings
-    return Tiles(state, action, tilings, config.bins, config.classes)

@@ -10,8 +10,8 @@ import gymnasium as gym
 import torch
 
 from rollhouse.agents.fedsarsa.config import FedSARSAConfig
-from rollhouse.api.evaluation import build_env
 from rollhouse.engine.env import BatchedEnv
+from rollhouse.envs.building import build_env
 from rollhouse.envs.external.lookup import look_up
 from rollhouse.envs.federated.family import MDPFamily
 from rollhouse.envs.federated.joined import ConcatEnv
@@ -34,6 +34,7 @@ def number_clients(config: FedSARSAConfig, env: BatchedEnv, clients: Sequence[in
 
 
 def build_clients(config: FedSARSAConfig, clients: Sequence[int], device: torch.device) -> BatchedEnv:
+    """One batch with a row for each of these `clients`, under the run's wrappers."""
     with ExitStack() as stack:
         parts = []
         for arguments, members in itertools.groupby(clients, partial(arguments_of, config)):

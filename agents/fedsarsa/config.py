@@ -1,4 +1,4 @@
-"""The settings of `fedsarsa`."""
+"""FedSARSA's settings."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,17 +11,19 @@ FEATURES = ("one-hot", "tiles", "fourier", "linear")
 
 @dataclass(kw_only=True)
 class FedSARSAConfig(Config):
+    """The settings of `fedsarsa`."""
+
     policy_fields = ("features", "bins", "tilings", "classes", "order", "bounds", "candidates")
 
     num_envs: int = setting(10, "Clients, over all processes. Each has an env to itself.", low=1)
     rollout_steps: int = setting(10, "Local steps of each client between averagings.", low=1)
     vary: dict[str, Any] = setting({}, "Env arguments, or unwrapped.ATTRIBUTE, with a list of values for the clients.")
     federate: bool = setting(True, "Average the clients' weights; without it each learns alone.")
-    gamma: float = setting(0.99, "The discount.", low=0, high=1)
-    relative_temperature: float = setting(1.0, "Of the softmax, in the rewards' root mean square.", low=1e-6)
+    gamma: float = setting(0.99, "The discount factor.", low=0, high=1)
+    relative_temperature: float = setting(1.0, "The softmax temperature, in units of the rewards' RMS.", low=1e-6)
     temperature: float = setting(0.0, "A temperature in units of reward, in its place; 0 for none.", low=0)
-    learning_rate: float = setting(0.1, "The step size, or its first value if it decays.", low=1e-12)
-    decay_steps: int = setting(0, "The local steps after which the step size has halved; 0 keeps it fixed.", low=0)
+    learning_rate: float = setting(0.1, "The learning rate, or its first value if it decays.", low=1e-12)
+    decay_steps: int = setting(0, "The local steps after which the learning rate has halved; 0 keeps it fixed.", low=0)
     radius: float = setting(0.0, "The server projects the weights into a ball of this radius; 0 for none.", low=0)
 
     features: str = setting("tiles", "one-hot, tiles, fourier, linear, or your own module:function.")

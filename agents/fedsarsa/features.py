@@ -20,6 +20,8 @@ MOST_FEATURES, MOST_WAVES = 2**22, 2**14
 
 
 class Features(nn.Module, ABC):
+    """A sparse feature map φ(s, a) of `size` dimensions."""
+
     size: int  # d
     active: int  # the entries given for each pair
 
@@ -98,7 +100,7 @@ class Basis(Features):
         _require_at_most(self.active, MOST_WAVES, "use a lower order, or linear features")
         self.size = self.active * max(1, self.blocks)
         frequencies = torch.tensor([*itertools.product(range(order + 1), repeat=numbers)], dtype=torch.float32)
-        # This equals their rule of dividing each weight's step size by its frequency.
+        # This equals their rule of dividing each weight's learning rate by its frequency.
         gains = frequencies.norm(dim=1).clamp(min=1).rsqrt() if order else torch.ones(self.active)
         self.register_buffer("frequencies", math.pi * frequencies.T, persistent=False)
         self.register_buffer("gains", gains / gains.norm(), persistent=False)

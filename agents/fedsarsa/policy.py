@@ -7,17 +7,25 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rollhouse.agents.fedsarsa.features import Features
+from rollhouse.agents.fedsarsa.config import FedSARSAConfig
+from rollhouse.agents.fedsarsa.coordinates import Coordinates
+from rollhouse.agents.fedsarsa.features import Basis, Features, OwnFeatures, Tiles
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Policy
 from rollhouse.engine.env import Step
 from rollhouse.engine.spaces import Space, bounded
+from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError
+from rollhouse.imports import resolve
 from rollhouse.nn.reward_scale import RewardScale
+
+WIDEST = 1e6  # a range this wide often stands for an unbounded one, and would put every state in one tile
 
 
 class Choice(NamedTuple):
+    """An action for each of N rows, with its sparse features."""
+
     action: Tensor
     positions: Tensor  # [N, active], like `values`: φ(s, a)
     values: Tensor
@@ -98,7 +106,25 @@ class LinearPolicy(Policy):
 
 
 def require_bounded_floats(space: Space) -> None:
+    """Raise `InputError` for a Box of actions that can't be sampled uniformly."""
     if not isinstance(space, spaces.Box):
         return
     if not bounded(space).all() or space.low.dtype.kind != "f":
         raise InputError(f"FedSARSA draws actions uniformly, so a Box must be of bounded floats, unlike {space}")
+
+
+def build_policy(config: FedSARSAConfig, spec: EnvSpec) -> LinearPolicy:
+    """An untrained policy on the configured features."""
+    temperature, relative = config.temperature or config.relative_temperature, not config.temperature
+    return LinearPolicy(_features(config, spec), spec.action_space, temperature, config.candidates, relative)
+
+
+def _features(config: FedSARSAConfig, spec: EnvSpec) -> Features:
+    if ":" in config.features:
+        return OwnFeatures(config.features, resolve(config.features), spec)
+    state, action = Coordinates(spec.observation_space, config.bounds, WIDEST), Coordinates(spec.action_space)
+    if config.features in ("fourier", "linear"):
+        return Basis(state, action, config.order if config.features == "fourier" else 0)
+    all_discrete = all(state.levels + action.levels)  # then every grid would be the same
+    tilings = 1 if config.features == "one-hot" or all_discrete else config.tilings
+    return Tiles(state, action, tilings, config.bins, config.classes)

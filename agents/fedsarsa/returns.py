@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from rollhouse.agents.fedsarsa.clients import arguments_of, build_clients
 from rollhouse.agents.fedsarsa.config import FedSARSAConfig
-from rollhouse.agents.fedsarsa.policy import LinearPolicy
-from rollhouse.api.config import one_run, stored_config
-from rollhouse.api.loading import load
+from rollhouse.agents.fedsarsa.policy import build_policy
+from rollhouse.engine.plug_ins import keywords_for
 from rollhouse.engine.report_section import ReportSection
+from rollhouse.engine.spec import EnvSpec
 from rollhouse.errors import InputError
+from rollhouse.runs.directory import Run, only_run
 from rollhouse.runs.report import formats
 from rollhouse.training.evaluator import run_episodes
 
@@ -30,15 +31,16 @@ def client_returns(
 
     A client's own weights are those that it held before the last averaging, or, with `federate` off, learned alone.
     """
-    found = one_run(run)
-    config, checkpoint = stored_config(found)[1], found.checkpoints.read("step", with_states=True)
-    if not isinstance(config, FedSARSAConfig) or checkpoint is None:
+    found = only_run(Path(run).expanduser(), run)
+    checkpoint = found.checkpoints.read("step", with_states=True)
+    if checkpoint is None or not any("agent.own" in state for state in checkpoint.states):
         raise InputError(f"{found.path} holds no clients of fedsarsa")
+    config = _config_of(found)
     clients = range(config.num_envs) if clients is None else clients
     if episodes < 1 or not clients or not set(clients) <= set(range(config.num_envs)):
         raise InputError(f"give at least one episode, and clients from 0 to {config.num_envs - 1}")
-    shared = load(found).network
-    assert isinstance(shared, LinearPolicy)
+    shared = build_policy(config, EnvSpec.from_json(checkpoint.spec))
+    shared.load_state_dict(checkpoint.policy)
     own = copy.deepcopy(shared)
     own.weights = nn.Parameter(torch.cat([state["agent.own"] for state in checkpoint.states])[list(clients)])
     returns = {}
@@ -50,10 +52,9 @@ def client_returns(
     return returns
 
 
-def exhibit(run: Path) -> list[ReportSection]:
-    found = one_run(run)
-    config = stored_config(found)[1]
-    assert isinstance(config, FedSARSAConfig)
+def returns_table(run: Path) -> list[ReportSection]:
+    """`client_returns` as a section of the report."""
+    config = _config_of(found := Run(run))
     if not found.checkpoints.folders("step"):  # a shipped policy
         return []
     count = min(config.num_envs, MOST_SHOWN)
@@ -70,3 +71,9 @@ def exhibit(run: Path) -> list[ReportSection]:
     )
     caption += f" {count} of the {config.num_envs:,} clients are shown." if count < config.num_envs else ""
     return [ReportSection("Return by client", caption, ["Client", *config.vary, "Shared policy", "Own policy"], rows)]
+
+
+def _config_of(run: Run) -> FedSARSAConfig:
+    """Without the settings that a subclass of the agent may have added."""
+    stored = FedSARSAConfig.migrated(run.settings)
+    return FedSARSAConfig(**keywords_for(FedSARSAConfig, stored))

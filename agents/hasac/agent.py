@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, distributions, nn
 
-from rollhouse.agents.cooperative import CooperativeAgent, CooperativeConfig
+from rollhouse.agents.common.cooperative import CooperativeAgent, CooperativeConfig
 from rollhouse.agents.hasac.cpu import Kernels
-from rollhouse.agents.hasac.networks import Actors, Critics, GumbelCategorical, central, inputs_of, mask_of
+from rollhouse.agents.hasac.networks import Actors, Critics, GumbelCategorical, critic_inputs, inputs_of, mask_of
 from rollhouse.engine import distributed, random
 from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.capture import fused
@@ -29,28 +29,32 @@ from rollhouse.nn.target_network import TargetNetwork
 Distance = Callable[[distributions.Distribution, distributions.Distribution], Tensor]
 READ_TOGETHER = 16  # minibatches
 SMALL_TEAM = 3  # up to this many agents, each order of turns is one graph; beyond, each turn is
-RETREAT, MOST_RETREATS = 0.8, 30  # how an actor that has left its neighbourhood is drawn back
+BACKTRACK, MAX_BACKTRACKS = 0.8, 30  # the line search back into an actor's trust region
 
 
 @dataclass(kw_only=True)
 class HASACConfig(CooperativeConfig):
+    """The settings of `hasac`."""
+
     policy_fields = ("hidden_sizes", "normalize_observations", "image_size")
 
     hidden_sizes: tuple[int, ...] = setting((256, 256), "The widths of each network's hidden layers.", low=1)
     normalize_observations: bool = setting(True, "Standardise vector observations by running statistics.")
-    actor_learning_rate: float = setting(5e-4, "The actors' step size; learning-rate is the critics'.", low=0)
-    return_steps: int = setting(1, "Rewards summed before the critics' target bootstraps.", low=1)
-    target_rate: float = setting(0.005, "How far the target critics move at each gradient step.", low=0, high=1)
-    temperature: float = setting(1.0, "Where entropy's weight starts; if not tuned, in units of reward.", low=0)
-    tune_temperature: bool = setting(True, "Tune it for each agent, towards a target entropy.")
-    temperature_learning_rate: float = setting(3e-4, "The step size of its logarithm.", low=0)
-    entropy_share: float = setting(0.0, "A discrete agent's target entropy, as a share of the most.", low=0, high=1)
+    actor_learning_rate: float = setting(5e-4, "The actors' learning rate; learning-lr is the critics'.", low=0)
+    return_steps: int = setting(1, "The n of the critics' n-step targets.", low=1)
+    target_rate: float = setting(0.005, "tau: the Polyak coefficient of the target networks.", low=0, high=1)
+    temperature: float = setting(1.0, "The initial entropy weight, alpha; if fixed, in units of reward.", low=0)
+    tune_temperature: bool = setting(True, "Tune alpha for each agent, towards a target entropy.")
+    temperature_learning_rate: float = setting(3e-4, "The learning rate of log alpha.", low=0)
+    entropy_share: float = setting(
+        0.0, "Discrete actions' target entropy, as a fraction of the maximum.", low=0, high=1
+    )
     discrete_gradient: Literal["exact", "gumbel"] = setting("exact", "Sum over an agent's actions, or sample one.")
     critic_warmup_steps: int = setting(0, "Env steps in which only the critics learn.", low=0)
     actor_steps: int = setting(1, "Gradient steps in each actor's turn.", low=1)
     drift: str = setting("", "A penalty on leaving the old policy: kl, or module:function. '' for none.")
     drift_weight: float = setting(1.0, "The weight of the drift.", low=0)
-    neighbourhood: str = setting("", "A limit on leaving the old policy: kl, or module:function. '' for none.")
+    neighbourhood: str = setting("", "A trust region around the old policy: kl, or module:function. '' for none.")
     neighbourhood_radius: float = setting(0.01, "The largest mean distance from the old policy.", low=0)
 
     def __post_init__(self) -> None:
@@ -59,8 +63,9 @@ class HASACConfig(CooperativeConfig):
             raise InputError("a temperature of 0 can't be tuned; add --no-tune-temperature, or start it higher")
 
 
-def soft_target(rewards: Tensor, discount: Tensor, next_value: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
-    return rewards + discount * (next_value - temperature * log_prob)
+def soft_target(rewards: Tensor, discount: Tensor, next_q: Tensor, log_prob: Tensor, temperature: Tensor) -> Tensor:
+    """SAC's n-step soft Bellman target. The tensors are `[B]`, but for the scalar `temperature`."""
+    return rewards + discount * (next_q - temperature * log_prob)
 
 
 class HASAC(CooperativeAgent):
@@ -82,7 +87,7 @@ class HASAC(CooperativeAgent):
     @classmethod
     def check_spec(cls, spec: EnvSpec) -> None:
         super().check_spec(spec)
-        for space in spec.team.action_spaces if spec.team else [spec.action_space]:
+        for space in spec.action_spaces:
             require_bounds(space, cls.__name__)
 
     def __init__(self, config: HASACConfig, policy: Actors, env: BatchedEnv) -> None:
@@ -90,7 +95,7 @@ class HASAC(CooperativeAgent):
         shape = config.hidden_sizes, config.normalize_observations, config.image_size
         self.critics = Critics(EnvSpec.of(env), policy, *shape).to(env.device)
         self.critic_optimizer, self.targets = self.build_optimizer(self.critics), TargetNetwork(self.critics)
-        self.actor_optimizers = _Several([self.build_optimizer(actor) for actor in policy.members])
+        self.actor_optimizers = _OptimizerList([self.build_optimizer(actor) for actor in policy.members])
         self.drift, self.distance = _distance("drift", config.drift), _distance("neighbourhood", config.neighbourhood)
         self.old_actors = [TargetNetwork(actor) for actor in policy.members if self.drift or self.distance]
 
@@ -111,19 +116,19 @@ class HASAC(CooperativeAgent):
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         uniform = None if on_host(self.exploring) and not self.exploring else self.exploring
         decision = self.policy.act(step, memory, key, False, uniform)
-        decision.record |= self._view(step.state, step.action_mask, step.alive, len(key), "")
+        decision.record |= self._state_fields(step.state, step.action_mask, step.alive, len(key), "")
         return decision
 
     def observe(self, step: Step, decision: Decision) -> Tensors:
-        """What the action led to. An episode's last view has no mask, so there every action counts as legal."""
+        """The next observation's fields. A final observation has no mask, so there every action counts as legal."""
         state, mask, alive = step.state, step.action_mask, step.alive
         if state is not None and step.final_state is not None:
             state = where_rows(step.done, step.final_state, state)
         if alive is not None and step.final_alive is not None:
             alive = where_rows(step.done, step.final_alive, alive)
         mask = None if mask is None else where_rows(step.done, torch.ones_like(mask), mask)
-        view = self._view(state, mask, alive, len(step.reward), "next.")
-        return prefixed("next.input", self.policy.prepare(step.next_obs)) | view
+        batch = self._state_fields(state, mask, alive, len(step.reward), "next.")
+        return prefixed("next.input", self.policy.prepare(step.next_obs)) | batch
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         config = self.config
@@ -136,14 +141,14 @@ class HASAC(CooperativeAgent):
         self.kernels.review()
         for old in self.old_actors:
             old.hard_update()
-        rates = [self.rate_factor(steps) * rate for rate in (config.learning_rate, config.actor_learning_rate)]
+        learning_rates = [self.lr_factor(steps) * lr for lr in (config.learning_rate, config.actor_learning_rate)]
         for batch, order in zip(self._batches(steps), self._orders(steps), strict=True):
-            results = self._learn(batch, *rates, order=order if steps >= config.critic_warmup_steps else ())
+            results = self._learn(batch, *learning_rates, order=order if steps >= config.critic_warmup_steps else ())
         return {**logged, **self._metrics(results)}
 
-    def learn(self, batch: Tensors, critic_rate: Rate, actor_rate: Rate, *, order: tuple[int, ...]) -> Tensors:
+    def learn(self, batch: Tensors, critic_lr: Rate, actor_lr: Rate, *, order: tuple[int, ...]) -> Tensors:
         """One gradient step for the critics and then, in `order`, for the actors. Returns results for `metrics`."""
-        results = self._fit_critics(batch, critic_rate)
+        results = self._fit_critics(batch, critic_lr)
         if not order:
             return results
         # Update the actors in sequence; each best-responds to those already updated.
@@ -152,48 +157,49 @@ class HASAC(CooperativeAgent):
         for agent in order:
             others = actions[:agent] + actions[agent + 1 :]
             actions[agent], entropies[agent], keys = self._take_turn(
-                batch, features, others, keys, actor_rate, agent=agent, last=agent == order[-1]
+                batch, features, others, keys, actor_lr, agent=agent, last=agent == order[-1]
             )
         return results | {"entropy": self._tune([entropies[agent] for agent in self._agents])}
 
     def temperatures(self) -> Tensor:
-        """Each actor's and then the critics', in scaled rewards."""
+        """`[agents + 1]`: SAC's alpha for each actor and then for the critics, in units of scaled reward."""
         temperatures = self.config.temperature * self.log_ratio[0].detach().exp()
         return temperatures if self.config.tune_temperature else temperatures * self.reward_factor()
 
-    def fit_critics(self, batch: Tensors, rate: Rate) -> Tensors:
-        """One gradient step for the critics, which the target networks follow."""
+    def fit_critics(self, batch: Tensors, lr: Rate) -> Tensors:
+        """One gradient step for the critics, and a Polyak update of the target networks."""
         target = self.critic_target(batch)
         loss = self._differentiate_critics(batch, target)
-        self.critic_optimizer.step(rate)
+        self.critic_optimizer.step(lr)
         self.targets.polyak_update(tau=self.config.target_rate)
         return {"loss": loss, "target": target}
 
     @torch.no_grad()
     @fused
     def critic_target(self, batch: Tensors) -> Tensor:
-        """`[B]`: the summed rewards, and the soft value of what follows them."""
+        """`[B]`: the n-step return, bootstrapped by the target networks' soft value."""
         after, targets = section("next", batch), self.targets.network
         actions, log_probs = zip(
-            *[self._draw(agent, after, batch["critic_keys"]) for agent in self._agents], strict=True
+            *[self._sample_action(agent, after, batch["critic_keys"]) for agent in self._agents], strict=True
         )
-        next_value, log_prob = self._value(targets, targets.encode(central(after)), actions), torch.stack(log_probs)
-        return soft_target(batch["rewards"], batch["discount"], next_value, log_prob.sum(0), self.temperatures()[-1])
+        next_q, log_prob = self._min_q(targets, targets.encode(critic_inputs(after)), actions), torch.stack(log_probs)
+        return soft_target(batch["rewards"], batch["discount"], next_q, log_prob.sum(0), self.temperatures()[-1])
 
     @fused
     def critic_loss(self, batch: Tensors, target: Tensor) -> Tensor:
-        """The sum of the twins' mean squared errors."""
-        first, second = self.critics(self.critics.encode(central(batch)), [batch["actions"]])
+        """The sum of the twin critics' mean squared errors against `target` `[B]`."""
+        first, second = self.critics(self.critics.encode(critic_inputs(batch)), [batch["actions"]])
         return ((first - target).square() + (second - target).square()).mean()
 
     @torch.no_grad()
     @fused
     def prepare_turns(self, batch: Tensors, *, first: int) -> tuple[Tensor, list[Any]]:
-        """The critics' features, and an action from each old policy but the `first` actor's, which nobody answers."""
+        """The critics' features, and an action from each old policy but that of the `first` actor to be updated."""
         actions = [
-            None if agent == first else self._draw(agent, batch, batch["actor_keys"])[0] for agent in self._agents
+            None if agent == first else self._sample_action(agent, batch, batch["actor_keys"])[0]
+            for agent in self._agents
         ]
-        return self.critics.encode(central(batch)), actions
+        return self.critics.encode(critic_inputs(batch)), actions
 
     def take_turn(
         self,
@@ -201,7 +207,7 @@ class HASAC(CooperativeAgent):
         features: Tensor,
         others: list[Tensor],
         keys: Tensor,
-        rate: Rate,
+        lr: Rate,
         *,
         agent: int,
         last: bool,
@@ -210,11 +216,11 @@ class HASAC(CooperativeAgent):
         for _ in range(self.config.actor_steps):
             keys, own_keys = self._next_keys(agent, keys)
             entropy = self._differentiate_actor(agent, batch, features, others, own_keys)
-            self.actor_optimizers.members[agent].step(rate)
+            self.actor_optimizers.members[agent].step(lr)
         with torch.no_grad():
             if self.distance:
-                self._stay_near(agent, batch, self.distance)
-            return None if last else self._redraw(agent, batch, keys), entropy, keys
+                self._project(agent, batch, self.distance)
+            return None if last else self._resample_action(agent, batch, keys), entropy, keys
 
     @fused
     def actor_loss(
@@ -229,18 +235,18 @@ class HASAC(CooperativeAgent):
             with torch.no_grad():
                 wide = [part.unsqueeze(1).expand(-1, head.input_size, -1) for part in (features, *actions)]
                 wide[agent + 1] = head.alternatives(own)
-                values = self._value(self.critics, wide[0], wide[1:])[:, head.columns]
+                values = self._min_q(self.critics, wide[0], wide[1:])[:, head.columns]
             log_probs = head.logits(outputs, mask).log_softmax(-1)
             log_prob, value = ((log_probs.exp() * term).sum((-2, -1)) for term in (log_probs, values))
         else:
-            value = self._value(self.critics, features, actions)
+            value = self._min_q(self.critics, features, actions)
         loss = self.temperatures()[agent] * log_prob - value
         if self.drift:
             weight = self.config.drift_weight * self.reward_factor()
             loss = loss + weight * self._from_old(self.drift, agent, batch, outputs)
         # A batch in which the agent never acts says nothing of its entropy.
-        entropy = torch.where(alive.any(), -_mean(log_prob.detach(), alive), self.target_entropy[agent])
-        return _mean(loss, alive), entropy
+        entropy = torch.where(alive.any(), -_masked_mean(log_prob.detach(), alive), self.target_entropy[agent])
+        return _masked_mean(loss, alive), entropy
 
     def tune_temperatures(self, entropies: list[Tensor]) -> Tensor:
         """Move each temperature towards its target entropy. Returns the actors' entropies as one tensor."""
@@ -261,7 +267,7 @@ class HASAC(CooperativeAgent):
         return metrics
 
     def store(self, fields: Tensors) -> Tensors:
-        """Put a rollout in the replay and in the statistics. Returns what to log."""
+        """Put a rollout in the replay buffer and in the statistics. Returns what to log."""
         reward, logged = self.team_reward(fields)
         kept = ("input.", "state.", "next.", "mask", "acting", "actions", "terminated", "truncated")
         fields = {name: fields[name] for name in fields if name.startswith(kept)} | {"reward": reward}
@@ -274,12 +280,15 @@ class HASAC(CooperativeAgent):
         """`[count, B, ...]`: an update's minibatches from number `start`, each with the keys for its actions."""
         numbers = torch.arange(count, device=self.env.device) + start
         key, critic_key, actor_key = random.bits(random.fold(random.key(seed, self.env.device), numbers), 3).T
-        cells, outcomes = self.replay.draw(key, self.minibatch_size, self.window), ("reward", "terminated", "truncated")
-        reward, terminated, truncated = self.replay.read(cells, outcomes).values()
+        indices, outcomes = (
+            self.replay.draw(key, self.minibatch_size, self.window),
+            ("reward", "terminated", "truncated"),
+        )
+        reward, terminated, truncated = self.replay.read(indices, outcomes).values()
         rewards, discount, last = n_step_returns(reward, terminated, truncated, self.config.gamma)
         later = [name for name in self.replay.fields if name.startswith("next.")]
-        batch = self.replay.read(cells[0], [name for name in self.replay.fields if name not in (*later, *outcomes)])
-        batch |= self.replay.read(cells.gather(0, last.unsqueeze(0))[0], later)
+        batch = self.replay.read(indices[0], [name for name in self.replay.fields if name not in (*later, *outcomes)])
+        batch |= self.replay.read(indices.gather(0, last.unsqueeze(0))[0], later)
         batch["critic_keys"], batch["actor_keys"] = (
             random.bits(k, self.minibatch_size) for k in (critic_key, actor_key)
         )
@@ -300,63 +309,69 @@ class HASAC(CooperativeAgent):
         return entropy
 
     @replaceable
-    def _value(self, critics: Critics, features: Tensor, actions: Sequence[Tensor]) -> Tensor:
+    def _min_q(self, critics: Critics, features: Tensor, actions: Sequence[Tensor]) -> Tensor:
         return torch.minimum(*critics(features, actions))
 
     @replaceable
-    def _outputs(self, agent: int, view: Tensors) -> Tensor:
-        return self.policy.members[agent](inputs_of(agent, view))
+    def _outputs(self, agent: int, batch: Tensors) -> Tensor:
+        return self.policy.members[agent](inputs_of(agent, batch))
 
     @replaceable
-    def _choose(self, agent: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
-        return self.policy.members[agent].head.sample(self._outputs(agent, view), mask_of(agent, view), keys)
+    def _choose(self, agent: int, batch: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
+        return self.policy.members[agent].head.sample(self._outputs(agent, batch), mask_of(agent, batch), keys)
 
-    def _draw(self, agent: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample_action(self, agent: int, batch: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
         """An action's features and its log-probability; zeros where the agent has left."""
-        (action, log_prob), alive = self._choose(agent, view, random.fold(keys, agent)), view["acting"][:, agent]
+        (action, log_prob), alive = self._choose(agent, batch, random.fold(keys, agent)), batch["acting"][:, agent]
         return action * alive.unsqueeze(1), log_prob * alive
 
     @fused
-    def _redraw(self, agent: int, batch: Tensors, keys: Tensor) -> Tensor:
-        return self._draw(agent, batch, random.fold(keys, -3))[0]
+    def _resample_action(self, agent: int, batch: Tensors, keys: Tensor) -> Tensor:
+        return self._sample_action(agent, batch, random.fold(keys, -3))[0]
 
     @fused
     def _next_keys(self, agent: int, keys: Tensor) -> tuple[Tensor, Tensor]:
         keys = random.fold(keys, -2)
         return keys, random.fold(keys, agent)
 
-    def _stay_near(self, agent: int, batch: Tensors, distance: Distance) -> None:
+    def _project(self, agent: int, batch: Tensors, distance: Distance) -> None:
         """Move the actor's weights back towards the old ones, until its policy lies in the neighbourhood."""
         actor, old = self.policy.members[agent], self.old_actors[agent].network
-        for retreat in range(MOST_RETREATS + 1):
-            outside = ~(distributed.average(self._gap(distance, agent, batch)) <= self.config.neighbourhood_radius)
+        for attempt in range(MAX_BACKTRACKS + 1):
+            outside = ~(
+                distributed.average(self._mean_distance(distance, agent, batch)) <= self.config.neighbourhood_radius
+            )
             if on_host(outside) and not outside:
                 return
-            share = outside * (1 - RETREAT if retreat < MOST_RETREATS else 1.0)
+            share = outside * (1 - BACKTRACK if attempt < MAX_BACKTRACKS else 1.0)
             for weights, old_weights in zip(actor.parameters(), old.parameters(), strict=True):
                 weights.lerp_(old_weights, share)
 
     @fused
-    def _gap(self, distance: Distance, agent: int, batch: Tensors) -> Tensor:
-        return _mean(self._from_old(distance, agent, batch, self._outputs(agent, batch)), batch["acting"][:, agent])
+    def _mean_distance(self, distance: Distance, agent: int, batch: Tensors) -> Tensor:
+        return _masked_mean(
+            self._from_old(distance, agent, batch, self._outputs(agent, batch)), batch["acting"][:, agent]
+        )
 
     def _from_old(self, distance: Distance, agent: int, batch: Tensors, outputs: Tensor) -> Tensor:
         head, mask = self.policy.members[agent].head, mask_of(agent, batch)
         old_outputs = self.old_actors[agent].network(inputs_of(agent, batch))
         return distance(head.distribution(outputs, mask), head.distribution(old_outputs, mask))
 
-    def _view(self, state: Tensor | None, mask: Tensor | None, alive: Tensor | None, rows: int, prefix: str) -> Tensors:
-        view = {} if state is None else prefixed("state", self.critics.encoder.prepare(state))
-        view |= {} if mask is None else {"mask": self.policy.with_agent_axis(mask)}
+    def _state_fields(
+        self, state: Tensor | None, mask: Tensor | None, alive: Tensor | None, rows: int, prefix: str
+    ) -> Tensors:
+        batch = {} if state is None else prefixed("state", self.critics.encoder.prepare(state))
+        batch |= {} if mask is None else {"mask": self.policy.with_agent_axis(mask)}
         if alive is None:
             alive = torch.ones(rows, len(self._agents), dtype=torch.bool, device=self.env.device)
-        view["acting"] = alive
-        return {prefix + name: values for name, values in view.items()}
+        batch["acting"] = alive
+        return {prefix + name: values for name, values in batch.items()}
 
     @fused
     def _update_statistics(self, fields: Tensors) -> None:
         flat = {name: values.flatten(0, 1) for name, values in fields.items()}
-        self.critics.encoder.update_statistics(central(flat))
+        self.critics.encoder.update_statistics(critic_inputs(flat))
         for agent, actor in enumerate(self.policy.members):
             actor.encoder.update_statistics(inputs_of(agent, flat), flat["acting"][:, agent])
 
@@ -379,7 +394,7 @@ class HASAC(CooperativeAgent):
         return range(len(self.policy.members))
 
 
-class _Several:
+class _OptimizerList:
     """Optimisers that a checkpoint holds as one."""
 
     def __init__(self, members: list[FlatAdam]) -> None:
@@ -394,7 +409,7 @@ class _Several:
             member.load_state_dict(section(str(index), state))
 
 
-def _mean(values: Tensor, alive: Tensor) -> Tensor:
+def _masked_mean(values: Tensor, alive: Tensor) -> Tensor:
     return (values * alive).sum() / alive.sum().clamp(min=1)
 
 

@@ -1,4 +1,4 @@
-"""HASAC's passes on the CPU, for plain MLPs. They stand in for methods of `HASAC` only while those mean the same."""
+"""CPU kernels for HASAC's forward and backward passes on plain MLPs. Overriding what they replace disables them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.hasac.networks import (
-    LEAST_LOG_STD,
-    MOST_LOG_STD,
+    MAX_LOG_STD,
+    MIN_LOG_STD,
     Actor,
     Critics,
     SquashedGaussian,
-    central,
+    critic_inputs,
     inputs_of,
     mask_of,
 )
@@ -27,7 +27,7 @@ from rollhouse.nn.backprop import Backprop, squared_error_gradient, supports
 from rollhouse.nn.observations import join
 from rollhouse.nn.optim import FlatAdam
 
-TOLERANCE = 0.02  # of a gradient's norm; rounding may switch a ReLU, or which twin is lower
+TOLERANCE = 0.02  # of a gradient's norm; rounding may switch a ReLU, or which twin is min_q
 
 
 class Kernels:
@@ -55,7 +55,7 @@ class Kernels:
         agent = self.agent
         if agent.critic_optimizer not in self._compared:
             return self._compare(agent.critic_optimizer, partial(agent._differentiate_critics, batch, target))
-        joined, loss = torch.cat([agent.critics.encode(central(batch)), batch["actions"]], -1), 0.0
+        joined, loss = torch.cat([agent.critics.encode(critic_inputs(batch)), batch["actions"]], -1), 0.0
         for twin in self._twins[agent.critics]:
             error = twin.forward(joined)
             loss += squared_error_gradient(error, target.numpy(), 1.0) / len(error)
@@ -74,28 +74,28 @@ class Kernels:
         self._actors[actor].backward(torch.autograd.grad(loss, self._latest_outputs)[0].contiguous().numpy())
         return entropy
 
-    def _value(self, critics: Critics, features: Tensor, actions: Sequence[Tensor]) -> Tensor:
+    def _min_q(self, critics: Critics, features: Tensor, actions: Sequence[Tensor]) -> Tensor:
         joined = torch.cat([features, *(action.detach() for action in actions)], -1).flatten(0, -2)
         first, second = (twin.forward(joined)[:, 0] for twin in self._twins[critics])
         self._first_is_lower = first <= second
-        lower, start = torch.from_numpy(np.minimum(first, second).reshape(features.shape[:-1])), features.shape[-1]
+        min_q, start = torch.from_numpy(np.minimum(first, second).reshape(features.shape[:-1])), features.shape[-1]
         for action in actions:
-            if action.requires_grad:  # only the actor's whose turn it is
-                gradient = torch.from_numpy(self._value_gradient(start, action.shape[-1]))
-                return lower + ((action - action.detach()) * gradient).sum(-1)
+            if action.requires_grad:  # only the action of the actor being updated
+                gradient = torch.from_numpy(self._min_q_gradient(start, action.shape[-1]))
+                return min_q + ((action - action.detach()) * gradient).sum(-1)
             start += action.shape[-1]
-        return lower
+        return min_q
 
-    def _outputs(self, actor: int, view: Tensors) -> Tensor:
-        outputs = torch.from_numpy(self._forward(actor, view).copy())
+    def _outputs(self, actor: int, batch: Tensors) -> Tensor:
+        outputs = torch.from_numpy(self._forward(actor, batch).copy())
         self._latest_outputs = outputs.requires_grad_(torch.is_grad_enabled())
         return outputs
 
-    def _choose(self, actor: int, view: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def _choose(self, actor: int, batch: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
         head = self.agent.policy.members[actor].head
         if not self._is_gaussian(actor):
-            return head.sample(self._outputs(actor, view), mask_of(actor, view), keys)
-        choices, log_probs = _squash(self._forward(actor, view), random.normal(keys, head.feature_size).numpy())
+            return head.sample(self._outputs(actor, batch), mask_of(actor, batch), keys)
+        choices, log_probs = _squash(self._forward(actor, batch), random.normal(keys, head.feature_size).numpy())
         return torch.from_numpy(choices), torch.from_numpy(log_probs)
 
     def _differentiate_gaussian(
@@ -104,18 +104,18 @@ class Kernels:
         agent, outputs = self.agent, self._forward(actor, batch)
         noise = random.normal(keys, outputs.shape[1] // 2).numpy()
         choices, log_probs = _squash(outputs, noise)
-        self._value(agent.critics, features, [*others[:actor], torch.from_numpy(choices), *others[actor:]])
-        by_choices = self._value_gradient(sum(own.shape[1] for own in (features, *others[:actor])), noise.shape[1])
+        self._min_q(agent.critics, features, [*others[:actor], torch.from_numpy(choices), *others[actor:]])
+        d_choices = self._min_q_gradient(sum(own.shape[1] for own in (features, *others[:actor])), noise.shape[1])
         count = int(np.count_nonzero(acting := batch["acting"].numpy()[:, actor]))
         weights, temperature = acting / np.float32(max(1, count)), float(agent.temperatures()[actor])
-        self._actors[actor].backward(_squashed_gradient(outputs, noise, choices, by_choices, temperature, weights))
+        self._actors[actor].backward(_squashed_gradient(outputs, noise, choices, d_choices, temperature, weights))
         return torch.from_numpy(np.asarray(-(log_probs * weights).sum())) if count else agent.target_entropy[actor]
 
-    def _forward(self, actor: int, view: Tensors) -> Floats:
-        return self._actors[actor].forward(join(self.agent.policy.members[actor].encoder(inputs_of(actor, view))))
+    def _forward(self, actor: int, batch: Tensors) -> Floats:
+        return self._actors[actor].forward(join(self.agent.policy.members[actor].encoder(inputs_of(actor, batch))))
 
-    def _value_gradient(self, start: int, width: int) -> Floats:
-        """Of the latest `_value`, by some of its inputs. Each row goes back through one twin, which halves the work."""
+    def _min_q_gradient(self, start: int, width: int) -> Floats:
+        """The latest `_min_q`'s gradient in some input columns. Each row goes through one twin, to halve the work."""
         gradient, columns = np.empty((len(self._first_is_lower), width), np.float32), slice(start, start + width)
         twins = self._twins[self.agent.critics]
         for twin, chosen in zip(twins, (self._first_is_lower, ~self._first_is_lower), strict=True):
@@ -130,7 +130,7 @@ class Kernels:
         agent = self.agent
         actors = zip(agent.policy.members, agent.actor_optimizers.members, strict=True)
         return (
-            unchanged(agent, self._original, "critic_loss", "actor_loss", "_value", "_outputs", "_choose")
+            unchanged(agent, self._original, "critic_loss", "actor_loss", "_min_q", "_outputs", "_choose")
             and all(unchanged(critics, Critics, "forward") for critics in (agent.critics, agent.targets.network))
             and all(map(supports, agent.targets.network.twins))
             and _covers(agent.critics.twins, agent.critic_optimizer)
@@ -138,7 +138,7 @@ class Kernels:
         )
 
     def _compare(self, optimizer: FlatAdam, differentiate: Callable[[], Tensor]) -> Tensor:
-        """Hold a gradient against autograd's, once, since the losses may have been edited."""
+        """Compare a gradient with autograd's, once, since the losses may have been edited."""
         self._compared.add(optimizer)
         self.usable = False
         expected_result, expected = differentiate(), optimizer.gradient.clone()
@@ -166,7 +166,7 @@ def _squash(outputs: Floats, noise: Floats) -> tuple[Floats, Floats]:
     for row in range(rows):
         total = size * math.log(2 * math.pi) / 2
         for part in range(size):
-            log_std = min(max(outputs[row, size + part], LEAST_LOG_STD), MOST_LOG_STD)
+            log_std = min(max(outputs[row, size + part], MIN_LOG_STD), MAX_LOG_STD)
             unsquashed = outputs[row, part] + noise[row, part] * math.exp(log_std)
             tail = math.exp(-2 * abs(unsquashed))
             choices[row, part] = math.copysign((1 - tail) / (1 + tail), unsquashed)
@@ -177,15 +177,15 @@ def _squash(outputs: Floats, noise: Floats) -> tuple[Floats, Floats]:
 
 @njit()
 def _squashed_gradient(
-    outputs: Floats, noise: Floats, choices: Floats, by_choices: Floats, temperature: float, weights: Floats
+    outputs: Floats, noise: Floats, choices: Floats, d_choices: Floats, temperature: float, weights: Floats
 ) -> Floats:
-    """By the outputs, of the weighted sum of `temperature * log_prob - value`. `by_choices` is the value's."""
-    found, size = np.empty(outputs.shape, np.float32), noise.shape[1]
+    """The gradient in `outputs` of the weighted sum of `temperature * log_prob - q`. `d_choices` is that of q."""
+    gradient, size = np.empty(outputs.shape, np.float32), noise.shape[1]
     for row in range(len(noise)):
         for part in range(size):
             choice, log_std = choices[row, part], outputs[row, size + part]
-            by_mean = 2 * temperature * choice - by_choices[row, part] * (1 - choice * choice)
-            free = LEAST_LOG_STD <= log_std <= MOST_LOG_STD
-            by_log_std = by_mean * noise[row, part] * math.exp(log_std) - temperature if free else 0.0
-            found[row, part], found[row, size + part] = weights[row] * by_mean, weights[row] * by_log_std
-    return found
+            d_mean = 2 * temperature * choice - d_choices[row, part] * (1 - choice * choice)
+            free = MIN_LOG_STD <= log_std <= MAX_LOG_STD
+            d_log_std = d_mean * noise[row, part] * math.exp(log_std) - temperature if free else 0.0
+            gradient[row, part], gradient[row, size + part] = weights[row] * d_mean, weights[row] * d_log_std
+    return gradient

@@ -18,7 +18,7 @@ from rollhouse.nn.actions import Categorical, Continuous, pad_agents
 from rollhouse.nn.layers import MLP
 from rollhouse.nn.observations import ObservationEncoder, join
 
-LEAST_LOG_STD, MOST_LOG_STD = -20.0, 2.0
+MIN_LOG_STD, MAX_LOG_STD = -20.0, 2.0
 
 
 def squashed_log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def squashed_log_prob(unsquashed: Tensor, noise: Tensor, log_std: Tensor) -> Ten
 
 
 class SquashedGaussian(Continuous):
-    """tanh of a Gaussian whose mean and spread both depend on the observation."""
+    """tanh of a Gaussian whose mean and standard deviation both depend on the observation."""
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__(space)
@@ -61,7 +61,7 @@ class SquashedGaussian(Continuous):
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs.chunk(2, -1)
-        return mean, log_std.clamp(LEAST_LOG_STD, MOST_LOG_STD)
+        return mean, log_std.clamp(MIN_LOG_STD, MAX_LOG_STD)
 
 
 class _Choices(distributions.Categorical):
@@ -74,6 +74,8 @@ def _divergence(first: _Choices, second: _Choices) -> Tensor:
 
 
 class GumbelCategorical(Categorical):
+    """A categorical head with reparameterised samples."""
+
     def sample(self, outputs: Tensor, mask: Tensor | None, key: Tensor) -> tuple[Tensor, Tensor]:
         """A choice as one-hot features, and its log-probability, with straight-through Gumbel-softmax gradients."""
         log_probs = self.logits(outputs, mask).log_softmax(-1)
@@ -101,10 +103,14 @@ class GumbelCategorical(Categorical):
 
 
 class Actor(nn.Module):
-    def __init__(self, seen: Space, acts: Space, hidden_sizes: Sequence[int], normalize: bool, image_size: int) -> None:
+    """One agent's MLP, from its inputs `[B, ...]` to its head's parameters `[B, head.input_size]`."""
+
+    def __init__(
+        self, observations: Space, actions: Space, hidden_sizes: Sequence[int], normalize: bool, image_size: int
+    ) -> None:
         super().__init__()
-        self.encoder = ObservationEncoder(seen, normalize, image_size=image_size)
-        self.head = SquashedGaussian(acts) if isinstance(acts, spaces.Box) else GumbelCategorical(acts)
+        self.encoder = ObservationEncoder(observations, normalize, image_size=image_size)
+        self.head = SquashedGaussian(actions) if isinstance(actions, spaces.Box) else GumbelCategorical(actions)
         self.network = MLP(self.encoder.output_size, hidden_sizes, "relu").with_output(self.head.input_size, 0.01)
 
     def forward(self, inputs: Tensors) -> Tensor:
@@ -116,8 +122,9 @@ class Actors(Policy):
 
     def __init__(self, spec: EnvSpec, hidden_sizes: Sequence[int], normalize: bool, image_size: int) -> None:
         super().__init__()
-        own_spaces = spec.team.action_spaces if spec.team else [spec.action_space]
-        self.members = [Actor(spec.observation_space, own, hidden_sizes, normalize, image_size) for own in own_spaces]
+        self.members = [
+            Actor(spec.observation_space, own, hidden_sizes, normalize, image_size) for own in spec.action_spaces
+        ]
         self.actors = nn.ModuleList(self.members)
         self.alone, self.padded = spec.team is None, spec.team is not None and not spec.team.equal_actions
         self.dtype = layout(spec.action_space).torch_dtype
@@ -152,38 +159,38 @@ class Actors(Policy):
 
 
 class Critics(nn.Module):
-    """Two action values of the global state or, where the env has none, of all the agents' observations."""
+    """Twin Q networks of the joint action and the global state or, where the env has none, all the observations."""
 
     def __init__(
         self, spec: EnvSpec, policy: Actors, hidden_sizes: Sequence[int], normalize: bool, image_size: int
     ) -> None:
         super().__init__()
-        seen, views = (
-            (spec.observation_space, len(policy.members)) if spec.state_space is None else (spec.state_space, 1)
-        )
-        self.encoder = ObservationEncoder(seen, normalize, image_size=image_size)
-        width = views * self.encoder.output_size + sum(actor.head.feature_size for actor in policy.members)
+        observations = spec.observation_space if spec.state_space is None else spec.state_space
+        copies = len(policy.members) if spec.state_space is None else 1
+        self.encoder = ObservationEncoder(observations, normalize, image_size=image_size)
+        width = copies * self.encoder.output_size + sum(actor.head.feature_size for actor in policy.members)
         self.twins = nn.ModuleList(MLP(width, hidden_sizes, "relu", norm=True).with_output(1, 0.01) for _ in range(2))
 
     def encode(self, inputs: Tensors) -> Tensor:
         return join(self.encoder(inputs)).flatten(1)
 
     def forward(self, features: Tensor, actions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Each twin's Q value `[...]`, from `features` `[..., F]` and each agent's action features `[..., size]`."""
         joined = torch.cat([features, *actions], -1)
         first, second = (twin(joined).squeeze(-1) for twin in self.twins)
         return first, second
 
 
-def inputs_of(agent: int, view: Tensors) -> Tensors:
+def inputs_of(agent: int, batch: Tensors) -> Tensors:
     """What one actor sees of a batch."""
-    return {name: values[:, agent] for name, values in section("input", view).items()}
+    return {name: values[:, agent] for name, values in section("input", batch).items()}
 
 
-def mask_of(agent: int, view: Tensors) -> Tensor | None:
+def mask_of(agent: int, batch: Tensors) -> Tensor | None:
     """One actor's legal actions in a batch, if the env has masks."""
-    return view["mask"][:, agent] if "mask" in view else None
+    return batch["mask"][:, agent] if "mask" in batch else None
 
 
-def central(view: Tensors) -> Tensors:
+def critic_inputs(batch: Tensors) -> Tensors:
     """What the critics see of a batch."""
-    return section("state", view) or section("input", view)
+    return section("state", batch) or section("input", batch)

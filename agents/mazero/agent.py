@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rollhouse.agents.cooperative import CooperativeAgent
+from rollhouse.agents.common.cooperative import CooperativeAgent
 from rollhouse.agents.mazero.config import MAZeroConfig
 from rollhouse.agents.mazero.policy import SearchPolicy
 from rollhouse.engine import random
@@ -24,14 +24,14 @@ from rollhouse.nn.reward_scale import ReturnScale
 from rollhouse.nn.target_network import TargetNetwork
 from rollhouse.world_models.team_model import SCALARS
 
-FIRST_CORRECTION = 0.4  # the exponent of the importance weights at the start
-LEAST_ERROR = 1e-3
+INITIAL_BETA = 0.4  # prioritised replay's importance-sampling exponent at the start
+PRIORITY_EPSILON = 1e-3
 LARGEST_RETURN, NEARLY_SATURATED = 20.0, 28.0  # once scaled; the model's values reach 34.6
-HOST_ROOTS, DEVICE_CELLS = 1024, 2**24  # reanalysed at once; a tree takes a cell for each pair of nodes
+HOST_ROOTS, DEVICE_ENTRIES = 1024, 2**24  # reanalysed at once; a tree has an entry for each pair of nodes
 
 
 def action_weights(shares: Tensor, advantages: Tensor, temperature: float, most: float) -> Tensor:
-    """AWPO: the visit shares, tilted towards the better actions."""
+    """AWPO's weights `[..., K]`: the visit distribution `shares`, times exp(advantage / temperature) up to `most`."""
     return shares * (advantages / temperature).clamp(max=math.log(most)).exp() if temperature else shares
 
 
@@ -72,13 +72,13 @@ class MAZero(CooperativeAgent):
         logged = self._store(rollout.fields)
         if not self.warmed_up(steps) or not config.updates:
             return {**logged}
-        correction = FIRST_CORRECTION + (1 - FIRST_CORRECTION) * min(1.0, steps / config.correction_steps)
-        cells, importance, search_key = self._draw(self.seed_at(steps), correction)
-        for roots in self._roots(cells):
+        beta = INITIAL_BETA + (1 - INITIAL_BETA) * min(1.0, steps / config.correction_steps)
+        indices, importance, search_key = self._draw(self.seed_at(steps), beta)
+        for roots in self._roots(indices):
             self._reanalyse(roots, search_key)
-        rate = config.learning_rate * self.rate_factor(steps)
+        lr = config.learning_rate * self.lr_factor(steps)
         for part in range(config.updates):  # every minibatch gets its share of the reanalysed windows
-            metrics = self._learn(cells[:, part :: config.updates], importance[part :: config.updates], rate)
+            metrics = self._learn(indices[:, part :: config.updates], importance[part :: config.updates], lr)
             self.gradient_steps += 1
             if self.gradient_steps % config.target_updates == 0:
                 self.target.hard_update()
@@ -91,7 +91,7 @@ class MAZero(CooperativeAgent):
             warnings.warn(f"values are near the most that the model can express; {advice}", stacklevel=1)
 
     def store(self, fields: Tensors) -> Tensors:
-        """Put a rollout in the replay and in the statistics. Returns what to log."""
+        """Put a rollout in the replay buffer and in the statistics. Returns what to log."""
         reward, logged = self.team_reward(fields)
         kept = ("input.", "next.", "found.", "legal", "choice", "terminated", "truncated")
         self.replay.add(
@@ -102,24 +102,24 @@ class MAZero(CooperativeAgent):
         return logged
 
     @fused
-    def draw(self, seed: int | Tensor, correction: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The cells `[window, count]` of a whole update, their importance weights, and a key for searching them."""
+    def draw(self, seed: int | Tensor, beta: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The indices `[window, count]` of a whole update, their importance weights, and a key for searching them."""
         draw_key, search_key = random.bits(random.key(seed, self.env.device), 2)
-        cells = self.replay.draw(draw_key, self.minibatch_size * self.config.updates, self.window, "priority")
-        return cells, self.replay.read(cells[0], ["priority"])["priority"] ** -correction, search_key
+        indices = self.replay.draw(draw_key, self.minibatch_size * self.config.updates, self.window, "priority")
+        return indices, self.replay.read(indices[0], ["priority"])["priority"] ** -beta, search_key
 
     @torch.no_grad()
-    def reanalyse(self, cells: Tensor, key: Tensor) -> None:
+    def reanalyse(self, indices: Tensor, key: Tensor) -> None:
         """Search again from stored positions with the target network, and keep what it finds."""
-        stored = self.replay.read(cells, [*self._names("input."), "legal"])
-        found = self.target.network.search(section("input", stored), stored["legal"], random.fold(key, cells), True)
-        self.replay.write(cells, prefixed("found", found._asdict()))
+        stored = self.replay.read(indices, [*self._names("input."), "legal"])
+        found = self.target.network.search(section("input", stored), stored["legal"], random.fold(key, indices), True)
+        self.replay.write(indices, prefixed("found", found._asdict()))
 
-    def learn(self, cells: Tensor, importance: Tensor, rate: Rate) -> Tensors:
+    def learn(self, indices: Tensor, importance: Tensor, lr: Rate) -> Tensors:
         """One gradient step on these windows, whose priorities then follow their errors. Returns what to log."""
-        losses, error, metrics = self.loss(self._batch(cells))
-        self.optimizer.minimize((losses * importance).sum() / importance.sum(), rate)
-        self._prioritize(cells[0], error)
+        losses, error, metrics = self.loss(self._batch(indices))
+        self.optimizer.minimize((losses * importance).sum() / importance.sum(), lr)
+        self._prioritize(indices[0], error)
         return metrics
 
     def loss(self, batch: Tensors) -> tuple[Tensor, Tensor, Tensors]:
@@ -166,18 +166,18 @@ class MAZero(CooperativeAgent):
 
     @torch.no_grad()
     @fused
-    def _batch(self, cells: Tensor) -> Tensors:
+    def _batch(self, indices: Tensor) -> Tensors:
         """Past a termination, rewards and values are zero. Past a time limit they are not `known`."""
         config, positions = self.config, self.config.unroll_steps + 1
-        outcomes = self.replay.read(cells, ("reward", "terminated", "truncated")).values()
+        outcomes = self.replay.read(indices, ("reward", "terminated", "truncated")).values()
         windows = (values.unfold(0, positions, 1).transpose(1, 2) for values in outcomes)
         rewards, discount, last = n_step_returns(*windows, config.gamma)  # type: ignore[call-arg, arg-type]
-        reached = cells.gather(0, last + torch.arange(positions, device=cells.device).unsqueeze(1))
+        reached = indices.gather(0, last + torch.arange(positions, device=indices.device).unsqueeze(1))
         after = self.replay.read(reached, self._names("next."))
 
         inputs = self._names("input.")  # only the first step's are used
-        batch = self.replay.read(cells[:1], inputs)
-        batch |= self.replay.read(cells[:positions], [name for name in self.replay.fields if name not in inputs])
+        batch = self.replay.read(indices[:1], inputs)
+        batch |= self.replay.read(indices[:positions], [name for name in self.replay.fields if name not in inputs])
         ended = (batch["terminated"] | batch["truncated"]).long()
         real = ended.cumsum(0) == ended
         value = (rewards * self.rewards.scale + discount * self.target.network.value(section("next", after))) * real
@@ -185,20 +185,20 @@ class MAZero(CooperativeAgent):
         return batch | {"value": value, "real": real, "known": real | (batch["terminated"] & real).any(0)}
 
     @fused
-    def _prioritize(self, cells: Tensor, error: Tensor) -> None:
-        priority = (error.nan_to_num() + LEAST_ERROR) ** self.config.priority_exponent
-        self.replay.write(cells, {"priority": priority})
+    def _prioritize(self, indices: Tensor, error: Tensor) -> None:
+        priority = (error.nan_to_num() + PRIORITY_EPSILON) ** self.config.priority_exponent
+        self.replay.write(indices, {"priority": priority})
         self.top_priority.copy_(priority.max())
 
-    def _roots(self, cells: Tensor) -> tuple[Tensor, ...]:
-        """The cells to reanalyse, in batches. Off the host, one that is drawn twice is searched twice, alike."""
+    def _roots(self, indices: Tensor) -> tuple[Tensor, ...]:
+        """The indices to reanalyse, in batches. Off the host, one that is drawn twice is searched twice, alike."""
         config = self.config
-        roots = cells[: config.unroll_steps + 1, : round(config.reanalysis_share * cells.shape[1])].flatten()
+        roots = indices[: config.unroll_steps + 1, : round(config.reanalysis_share * indices.shape[1])].flatten()
         if not len(roots):
             return ()
         if on_host(roots):
             return roots.unique().split(HOST_ROOTS)
-        return roots.split(math.ceil(DEVICE_CELLS / (config.simulations + 1) ** 2))
+        return roots.split(math.ceil(DEVICE_ENTRIES / (config.simulations + 1) ** 2))
 
     def _names(self, prefix: str) -> list[str]:
         return [name for name in self.replay.fields if name.startswith(prefix)]

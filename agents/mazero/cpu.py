@@ -16,7 +16,7 @@ from rollhouse.engine.overrides import unchanged
 from rollhouse.engine.tensors import Floats, Integers, on_host
 
 PRIOR_WEIGHT, PRIOR_VISITS = 1.25, 19652
-LEAST_RANGE = 0.01  # of the advantages in a tree, when they are scaled
+MIN_RANGE = 0.01  # of the advantages in a tree, when they are scaled
 
 
 class Arrays(NamedTuple):
@@ -30,9 +30,9 @@ class Arrays(NamedTuple):
     visits: Floats
     reward: Floats
     value: Floats
-    earned: Floats
+    path_reward: Floats
     returns: Floats
-    lineage: Floats
+    ancestors: Floats
     best_sum: Floats
     best_count: Floats
     optimistic: Floats
@@ -42,14 +42,14 @@ class Kernels:
     """They stand in for the methods of `Trees` with these names, unless any that they rely on is overridden."""
 
     def __init__(self, trees: Any, original: type) -> None:
-        bypassed = "advantages", "_keep", "_select", "_link", "_sample", "_back_up", "_read", "_write"
+        bypassed = "advantages", "_store_node", "_select", "_link", "_sample", "_back_up", "_read", "_write"
         self.usable = on_host(trees.key) and unchanged(trees, original, *bypassed)
         if self.usable:
             self._arrays = Arrays(*(getattr(trees, name).numpy() for name in Arrays._fields))
             self._latent, self._newest = trees.latent.numpy(), trees.newest.numpy()
             self._search, self._key = trees.search, trees.key
 
-    def _keep(self, node: Any) -> None:
+    def _store_node(self, node: Any) -> None:
         for stored, values in zip(
             (self._latent, self._arrays.reward, self._arrays.value), (node.latent, node.reward, node.value), strict=True
         ):
@@ -78,7 +78,7 @@ def _select(t: Arrays, size: int, gamma: float) -> tuple[Integers, Integers]:
     for row in range(len(t.child)):
         low, high = (np.inf, -np.inf) if size > 1 else (0.0, 0.0)
         for node in range(1, size):
-            value = (t.optimistic[row, node] - t.earned[row, node]) / powers[int(t.depth[row, node])]
+            value = (t.optimistic[row, node] - t.path_reward[row, node]) / powers[int(t.depth[row, node])]
             advantage[node] = t.reward[row, node] + gamma * value - t.value[row, t.parent[row, node]]
             low, high = min(low, advantage[node]), max(high, advantage[node])
         node = 0
@@ -86,11 +86,13 @@ def _select(t: Arrays, size: int, gamma: float) -> tuple[Integers, Integers]:
             total, best, chosen = 0.0, -np.inf, 0
             for slot in range(t.child.shape[2]):
                 total += t.visits[row, t.child[row, node, slot]]
-            reach = math.sqrt(max(total, 1.0)) * (PRIOR_WEIGHT + math.log((total + PRIOR_VISITS + 1) / PRIOR_VISITS))
+            exploration = math.sqrt(max(total, 1.0)) * (
+                PRIOR_WEIGHT + math.log((total + PRIOR_VISITS + 1) / PRIOR_VISITS)
+            )
             for slot in range(t.child.shape[2]):
                 child, prior = t.child[row, node, slot], t.prior[row, node, slot]
-                score = min(max((advantage[child] - low) / max(high - low, LEAST_RANGE), 0.0), 1.0)
-                score += prior * reach / (1 + t.visits[row, child]) + 1e3 * (node == 0 and child == 0)
+                score = min(max((advantage[child] - low) / max(high - low, MIN_RANGE), 0.0), 1.0)
+                score += prior * exploration / (1 + t.visits[row, child]) + 1e3 * (node == 0 and child == 0)
                 if prior > 0 and score > best:
                     best, chosen = score, slot
             if t.child[row, node, chosen] == 0:
@@ -105,9 +107,9 @@ def _link(t: Arrays, new: int, parents: Integers, slots: Integers, gamma: float)
     for row, parent in enumerate(parents):
         t.child[row, parent, slots[row]], t.parent[row, new] = new, parent
         t.depth[row, new] = t.depth[row, parent] + 1
-        t.earned[row, new] = t.earned[row, parent] + gamma ** int(t.depth[row, parent]) * t.reward[row, new]
+        t.path_reward[row, new] = t.path_reward[row, parent] + gamma ** int(t.depth[row, parent]) * t.reward[row, new]
         for node in range(new):
-            t.lineage[row, new, node] = t.lineage[row, parent, node]
+            t.ancestors[row, new, node] = t.ancestors[row, parent, node]
 
 
 @njit()
@@ -142,12 +144,12 @@ def _back_up(t: Arrays, new: int, gamma: float, optimism: float, depth_decay: fl
     ordered = np.empty(new + 1, np.float32)
     for row in range(len(t.child)):
         depth, node = int(t.depth[row, new]), new
-        t.lineage[row, new, new] = 1
-        t.returns[row, new] = t.earned[row, new] + gamma**depth * t.value[row, new]
+        t.ancestors[row, new, new] = 1
+        t.returns[row, new] = t.path_reward[row, new] + gamma**depth * t.value[row, new]
         for distance in range(depth + 1):
             members = 0
             for other in range(node, new + 1):
-                if t.depth[row, other] == depth and t.lineage[row, other, node]:
+                if t.depth[row, other] == depth and t.ancestors[row, other, node]:
                     place = members
                     while place and ordered[place - 1] < t.returns[row, other]:
                         ordered[place], place = ordered[place - 1], place - 1

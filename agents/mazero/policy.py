@@ -5,7 +5,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rollhouse.agents.mazero.config import MAZeroConfig
-from rollhouse.agents.mazero.search import Findings, Node, Search, root_probs
+from rollhouse.agents.mazero.search import Node, Search, SearchResult, root_probs
 from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Policy
 from rollhouse.engine.capture import fused
@@ -18,7 +18,7 @@ from rollhouse.world_models.team_model import SCALARS, TeamModel
 
 
 class SearchPolicy(Policy):
-    """Inside, a lone agent has an agent axis too, and choices are counted from 0."""
+    """Acts by MCTS in a learned model. Inside, a lone agent has an agent axis too, and actions count from 0."""
 
     available: Tensor
     starts: Tensor
@@ -26,9 +26,7 @@ class SearchPolicy(Policy):
 
     def __init__(self, config: MAZeroConfig, spec: EnvSpec) -> None:
         super().__init__()
-        own = [
-            s for s in (spec.team.action_spaces if spec.team else [spec.action_space]) if isinstance(s, spaces.Discrete)
-        ]
+        own = [s for s in spec.action_spaces if isinstance(s, spaces.Discrete)]
         counts = torch.tensor([int(space.n) for space in own])
         self.register_buffer("available", torch.arange(int(counts.max())) < counts.unsqueeze(1), persistent=False)
         self.register_buffer("starts", torch.tensor([int(space.start) for space in own]), persistent=False)
@@ -75,6 +73,7 @@ class SearchPolicy(Policy):
 
     @fused
     def represent(self, inputs: Tensors) -> Tensor:
+        """The representation function: inputs `[..., agents, frames, ...]` to latents `[..., agents, latent_size]`."""
         features = join(self.encoder(inputs)).flatten(-2)
         return self.model.represent(torch.cat([features, self.identities.expand(*features.shape[:-1], -1)], -1))
 
@@ -86,11 +85,12 @@ class SearchPolicy(Policy):
         return self._node(latent, latent.new_zeros(len(latent)))
 
     def advance(self, latent: Tensor, actions: Tensor) -> Node:
+        """The dynamics and prediction functions, for joint `actions` `[B, agents]`."""
         latent, reward = self.model.advance(latent, actions)
         return self._node(latent, SCALARS.decode(reward))
 
     @fused
-    def search(self, inputs: Tensors, legal: Tensor, key: Tensor, noise: bool) -> Findings:
+    def search(self, inputs: Tensors, legal: Tensor, key: Tensor, noise: bool) -> SearchResult:
         root = self.root(inputs)
         probs = root_probs(root.logits, legal, random.fold(key, -2) if noise else None)
         return self.searcher(root, probs, self.advance, key)

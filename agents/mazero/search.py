@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from rollhouse.agents.mazero.cpu import LEAST_RANGE, PRIOR_VISITS, PRIOR_WEIGHT, Kernels
+from rollhouse.agents.mazero.cpu import MIN_RANGE, PRIOR_VISITS, PRIOR_WEIGHT, Kernels
 from rollhouse.engine import random
 from rollhouse.engine.capture import fused, loop
 from rollhouse.engine.overrides import replaceable
@@ -22,14 +22,16 @@ NOISE_SHARE, NOISE_CONCENTRATION = 0.25, 0.3
 
 
 class Node(NamedTuple):
+    """The model's predictions at one node of each of B trees."""
+
     latent: Tensor  # [B, ...]
     logits: Tensor  # [B, agents, choices]
     value: Tensor  # [B]
     reward: Tensor  # [B], on the way here
 
 
-class Findings(NamedTuple):
-    """Of the root's sampled joint actions. A repeated one has no visits."""
+class SearchResult(NamedTuple):
+    """The root's K sampled joint actions, and their statistics. A repeated one has no visits."""
 
     actions: Tensor  # [B, K, agents]
     shares: Tensor  # [B, K], of the visits
@@ -40,8 +42,10 @@ Advance = Callable[[Tensor, Tensor], Node]  # from latents and joint actions
 
 
 class Trees:
-    """`[B, nodes, ...]` tensors. An edge's figures are kept at its child, and an edge not yet taken leads to node 0,
-    which is nobody's child and so has neither visits nor an advantage."""
+    """B search trees, as `[B, nodes, ...]` tensors. An edge's statistics are stored at its child.
+
+    An unexpanded edge leads to node 0, which is nobody's child and so has neither visits nor an advantage.
+    """
 
     def __init__(self, search: "Search", root: Node, key: Tensor) -> None:
         self.search, self.key = search, key
@@ -56,18 +60,18 @@ class Trees:
         self.actions, self.prior = zeros(search.samples, agents, dtype=torch.int64), zeros(search.samples)
         self.child, self.parent = zeros(search.samples, dtype=torch.int64), zeros(dtype=torch.int64)
         self.depth, self.visits, self.reward, self.value = zeros(), zeros(), zeros(), zeros()
-        self.earned = zeros()  # the discounted rewards on the way from the root
+        self.path_reward = zeros()  # the discounted rewards on the way from the root
         self.returns = zeros()  # those, and the node's discounted value
-        self.lineage = zeros(nodes)  # [B, x, s]: 1 where s is x or one of its ancestors
+        self.ancestors = zeros(nodes)  # [B, x, s]: 1 where s is x or one of its ancestors
         # [B, depth, s]: the sum and the number of the best returns among s's descendants at that depth, weighted.
         self.best_sum, self.best_count = zeros(nodes), zeros(nodes)
         self.optimistic = zeros()  # the return from the root, as OS(λ) rates it at this node
         self.kernels = Kernels(self, Trees)
 
     @fused
-    def plant(self, root: Node, probs: Tensor) -> None:
+    def expand_root(self, root: Node, probs: Tensor) -> None:
         """Make node 0, where the agents draw by `probs`."""
-        self._keep(root)
+        self._store_node(root)
         self._sample(probs)
         if self.search.exhaustive_root and probs.shape[2] ** probs.shape[1] <= self.search.samples:
             self._list_actions(probs)
@@ -81,26 +85,26 @@ class Trees:
         actions = self.actions.flatten(0, 2).index_select(0, start * self.search.samples + slot)
         node = advance(self.latent.flatten(0, 1).index_select(0, start), actions)
         self.newest.add_(1)
-        self._keep(node)
+        self._store_node(node)
         self._link(parent, slot)
         self._sample(node.logits.softmax(-1))
         self._back_up()
 
     @fused
-    def findings(self) -> Findings:
-        """What the finished search says of the root's actions."""
+    def result(self) -> SearchResult:
+        """The root's statistics, once the search has finished."""
         children = self.child[:, 0]
         shares = self.visits.gather(1, children) / self.search.simulations
-        return Findings(self.actions[:, 0], shares, self.advantages().gather(1, children))
+        return SearchResult(self.actions[:, 0], shares, self.advantages().gather(1, children))
 
     def advantages(self) -> Tensor:
         """`[B, nodes]`: of the edge to each node, and 0 where there is none."""
         gamma = self.search.gamma
-        value = (self.optimistic - self.earned) / gamma**self.depth
+        value = (self.optimistic - self.path_reward) / gamma**self.depth
         return (self.reward + gamma * value - self.value.gather(1, self.parent)).where(self.depth > 0, 0.0)
 
     @replaceable
-    def _keep(self, node: Node) -> None:
+    def _store_node(self, node: Node) -> None:
         for stored, values in ((self.latent, node.latent), (self.reward, node.reward), (self.value, node.value)):
             self._write(stored, values)
 
@@ -111,14 +115,14 @@ class Trees:
         counted = (self.depth > 0) | (self.newest == 0)
         low = advantages.where(counted, math.inf).amin(1, keepdim=True)
         high = advantages.where(counted, -math.inf).amax(1, keepdim=True)
-        scaled = ((advantages - low) / (high - low).clamp(min=LEAST_RANGE)).clamp(0, 1)
+        scaled = ((advantages - low) / (high - low).clamp(min=MIN_RANGE)).clamp(0, 1)
         scaled, visits = (values.gather(1, child.flatten(1)).view_as(child) for values in (scaled, self.visits))
         untried = (child == 0) & (self.nodes == 0).unsqueeze(1)  # each of the root's actions is tried once first
         slot = (edge_scores(scaled, self.prior, visits) + 1e3 * untried).where(self.prior > 0, -math.inf).argmax(-1)
-        # The path holds the nodes whose whole lineage is of best children. Parents come first, so it ends at the last.
+        # The path holds the nodes whose ancestors are all best children. Parents come first, so it ends at the last.
         best = child.gather(2, slot.unsqueeze(2)).squeeze(2)
         passed_over = (best.gather(1, self.parent) != self.nodes) & (self.nodes > 0)
-        on_path = ((self.lineage * passed_over.unsqueeze(1)).sum(2) == 0) & (self.depth > 0)
+        on_path = ((self.ancestors * passed_over.unsqueeze(1)).sum(2) == 0) & (self.depth > 0)
         end = (self.nodes * on_path).amax(1, keepdim=True)
         return end[:, 0], slot.gather(1, end)[:, 0]
 
@@ -126,11 +130,13 @@ class Trees:
     def _link(self, parent: Tensor, slot: Tensor) -> None:
         rows, depth = self.rows, self.depth[self.rows, parent]
         self.child[rows, parent, slot] = self.newest
-        self._write(self.earned, self.earned[rows, parent] + self.search.gamma**depth * self._read(self.reward))
+        self._write(
+            self.path_reward, self.path_reward[rows, parent] + self.search.gamma**depth * self._read(self.reward)
+        )
         for stored, values in (
             (self.parent, parent),
             (self.depth, depth + 1),
-            (self.lineage, self.lineage[rows, parent]),
+            (self.ancestors, self.ancestors[rows, parent]),
         ):
             self._write(stored, values)
 
@@ -152,12 +158,12 @@ class Trees:
     def _back_up(self) -> None:
         """Only the new node's depth changes. Returns from the root order its nodes as those from any ancestor do."""
         search, depth = self.search, self._read(self.depth).unsqueeze(1)
-        path = self._read(self.lineage) + (self.nodes == self.newest)
-        self._write(self.lineage, path)
+        path = self._read(self.ancestors) + (self.nodes == self.newest)
+        self._write(self.ancestors, path)
         self.visits.add_(path * (self.nodes > 0))
-        self._write(self.returns, self._read(self.earned) + search.gamma ** depth[:, 0] * self._read(self.value))
+        self._write(self.returns, self._read(self.path_reward) + search.gamma ** depth[:, 0] * self._read(self.value))
 
-        members = self.lineage * (self.depth == depth).unsqueeze(2)  # [B, x, s]: x is at that depth, below s
+        members = self.ancestors * (self.depth == depth).unsqueeze(2)  # [B, x, s]: x is at that depth, below s
         own, other = self.returns.unsqueeze(2), self.returns.unsqueeze(1)
         ahead = (other > own) | ((other == own) & (self.nodes <= self.nodes.unsqueeze(1)))
         rank, size = ahead.float() @ members, members.sum(1)
@@ -176,6 +182,8 @@ class Trees:
 
 @dataclass(frozen=True)
 class Search:
+    """The settings of a search. Calling it runs one."""
+
     simulations: int
     samples: int  # K, the joint actions drawn at a node
     gamma: float
@@ -185,20 +193,20 @@ class Search:
     trees: ClassVar[type[Trees]] = Trees
 
     @loop
-    def __call__(self, root: Node, probs: Tensor, advance: Advance, key: Tensor) -> Findings:
+    def __call__(self, root: Node, probs: Tensor, advance: Advance, key: Tensor) -> SearchResult:
         """Search from `root`, where the agents draw by `probs`."""
         trees = self.trees(self, root, key)
-        trees.plant(root, probs)
+        trees.expand_root(root, probs)
         for _ in range(self.simulations):
             trees.simulate(advance)
-        return trees.findings()
+        return trees.result()
 
 
 def edge_scores(scaled_advantage: Tensor, prior: Tensor, visits: Tensor) -> Tensor:
-    """The upper confidence bound of each action, on the last axis. With no visits yet, the prior decides."""
+    """The pUCT score of each action, on the last axis. With no visits yet, the prior decides."""
     total = visits.sum(-1, keepdim=True)
-    reach = total.clamp(min=1).sqrt() * (PRIOR_WEIGHT + ((total + PRIOR_VISITS + 1) / PRIOR_VISITS).log())
-    return scaled_advantage + prior * reach / (1 + visits)
+    exploration = total.clamp(min=1).sqrt() * (PRIOR_WEIGHT + ((total + PRIOR_VISITS + 1) / PRIOR_VISITS).log())
+    return scaled_advantage + prior * exploration / (1 + visits)
 
 
 def draw_joint_actions(probs: Tensor, samples: int, key: Tensor) -> Tensor:

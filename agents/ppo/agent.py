@@ -80,9 +80,8 @@ class PPO(ActorCriticAgent):
         assert step.final_obs is not None
         truncated, values = step.truncated, step.reward.new_zeros(*step.reward.shape, self.signal_count)
         if not on_host(values):
-            values = where_rows(
-                truncated, self._bootstrap_values(step.final_obs, decision.memory, step.final_state), values
-            )
+            bootstrapped = self._bootstrap_values(step.final_obs, decision.memory, step.final_state)
+            values = where_rows(truncated, bootstrapped, values)
         elif np.count_nonzero(truncated.numpy()):
             obs, memory = (tree_map(lambda t: t[truncated], tree) for tree in (step.final_obs, decision.memory))
             state = None if step.final_state is None else step.final_state[truncated]

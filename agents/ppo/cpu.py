@@ -43,12 +43,10 @@ class Kernels:
                 Backprop([*policy.trunk, policy.actor], optimizer),
                 Backprop(policy.critic, optimizer),
             )
-            self.log_std_and_gradient: tuple[Floats, Floats] | None = None
+            self.log_std_arrays: tuple[Floats, Floats] | None = None
             if isinstance(policy.head, Gaussian):
-                self.log_std_and_gradient = (
-                    policy.head.log_std.detach().numpy(),
-                    optimizer.gradient_of(policy.head.log_std).numpy(),
-                )
+                log_std = policy.head.log_std
+                self.log_std_arrays = log_std.detach().numpy(), optimizer.gradient_of(log_std).numpy()
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         policy = self.agent.policy
@@ -69,8 +67,8 @@ class Kernels:
         outputs, sums = self.actor.forward(features), np.zeros(len(LOGGED))
         taken = batch["choice"].numpy(), batch["log_prob"].numpy(), batch["advantage"].numpy()
         settings = float(config.clip), float(config.entropy_weight)
-        if self.log_std_and_gradient is not None:
-            _gaussian_gradient(outputs, *self.log_std_and_gradient, *taken, *settings, sums)
+        if self.log_std_arrays is not None:
+            _gaussian_gradient(outputs, *self.log_std_arrays, *taken, *settings, sums)
         else:
             if "action_mask" in batch:
                 outputs[~batch["action_mask"].numpy()] = ILLEGAL

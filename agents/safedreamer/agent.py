@@ -80,9 +80,9 @@ class SafeDreamer(ModelLearner):
         if self.warmed_up(steps):
             if config.constrained and config.form == "osrp-lag":
                 self._captured_update_multiplier()
-            seed, rate_factor = self.seed_at(steps), self.rate_factor(steps)
+            seed, lr_factor = self.seed_at(steps), self.lr_factor(steps)
             for index in range(config.updates):
-                metrics = self._captured_gradient_step(seed, index, rate_factor)
+                metrics = self._captured_gradient_step(seed, index, lr_factor)
         return {**metrics, **self.faults}
 
     @fused
@@ -97,11 +97,11 @@ class SafeDreamer(ModelLearner):
         gains = Gains(PROPORTIONAL_GAIN, self.config.multiplier_rate * max(1, self.config.updates), DERIVATIVE_GAIN)
         self.policy.multiplier.update(1 + self._excess(), 1, gains)
 
-    def gradient_step(self, seed: int | Tensor, index: int | Tensor, rate_factor: Rate) -> Tensors:
+    def gradient_step(self, seed: int | Tensor, index: int | Tensor, lr_factor: Rate) -> Tensors:
         """Step `index` of an update: the model, then the actor and the critics. On CUDA it is one graph."""
         config, policy = self.config, self.policy
         model_key, start_key, imagination_key = self._keys_of(seed, index)
-        states, metrics = self.fit_model(model_key, rate_factor)
+        states, metrics = self.fit_model(model_key, lr_factor)
 
         with _frozen(self.model_optimizer.parameters):
             trajectory, outputs, choices = self._imagine(*self._starts(states, start_key, imagination_key))
@@ -109,8 +109,8 @@ class SafeDreamer(ModelLearner):
         targets = Outlook(*map(Tensor.detach, outlook))
         critic_loss, values, critic_metrics = self.critic_loss(trajectory[:-1].detach(), targets)
         actor_loss, actor_metrics = self.actor_loss(outputs, choices.detach(), outlook, values)
-        self.actor_optimizer.minimize(actor_loss, config.actor_learning_rate * rate_factor)
-        self.critic_optimizer.minimize(critic_loss, config.critic_learning_rate * rate_factor)
+        self.actor_optimizer.minimize(actor_loss, config.actor_learning_rate * lr_factor)
+        self.critic_optimizer.minimize(critic_loss, config.critic_learning_rate * lr_factor)
         self.slow_critics.polyak_update(tau=config.target_rate)
         if config.constrained:
             metrics |= {"cost/estimate": policy.episode_cost(), "cost/multiplier": policy.multiplier.value}

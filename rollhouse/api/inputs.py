@@ -9,7 +9,17 @@ from numpy.typing import ArrayLike, NDArray
 
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.mask_forms import carried_mask, has_legal_action, mask_rows
-from rollhouse.engine.spaces import Arrays, Codec, Space, as_dict, choice_count, layout, leaves, value_range
+from rollhouse.engine.spaces import (
+    Arrays,
+    Codec,
+    Space,
+    as_dict,
+    choice_count,
+    describe_key,
+    layout,
+    leaves,
+    value_range,
+)
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
 from rollhouse.engine.tensors import Obs
@@ -41,11 +51,11 @@ def checked_arrays(codec: Codec, obs: Any, batch_shape: tuple[int, ...] = ()) ->
     for key, (_, leaf) in codec.parts.items():
         array = arrays[key]
         if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise InputError(f"{_part(key)} holds NaN or infinity")
+            raise InputError(f"{describe_key(key)} holds NaN or infinity")
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
             low, high = value_range(leaf)
             if ((array < low) | (array > high)).any():
-                raise InputError(f"{_part(key)} is outside {leaf}")
+                raise InputError(f"{describe_key(key)} is outside {leaf}")
     return arrays
 
 
@@ -54,14 +64,16 @@ def check_step(spec: EnvSpec, step: Step) -> None:
     parts, expected = as_dict(step.obs), leaves(spec.observation_space)
     for key, leaf in expected.items():
         if key not in parts:
-            raise InputError(f"{_part(key)} is missing" if key else "the observation is a dict, and should be a tensor")
+            raise InputError(
+                f"{describe_key(key)} is missing" if key else "the observation is a dict, and should be a tensor"
+            )
         shape = (len(step.reward), *spec.agent_shape, *layout(leaf).shape)
         if not isinstance(leaf, spaces.Text) and parts[key].shape != shape:
-            raise InputError(f"{_part(key)} has shape {tuple(parts[key].shape)}, and should have {shape}")
+            raise InputError(f"{describe_key(key)} has shape {tuple(parts[key].shape)}, and should have {shape}")
         if parts[key].is_floating_point() and not parts[key].isfinite().all():
-            raise InputError(f"{_part(key)} holds NaN or infinity")
+            raise InputError(f"{describe_key(key)} holds NaN or infinity")
         if parts[key].is_floating_point() and layout(leaf).dtype.kind != "f" and parts[key].frac().any():
-            raise InputError(f"{_part(key)} holds values that are not {leaf.dtype}")
+            raise InputError(f"{describe_key(key)} holds values that are not {leaf.dtype}")
 
 
 def acting_step(
@@ -87,7 +99,3 @@ def batch_mask(obs: Any, info: Any, spec: EnvSpec, rows: int) -> NDArray[np.bool
     obs, info = (dict(holder.items()) if hasattr(holder, "items") else None for holder in (obs, info))
     mask = carried_mask(obs, info, spec.observation_space) if choice_count(spec.action_space) else None
     return None if mask is None else checked_mask(mask, spec.action_space, (rows,))
-
-
-def _part(key: str) -> str:
-    return f"the value under {key!r}" if key else "the value"

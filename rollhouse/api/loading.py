@@ -14,7 +14,7 @@ from rollhouse.api.action_repeat import action_repeat_of, repeating
 from rollhouse.api.config import one_run, stored_config
 from rollhouse.api.input_files import FROZEN_MODELS, require_unchanged
 from rollhouse.api.inputs import acting_step, check_step, checked_arrays, checked_mask, spec_of
-from rollhouse.api.registry import agent_class, locate
+from rollhouse.api.registry import agent_class
 from rollhouse.engine import random
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.config import dump_toml, read_toml
@@ -33,7 +33,7 @@ from rollhouse.runs.checkpoints import Checkpoint
 from rollhouse.runs.directory import CONFIG, Run
 from rollhouse.runs.trust import obeys_trust
 
-__all__ = ["LoadedPolicy", "load", "locate"]
+__all__ = ["LoadedPolicy", "load"]
 
 CHECKPOINTS = ("latest", "best", "raw")
 

@@ -134,7 +134,7 @@ class Agent(ABC):
         """Refuse an env that the agent can't learn in, before training starts."""
         if spec.team and not cls.supports_teams:
             raise InputError(f"{cls.__name__} trains one agent, and the env has a team of {len(spec.team)}")
-        for space in spec.team.action_spaces if spec.team else [spec.action_space]:
+        for space in spec.action_spaces:
             if not isinstance(space, cls.action_spaces):
                 supported = " or ".join(kind.__name__ for kind in cls.action_spaces)
                 raise InputError(f"{cls.__name__} takes {supported} actions, and the env has {type(space).__name__}")

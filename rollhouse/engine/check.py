@@ -99,9 +99,7 @@ class _Trial:
         self.reset(seed=_SEED)
         second = self.reset()
         self.reset(seed=_SEED)
-        _compare(
-            "a reset with negative seeds, unlike one with None", self.reset(seed=-1 - self.rows), second, _OBSERVED
-        )
+        _compare("a reset with negative seeds, unlike None", self.reset(seed=-1 - self.rows), second, _OBSERVED)
 
     def check_masked_reset(self) -> None:
         self.reset(seed=_SEED)
@@ -139,9 +137,7 @@ class _Trial:
             earlier.final_obs, earlier.final_state = from_dict(fixed), earlier.state
             _compare("the final observation with autoreset off, against autoreset on", earlier, step, _FINAL, step.done)
         if unseeded:
-            warnings.warn(
-                f"the seed does not fix the final observation's {sorted(unseeded)}: not checked", stacklevel=3
-            )
+            warnings.warn(f"the seed does not fix the final {sorted(unseeded)}: not checked", stacklevel=3)
 
     def endings(self, autoreset: bool) -> list[Step]:
         """Repeat the run, and return the steps at which some episode ended."""

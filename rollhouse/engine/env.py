@@ -30,9 +30,7 @@ class Step:
     obs: Obs  # [N, (A), ...]
     reward: Tensor  # [N, (A)] float32
     terminated: Tensor  # [N] bool: the episode is over and nothing follows it
-    truncated: (
-        Tensor  # [N] bool: the episode hit a time limit, so its value is bootstrapped. Never set with `terminated`
-    )
+    truncated: Tensor  # [N] bool: cut short, as by a time limit, so bootstrap. Never set with `terminated`
     cost: Tensor | None = None  # like `reward`
     success: Tensor | None = None  # [N] bool
     action_mask: Tensor | None = None  # [N, (A), choices] bool, from 0; MultiDiscrete joins its parts' masks

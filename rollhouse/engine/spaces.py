@@ -176,12 +176,12 @@ class Codec:
             if isinstance(leaf, spaces.Text):
                 texts = [part] if isinstance(part, str) else list(np.ravel(part))
                 if not all(isinstance(text, str) for text in texts):
-                    raise InputError(f"{_describe(key)} should be text, and is {type(part).__name__}")
+                    raise InputError(f"{describe_key(key)} should be text, and is {type(part).__name__}")
                 array = encode_text(texts, shape[0]).reshape(*np.shape(part), *shape)
             else:
                 array = _converted(part, dtype, key, leaf)
             if array.shape != batch_shape + shape:
-                raise InputError(f"{_describe(key)} has shape {array.shape}, and should have {batch_shape + shape}")
+                raise InputError(f"{describe_key(key)} has shape {array.shape}, and should have {batch_shape + shape}")
             arrays[key] = array
         return arrays
 
@@ -226,7 +226,8 @@ def _key(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def _describe(key: str) -> str:
+def describe_key(key: str) -> str:
+    """How messages name the part of a value under a key of `leaves`."""
     return f"the value under {key!r}" if key else "the value"
 
 
@@ -236,14 +237,14 @@ def _converted(value: Any, dtype: np.dtype[Any], key: str, leaf: Space) -> NDArr
     if given.dtype == dtype:
         return given
     if given.dtype.kind in "cSU":
-        raise InputError(f"{_describe(key)} should hold real numbers, and is {value!r:.80}")
+        raise InputError(f"{describe_key(key)} should hold real numbers, and is {value!r:.80}")
     if dtype.kind == "f" or np.can_cast(given.dtype, dtype):
         return given.astype(dtype)
     with np.errstate(invalid="ignore"):
         array = given.astype(dtype)
     if (changed := array != given).any():
         raise InputError(
-            f"{_describe(key)} holds values that are not {leaf.dtype}, such as {given[changed].flat[0]}; "
+            f"{describe_key(key)} holds values that are not {leaf.dtype}, such as {given[changed].flat[0]}; "
             "its space should declare the dtype that it has"
         )
     return array
@@ -254,7 +255,7 @@ def _follow(value: Any, path: Path) -> Any:
         for part in path:
             value = value[part]
     except (KeyError, IndexError, TypeError):
-        raise InputError(f"{_describe(_key(path))} is missing") from None
+        raise InputError(f"{describe_key(_key(path))} is missing") from None
     return value
 
 

@@ -43,6 +43,11 @@ class EnvSpec:
         """The agent axis of a team, or nothing."""
         return (len(self.team),) if self.team else ()
 
+    @property
+    def action_spaces(self) -> tuple[Space, ...]:
+        """The action space of each agent of a team, or of the only one."""
+        return self.team.action_spaces if self.team else (self.action_space,)
+
     def blank_observation(self) -> Obs:
         """Some observation of one env, for computing shapes."""
         parts = {}

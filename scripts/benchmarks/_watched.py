@@ -50,7 +50,7 @@ _KINDS = {
         "rollhouse.llm_bridges.",
     ),
 }
-_OTHER_FUNCTIONS = ("minibatches", "_batches", "_sample", "_store", "_view")
+_OTHER_FUNCTIONS = ("minibatches", "_batches", "_sample", "_store", "_view", "_state_fields")
 
 
 @dataclass

@@ -142,7 +142,7 @@ def test_a_last_view_that_the_seed_does_not_fix_is_a_warning():
             step.obs["rgb"][step.done] = self.calls % 251
         return step
 
-    with pytest.warns(UserWarning, match=r"does not fix the final observation's \['rgb'\]"):
+    with pytest.warns(UserWarning, match=r"does not fix the final \['rgb'\]"):
         rollhouse.check(broken(transform=shows_history))
 
 

@@ -98,7 +98,7 @@ class DPNetFitter(DynamicsFitter):
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
         loss, metrics = self.policy.model.loss(self.replay.sample(key, self.minibatch_size, self.window), self._sde)
-        self.optimizer.minimize(loss, self.config.learning_rate * self.rate_factor(steps))
+        self.optimizer.minimize(loss, self.config.learning_rate * self.lr_factor(steps))
         return metrics
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:

@@ -110,7 +110,7 @@ class HardConstraintMoEFitter(DynamicsFitter):
     def learn(self, key: Tensor, steps: int) -> Tensors:
         starts = self.replay.sample(random.fold(key, 0), self.minibatch_size)["before"][0]
         loss, metrics = self.policy.model.loss(starts, self._plans(random.fold(key, 1)), random.fold(key, 2))
-        self.optimizer.minimize(loss, self.config.learning_rate * self.rate_factor(steps))
+        self.optimizer.minimize(loss, self.config.learning_rate * self.lr_factor(steps))
         return metrics
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:

@@ -98,7 +98,7 @@ class LLCPFitter(DynamicsFitter):
         indices = self.replay.draw(random.fold(key, 0), self.minibatch_size, weights="training")[0]
         before, after = self.replay.read(indices, ("before", "after")).values()
         loss, metrics = self.policy.model.loss(before, after, random.fold(key, 1))
-        self.optimizer.minimize(loss, self.config.learning_rate * self.rate_factor(steps))
+        self.optimizer.minimize(loss, self.config.learning_rate * self.lr_factor(steps))
         return metrics
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:

@@ -50,7 +50,7 @@ class RSSMFitter(ModelLearner, DynamicsFitter):
         return DynamicsFitter.report_sections(run, policy, env)
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
-        return self._captured_fit(key, self.rate_factor(steps))[1]
+        return self._captured_fit(key, self.lr_factor(steps))[1]
 
     def update(self, rollout: Rollout, steps: int) -> dict[str, Tensor | float]:
         return super().update(rollout, steps) | self.faults

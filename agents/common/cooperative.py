@@ -1,4 +1,4 @@
-"""What the agents that train a team on one reward share: pooling the agents' rewards, and taking their units out."""
+"""The base of the agents that train a team on one reward: it pools the agents' rewards, and scales them."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -19,6 +19,8 @@ CONFLICT = "team/conflict"
 
 @dataclass(kw_only=True)
 class CooperativeConfig(OffPolicyConfig):
+    """How a team's rewards are pooled and scaled."""
+
     pool_rewards: bool = setting(False, "Train on the agents' mean reward even where their rewards conflict.")
     reward_scale: float = setting(0.0, "A fixed factor on rewards; 0 finds one from the rewards themselves.", low=0)
 
@@ -26,7 +28,7 @@ class CooperativeConfig(OffPolicyConfig):
 class CooperativeAgent(OffPolicyAgent):
     """Learns from the mean of the agents' rewards, and refuses to where they conflict.
 
-    The replay holds what `team_reward` gives. Multiply that by `rewards.scale` when it is sampled.
+    The replay buffer holds what `team_reward` gives. Multiply that by `rewards.scale` when it is sampled.
     """
 
     config: CooperativeConfig
