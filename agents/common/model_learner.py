@@ -25,6 +25,8 @@ NEGATIVE_COST = "cost/negative"
 
 @dataclass(kw_only=True)
 class ModelConfig(RSSMSettings, OffPolicyConfig):
+    """The settings of an agent that learns an RSSM."""
+
     policy_fields = RSSM_FIELDS
 
 
@@ -37,6 +39,8 @@ class ModelPolicy(Policy):
 
 
 class ModelLearner(OffPolicyAgent):
+    """The base of the agents that fit an RSSM to their replay buffer."""
+
     config: ModelConfig
     policy: ModelPolicy
     checkpointed: ClassVar[tuple[str, ...]] = ("model_optimizer",)
@@ -68,6 +72,7 @@ class ModelLearner(OffPolicyAgent):
 
     @fused
     def store(self, fields: Tensors) -> None:
+        """Add a rollout's `[T, N, ...]` fields to the replay buffer and the model's statistics."""
         kept = {name: fields[name] for name in fields if name.startswith(("input.", "next."))}
         kept |= {name: fields[name] for name in ("action", "reward", "terminated")}
         kept |= {"first": fields["elapsed"] == 0, "cost": fields.get("cost", torch.zeros_like(fields["reward"]))}

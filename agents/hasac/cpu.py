@@ -27,7 +27,7 @@ from rollhouse.nn.backprop import Backprop, squared_error_gradient, supports
 from rollhouse.nn.observations import join
 from rollhouse.nn.optim import FlatAdam
 
-TOLERANCE = 0.02  # of a gradient's norm; rounding may switch a ReLU, or which twin is min_q
+TOLERANCE = 0.02  # of a gradient's norm; rounding may switch a ReLU, or which twin is lower
 
 
 class Kernels:

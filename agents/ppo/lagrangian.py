@@ -28,6 +28,8 @@ MOST_LAG = 4  # updates; where the estimate of the cost lags by more, the integr
 
 @dataclass(kw_only=True)
 class PPOLagrangianConfig(PPOConfig):
+    """The settings of `ppo-lag`: PPO's, the cost limit and the multiplier's controller."""
+
     cost_limit: float = setting(NO_LIMIT, "The most that an episode may cost on average; it must be given.", NO_LIMIT)
     multiplier: Literal["plain", "pid"] = setting("pid", "plain sums the excess cost; pid also reacts to it at once.")
     integral_gain: float = setting(0.2, "The log multiplier's step in an update, far over the limit.", low=0)
@@ -85,8 +87,8 @@ class PPOLagrangian(PPO):
             data["advantage"] = data["advantage"] - penalty * (overshoot - overshoot.mean())
         return data
 
-    def _values(self, seen: Tensor) -> Tensor:
-        return torch.cat([super()._values(seen), self.cost_critic(seen)], -1)
+    def _values(self, critic_input: Tensor) -> Tensor:
+        return torch.cat([super()._values(critic_input), self.cost_critic(critic_input)], -1)
 
     def _signals(self, fields: Tensors, ended: Tensor) -> Tensor:
         cost = self.cost_scaler(fields["cost"], ended) if self.config.normalize_rewards else fields["cost"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.agents.common.model_learner import ModelLearner
-from rollhouse.agents.safedreamer.behaviour import Outlook
+from rollhouse.agents.safedreamer.behaviour import ImaginedReturns
 from rollhouse.agents.safedreamer.config import SafeDreamerConfig
 from rollhouse.agents.safedreamer.policy import DreamerPolicy
 from rollhouse.engine import random
@@ -52,7 +52,7 @@ class SafeDreamer(ModelLearner):
             require_cost(env)
         self._assumes_no_cost = False
         # Continuous actions learn through the model's dynamics, and discrete ones by REINFORCE.
-        self._reinforces = isinstance(policy.actor.head, Categorical)
+        self._uses_reinforce = isinstance(policy.actor.head, Categorical)
         self._captured_store = self.captured(self.store)
         self._captured_update_multiplier = self.captured(self.update_multiplier)
         self._captured_gradient_step = self.captured(self.gradient_step)
@@ -93,7 +93,7 @@ class SafeDreamer(ModelLearner):
 
     @fused
     def update_multiplier(self) -> None:
-        """OSRP-Lag's. BSRP-Lag's moves with the actor."""
+        """The PID update of OSRP-Lag's multiplier. BSRP-Lag's is updated in `actor_loss`."""
         gains = Gains(PROPORTIONAL_GAIN, self.config.multiplier_rate * max(1, self.config.updates), DERIVATIVE_GAIN)
         self.policy.multiplier.update(1 + self._excess(), 1, gains)
 
@@ -105,10 +105,10 @@ class SafeDreamer(ModelLearner):
 
         with _frozen(self.model_optimizer.parameters):
             trajectory, outputs, choices = self._imagine(*self._starts(states, start_key, imagination_key))
-            outlook = self._outlook(trajectory)
-        targets = Outlook(*map(Tensor.detach, outlook))
+            imagined = self._returns_of(trajectory)
+        targets = ImaginedReturns(*map(Tensor.detach, imagined))
         critic_loss, values, critic_metrics = self.critic_loss(trajectory[:-1].detach(), targets)
-        actor_loss, actor_metrics = self.actor_loss(outputs, choices.detach(), outlook, values)
+        actor_loss, actor_metrics = self.actor_loss(outputs, choices.detach(), imagined, values)
         self.actor_optimizer.minimize(actor_loss, config.actor_learning_rate * lr_factor)
         self.critic_optimizer.minimize(critic_loss, config.critic_learning_rate * lr_factor)
         self.slow_critics.polyak_update(tau=config.target_rate)
@@ -117,30 +117,33 @@ class SafeDreamer(ModelLearner):
         return metrics | critic_metrics | actor_metrics
 
     @fused
-    def critic_loss(self, states: Tensor, outlook: Outlook) -> tuple[Tensor, Tensor, Tensors]:
+    def critic_loss(self, states: Tensor, imagined: ImaginedReturns) -> tuple[Tensor, Tensor, Tensors]:
         """The loss of both critics on `[H, B, ...]` states, their values on a first axis, and what to log."""
         critics, model = self.policy.critics, self.policy.model
-        critics.measure(outlook)
-        value_loss, cost_value_loss, values = critics.losses(states, outlook)
+        critics.update_scales(imagined)
+        value_loss, cost_value_loss, values = critics.losses(states, imagined)
         metrics = {"loss/value": value_loss.detach(), "loss/cost_value": cost_value_loss.detach()}
         metrics |= {"policy/value": values[0].mean() * model.reward_unit}
         metrics |= {"policy/cost_value": values[1].mean() * model.cost_unit}
         return value_loss + cost_value_loss, values, metrics
 
     @fused
-    def actor_loss(self, outputs: Tensor, choices: Tensor, outlook: Outlook, values: Tensor) -> tuple[Tensor, Tensors]:
+    def actor_loss(
+        self, outputs: Tensor, choices: Tensor, imagined: ImaginedReturns, values: Tensor
+    ) -> tuple[Tensor, Tensors]:
         """The actor's loss on `[H, B, ...]` imagined steps, and what to log. BSRP-Lag's multiplier takes its step."""
         config, policy = self.config, self.policy
         log_prob, entropy = policy.actor.head.score(outputs, None, choices)
-        returns = torch.stack([outlook.returns, outlook.cost_returns])
+        returns = torch.stack([imagined.returns, imagined.cost_returns])
         advantages = (returns - values) / policy.critics.scales.view(2, 1, 1)
-        gain, harm = ((advantages * log_prob if self._reinforces else advantages) * outlook.weights).mean((1, 2))
-        loss = -gain - config.entropy_weight * (entropy * outlook.weights).mean()
+        objectives = (advantages * log_prob if self._uses_reinforce else advantages) * imagined.weights
+        reward_objective, cost_objective = objectives.mean((1, 2))
+        loss = -reward_objective - config.entropy_weight * (entropy * imagined.weights).mean()
         if config.constrained and config.form == "bsrp-lag":
-            # Real episodes say how far off the limit is, and imagination only says which way to go.
-            excess = self._excess() + (harm - harm.detach())
+            # The excess takes its value from real episodes, and its gradient from imagination.
+            excess = self._excess() + (cost_objective - cost_objective.detach())
             penalty, raised = augmented_penalty(excess, policy.multiplier.value.clone(), PENALTY_STRENGTH)
-            # A whole step would suit an actor that had converged, and this one has taken one gradient step.
+            # The full dual update assumes a converged actor, so take only a fraction of it.
             growth = (policy.multiplier.value / GEOMETRIC_FROM).clamp(min=1)
             policy.multiplier.value.lerp_(raised, (config.multiplier_rate * growth).clamp(max=1))
             loss = loss + penalty
@@ -179,18 +182,20 @@ class SafeDreamer(ModelLearner):
         actor = self.policy.actor
         outputs = actor(state)
         choice = actor.head.choose(outputs, None, keys, greedy=False)
-        with torch.set_grad_enabled(not self._reinforces):
+        with torch.set_grad_enabled(not self._uses_reinforce):
             return self.policy.model.imagine(state, actor.head.features(choice), noise), outputs, choice
 
     @fused
-    def _outlook(self, trajectory: Tensor) -> Outlook:
+    def _returns_of(self, trajectory: Tensor) -> ImaginedReturns:
         config = self.config
-        return self.slow_critics.network.outlook(self.policy.model, trajectory[1:], config.gamma, config.return_decay)
+        return self.slow_critics.network.lambda_returns(
+            self.policy.model, trajectory[1:], config.gamma, config.return_decay
+        )
 
 
 @contextmanager
 def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """A compiled backward pass works out the gradient of every weight that may need one, asked for or not."""
+    """Turn off these weights' gradients: a compiled backward pass would compute them, asked for or not."""
     for weights in parameters:
         weights.requires_grad_(False)
     try:

@@ -1,4 +1,4 @@
-"""The actor and the critics that live in the world model's imagination."""
+"""The actor and the critics, which learn on the world model's imagined trajectories."""
 
 import math
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class BoundedGaussian(Continuous):
 
 
 class MixedCategorical(Categorical):
-    """Keeps a little probability on every legal choice, so that no gradient dies."""
+    """A categorical mixed with a uniform one over the legal choices (unimix), so that no gradient vanishes."""
 
     def logits(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         logits, flat = super().logits(outputs, mask), super().logits(torch.zeros_like(outputs), mask)
@@ -53,6 +53,8 @@ class MixedCategorical(Categorical):
 
 
 class Actor(nn.Module):
+    """An MLP from model states `[..., state_size]` to its head's parameters `[..., head.input_size]`."""
+
     def __init__(self, space: Space, state_size: int, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         self.head = BoundedGaussian(space) if isinstance(space, spaces.Box) else MixedCategorical(space)
@@ -62,13 +64,13 @@ class Actor(nn.Module):
         return self.network(state.detach())
 
 
-class Outlook(NamedTuple):
-    """Of each step of imagined trajectories, as `[H, ...]`."""
+class ImaginedReturns(NamedTuple):
+    """The λ-returns and costs of each step of imagined trajectories, as `[H, ...]`."""
 
     returns: Tensor
     cost_returns: Tensor
     costs: Tensor
-    weights: Tensor  # the discounted chance of getting there
+    weights: Tensor  # the discounted probability of reaching the step
 
 
 def _quantile(ordered: Tensor, share: float) -> Tensor:
@@ -78,7 +80,7 @@ def _quantile(ordered: Tensor, share: float) -> Tensor:
 
 
 class Critics(nn.Module):
-    """The values of reward and of cost, and how widely the returns of each are spread."""
+    """The reward and cost critics, and the running range of each one's returns."""
 
     spreads: Tensor
 
@@ -94,24 +96,25 @@ class Critics(nn.Module):
         """What returns and cost returns are divided by, to be comparable. Both are in the model's units."""
         return self.spreads.clamp(min=1)
 
-    def outlook(self, model: RSSM, reached: Tensor, gamma: float, decay: float) -> Outlook:
-        """From the states `[H, ...]` that the steps led to."""
+    def lambda_returns(self, model: RSSM, reached: Tensor, gamma: float, decay: float) -> ImaginedReturns:
+        """The returns, from the states `[H, ...]` that the steps led to."""
         reward, cost, continuation = model.consequences(reached)
         reward, cost, discounts = reward / model.reward_unit, cost / model.cost_unit, gamma * continuation
         returns = lambda_returns(reward, self.scalars.decode(self.reward(reached)), discounts, decay)
         cost_returns = lambda_returns(cost, mean_of(self.cost(reached).squeeze(-1)), discounts, decay)
         weights = torch.cat([torch.ones_like(discounts[:1]), discounts[:-1].detach()]).cumprod(0)
-        return Outlook(returns, cost_returns, cost, weights)
+        return ImaginedReturns(returns, cost_returns, cost, weights)
 
-    def losses(self, states: Tensor, outlook: Outlook) -> tuple[Tensor, Tensor, Tensor]:
+    def losses(self, states: Tensor, imagined: ImaginedReturns) -> tuple[Tensor, Tensor, Tensor]:
         """The reward critic's loss, the cost critic's, and both values on a first axis."""
         logits, log_cost = self.reward(states), self.cost(states).squeeze(-1)
         values = torch.stack([self.scalars.decode(logits.detach()), mean_of(log_cost.detach())])
-        losses = self.scalars.loss(logits, outlook.returns), mean_loss(log_cost, outlook.cost_returns.detach())
-        return (losses[0] * outlook.weights).mean(), (losses[1] * outlook.weights).mean(), values
+        losses = self.scalars.loss(logits, imagined.returns), mean_loss(log_cost, imagined.cost_returns.detach())
+        return (losses[0] * imagined.weights).mean(), (losses[1] * imagined.weights).mean(), values
 
     @torch.no_grad()
-    def measure(self, outlook: Outlook) -> None:
-        ordered = torch.stack([outlook.returns, outlook.cost_returns]).flatten(1).sort().values
+    def update_scales(self, imagined: ImaginedReturns) -> None:
+        """Update the moving average of the returns' 5% to 95% range."""
+        ordered = torch.stack([imagined.returns, imagined.cost_returns]).flatten(1).sort().values
         low, high = (_quantile(ordered, share) for share in (0.05, 0.95))
         self.spreads.lerp_(distributed.average(high - low), 1 - SPREAD_DECAY)

@@ -11,6 +11,8 @@ from rollhouse.nn.constraints import NO_LIMIT
 
 @dataclass(kw_only=True)
 class SafeDreamerConfig(ModelConfig):
+    """The settings of `safedreamer`."""
+
     acting_fields = (
         *("form", "constrained", "cost_limit"),
         *("plan_steps", "candidates", "elites", "plan_iterations", "guided_share"),
@@ -21,23 +23,21 @@ class SafeDreamerConfig(ModelConfig):
     form: Literal["bsrp-lag", "osrp", "osrp-lag"] = setting(
         "bsrp-lag", "bsrp-lag trains a safe actor. osrp plans each step, and osrp-lag also weighs later costs."
     )
-    multiplier_rate: float = setting(2e-3, "The multiplier's step in an update, far over the limit.", low=0, high=1)
+    multiplier_rate: float = setting(2e-3, "The Lagrange multiplier's learning rate.", low=0, high=1)
 
-    imagination_steps: int = setting(15, "Steps imagined from each start.", low=1)
-    imagination_share: float = setting(
-        1.0, "The share of a minibatch's states that imagination starts from.", low=0, high=1
-    )
-    actor_learning_rate: float = setting(3e-5, "The actor's step size; learning-rate is the model's.", low=0)
-    critic_learning_rate: float = setting(3e-5, "The critics' step size.", low=0)
+    imagination_steps: int = setting(15, "The imagination horizon.", low=1)
+    imagination_share: float = setting(1.0, "The fraction of replayed states to imagine from.", low=0, high=1)
+    actor_learning_rate: float = setting(3e-5, "The actor's learning rate; learning-rate is the model's.", low=0)
+    critic_learning_rate: float = setting(3e-5, "The critics' learning rate.", low=0)
     return_decay: float = setting(0.95, "The λ of the returns.", low=0, high=1)
-    entropy_weight: float = setting(3e-4, "The weight of the entropy bonus.", low=0)
-    target_rate: float = setting(0.02, "How far the slow critics move at each gradient step.", low=0, high=1)
+    entropy_weight: float = setting(3e-4, "The entropy coefficient.", low=0)
+    target_rate: float = setting(0.02, "tau: the Polyak coefficient of the target critics.", low=0, high=1)
 
     plan_steps: int = setting(15, "The planner's horizon.", low=1)
     candidates: int = setting(500, "Action sequences tried in each round of planning.", low=1)
-    elites: int = setting(50, "The best of them, which the next round is drawn around.", low=1)
-    plan_iterations: int = setting(6, "Rounds of planning for each action.", low=1)
-    guided_share: float = setting(0.05, "The share of the candidates that the actor proposes.", low=0, high=1)
+    elites: int = setting(50, "The best candidates, to which CEM refits its distribution.", low=1)
+    plan_iterations: int = setting(6, "CEM iterations for each action.", low=1)
+    guided_share: float = setting(0.05, "The fraction of the candidates that the actor proposes.", low=0, high=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -26,6 +26,8 @@ def choose_elites(scores: Tensor, costs: Tensor, limit: float, count: int) -> Te
 
 
 class DreamerPolicy(ModelPolicy):
+    """The world model, actor and critics. Its memory is the RSSM's state, the last action and any plan."""
+
     def __init__(self, config: SafeDreamerConfig, spec: EnvSpec) -> None:
         super().__init__(config, spec)
         self.config, self.plans = config, config.form != "bsrp-lag"
@@ -93,14 +95,14 @@ class DreamerPolicy(ModelPolicy):
     def _refit(self, plan: Tensor, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The next plan and deviation, from states `[H, N, candidates, ...]` and actions with H third."""
         config, model = self.config, self.model
-        outlook = self.critics.outlook(model, states, config.gamma, config.return_decay)
-        scores, costs = outlook.returns[0] / self.critics.scales[0], torch.zeros_like(outlook.returns[0])
+        imagined = self.critics.lambda_returns(model, states, config.gamma, config.return_decay)
+        scores, costs = imagined.returns[0] / self.critics.scales[0], torch.zeros_like(imagined.returns[0])
         if config.constrained:  # what an episode would cost, were all of it like this stretch
             length = self.episode_cost.length
-            costs = (outlook.costs * outlook.weights).sum(0) / outlook.weights.sum(0) * length * model.cost_unit
+            costs = (imagined.costs * imagined.weights).sum(0) / imagined.weights.sum(0) * length * model.cost_unit
             costs = costs * (model.cost_moments[0] > 0)  # a model that never saw one still predicts a trace
         if config.constrained and config.form == "osrp-lag":
-            scores = scores - self.multiplier.value * outlook.cost_returns[0] / self.critics.scales[1]
+            scores = scores - self.multiplier.value * imagined.cost_returns[0] / self.critics.scales[1]
         best = choose_elites(scores, costs, config.cost_limit if config.constrained else torch.inf, config.elites)
         elites = actions[torch.arange(len(best), device=best.device).unsqueeze(1), best]
         return elites.mean(1).lerp(plan, MOMENTUM), elites.std(1, correction=0)
