@@ -47,9 +47,12 @@ def where_rows(rows: Tensor, chosen: Tree, otherwise: Tree) -> Tree:
 def copy_into(targets: Tensors, sources: Tensors) -> None:
     """Overwrite each target with the source of its name, as state in a graph must be."""
     pairs = [(target, sources[name]) for name, target in targets.items() if sources[name] is not target]
-    if not torch.compiler.is_compiling():  # the copies run at once, so none may read what another writes
-        written = {id(target.untyped_storage()) for target, _ in pairs}
-        pairs = [(target, new.clone() if id(new.untyped_storage()) in written else new) for target, new in pairs]
+    if torch.compiler.is_compiling():  # Inductor fuses plain copies into their producers, and miscompiles a foreach
+        for target, new in [(target, new.clone()) for target, new in pairs]:
+            target.copy_(new)
+        return
+    written = {id(target.untyped_storage()) for target, _ in pairs}  # no copy may read what another writes
+    pairs = [(target, new.clone() if id(new.untyped_storage()) in written else new) for target, new in pairs]
     # One launch copies all the tensors of one type.
     for dtype in dict.fromkeys(target.dtype for target, _ in pairs):
         alike = [pair for pair in pairs if pair[0].dtype == dtype]
