@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Resampling
 from torch import Tensor
 
-from rollhouse.data.pictures import stretched
+from rollhouse.data.pictures import read_picture
 from rollhouse.errors import InputError
 from rollhouse.records import read_json
 
@@ -36,7 +37,10 @@ class Coco:
         """`[images, height, width, 3]`, each stretched to `size`."""
         frames = np.empty((len(self.boxes), *size, 3), np.uint8)
         for frame, image in zip(frames, self.document["images"], strict=True):
-            frame[:] = stretched(self.path.parent / image["file_name"], *size)
+            picture = read_picture(path := self.path.parent / image["file_name"])
+            if picture.size[::-1] == (image["width"], image["height"]) != picture.size:  # labelled without its EXIF
+                picture = read_picture(path, upright=False)
+            frame[:] = picture.resize(size[::-1], Resampling.BICUBIC)
         return torch.from_numpy(frames)
 
     def slots(self, classes: Sequence[str]) -> Tensor:

@@ -6,17 +6,18 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 from rollhouse.errors import InputError
 
 _FORMATS, _SUFFIXES = ("PNG", "JPEG", "BMP", "WEBP"), (".png", ".jpg", ".jpeg", ".bmp", ".webp")
 
 
-def read_picture(path: str | os.PathLike[str], mode: str = "RGB") -> Image.Image:
-    """A PNG, JPEG, BMP or WebP file, converted to a Pillow `mode`."""
+def read_picture(path: str | os.PathLike[str], mode: str = "RGB", upright: bool = True) -> Image.Image:
+    """A PNG, JPEG, BMP or WebP file, in a Pillow `mode`. If `upright`, its EXIF orientation is applied."""
     try:
-        with Image.open(Path(path).expanduser(), formats=_FORMATS) as file:
+        with Image.open(Path(path).expanduser(), formats=_FORMATS) as stored:
+            file = ImageOps.exif_transpose(stored) if upright else stored
             if file.mode.startswith("I") and mode != "F":  # Pillow would clip 16 bits to 8
                 return Image.fromarray((np.asarray(file) >> 8).astype(np.uint8)).convert(mode)
             return file.convert(mode)

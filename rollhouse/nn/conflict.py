@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rollhouse.nn.reward_scale import running_sums
+from rollhouse.nn.returns import running_sums
 
 # The kinds of evidence, each with the association below which it shows a conflict.
 EVIDENCE = {
@@ -61,7 +61,7 @@ class RewardConflict(nn.Module):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
 
     def update(self, rewards: Tensor, ended: Tensor) -> None:
-        """Take in a rollout: `rewards` is `[T, N, agents]`, and `ended` is `[T, N]`."""
+        """Add a rollout to the statistics: `rewards` is `[T, N, agents]`, and `ended` is `[T, N]`."""
         samples, counted = self._samples(rewards.double(), ended)
         self.counts.add_(counted.sum(1, keepdim=True))
         self.sums.add_(counted.mT @ samples)
@@ -81,14 +81,13 @@ class RewardConflict(nn.Module):
         found = self.pairs & (association < self.limits)
         found &= self.products < -self.significant * self.squared_products.sqrt()
         # A bonus for whoever finishes the team's job is no conflict, so last rewards must also differ in sign.
-        cosine = (self.products + self.counts * torch.mul(*self._sides(means))) * torch.mul(
-            *self._sides(about_zero.rsqrt())
-        )
+        uncentred = self.products + self.counts * torch.mul(*self._sides(means))
+        cosine = uncentred * torch.mul(*self._sides(about_zero.rsqrt()))
         found[LAST_REWARDS] &= (cosine < self.limits / 2)[LAST_REWARDS]
         return association.where(found, 0.0)
 
     def describe(self, names: tuple[str, ...]) -> str:
-        """The strongest conflict in words, or '' if there is none. It reads the device."""
+        """The strongest conflict in words, or '' if there is none. It syncs the device."""
         conflicts = self.conflicts()
         kind, agent, other = map(int, torch.unravel_index(conflicts.argmin(), conflicts.shape))
         rival, strength = names[other] if other < self.agents else "the other agents", conflicts[kind, agent, other]

@@ -1,4 +1,4 @@
-"""Keeping an episode's cost under a limit: the estimate of that cost, and the multipliers that respond to it."""
+"""Constrained RL: an estimate of the episode cost, and Lagrange multipliers that keep it under a limit."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,14 @@ from rollhouse.engine.tensors import Tensors, per_env
 from rollhouse.errors import InputError
 
 SMOOTHING, DERIVATIVE_DELAY = 0.95, 10  # of a PID's proportional and derivative terms
-MOST_MULTIPLIER = 100.0
-LOG_OFFSET, MOST_MARGIN, LASTING_EXCESS = 0.3, 0.1, 0.5  # of `LogPIDMultiplier`
+MAX_MULTIPLIER = 100.0
+LOG_OFFSET, MAX_MARGIN, LASTING_EXCESS = 0.3, 0.1, 0.5  # of `LogPIDMultiplier`
 TINY = 1e-30  # stands for a limit of 0 in a divisor
 NO_LIMIT = -1.0  # a `cost_limit` that has not been given
 
 
 def require_limit(limit: float) -> None:
-    """Costs come in any unit, so no default limit is right."""
+    """Raise `InputError` unless a cost limit was given. Costs come in any unit, so no default is right."""
     if limit < 0:
         raise InputError("give --cost-limit: the most that an episode may cost on average, from 0 up")
 
@@ -25,7 +25,7 @@ def require_limit(limit: float) -> None:
 class EpisodeCost(nn.Module):
     """The cost of an episode, as the recent cost of a step times the length of an episode.
 
-    Unlike a mean over finished episodes, this follows the policy within a long one. It remembers about `episodes`.
+    Unlike a mean over finished episodes, this tracks the policy within a long one. It averages about `episodes`.
     """
 
     sums: Tensor
@@ -34,11 +34,13 @@ class EpisodeCost(nn.Module):
     def __init__(self, episodes: int = 16) -> None:
         super().__init__()
         self.episodes = episodes
-        self.register_buffer("sums", torch.zeros(4))  # fading: costs, steps, lengths of finished episodes, their number
+        self.register_buffer(
+            "sums", torch.zeros(4)
+        )  # decayed: costs, steps, lengths of finished episodes, their number
         self.register_buffer("length", torch.ones(()))
 
     def restart(self, longest: int | None) -> None:
-        """Forget all, and take episodes to be `longest` steps long until one has ended."""
+        """Reset, and assume episodes of `longest` steps until one has ended."""
         self.sums.zero_()
         self.length.fill_(longest or 1)
 
@@ -46,7 +48,7 @@ class EpisodeCost(nn.Module):
         return self.sums[0] / self.sums[1].clamp(min=1) * self.length
 
     def update(self, fields: Tensors) -> None:
-        """Take in a rollout's fields."""
+        """Update the estimate from a rollout's `[T, N, ...]` fields."""
         done, age = fields["terminated"] | fields["truncated"], fields["elapsed"] + 1
         gains = [per_env(fields["cost"], 2), torch.ones_like(age), age * done, done]
         latest = distributed.total(torch.stack([gain.sum().float() for gain in gains]))
@@ -64,11 +66,13 @@ def augmented_penalty(excess: Tensor, multiplier: Tensor, strength: float) -> tu
     """The augmented Lagrangian's term for a constraint `excess` ≤ 0, and the next multiplier."""
     raised = multiplier + strength * excess.detach()
     penalty = multiplier * excess + strength * excess.square() / 2
-    return torch.where(raised > 0, penalty, -multiplier.square() / (2 * strength)), raised.clamp(0, MOST_MULTIPLIER)
+    return torch.where(raised > 0, penalty, -multiplier.square() / (2 * strength)), raised.clamp(0, MAX_MULTIPLIER)
 
 
 @dataclass(frozen=True)
 class Gains:
+    """The gains of a PID controller."""
+
     proportional: float
     integral: float | Tensor
     derivative: float
@@ -91,31 +95,31 @@ class PIDMultiplier(nn.Module):
 
     def update(self, cost: Tensor, limit: float, gains: Gains) -> None:
         # Capped like the value, or a long stretch over the limit would take as long to unwind.
-        self.integral.add_(gains.integral * (cost - limit)).clamp_(0, MOST_MULTIPLIER)
+        self.integral.add_(gains.integral * (cost - limit)).clamp_(0, MAX_MULTIPLIER)
         self.excess.lerp_(cost - limit, 1 - SMOOTHING)
         self.costs.copy_(torch.cat([self.costs[1:], self.costs[-1:].lerp(cost, 1 - SMOOTHING)]))
         rise = (self.costs[-1] - self.costs[0]).clamp(min=0)
         self.value.copy_(gains.proportional * self.excess + self.integral + gains.derivative * rise)
-        self.value.clamp_(0, MOST_MULTIPLIER)
+        self.value.clamp_(0, MAX_MULTIPLIER)
 
 
 class LogPIDMultiplier(PIDMultiplier):
     """PID control of log(multiplier + `LOG_OFFSET`), so that a few updates reach a multiplier of any size.
 
-    It aims under the limit by the deviation of the recent `costs`, up to `MOST_MARGIN` of it. Nothing is smoothed,
-    because only a prompt reaction damps the swings.
+    Its setpoint is under the limit by the std of the recent `costs`, up to `MAX_MARGIN` of it. Nothing is smoothed,
+    because only a prompt reaction damps the oscillation.
     """
 
     def update(self, cost: Tensor, limit: float, gains: Gains) -> None:
         def scaled(multiplier: Tensor, exponent: Tensor) -> Tensor:
-            return ((multiplier + LOG_OFFSET) * exponent.exp() - LOG_OFFSET).clamp(0, MOST_MULTIPLIER)
+            return ((multiplier + LOG_OFFSET) * exponent.exp() - LOG_OFFSET).clamp(0, MAX_MULTIPLIER)
 
         costs = self.costs.copy_(torch.where(self.costs.any(), torch.cat([self.costs[1:], cost.view(1)]), cost))
-        aim = limit - costs.std().clamp(max=MOST_MARGIN * limit)
+        setpoint = limit - costs.std().clamp(max=MAX_MARGIN * limit)
         # The excess is a share of the recent costs: summed as shares of themselves, rare large ones count too little.
         # One that lasts counts as `LASTING_EXCESS` at least, since most of a cost may be beyond the policy's control.
-        scale = costs[-4:].maximum(aim).mean().minimum((costs - aim).abs().mean() / LASTING_EXCESS)
-        share = ((cost - aim) / scale.clamp(min=max(limit / 1000, TINY))).clamp(-1, 2)
+        scale = costs[-4:].maximum(setpoint).mean().minimum((costs - setpoint).abs().mean() / LASTING_EXCESS)
+        share = ((cost - setpoint) / scale.clamp(min=max(limit / 1000, TINY))).clamp(-1, 2)
         excess = share.clamp(max=1)
         rise = (excess - self.excess).clamp(min=0)
         self.excess.copy_(excess)

@@ -128,12 +128,14 @@ class FlatAdam:
 
 def _flatten(module: nn.Module, parameters: list[nn.Parameter]) -> Tensor:
     """The one tensor that the parameters are views of. Several optimisers of a module share it."""
-    if "flat_weights" not in vars(module):
+    flat = vars(module).get("flat_weights")
+    # A deep copy, or a move to another device, keeps the attribute and separates the parameters from it.
+    if flat is None or not any(p.untyped_storage() is flat.untyped_storage() for p in parameters):
         flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
         for parameter, view in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             parameter.data = view.view(parameter.shape)
         module.flat_weights = flat
-    return vars(module)["flat_weights"]
+    return flat
 
 
 def _suits_kernels(gradient: Tensor) -> bool:

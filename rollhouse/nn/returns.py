@@ -32,6 +32,14 @@ def _sums_kernel(sums: NDArray[np.floating], discounts: NDArray[np.floating]) ->
             sums[step, column] += discounts[step, column] * sums[step + 1, column]
 
 
+def running_sums(rewards: Tensor, discounts: Tensor, carry: Tensor) -> Tensor:
+    """`sums[t] = rewards[t] + discounts[t - 1] * sums[t - 1]`. `carry` holds the last term between calls."""
+    rewards = torch.cat([rewards[:1] + carry, rewards[1:]])
+    sums = discounted_sums(rewards.flip(0), discounts.roll(1, 0).flip(0)).flip(0)
+    carry.copy_(sums[-1] * discounts[-1])
+    return sums
+
+
 def generalized_advantages(
     rewards: Tensor,
     values: Tensor,
@@ -81,11 +89,7 @@ class RewardScaler(nn.Module):
         self.register_buffer("trace", torch.zeros(shape))
 
     def forward(self, rewards: Tensor, ended: Tensor) -> Tensor:
-        carried = self.gamma * ~ended
-        gains = torch.cat([rewards[:1] + self.trace, rewards[1:]])
-        traces = discounted_sums(gains.flip(0), carried.roll(1, 0).flip(0))  # the sum runs forward in time
-        self.trace.copy_(traces[0] * carried[-1])
-        self.statistics.update(traces)
+        self.statistics.update(running_sums(rewards, self.gamma * ~ended, self.trace))
         # Nearly constant returns are scaled by their mean instead.
         std = self.statistics.variance.sqrt().maximum(0.1 * self.statistics.mean.abs())
         return rewards / torch.where(std > 0, std, 1)

@@ -1,4 +1,4 @@
-"""Factors that take the units out of rewards, for learners that keep rewards and scale them when they are used."""
+"""Reward normalisation for off-policy agents, which store raw rewards and scale them when they are sampled."""
 
 from typing import Any
 
@@ -7,15 +7,7 @@ from torch import Tensor, nn
 
 from rollhouse.engine import distributed
 from rollhouse.engine.tensors import Tensors, prefixed
-from rollhouse.nn.returns import discounted_sums
-
-
-def running_sums(rewards: Tensor, discounts: Tensor, carry: Tensor) -> Tensor:
-    """`sums[t] = rewards[t] + discounts[t - 1] * sums[t - 1]`. `carry` holds the last term between calls."""
-    rewards = torch.cat([rewards[:1] + carry, rewards[1:]])
-    sums = discounted_sums(rewards.flip(0), discounts.roll(1, 0).flip(0)).flip(0)
-    carry.copy_(sums[-1] * discounts[-1])
-    return sums
+from rollhouse.nn.returns import running_sums
 
 
 class RewardScale(nn.Module):
@@ -35,7 +27,7 @@ class RewardScale(nn.Module):
         self.register_buffer("totals", torch.zeros(totals, dtype=torch.float64))
 
     def update(self, rewards: Tensor, terminated: Tensor) -> None:
-        """Take in a rollout's `[T, N]` rewards, and those of the other processes."""
+        """Update `scale` from a rollout's `[T, N]` rewards, over all processes."""
         size = self._size(rewards.double(), terminated)
         self.scale.copy_(torch.where(self.adaptive & (size > 0), size.reciprocal(), self.scale))
 
@@ -69,7 +61,7 @@ class ReturnScale(RewardScale):
         self.register_buffer("own_rank", own_rank, persistent=False)
 
     def _size(self, rewards: Tensor, terminated: Tensor) -> Tensor:
-        discounts = self.gamma * (~terminated).double()  # values go on past a time limit
+        discounts = self.gamma * (~terminated).double()  # values bootstrap past a truncation
         peaks = distributed.total(self.own_rank * running_sums(rewards, discounts, self.trace).abs().max())
         self.peak.copy_(self.peak.maximum(peaks.max()))
         # Until the sums have grown, the mean reward over the mean horizon says where they are heading.
