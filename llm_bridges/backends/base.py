@@ -14,9 +14,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rollhouse.errors import InputError, RollhouseError, unknown_name
+from rollhouse.errors import InputError, RollhouseError, unknown_name, whole_number
 from rollhouse.llm_bridges.backends.cache import ReplyCache, default_cache_path
-from rollhouse.llm_bridges.backends.settings import answer_texts, stop_texts, whole_number
+from rollhouse.llm_bridges.backends.settings import answer_texts, stop_texts
 from rollhouse.llm_bridges.backends.thoughts import ends_in_thought, has_thoughts, without_thoughts
 from rollhouse.runs.progress import Progress
 

@@ -9,7 +9,7 @@ import torch
 from jinja2 import TemplateError
 
 from rollhouse.engine.device import resolve_device
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError, unknown_name, whole_number
 from rollhouse.imports import require
 from rollhouse.llm_bridges.backends.base import (
     THINKING_TOKENS,
@@ -24,7 +24,6 @@ from rollhouse.llm_bridges.backends.base import (
 )
 from rollhouse.llm_bridges.backends.encoder_decoder import EncoderDecoder, within_budget
 from rollhouse.llm_bridges.backends.sampling import Choose, Sampling, Tokens
-from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.backends.shared_prefix import SharedPrefixDecoder, can_share_prefix
 from rollhouse.llm_bridges.backends.thoughts import CLOSE, OPEN, ends_in_thought, has_thoughts, with_think_tags
 from rollhouse.llm_bridges.pretrained import DTYPES, load_config, load_pretrained, load_tokenizer, weights_state

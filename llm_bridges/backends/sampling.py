@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from rollhouse.engine import random
-from rollhouse.errors import InputError
-from rollhouse.llm_bridges.backends.settings import whole_number
+from rollhouse.errors import InputError, whole_number
 from rollhouse.llm_bridges.watermark import Watermark
 
 TOP_K = 40  # top-k

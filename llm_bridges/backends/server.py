@@ -12,7 +12,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from rollhouse.data.pictures import png_bytes
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 from rollhouse.imports import require
 from rollhouse.llm_bridges.backends.address import BASE_URL_VARIABLE, endpoint, is_openai, key_variable, read_key
 from rollhouse.llm_bridges.backends.base import (
@@ -30,7 +30,7 @@ from rollhouse.llm_bridges.backends.base import (
 )
 from rollhouse.llm_bridges.backends.completion import Completion, as_completion, error_message, read_completion
 from rollhouse.llm_bridges.backends.served_weights import ServedWeights
-from rollhouse.llm_bridges.backends.settings import AUTO, DEFAULT_KEY_VARIABLE, MIN_SECRET_LENGTH, whole_number
+from rollhouse.llm_bridges.backends.settings import AUTO, DEFAULT_KEY_VARIABLE, MIN_SECRET_LENGTH
 from rollhouse.llm_bridges.backends.thoughts import has_thoughts
 from rollhouse.llm_bridges.backends.top_tokens import TOP_TOKENS, answer_log_probs
 

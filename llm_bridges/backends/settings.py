@@ -25,13 +25,6 @@ def require_known(names: Iterable[str], owner: str, *kinds: type) -> None:
             raise unknown_name(f"option of {owner}:", name, known)
 
 
-def whole_number(name: str, value: Any, minimum: int) -> int:
-    """`value`, which must be an int of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
-        raise InputError(f"{name} must be a whole number from {minimum}, not {value!r}")
-    return value
-
-
 def stop_texts(stop: Any) -> tuple[str, ...]:
     """Validate one stop sequence, or a list of them."""
     texts = [stop] if isinstance(stop, str) else stop

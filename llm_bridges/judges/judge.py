@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError, unknown_name, whole_number
 from rollhouse.llm_bridges.backends import Backend, Message, NoLogProbsError, Reply, open_backend
 from rollhouse.llm_bridges.backends.base import Chat
-from rollhouse.llm_bridges.backends.settings import whole_number
 from rollhouse.llm_bridges.judges.parsing import read_choice, read_yes_no, relabelled
 from rollhouse.llm_bridges.judges.prompts import LABELS, WORDINGS, YES_NO, Wording
 from rollhouse.runs.trust import obeys_trust, require_trust

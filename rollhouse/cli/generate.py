@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import File, Folder, NewFile, passes_on
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 from rollhouse.runs.progress import Progress, waiting
 from rollhouse.stored import require_new, write_new
 from rollhouse.terminal import printable
@@ -46,8 +46,7 @@ def textures(
     from rollhouse.engine.random import derive_seed
     from rollhouse.methods.scalecrafter.textures import draw_textures
 
-    if count < 1:
-        raise InputError(f"--count must be at least 1, not {count}")
+    whole_number("--count", count, 1)
     model, width = _prior(prior, device), height if width is None else width
     if label is None and len(model.labels) > 1:
         raise InputError(f"choose a --label from {', '.join(model.labels)}")

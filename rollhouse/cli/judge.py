@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import File, Json, json_object
 from rollhouse.cli.probe import probe
-from rollhouse.errors import InputError, unknown_name
+from rollhouse.errors import InputError, unknown_name, whole_number
 from rollhouse.runs.progress import say
 from rollhouse.runs.trust import remember
 from rollhouse.stored import require_new, write_object
@@ -51,7 +51,7 @@ def check(
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
     from rollhouse.agents.motif.ground_truth import simulator_pairs
-    from rollhouse.llm_bridges.backends.settings import require_no_secret, whole_number
+    from rollhouse.llm_bridges.backends.settings import require_no_secret
     from rollhouse.llm_bridges.judges import STRATEGIES, check_judge, open_judge, read_llmbar
     from rollhouse.llm_bridges.judges.check import MEASURES, best_strategy, percent, summarise
     from rollhouse.llm_bridges.judges.judge import CHECK_FILE
@@ -119,7 +119,6 @@ def audit(
     """
     options = json_object(judge_kwargs, "--judge-kwargs")
     from rollhouse.agents.motif.ground_truth import simulator_pairs
-    from rollhouse.llm_bridges.backends.settings import whole_number
     from rollhouse.llm_bridges.judges import audit_judge, audit_scorer, open_judge
     from rollhouse.llm_bridges.judges.audit import MIN_PAIRS
     from rollhouse.llm_bridges.judges.gold import read_pairs

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, json_object
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 from rollhouse.stored import require_new
 
 _ANIMATIONS = (".gif", ".png", ".webp")
@@ -33,8 +33,7 @@ def play(
     """
     kwargs = json_object(env_kwargs, "--env-kwargs")
     for flag, value in (("--task", task), ("--width", width)):
-        if value is not None and not 0 <= value < 2**31:
-            raise InputError(f"{flag} must be a whole number from 0, not {value}")
+        whole_number(flag, value or 0, 0, 2**31 - 1)
     if fixed := kwargs.keys() & {"num_envs", "device", "seed"}:
         raise InputError(f"--env-kwargs cannot set {min(fixed)}: play runs one env on the CPU, seeded by --seed")
     if out is not None:

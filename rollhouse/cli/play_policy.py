@@ -21,7 +21,7 @@ from rollhouse.engine.env import BatchedEnv, Step, Wrapper
 from rollhouse.engine.spaces import as_dict, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.text import encode_text, text_capacity
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 from rollhouse.terminal import printable
 from rollhouse.training.evaluator import FALLBACK_EPISODE_STEPS
 
@@ -110,10 +110,8 @@ class PolicyGame:
     """The prompt loop in which the user types instructions and the policy acts."""
 
     def __init__(self, env: Instructed, policy: LoadedPolicy, screen: Screen, seed: int, task: int | None) -> None:
-        if seed < 0:
-            raise InputError(f"--seed must be a whole number from 0, not {seed}")
         env.autoreset = False
-        self._env, self._policy, self._screen, self._seed = env, policy, screen, seed
+        self._env, self._policy, self._screen, self._seed = env, policy, screen, whole_number("--seed", seed, 0)
         self._task = None if task is None else torch.tensor([task])
         self._begin()
 

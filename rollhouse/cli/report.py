@@ -9,7 +9,7 @@ from typing import Annotated
 
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, json_object
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 from rollhouse.stored import overwrite, require_writable
 
 _GENERATOR = b'<meta name="generator" content="rollhouse'
@@ -36,9 +36,8 @@ def report(
     overrides = json_object(env_kwargs, "--env-kwargs")
     if not runs:
         raise InputError("name at least one run")
-    for flag, count in {"--episodes": episodes, "--clips": clips}.items():
-        if count is not None and count < 0:
-            raise InputError(f"{flag} must be at least 0, not {count}")
+    whole_number("--episodes", episodes or 0, 0)
+    whole_number("--clips", clips or 0, 0)
     from rollhouse.api.registry import PRETRAINED, locate
     from rollhouse.runs.directory import find_runs
 

@@ -109,7 +109,7 @@ def test_the_runs_evaluation_arguments_apply_until_overridden(tmp_path, report):
         ([], "at least one run"),
         (["a", "missing"], "missing is not a run"),
         (["pretrained:nothing"], "unknown pretrained policy"),
-        (["a", "--clips", "-1"], "--clips must be at least 0"),
+        (["a", "--clips", "-1"], "--clips must be a whole number from 0"),
         (["a", "--env-kwargs", "{"], "not valid JSON"),
         (["a", "--env-kwargs", '{"sidse": 2}'], "sidse"),
         (["a", "--out", "a/config.toml"], "is not a report"),

@@ -17,9 +17,9 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.engine.text import decode_text
 from rollhouse.envs.rearrange.env import LangRearrange
 from rollhouse.envs.rearrange.world import MAX_STEPS
-from rollhouse.errors import InputError
+from rollhouse.errors import InputError, whole_number
 from rollhouse.llm_bridges.backends import LocalBackend, Message, Reply, ServerBackend, open_backend
-from rollhouse.llm_bridges.backends.settings import require_known, stop_texts, whole_number
+from rollhouse.llm_bridges.backends.settings import require_known, stop_texts
 
 MOST_UNREADABLE = 3  # in one episode, before the planner stops asking
 MOST_BLANK = 8  # replies that are refused, or cut before any text, with none that is not

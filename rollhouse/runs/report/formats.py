@@ -19,9 +19,9 @@ def score(value: float) -> str:
     return f"{value:,.0f}".replace("-", "−") if 100 <= abs(value) < 1e7 else number(value)
 
 
-def percent(share: float, digits: int = 1) -> str:
+def percent(share: float) -> str:
     """A fraction as a percentage."""
-    return f"{round(100 * share, digits):g}%"
+    return f"{round(100 * share, 1):g}%"
 
 
 def duration(seconds: float) -> str:
