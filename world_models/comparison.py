@@ -17,7 +17,7 @@ from rollhouse.world_models.base import WorldModel
 
 CONTEXT, HORIZON, EPISODES = 5, 10, 3
 REAL, IMAGINED, INK, FRAME = "#2b303b", "#e07b28", "#555b66", "#d5d8de"
-TILE, PANEL, MOST_PANELS = 80, (150, 84), 6
+TILE, PANEL, MAX_PANELS = 80, (150, 84), 6
 
 
 @torch.no_grad()
@@ -38,20 +38,14 @@ def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> 
         numbers: dict[str, tuple[Tensor, Tensor]] = {}
         strips = []
         for key, leaf in leaves(env.observation_space).items():
-            ground_truth, prediction = real[key][context:], as_dict(predicted.obs)[key][:, 0]
+            pair = real[key][context:], as_dict(predicted.obs)[key][:, 0]  # the ground truth, and the prediction
             if found := picture(leaf):
-                strips.append(
-                    _strip(*(found.to_pixels(frames).clamp(0, 255).byte() for frames in (ground_truth, prediction)))
-                )
+                strips.append(_strip(*(found.to_pixels(frames).clamp(0, 255).byte() for frames in pair)))
             else:
-                columns = zip(
-                    ground_truth.reshape(len(ground_truth), -1).T,
-                    prediction.reshape(len(prediction), -1).T,
-                    strict=True,
-                )
-                numbers |= {f"{key or 'obs'}[{index}]": pair for index, pair in enumerate(columns)}
+                columns = zip(*(values.reshape(len(values), -1).T for values in pair), strict=True)
+                numbers |= {f"{key or 'obs'}[{index}]": column for index, column in enumerate(columns)}
         by_variance = sorted(numbers, key=lambda name: -float(numbers[name][0].float().std(correction=0)))
-        series |= {name: numbers[name] for name in numbers if name in by_variance[: MOST_PANELS - len(series)]}
+        series |= {name: numbers[name] for name in numbers if name in by_variance[: MAX_PANELS - len(series)]}
         pictures += [*strips, _panels(series)]
     caption = (
         f"The model sees up to {CONTEXT} steps of a new episode, and then only the actions, for up to {HORIZON} more. "

@@ -19,8 +19,8 @@ from rollhouse.llm_bridges.preferences import RewardModel
 from rollhouse.llm_bridges.preferences.model import find_reward
 
 INTRINSIC, TASK = "intrinsic_reward", "task_reward"  # in `Step.extras`
-MOST_COUNTED = 512  # distinct paid captions in an episode; beyond them, the earliest is forgotten
-MOST_CACHED = 200_000
+MAX_COUNTED = 512  # distinct paid captions in an episode; beyond them, the earliest is forgotten
+MAX_CACHED = 200_000
 
 
 @dataclass(kw_only=True)
@@ -52,9 +52,8 @@ class MotifReward(Wrapper):
         self.model.network.to(env.device)
         self.threshold = self.model.threshold(self.terms.quantile)
         self.read_captions = caption_reader(env, self.terms.caption_key)
-        self._counts = _EpisodeCounts(
-            env.num_envs, min(env.max_episode_steps or MOST_COUNTED, MOST_COUNTED), env.device
-        )
+        slots = min(env.max_episode_steps or MAX_COUNTED, MAX_COUNTED)
+        self._counts = _EpisodeCounts(env.num_envs, slots, env.device)
         self._known: dict[bytes, float] = {}
         self._from_obs = False
 
@@ -108,7 +107,7 @@ class MotifReward(Wrapper):
     def _score(self, captions: Tensor) -> Tensor:
         if not on_host(captions):
             return self.model(captions)
-        if not self._known or len(self._known) > len(self.model.captions) + MOST_CACHED:
+        if not self._known or len(self._known) > len(self.model.captions) + MAX_CACHED:
             self._known = {caption.encode(): z for caption, z in self.model.captions.items()}
         texts = captions.contiguous().numpy().view(f"S{captions.shape[1]}")[:, 0].tolist()
         for row, text in enumerate(texts):

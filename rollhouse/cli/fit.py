@@ -3,7 +3,7 @@
 import textwrap
 
 from rollhouse.api.registry import MODELS
-from rollhouse.cli import scod as handing_over
+from rollhouse.cli import scod
 from rollhouse.cli.train import run_command
 from rollhouse.errors import InputError, unknown_name
 
@@ -29,4 +29,4 @@ def main(argv: list[str]) -> None:
     if argv[0] in MODELS:
         run_command("fit", argv[0], argv[1:])
     else:
-        handing_over.main(argv[1:])
+        scod.main(argv[1:])

@@ -17,7 +17,15 @@ from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange import load_tasks
 from rollhouse.envs.rearrange.tasks.task import Task
-from rollhouse.methods.scod.policy import HandOver, Rule, StateRecorder, Tally, above, at_random, open_fallback
+from rollhouse.methods.scod.policy import (
+    HandOver,
+    HandOverCounter,
+    Rule,
+    StateRecorder,
+    above,
+    at_random,
+    open_fallback,
+)
 from rollhouse.methods.scod.rule import Rejector, Terms, risk_coverage_area
 from rollhouse.methods.scod.stored import Calibration
 from rollhouse.runs.plots import Panel, draw
@@ -89,8 +97,10 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
                 policy = helped(
                     away, above(found.rejector, found.threshold(budget)) if name == "rule" else at_random(budget)
                 )
-                episodes = run_episodes(away.env, policy, len(tests), seed, callbacks=[tally := Tally(policy)])
-                curve.append([tally.rate, summarise(episodes)["success_rate"]])
+                episodes = run_episodes(
+                    away.env, policy, len(tests), seed, callbacks=[counter := HandOverCounter(policy)]
+                )
+                curve.append([counter.rate, summarise(episodes)["success_rate"]])
             row[name] = curve
 
     outlier = torch.tensor([task.split != "train" for task in tests])[seen["episode"]]

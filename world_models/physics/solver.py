@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FIRST_DAMPING, LEAST_DAMPING = 1e-6, 1e-12  # as shares of the mean curvature
+FIRST_DAMPING, MIN_DAMPING = 1e-6, 1e-12  # as shares of the mean curvature
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _levenberg_marquardt(constraints: Constraints, weights: Tensor, most_steps: 
         # The margin lets the last steps through, whose gain is smaller than the sum's rounding.
         better = _squared(constraints.residuals(weights - step)) <= _squared(residuals) * (1 + 1e-13)
         weights = torch.where(better & moving, weights - step, weights)
-        damping = torch.where(better, damping / 10, damping * 100).clamp(min=LEAST_DAMPING)
+        damping = torch.where(better, damping / 10, damping * 100).clamp(min=MIN_DAMPING)
         moving &= _squared(step) > tolerance**2 * _squared(weights)
         if not moving.any():
             break

@@ -14,7 +14,7 @@ from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import as_dict, is_image, leaves
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import LINKS
-from rollhouse.engine.tensors import Tensors, prefixed, section, where_rows
+from rollhouse.engine.tensors import Tensors, prefixed, section, tree_map, where_rows
 from rollhouse.envs.wrappers.disturbances import bounds_of
 from rollhouse.envs.wrappers.filters import Filter, Rows, chosen_keys
 from rollhouse.envs.wrappers.terms import within
@@ -81,10 +81,7 @@ class Attack(Filter):
             self._forget(step.done)
         step = super().show(step, moved)
         if self._memory:
-            self._last = {
-                name: part.clone()
-                for name, part in PolicyInput(as_dict(step.obs), {}, step.action_mask).fields().items()
-            }
+            self._last = tree_map(torch.clone, PolicyInput(as_dict(step.obs), {}, step.action_mask).fields())
         return step
 
     def changes(self, obs: Tensors, keys: Tensor) -> Tensors:
@@ -195,9 +192,7 @@ class LinkPGD(Attack):
             noticed = (perturbed - links).relu() * detectors.scores(view.obs | {LINKS: perturbed})
             return loss(perturbed) - self.stealth * noticed.sum((1, 2)) / links.sum((1, 2)).clamp(min=1)
 
-        caught = (
-            (lambda perturbed: detectors.flagged(view.obs | {LINKS: perturbed})) if detectors and self.redraw else None
-        )
+        caught = (lambda edges: detectors.flagged(view.obs | {LINKS: edges})) if detectors and self.redraw else None
         found = pgd_edge_attack(stealthy_loss if self.stealth else loss, links, self.share, keys, self.steps, caught)
         return {LINKS: found.to(view.obs[LINKS].dtype)}
 

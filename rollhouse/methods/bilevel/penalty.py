@@ -47,9 +47,8 @@ class PenaltyMethod:
     def gradients(self, sample: Sample, version: str = "") -> Tensors:
         x, u, v = (self.state[name + version].detach().requires_grad_() for name in _ITERATES)
         upper, lower = sample(x, u)
-        gradients = torch.autograd.grad(
-            self.settings.sigma * upper + lower - sample(x, v)[1], (x, u, v), materialize_grads=True
-        )
+        objective = self.settings.sigma * upper + lower - sample(x, v)[1]
+        gradients = torch.autograd.grad(objective, (x, u, v), materialize_grads=True)
         return {"x": gradients[0], "u": gradients[1], "v": -gradients[2]}
 
     def double_loop(self, small: Iterable[Sample], large: Sample) -> None:

@@ -15,7 +15,7 @@ from rollhouse.llm_bridges.table import decode_rows
 from rollhouse.methods.common.first_observations import FirstObservationsConfig, FirstObservationsFitter
 from rollhouse.methods.common.supervised import ModelHolder
 
-MOST_AVERAGED, RETRIEVED_AMONG = 1024, 20
+MAX_AVERAGED, RETRIEVED_AMONG = 1024, 20
 
 
 @dataclass(kw_only=True)
@@ -57,7 +57,7 @@ class C3Fitter(FirstObservationsFitter):
 
     def held_out_metrics(self) -> dict[str, float]:
         adapter: GoalAdapter = self.policy.model
-        texts, pictures = self._connected({name: values[:MOST_AVERAGED] for name, values in self.train_set.items()})
+        texts, pictures = self._connected({name: values[:MAX_AVERAGED] for name, values in self.train_set.items()})
         adapter.text_mean.copy_(texts.mean(0))
         adapter.picture_mean.copy_(pictures.mean(0))
 

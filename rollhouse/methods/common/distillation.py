@@ -8,14 +8,14 @@ from torch import Tensor
 
 from rollhouse.agents.policies.scripted import EXPERT
 from rollhouse.api.config import one_run
-from rollhouse.api.registry import MODELS
+from rollhouse.api.registry import MODELS, agent_class
 from rollhouse.engine import random
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import as_dict
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, tree_map
 from rollhouse.errors import InputError
 from rollhouse.methods.attacks.policy_outputs import DifferentiablePolicy, PolicyInput
 from rollhouse.methods.common.dynamics import behaviour_policy
@@ -23,7 +23,7 @@ from rollhouse.methods.common.settings import COMPRESSION
 from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter, split_held_out
 from rollhouse.nn.corruptions import to_frames, to_unit
 
-TARGET, MOST_HELD_OUT, CHUNK = "target", 128, 256
+TARGET, MAX_HELD_OUT, CHUNK = "target", 128, 256
 
 
 @dataclass(kw_only=True)
@@ -39,7 +39,7 @@ class DistillationConfig(SupervisedConfig):
         super().__post_init__()
         if self.run and self.run != EXPERT and not self.player:
             self.player = one_run(self.run).settings
-            if self.player["agent"] in MODELS.keys() - {"self-training"}:
+            if (name := self.player["agent"]) in MODELS and not getattr(agent_class(name), "trains_policy", False):
                 raise InputError(f"--run must hold a trained policy, and {self.run} is a run of `rollhouse fit`")
 
     def require_player(self) -> None:
@@ -63,9 +63,8 @@ class DistillationFitter(SupervisedFitter):
     def __init__(self, config: Any, policy: Policy, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
         self.teacher = DifferentiablePolicy(behaviour_policy(config.run, env).requires_grad_(False), EnvSpec.of(env))
-        self.train_set, self.held_out = split_held_out(
-            collect_labelled_states(self.teacher, env, config.states, config.seed), MOST_HELD_OUT
-        )
+        states = collect_labelled_states(self.teacher, env, config.states, config.seed)
+        self.train_set, self.held_out = split_held_out(states, MAX_HELD_OUT)
 
 
 class CameraFitter(DistillationFitter):
@@ -99,9 +98,7 @@ def collect_states(policy: Policy, env: BatchedEnv, count: int, seed: int) -> Te
     keys: Tensor = random.fold(first + torch.arange(env.num_envs, device=env.device), -2)
     for clock in range(-(-count // env.num_envs)):
         memory = policy.drop_caches(memory)
-        views.append(
-            {k: part.clone() for k, part in PolicyInput(as_dict(step.obs), memory, step.action_mask).fields().items()}
-        )
+        views.append(tree_map(torch.clone, PolicyInput(as_dict(step.obs), memory, step.action_mask).fields()))
         decision = policy.act(step, memory, random.fold(keys, clock), greedy=False)
         step = env.step(decision.action)
         memory = policy.forget(decision.memory, step.done)

@@ -18,7 +18,7 @@ from rollhouse.errors import InputError
 from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter, hold_out_every
 from rollhouse.nn.optim import annealed
 
-HELD_OUT_EVERY, MOST_HELD_OUT = 10, 500
+HELD_OUT_EVERY, MAX_HELD_OUT = 10, 500
 
 
 @dataclass(kw_only=True)
@@ -39,7 +39,7 @@ class FirstObservationsFitter(SupervisedFitter):
         super().__init__(config, policy, env)
         self.optimizer = self.build_optimizer(policy.model)
         found = self.examples(_from_dataset(config, env, keys) if config.dataset else _from_env(config, env, keys))
-        self.train_set, self.held_out = hold_out_every(found, HELD_OUT_EVERY, 0, MOST_HELD_OUT)
+        self.train_set, self.held_out = hold_out_every(found, HELD_OUT_EVERY, 0, MAX_HELD_OUT)
 
     def examples(self, observations: Tensors) -> Tensors:
         """Preprocess the `[episodes, ...]` observations into the dataset."""

@@ -15,7 +15,7 @@ from rollhouse.methods.common.dynamics import behaviour_policy
 from rollhouse.methods.common.settings import COMPRESSION
 from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter, split_held_out
 
-MOST_HELD_OUT = 32
+MAX_HELD_OUT = 32
 
 
 @dataclass(kw_only=True)
@@ -41,7 +41,7 @@ class FramesFitter(SupervisedFitter):
             frames = _from_dataset(config, EnvSpec.of(env), key).to(env.device)
         else:
             frames = collect_states(behaviour_policy(config.run, env), env, config.frames, config.seed)[f"obs.{key}"]
-        self.train_set, self.held_out = split_held_out({"frames": frames.flatten(0, -4)}, MOST_HELD_OUT)
+        self.train_set, self.held_out = split_held_out({"frames": frames.flatten(0, -4)}, MAX_HELD_OUT)
 
 
 def _from_dataset(config: FramesConfig, spec: EnvSpec, key: str) -> Tensor:

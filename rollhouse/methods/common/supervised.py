@@ -48,14 +48,15 @@ class SupervisedFitter(Agent):
     """Trains a model on `train_set` and scores it on `held_out`. Both map names to `[examples, ...]`."""
 
     needs_rollouts = False
+    needs_final_obs = False
+    trains_policy = False  # whether its run holds a policy that can act alone, and so be a teacher
     transient = ("train_set", "held_out")  # collected again on resuming
     train_set: Tensors
     held_out: Tensors
 
     def build_optimizer(self, module: nn.Module, convolutions: bool = False) -> FlatAdam:
-        kind = (
-            ConvolutionSoap if convolutions and self.config.optimizer == "soap" else OPTIMIZERS[self.config.optimizer]
-        )
+        name = self.config.optimizer
+        kind = ConvolutionSoap if convolutions and name == "soap" else OPTIMIZERS[name]
         return kind(module, max_grad_norm=1.0, eps=1e-8)
 
     @abstractmethod

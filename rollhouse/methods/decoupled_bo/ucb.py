@@ -55,9 +55,8 @@ def fitted_gp(points: Tensor, values: Tensor, variances: Tensor) -> Any:
     """A BoTorch model of one function, from points in the unit cube and the variance of each value."""
     botorch, gpytorch = require("botorch", "tune"), require("gpytorch", "tune")
     # Centred but not standardised: a few values that happen to agree must not make the whole function look flat.
-    kernel = require("botorch.models.utils.gpytorch_modules", "tune").get_covar_module_with_dim_scaled_prior(
-        points.shape[1]
-    )
+    modules = require("botorch.models.utils.gpytorch_modules", "tune")
+    kernel = modules.get_covar_module_with_dim_scaled_prior(points.shape[1])
     scaled = gpytorch.kernels.ScaleKernel(kernel, outputscale_prior=gpytorch.priors.LogNormalPrior(-0.5, 1.0))
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")

@@ -22,7 +22,7 @@ from rollhouse.methods.common.settings import EMA, REPLAY_IMAGES
 from rollhouse.world_models.dpnets.model import DPNET_FIELDS, DPNet, DPNetSettings
 from rollhouse.world_models.dpnets.scores import Sde
 
-MAX_OBSERVATION_SIZE = 512  # the operators are dense in it
+MAX_INPUTS = 512  # the operators are dense in it
 
 
 @dataclass(kw_only=True)
@@ -68,10 +68,8 @@ class DPNetFitter(DynamicsFitter):
         super().check_spec(spec)
         space = spec.observation_space
         is_vector = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
-        if not is_vector or spaces.flatdim(space) > MAX_OBSERVATION_SIZE:
-            raise InputError(
-                f"dpnets takes a Box of up to {MAX_OBSERVATION_SIZE} floats, and the env's observation is {space}"
-            )
+        if not is_vector or spaces.flatdim(space) > MAX_INPUTS:
+            raise InputError(f"dpnets takes a Box of up to {MAX_INPUTS} floats, and the env's observation is {space}")
 
     @classmethod
     def report_sections(cls, run: Path, policy: DPNetPolicy, env: BatchedEnv) -> list[ReportSection]:
@@ -106,9 +104,8 @@ class DPNetFitter(DynamicsFitter):
         if len(self.replay) < self.window:
             return metrics
         fits = len(self.replay) * self.replay.fields["first"].shape[1] <= most
-        indices = (
-            self.replay.every(self.window) if fits else self.replay.draw(self.keys(steps, 1)[0], most, self.window)
-        )
+        key = self.keys(steps, 1)[0]
+        indices = self.replay.every(self.window) if fits else self.replay.draw(key, most, self.window)
         self.policy.model.fit_operators(self.replay.read(indices), self._sde)
         return metrics | {"model/spectral_radius": self.policy.model.spectral_radius}
 

@@ -12,7 +12,7 @@ from rollhouse.methods.fps.operators import Operator, operator_of
 from rollhouse.world_models.diffusion.prior import DEFAULT_PRIOR, NOTHING, Condition, Denoiser, Prior, load_prior
 from rollhouse.world_models.diffusion.sampling import as_frames, gaussian, signed, timesteps, transition
 
-FRESH, LEAST_NOISE, CHUNK_PIXELS = 0.95, 1 / 255, 2**16
+FRESH, MIN_NOISE, CHUNK_PIXELS = 0.95, 1 / 255, 2**16
 
 
 def measurement_path(
@@ -91,7 +91,7 @@ class Restorer(nn.Module):
         self.size = height or usual[0], width or height or usual[1]
         self.prior.require_shape(shape[2], *self.size)
         self.operator = operator_of(measured, self.size, mask, blur)
-        self.deviation, self.particles, self.runs = 2 * max(noise, LEAST_NOISE), particles, runs
+        self.deviation, self.particles, self.runs = 2 * max(noise, MIN_NOISE), particles, runs
         self.steps = len(timesteps(self.prior, steps))
 
     def draws(self, measured: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:

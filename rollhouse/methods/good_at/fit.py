@@ -66,10 +66,8 @@ class GoodATFitter(DistillationFitter):
     @torch.no_grad()
     def _attack(self, graphs: Tensors, key: Tensor) -> Tensors:
         view, config = PolicyInput.of(graphs), self.config
-        loss, keys = (
-            partial(team_attack_loss, self.teacher, view, graphs[TARGET]),
-            random.bits(key, len(graphs[TARGET])),
-        )
+        loss = partial(team_attack_loss, self.teacher, view, graphs[TARGET])
+        keys = random.bits(key, len(graphs[TARGET]))
         links = pgd_edge_attack(loss, view.obs[LINKS].float(), config.budget, keys, config.attack_steps)
         return view.obs | {LINKS: links}
 

@@ -58,7 +58,7 @@ class SelfTrainingFitter(SupervisedFitter):
     config: SelfTrainingConfig
     policy: GraphPolicy
     action_spaces = (spaces.Discrete,)
-    supports_teams = True
+    supports_teams = trains_policy = True
     checkpointed = ("optimizer", "labeller", "labeller_optimizer")
 
     def __init__(self, config: SelfTrainingConfig, policy: GraphPolicy, env: BatchedEnv) -> None:

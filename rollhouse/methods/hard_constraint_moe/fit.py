@@ -68,9 +68,8 @@ class Planner(WorldModelPolicy):
         if due.any():
             guess, bounds = plan[due].transpose(0, 1), (self.low, self.high)
             obs, equation = step.obs[due].float(), self.model.equation
-            plan[due] = improve_plan(
-                self.predict_fields, equation, obs, guess, bounds, config.plan_iterations
-            ).transpose(0, 1)
+            improved = improve_plan(self.predict_fields, equation, obs, guess, bounds, config.plan_iterations)
+            plan[due] = improved.transpose(0, 1)
         left = torch.where(due, min(config.replan_steps, config.horizon), memory["left"]) - 1
         return Decision(plan[:, 0], {"plan": torch.cat([plan[:, 1:], plan[:, -1:]], 1), "left": left})
 

@@ -107,10 +107,8 @@ class Autoencoder(nn.Module):
             words = np.frombuffer(stream[1:], "<u2").astype(np.uint16)
             if level < LEVELS and not kernels.read_rows(words, tables[level], symbols[index]):
                 raise InputError(f"stream {index} is damaged, or of another model or size")
-        device, levels = self.tables.device, [stream[0] & 15 for stream in streams]
-        return torch.from_numpy(symbols - MAX_SYMBOL).unflatten(2, grid).float().to(device), torch.tensor(levels).to(
-            device
-        )
+        levels = torch.tensor([stream[0] & 15 for stream in streams], device=self.tables.device)
+        return torch.from_numpy(symbols - MAX_SYMBOL).unflatten(2, grid).float().to(levels.device), levels
 
     def _gains(self, levels: Tensor) -> Tensor:
         return self.log_gains[levels.clamp(max=LEVELS - 1)].exp()[..., None, None]

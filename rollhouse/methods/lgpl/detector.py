@@ -98,9 +98,8 @@ class CentreHead(nn.Module):
         best, kind = logits.flatten(1, 2).max(-1)
         scores, cell = best.sigmoid().topk(min(3 * count, best.shape[1]))
         places = torch.stack([cell % logits.shape[2], cell // logits.shape[2]], -1)
-        boxes = apply_offsets(
-            _anchors(places, grid), predicted.flatten(1, 2).take_along_dim(cell.unsqueeze(-1), 1)
-        ).clamp(0, 1)
+        chosen = predicted.flatten(1, 2).take_along_dim(cell.unsqueeze(-1), 1)
+        boxes = apply_offsets(_anchors(places, grid), chosen).clamp(0, 1)
         scores = scores * (iou(boxes.unsqueeze(1), boxes.unsqueeze(2)).triu(1).amax(1) < 0.5)
         found = torch.cat([kind.gather(1, cell).unsqueeze(-1) + 1, boxes, scores.unsqueeze(-1)], -1)
         kept = found.take_along_dim(scores.topk(min(count, scores.shape[1])).indices.unsqueeze(-1), 1)

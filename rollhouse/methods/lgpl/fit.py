@@ -18,7 +18,7 @@ from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, S
 from rollhouse.methods.lgpl.network import LGPL
 from rollhouse.nn.corruptions import to_unit
 
-HELD_OUT_EVERY, MOST_HELD_OUT = 5, 256
+HELD_OUT_EVERY, MAX_HELD_OUT = 5, 256
 
 
 @dataclass(kw_only=True)
@@ -28,9 +28,7 @@ class LGPLConfig(SupervisedConfig):
 
     policy_fields = ("key", "width", "classes")
 
-    source: tuple[str, ...] = setting(
-        (), "COCO files, one for each other convention. Without any, none is transferred."
-    )
+    source: tuple[str, ...] = setting((), "COCO files to transfer, one for each other convention; there may be none.")
     target: str = setting("", "A COCO file in the convention that is wanted.")
     classes: tuple[str, ...] = setting((), "The class names, which are filled in from the target.")
     key: str = setting("", "The observation that the detector will read; by default, the only image, or rgb.")
@@ -61,7 +59,7 @@ class LGPLFitter(SupervisedFitter):
         self._target, *self._sources = (self._read(path) for path in (config.target, *config.source))
         if len(self._target["slots"]) < 2:
             raise InputError(f"{config.target} needs at least 2 images")
-        self.train_set, self.held_out = hold_out_every(self._target, HELD_OUT_EVERY, 1, MOST_HELD_OUT)
+        self.train_set, self.held_out = hold_out_every(self._target, HELD_OUT_EVERY, 1, MAX_HELD_OUT)
         self._labelled: Tensors = {}
 
     @classmethod
@@ -96,16 +94,13 @@ class LGPLFitter(SupervisedFitter):
                 self._tune()
                 self._labelled = self.labelled()
             batch = self.sample_batch(key, self._labelled)
-            self.optimizer.minimize(
-                loss := models.detector.loss(to_unit(batch["frames"]), batch["slots"]), learning_rate
-            )
+            loss = models.detector.loss(to_unit(batch["frames"]), batch["slots"])
+            self.optimizer.minimize(loss, learning_rate)
             return {"loss/detector": loss.detach()}
         self._labelled, transfer = {}, models.transfer.train()
         index = steps // self.config.minibatch_size % len(self._sources)
-        source, target = (
-            self.sample_batch(random.fold(key, 0), self._sources[index]),
-            self.sample_batch(random.fold(key, 1)),
-        )
+        source = self.sample_batch(random.fold(key, 0), self._sources[index])
+        target = self.sample_batch(random.fold(key, 1))
         target = {name: part[: len(part) // 2 + 1] for name, part in target.items()}
         features = transfer.backbone(to_unit(torch.cat([source["frames"], target["frames"]])))
         of_source, of_target = features.split([len(source["frames"]), len(target["frames"])])

@@ -18,7 +18,7 @@ from rollhouse.nn.layers import MLP
 from rollhouse.runs.fitted import load_fitted
 
 GRID, CONTEXT, PROPOSALS, JITTER, CHUNK = 5, 1.25, 16, 0.08, 64
-FEWEST_TO_TUNE = 20  # proposals of a class, below which it takes the threshold of all classes together
+MIN_PROPOSALS = 20  # proposals of a class, below which it takes the threshold of all classes together
 
 
 class Transfer(nn.Module):
@@ -64,9 +64,8 @@ class Transfer(nn.Module):
         """Each proposal comes twice: with its nearest target's class, and with a random one."""
         drawn, nearest = self.proposals(features, targets, source)
         jitter = JITTER * random.normal(random.fold(key, 0), drawn[..., 1:5].numel()).view_as(drawn[..., 1:5])
-        boxes = apply_offsets(
-            drawn[..., 1:5], jitter * (random.uniform(random.fold(key, 1), PROPOSALS) < 0.5).unsqueeze(-1)
-        )
+        jittered = random.uniform(random.fold(key, 1), PROPOSALS) < 0.5
+        boxes = apply_offsets(drawn[..., 1:5], jitter * jittered.unsqueeze(-1))
         guessed = 1 + random.integers(random.fold(key, 2), boxes[..., 0].numel(), self.classes).view_as(drawn[..., :1])
         # A proposal that meets no target keeps the generator's class, as a source box that must be dropped would.
         matched = (iou(boxes, nearest[..., 1:]) >= self.match).unsqueeze(-1)
@@ -86,21 +85,18 @@ class Transfer(nn.Module):
         near = iou(drawn[..., 1:5], nearest[..., 1:]) >= self.match
         drawn[..., 0] = torch.where(near, nearest[..., 0], drawn[..., 0])  # real source boxes have the right class
         confident = drawn[..., 5] > 0.3
-        scores, valid, kinds = (
-            self.refine(features, drawn)[1].sigmoid()[confident],
-            near[confident],
-            drawn[..., 0][confident],
-        )
+        scores = self.refine(features, drawn)[1].sigmoid()[confident]
+        valid, kinds = near[confident], drawn[..., 0][confident]
         options = torch.arange(1, 10, device=images.device) / 10
 
         def best(rows: Tensor) -> Tensor:
             kept = scores[rows] >= options.unsqueeze(1)
             return options[((kept & valid[rows]).sum(1) / (kept.sum(1) + valid[rows].sum()).clamp(min=1)).argmax()]
 
-        if len(kinds) >= FEWEST_TO_TUNE:
+        if len(kinds) >= MIN_PROPOSALS:
             self.thresholds.fill_(best(kinds > 0))
         for kind in range(1, self.classes + 1):
-            if (kinds == kind).sum() >= FEWEST_TO_TUNE:
+            if (kinds == kind).sum() >= MIN_PROPOSALS:
                 self.thresholds[kind] = best(kinds == kind)
 
     @torch.no_grad()

@@ -22,7 +22,7 @@ from rollhouse.methods.llcp.network import LLCP, LLCP_FIELDS, LLCPSettings, requ
 from rollhouse.runs.directory import Run
 from rollhouse.world_models.tracks import clearance
 
-HELD_OUT_EVERY, MOST_HELD_OUT = 8, 8192  # episodes, and steps
+HELD_OUT_EVERY, MAX_HELD_OUT = 8, 8192  # episodes, and steps
 REPORTED_EPISODES, REPORTED_VIOLATIONS = 32, 3
 
 
@@ -109,7 +109,7 @@ class LLCPFitter(DynamicsFitter):
             return metrics
         kept = stored["held_out"] if stored["held_out"].any() else stored["training"]
         # By env first, so that the cut leaves whole episodes.
-        safe = [stored[name].transpose(0, 1)[kept.T][:MOST_HELD_OUT] for name in ("before", "after", "episode")]
+        safe = [stored[name].transpose(0, 1)[kept.T][:MAX_HELD_OUT] for name in ("before", "after", "episode")]
         self.policy.model.calibrate(*safe)
         episodes = (stored["first"] & (stored["training"] | stored["held_out"])).sum()
         return metrics | {"model/threshold": self.policy.model.threshold, "model/safe_episodes": episodes}

@@ -106,8 +106,7 @@ def fisher_of(source: Source) -> Tensors:
         found = estimate_fisher(policy, rollouts(policy, env, ROLLOUTS))
     if not os.fspath(source).startswith(PRETRAINED):
         parts = {f"weights.{name}": part.contiguous() for name, part in found.items()}
+        parts |= {"version": torch.tensor(VERSION), "policy": digest}
         with suppress(OSError):  # a run that can't be written to is measured each time
-            replace_atomically(
-                run.path / FILE, safetensors.torch.save(parts | {"version": torch.tensor(VERSION), "policy": digest})
-            )
+            replace_atomically(run.path / FILE, safetensors.torch.save(parts))
     return found

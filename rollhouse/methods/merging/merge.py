@@ -28,7 +28,7 @@ RULES: dict[str, tuple[float | None, float | None]] = {
     "average": (0.0, 1.0),
     "fisher": (0.0, None),
 }
-DELTA, LEAST_SHARE = 1e-6, 0.05
+DELTA, MIN_SHARE = 1e-6, 0.05
 Curvature = Tensor | float
 
 
@@ -40,7 +40,7 @@ def gradient_matching(
     pull = sum(alpha * (h0 + h) * (own - base) for alpha, h, own in terms)
     kept = torch.as_tensor(h0 + sum(alpha * h for alpha, h, _ in terms if alpha > 0))
     left = kept + sum(alpha * h for alpha, h, _ in terms if alpha < 0)
-    return base + pull / left.maximum(LEAST_SHARE * kept).clamp(min=1e-30)
+    return base + pull / left.maximum(MIN_SHARE * kept).clamp(min=1e-30)
 
 
 def merged_checkpoint(
@@ -110,10 +110,9 @@ def mismatch(merged: Source, run: Source, count: int = 4) -> float:
     with own_env(run, ENVS, own) as env:
         for rollout in rollouts(own, env, count):
             for network, sign in ((policy, 1), (own, -1)):
-                scores = network.head.score(
-                    outputs_of(network, rollout)[0], rollout.get("action_mask"), rollout["choice"]
-                )
-                (sign * scores[0].mean() / count).backward()
+                outputs = outputs_of(network, rollout)[0]
+                log_prob = network.head.score(outputs, rollout.get("action_mask"), rollout["choice"])[0]
+                (sign * log_prob.mean() / count).backward()
     others = [weights for weights in own.parameters() if weights.requires_grad]
     gaps = [a.grad + b.grad for a, b in zip(trained, others, strict=True) if a.grad is not None and b.grad is not None]
     return math.sqrt(sum(gap.square().sum().item() for gap in gaps))

@@ -35,9 +35,7 @@ class PriorConfig(FramesConfig):
     dtype: Literal["float32", "bfloat16"] = setting("float32", "bfloat16 is faster only where the hardware has it.")
     pictures: str = setting("", "A folder of pictures to learn too. Each subfolder is a class.")
     swatches: int = setting(0, "How many procedural textures to learn of each class: emblem, poster and rug.", low=0)
-    objects: int = setting(
-        0, "How many procedural objects to learn from all round, so as to lift pictures to 3D.", low=0
-    )
+    objects: int = setting(0, "How many procedural objects to learn from all sides, for lifting to 3D.", low=0)
     picture_size: int = setting(32, "The side of those pictures, textures and views.", low=4)
     picture_batch: int = setting(8, "Pictures and textures in a gradient step, beside the frames.", low=1)
     object_batch: int = setting(16, "Pairs of views in a gradient step.", low=1)
@@ -137,9 +135,8 @@ class PriorFitter(FramesFitter):
         return {"pictures": pictures.to(self.env.device), "labels": labels.to(self.env.device)}
 
     def _gather_objects(self) -> Tensors:
+        device = self.env.device
         if not self.config.objects:
             return {}
-        arrays = object_views(self.config.objects, self.config.picture_size, self.config.seed)
-        return {
-            name: torch.from_numpy(a).to(self.env.device) for name, a in zip(("views", "angles"), arrays, strict=True)
-        }
+        views, angles = object_views(self.config.objects, self.config.picture_size, self.config.seed)
+        return {"views": torch.from_numpy(views).to(device), "angles": torch.from_numpy(angles).to(device)}

@@ -11,7 +11,7 @@ from rollhouse.methods.scalecrafter.dilation import Rates, redilated
 from rollhouse.world_models.diffusion.prior import NOTHING, Prior
 from rollhouse.world_models.diffusion.sampling import ancestral_step, as_frames, gaussian, guided, timesteps
 
-MOST_PIXELS = 2**22
+MAX_PIXELS = 2**22
 
 
 def rates_at(ratios: Rates, depths: range, step: int, dilated_steps: int) -> dict[int, Rates]:
@@ -43,8 +43,8 @@ def draw_textures(
 ) -> Tensor:
     """uint8 `[count, height, width, C]`. A `dilated_share` of 0 samples directly at that size."""
     prior.require_shape(prior.channels, height, width)
-    if height * width > MOST_PIXELS or count < 1 or not 0 <= dilated_share <= 1 or not 0 <= guidance < math.inf:
-        limits = f"at most {MOST_PIXELS:,} pixels, a count from 1, a dilated share from 0 to 1 and guidance from 0"
+    if height * width > MAX_PIXELS or count < 1 or not 0 <= dilated_share <= 1 or not 0 <= guidance < math.inf:
+        limits = f"at most {MAX_PIXELS:,} pixels, a count from 1, a dilated share from 0 to 1 and guidance from 0"
         raise InputError(f"a texture takes {limits}")
     condition, device = prior.of_label(label, count), prior.signal.device
     if damp_noise and not prior.labels:
@@ -57,9 +57,8 @@ def draw_textures(
         rates = rates_at(ratios, depths, step, round(dilated_share * steps))
         with redilated(prior.unet, rates, disperse):
             conditional = prior(images, t, condition)
-            unconditional = base = (
-                prior(images, t, NOTHING) if prior.labels and (guidance != 1 or damp_noise) else conditional
-            )
+            is_guided = prior.labels and (guidance != 1 or damp_noise)
+            unconditional = base = prior(images, t, NOTHING) if is_guided else conditional
         if damp_noise and rates:
             with redilated(prior.unet, {depths[-1]: rates[depths[-1]]}, disperse):
                 base = prior(images, t, NOTHING)

@@ -18,9 +18,9 @@ from rollhouse.errors import InputError
 from rollhouse.methods.scod.policy import (
     FallbackChoice,
     HandOver,
+    HandOverCounter,
     Rule,
     StateRecorder,
-    Tally,
     above,
     at_random,
     is_expert,
@@ -108,9 +108,8 @@ class _Trials:
     def __init__(self, setup: Evaluation, fallback: FallbackChoice, episodes: int, seed: int) -> None:
         self.env, self._policy, self._spec = setup.env, setup.policy, EnvSpec.of(setup.env)
         self._fallback = open_fallback(fallback, self._spec, self.env)
-        self._expert = (
-            partial(self.env.expert_action, str(fallback).partition(":")[2] or None) if is_expert(fallback) else None
-        )
+        expert = str(fallback).partition(":")[2] or None
+        self._expert = partial(self.env.expert_action, expert) if is_expert(fallback) else None
         self._count, self._seed, self._tasks = episodes // 2, seed, spread_tasks(self.env, episodes // 2 * 2, seed)
         if self._tasks is not None and len(set(self._tasks)) > 1:
             distinct = sorted(set(self._tasks))
@@ -125,11 +124,11 @@ class _Trials:
 
     def score(self, rule: Rule) -> tuple[float, str, float]:
         policy = HandOver(self._policy, self._spec, rule, self._fallback)
-        summary = self._play(policy, 1, tally := Tally(policy))
+        summary = self._play(policy, 1, counter := HandOverCounter(policy))
         measure, key = ("success", "success_rate") if "success_rate" in summary else ("return", "return_mean")
-        return tally.rate, measure, summary[key]
+        return counter.rate, measure, summary[key]
 
-    def _play(self, policy: HandOver, half: int, callback: StateRecorder | Tally) -> dict[str, Any]:
+    def _play(self, policy: HandOver, half: int, callback: StateRecorder | HandOverCounter) -> dict[str, Any]:
         tasks, seed = self._tasks and self._tasks[half::2], random.derive_seed(self._seed, "hand-over", half)
         return summarise(run_episodes(self.env, policy, self._count, seed, callbacks=[callback], tasks=tasks))
 
@@ -140,6 +139,6 @@ def _risks(found: Calibration, inliers: Tensors, deployed: Tensors) -> dict[str,
     share = float(found.rejector.inlier_share)
     outliers = (away.float().mean() - share * at_home.float().mean()) / (1 - share)
     risks = {"inlier_share": share, "outliers_accepted": outliers.clamp(0, 1).item()}
-    return risks | (
-        {"mistakes_accepted": (at_home & inliers["wrong"]).float().mean().item()} if "wrong" in inliers else {}
-    )
+    if "wrong" in inliers:
+        risks["mistakes_accepted"] = (at_home & inliers["wrong"]).float().mean().item()
+    return risks

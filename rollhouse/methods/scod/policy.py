@@ -93,7 +93,7 @@ def open_fallback(choice: FallbackChoice, spec: EnvSpec, env: BatchedEnv | None)
     return ask
 
 
-class Tally(EpisodeCallback):
+class HandOverCounter(EpisodeCallback):
     """Counts the steps of running episodes, and those among them that were handed over."""
 
     def __init__(self, policy: HandOver) -> None:

@@ -16,7 +16,7 @@ from rollhouse.nn.optim import FlatAdam, annealed
 
 Estimator = Literal["loss", "residual", "norm"]
 HEAD_WIDTH, UPDATES, BATCH, LEARNING_RATE, WEIGHT_DECAY = 64, 400, 256, 3e-3, 0.3
-CHECK_EVERY, MOST_LOGIT, MOST_INLIERS, EXPLAINED = 10, 8.0, 0.99, 0.9
+CHECK_EVERY, MAX_LOGIT, MAX_INLIERS, EXPLAINED = 10, 8.0, 0.99, 0.9
 
 
 @dataclass(frozen=True)
@@ -111,13 +111,13 @@ class Rejector(nn.Module):
             if update % CHECK_EVERY == 0 and (loss := self._loss(held_out, mixture_sets[1]).item()) < best[0]:
                 best = loss, copy.deepcopy(self.state_dict())
         self.load_state_dict(best[1])
-        self.inlier_share.copy_((-self._logit(held_out).detach()).exp().mean().clamp(max=MOST_INLIERS))
+        self.inlier_share.copy_((-self._logit(held_out).detach()).exp().mean().clamp(max=MAX_INLIERS))
 
     def _loss(self, inliers: Tensor, mixture: Tensor) -> Tensor:
         return functional.softplus(-self._logit(inliers)).mean() + functional.softplus(self._logit(mixture)).mean()
 
     def _logit(self, features: Tensor) -> Tensor:
-        return self.head((features - self.mean) / self.scale)[:, 0].clamp(-MOST_LOGIT, MOST_LOGIT)
+        return self.head((features - self.mean) / self.scale)[:, 0].clamp(-MAX_LOGIT, MAX_LOGIT)
 
     def _ood_score(self, features: Tensor) -> Tensor:
         """One over a positive inlier score."""

@@ -8,7 +8,7 @@ from rollhouse.api.evaluation import RunSource
 from rollhouse.api.loading import LoadedPolicy
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.errors import unknown_name
-from rollhouse.methods.scod.policy import HandOver, Tally, is_expert
+from rollhouse.methods.scod.policy import HandOver, HandOverCounter, is_expert
 from rollhouse.methods.scod.stored import POLICY, load_hand_over
 
 OPTIONS = ("budget", "fallback")
@@ -29,7 +29,7 @@ class HandOverSource(RunSource):
     def load(self, env: BatchedEnv) -> LoadedPolicy:
         loaded = load_hand_over(self.name, env=env, device=env.device, **self.options)
         assert isinstance(loaded.network, HandOver)
-        self._tally = Tally(loaded.network)
+        self._tally = HandOverCounter(loaded.network)
         self.callbacks = [self._tally]
         return loaded
 

@@ -62,9 +62,8 @@ class Calibration:
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as staging:
                 folder = Path(staging, "new")
                 loading.copy_policy(run, Run(folder / POLICY))
-                (folder / WEIGHTS).write_bytes(
-                    save({k: v.cpu().clone() for k, v in self.rejector.state_dict().items()})
-                )
+                weights = {name: tensor.cpu().clone() for name, tensor in self.rejector.state_dict().items()}
+                (folder / WEIGHTS).write_bytes(save(weights))
                 (folder / CURVE).write_bytes(picture([self.panel()], CURVE))
                 write_object(folder / ABOUT, KIND, about | {"terms": asdict(self.rejector.terms)})
                 folder.rename(target)

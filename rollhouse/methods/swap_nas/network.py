@@ -12,7 +12,7 @@ from rollhouse.nn.layers import ImageEncoder, linear, scale_pixels
 
 OPERATIONS = "0s13p"  # none, skip, a 1×1 and a 3×3 convolution, average pooling
 EDGES = ((0, 1), (0, 2), (1, 2), (0, 3), (1, 3), (2, 3))
-WIDTHS, MOST_CELLS, GRID = (8, 16, 32), 3, 4
+WIDTHS, MAX_CELLS, GRID = (8, 16, 32), 3, 4
 
 
 class Design(NamedTuple):
@@ -26,7 +26,7 @@ class Design(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not re.fullmatch(rf"w[1-9][0-9]{{0,2}}(-[{OPERATIONS}]{{{len(EDGES)}}}){{1,{MOST_CELLS}}}", text):
+        if not re.fullmatch(rf"w[1-9][0-9]{{0,2}}(-[{OPERATIONS}]{{{len(EDGES)}}}){{1,{MAX_CELLS}}}", text):
             raise InputError(f"an image encoder is a width and 1 to 3 cells, such as w16-3s01p3-33s0s1, not {text!r}")
         width, *cells = text[1:].split("-")
         if not (design := cls(int(width), tuple(cells))).connected:

@@ -18,7 +18,7 @@ from rollhouse.engine.random import derive_seed
 from rollhouse.engine.spaces import camera
 from rollhouse.errors import InputError
 from rollhouse.methods.common.distillation import collect_states
-from rollhouse.methods.swap_nas.network import EDGES, MOST_CELLS, OPERATIONS, WIDTHS, CellEncoder, Design
+from rollhouse.methods.swap_nas.network import EDGES, MAX_CELLS, OPERATIONS, WIDTHS, CellEncoder, Design
 from rollhouse.methods.tuning.search import Search, Trial, succeeded
 from rollhouse.methods.tuning.space import SearchFile
 
@@ -65,7 +65,7 @@ def untrained(design: Design, shape: Sequence[int], seed: int) -> CellEncoder:
 def random_design(rng: Random) -> Design:
     """A random connected architecture."""
     while True:
-        cells = ("".join(rng.choices(OPERATIONS, k=len(EDGES))) for _ in range(rng.randint(1, MOST_CELLS)))
+        cells = ("".join(rng.choices(OPERATIONS, k=len(EDGES))) for _ in range(rng.randint(1, MAX_CELLS)))
         if (design := Design(rng.choice(WIDTHS), tuple(cells))).connected:
             return design
 
@@ -82,14 +82,14 @@ def mutated(design: Design, rng: Random) -> Design:
         elif kind < 0.9:
             width = rng.choice(WIDTHS)
         else:
-            cells = [*cells, cell, cell][: rng.randint(1, MOST_CELLS)]
+            cells = [*cells, cell, cell][: rng.randint(1, MAX_CELLS)]
         if (mutant := Design(width, tuple(map("".join, cells)))) != design and mutant.connected:
             return mutant
 
 
 def crossed(first: Design, second: Design, rng: Random) -> Design:
     """Uniform crossover, edge by edge; or `first`, if the child is not connected."""
-    pairs = zip(first.cells, second.cells * MOST_CELLS, strict=False)
+    pairs = zip(first.cells, second.cells * MAX_CELLS, strict=False)
     child = Design(first.width, tuple("".join(map(rng.choice, zip(*pair, strict=True))) for pair in pairs))
     return child if child.connected else first
 

@@ -41,11 +41,8 @@ class Pipeline:
 
     def __init__(self, optimizer: RollbackAdam, device: torch.device, max_grad_norm: float, post_validation: bool):
         self.optimizer, self.device, self.post_validation = optimizer, device, post_validation
-        self.stage, self.last, self.max_norm = (
-            distributed.rank(),
-            distributed.world_size() - 1,
-            max_grad_norm or math.inf,
-        )
+        self.stage, self.last = distributed.rank(), distributed.world_size() - 1
+        self.max_norm = max_grad_norm or math.inf
         self.forward_group, self.backward_group, self.norm_group = _channels()
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.found_norms: list[float] = []
@@ -99,11 +96,9 @@ class Pipeline:
                 self.seconds["W"].append(self._now() - start)
 
     def _forward(self, microbatch: Microbatch) -> tuple[Tensor | None, Tensor]:
-        given = (
-            self._receive(microbatch.incoming, self.stage - 1, self.forward_group).requires_grad_()
-            if self.stage
-            else None
-        )
+        given = None
+        if self.stage:
+            given = self._receive(microbatch.incoming, self.stage - 1, self.forward_group).requires_grad_()
         start, output = self._now(), microbatch.forward(given)
         self.seconds["F"].append(self._now() - start)
         if self.stage < self.last:
@@ -122,9 +117,8 @@ class Pipeline:
             output.backward(gradient)
         else:
             # The function detaches its outputs in place, and Python must still own their graph for W.
-            _, groups = stage_backward_input(
-                [output * 1], None if gradient is None else [gradient], [given], iter(weights)
-            )
+            gradients = None if gradient is None else [gradient]
+            _, groups = stage_backward_input([output * 1], gradients, [given], iter(weights))
         self.seconds["B"].append(self._now() - start)
         self._send(torch.zeros_like(given) if given.grad is None else given.grad, self.stage - 1, self.backward_group)
         return lambda: groups and stage_backward_weight(iter(weights), groups)

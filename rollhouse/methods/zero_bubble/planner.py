@@ -7,7 +7,7 @@ from scipy import optimize, sparse
 
 from rollhouse.methods.zero_bubble.schedules import Costs, forecast, hand_made
 
-MOST_REFINED, REFINING_SECONDS = 32, 2.0  # the first counts stages times microbatches
+MAX_REFINED, REFINING_SECONDS = 32, 2.0  # the first counts stages times microbatches
 _SLACK = 1e-9
 
 
@@ -20,7 +20,7 @@ def plan(stages: int, microbatches: int, costs: Costs, limit: float) -> list[str
         forecasts = [(forecast(order, costs), order) for order in orders]
         return min((own.cost, order) for own, order in forecasts if own.memory <= limit + _SLACK)[1]
 
-    if stages * microbatches <= MOST_REFINED:
+    if stages * microbatches <= MAX_REFINED:
         orders.append(refined(cheapest(), costs, limit))
     return cheapest()
 

@@ -77,7 +77,7 @@ def test_each_env_counts_for_itself_and_only_while_active():
 
 
 def test_a_full_table_forgets_the_earliest_caption(monkeypatch):
-    monkeypatch.setattr(motif, "MOST_COUNTED", 2)
+    monkeypatch.setattr(motif, "MAX_COUNTED", 2)
     env = MotifReward(speakers(), digit_reward())
     env.reset()
     assert rewards(env, [7, 2, 0, 7, 3, 7])[3::2] == pytest.approx([FIRST / 8, FIRST], 1e-5)
