@@ -19,7 +19,7 @@ def build_env(
     device: str | None,
     own_reward: bool = False,
 ) -> BatchedEnv:
-    """`make`, then `wrap`. With `own_reward`, as in any evaluation, no wrapper changes the reward."""
+    """`make`, then `wrap`. With `own_reward`, as in any evaluation, `Step.score` totals the env's own reward."""
     kwargs, wrap = revealed({"env_kwargs": dict(kwargs), "wrap": list(wrap)}).values()
     for name in kwargs.keys() & {"env", "num_envs", "device", "seed"}:
         raise InputError(f"{name} is a setting of its own, and doesn't belong in the env's arguments")

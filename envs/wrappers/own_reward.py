@@ -1,26 +1,29 @@
-"""Scoring on the env's own reward, whatever the wrappers make of it for training."""
+"""An episode's total of the env's own reward, whatever a user's wrappers make of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rollhouse.engine.env import BatchedEnv, Step, Wrapper
+from rollhouse.engine.tensors import per_env
 from rollhouse.envs.wrappers import WRAPPERS, for_evaluation, wrap
 
 
 def wrap_for_scoring(env: BatchedEnv, specs: Sequence[str]) -> BatchedEnv:
-    """`wrap`, with each change to the reward undone, unless its wrapper sets `defines_reward`."""
+    """`wrap`, with `Step.score` as the total beneath the wrappers that may change the reward."""
+    meter = None
     for spec in specs:
-        if spec.partition(":")[0] in WRAPPERS and for_evaluation([spec]):  # ours, and no reward wrapper
-            env = wrap(env, [spec])
-            continue
-        env = wrap(meter := _Meter(env), [spec])
+        if meter is None and not (spec.partition(":")[0] in WRAPPERS and for_evaluation([spec])):
+            env = meter = _Meter(env)
+        env = wrap(env, [spec])
         # A wrapper that regroups the rows or the agents leaves no reward beneath it to go back to.
-        if not getattr(env, "defines_reward", False) and _layout(env) == _layout(meter):
-            env = _OwnReward(env, meter)
-    return env
+        if meter and (getattr(env, "defines_reward", False) or _layout(env) != _layout(meter)):
+            meter = None
+    return env if meter is None else _OwnScore(env, meter)
 
 
 def _layout(env: BatchedEnv) -> tuple[int, int]:
@@ -37,23 +40,30 @@ class _Transparent(Wrapper):
 
 
 class _Meter(_Transparent):
-    """Sums the rewards that pass, since the wrapper above may take several steps for one."""
+    """Sums each row's rewards, since a wrapper above may take several steps for one."""
 
-    total: Tensor | None = None
+    def __init__(self, env: BatchedEnv) -> None:
+        super().__init__(env)
+        self.own_total = torch.zeros(env.num_envs, dtype=torch.float64, device=env.device)
 
-    def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
-        step = self.env.step(actions, active)
-        self.total = step.reward.clone() if self.total is None else self.total + step.reward
+    def transform(self, step: Step) -> Step:
+        self.own_total += per_env(step.reward)
         return step
 
 
-class _OwnReward(_Transparent):
+class _OwnScore(_Transparent):
     def __init__(self, env: BatchedEnv, meter: _Meter) -> None:
         super().__init__(env)
-        self._meter = meter
+        self._total = meter.own_total
 
-    def step(self, actions: Tensor, active: Tensor | None = None) -> Step:
-        self._meter.total = None
-        step = self.env.step(actions, active)
-        total = self._meter.total
-        return replace(step, reward=step.reward * 0 if total is None else total)
+    def reset(
+        self, *, seed: int | Tensor | None = None, mask: Tensor | None = None, task: Tensor | None = None
+    ) -> Step:
+        step = super().reset(seed=seed, mask=mask, task=task)
+        self._total.masked_fill_(torch.ones_like(step.done) if mask is None else mask, 0)
+        return step
+
+    def transform(self, step: Step) -> Step:
+        score = torch.where(step.done, self._total.float(), math.nan)
+        self._total.masked_fill_(step.done, 0)
+        return replace(step, score=score) if step.score is None else step  # a game's own score lies deeper still

@@ -148,7 +148,7 @@ class Wrapper(BatchedEnv):
 
     autoreset = _forwarded("autoreset")
     keep_final = _forwarded("keep_final")
-    # Whether its reward is the task's own. Otherwise evaluations undo any change that it makes to the reward.
+    # Whether its reward is the task's own. Otherwise evaluations also report, and rank by, the reward beneath it.
     defines_reward: bool = False
 
     def __init__(self, env: BatchedEnv) -> None:

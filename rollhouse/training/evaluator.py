@@ -42,6 +42,11 @@ class Episode:
     split: str | None = None
     score: float | None = None  # under the env's own reward wrappers, its total without them
 
+    @property
+    def own_return(self) -> float:
+        """The total of the env's own reward, beneath any reward wrapper."""
+        return self.total_reward if self.score is None else self.score
+
 
 class EpisodeCallback:
     """A callback for `run_episodes`. `rows` maps each env row concerned to the index of its episode."""
@@ -241,7 +246,8 @@ def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:
         summary["success_ci"] = list(success_interval(sum(successes), len(successes)))
     if costs := [episode.cost for episode in episodes if episode.cost is not None]:
         summary["cost_mean"], summary["cost_ci"] = fmean(costs), list(mean_interval(costs))
-    if scores := [episode.score for episode in episodes if episode.score is not None]:
+    scores = [episode.score for episode in episodes if episode.score is not None]
+    if scores and not (len(scores) == len(returns) and np.allclose(scores, returns, rtol=1e-6, atol=0)):
         summary["score_mean"], summary["score_ci"] = fmean(scores), list(mean_interval(scores))
     return summary
 

@@ -52,20 +52,23 @@ def test_a_bare_report_scores_the_test_split_and_not_the_experts_returns():
 
 
 @pytest.mark.parametrize(
-    ("wrap", "expected"),
+    ("wrap", "wrapped", "own"),
     [
-        (["reward_wrappers:Scale:10"], 6),
-        (["reward_wrappers:Scale:10", "action-repeat:2", "reward_wrappers:Scale:-1"], 6),
-        (["reward_wrappers:Twice"], 6),
-        (["reward_wrappers:Task:2", "reward_wrappers:Scale:10"], 12),
+        (["reward_wrappers:Scale:10"], 60, 6),
+        (["reward_wrappers:Scale:1"], 6, None),
+        (["reward_wrappers:Scale:10", "action-repeat:2", "reward_wrappers:Scale:-1"], -60, 6),
+        (["reward_wrappers:Twice"], 0, 6),
+        (["reward_wrappers:Task:2"], 12, None),
+        (["reward_wrappers:Task:2", "reward_wrappers:Scale:10"], 120, 12),
     ],
 )
-def test_scores_are_the_envs_own_reward(tmp_path, capsys, wrap, expected):
-    run = rollhouse.train(
-        "ppo", "rollhouse/CartPole-v1", out=tmp_path, wrap=wrap, env_kwargs=SHORT, eval_episodes=2, **BRIEF
-    )
-    assert evaluated(capsys, run.path, "--episodes", 3)["return_mean"] == expected
-    assert run.metrics()[-1]["eval/return"] == expected
+def test_scores_are_the_envs_own_reward(tmp_path, capsys, wrap, wrapped, own):
+    settings = BRIEF | {"eval_episodes": 2, "rehearse": wrapped == 60}
+    run = rollhouse.train("ppo", "rollhouse/CartPole-v1", out=tmp_path, wrap=wrap, env_kwargs=SHORT, **settings)
+    summary, row = evaluated(capsys, run.path, "--episodes", 3), run.metrics()[-1]
+    assert (summary["return_mean"], summary.get("score_mean")) == (wrapped, own)
+    assert (row["eval/return"], row.get("eval/score")) == (wrapped, own)
+    assert run.checkpoints.read("best").best[-1] == (own or wrapped)
 
 
 def test_late_costs_and_the_games_score_are_shown(tmp_path, capsys):

@@ -20,14 +20,9 @@ from rollhouse.methods.decoupled_bo import ucb
 from rollhouse.methods.tuning.search import Search, Trial, described, play, succeeded
 from rollhouse.methods.tuning.space import Point, SearchFile, Space, beside, is_number
 from rollhouse.runs.plots import Panel
-from rollhouse.training.evaluator import Episode
 
 RETURN = "return"
 _LIMIT_KEYS = ("at_most", "env", "env_kwargs", "wrap", "price")
-
-
-def _own_return(episode: Episode) -> float:
-    return episode.total_reward if episode.score is None else episode.score
 
 
 @dataclass(kw_only=True)
@@ -88,7 +83,7 @@ class DecoupledSearch(Search):
         episodes = play(run, self.file.episodes, seed, **self.scenario(function, point))
         if function != RETURN and episodes[0].cost is None:
             raise InputError(f"the env of limits.{function} reports no cost")
-        return [_own_return(own) if function == RETURN else own.cost or 0.0 for own in episodes]
+        return [own.own_return if function == RETURN else own.cost or 0.0 for own in episodes]
 
     def run(self, proposal: Trial, trials: Sequence[Trial]) -> Trial:
         values = self.measure(proposal["function"], proposal["candidate"], derive_seed(self.file.seed, len(trials)))

@@ -174,7 +174,7 @@ class QuickTune(Search):
             env, episodes = setup.env, run_episodes(setup.env, setup.policy, setup.episodes, greedy=False)
         seen = sum(math.prod(leaf.shape or ()) for leaf in leaves(env.observation_space).values())
         sizes = env.max_episode_steps or 1000, seen, spaces.flatdim(env.action_space)
-        chance = (fmean(episode.total_reward for episode in episodes) - low) / (high - low)
+        chance = (fmean(episode.own_return for episode in episodes) - low) / (high - low)
         return [*(math.log(size) / 10 for size in sizes), chance]
 
     def _next(self, pipeline: int, curve: list[float]) -> Trial:
