@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from rollhouse.engine import state
+from rollhouse.engine import state as stored_state
 from rollhouse.engine.capture import Function, captured
 from rollhouse.engine.config import Config as BaseConfig
 from rollhouse.engine.env import BatchedEnv, Step
@@ -185,16 +185,16 @@ class Agent(ABC):
         """All that training needs to continue, apart from the policy."""
         entries: Tensors = {}
         for name in self._stored_names():
-            entries |= state.save(name, getattr(self, name))
+            entries |= stored_state.save(name, getattr(self, name))
         return entries
 
-    def load_state_dict(self, entries: Tensors) -> None:
-        stored = {key.partition(".")[0] for key in entries}
-        made_later = [name for name in sorted(stored) if name in entries or f"{name}.{state.LAYOUT}" in entries]
+    def load_state_dict(self, state: Tensors) -> None:
+        stored = {key.partition(".")[0] for key in state}
+        made_later = [name for name in sorted(stored) if name in state or f"{name}.{stored_state.LAYOUT}" in state]
         for name in dict.fromkeys(self._stored_names() + ([] if self._declares else made_later)):
             present = getattr(self, name, None)
-            if name in stored or state.is_part(present):
-                setattr(self, name, state.load(name, present, entries, self.env.device))
+            if name in stored or stored_state.is_part(present):
+                setattr(self, name, stored_state.load(name, present, state, self.env.device))
             else:
                 warnings.warn(f"the checkpoint does not hold the agent's {name}, which starts afresh", stacklevel=2)
 
@@ -210,5 +210,5 @@ class Agent(ABC):
         names = [name for name in declared if getattr(self, name, None) is not None]
         if not self._declares:
             others = {name: value for name, value in vars(self).items() if name not in declared + transient}
-            names += [name for name, value in others.items() if state.holds_state(value)]
+            names += [name for name, value in others.items() if stored_state.holds_state(value)]
         return names

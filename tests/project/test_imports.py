@@ -13,7 +13,17 @@ import rollhouse
 ORDER = ["", "engine", "nn", "runs", "data", "training", "world_models llm_bridges", "envs", "agents", "api", "methods"]
 LAYERS = {name: rank for rank, names in enumerate([*ORDER, "cli"]) for name in names.split(" ")}
 # Documented import paths, whose names have their code in `methods`.
-REEXPORTS = {f"rollhouse.{name}" for name in ("agents.continual", "agents.explaining", "agents.parallel", "nn.recat")}
+REEXPORTS = {
+    f"rollhouse.{name}"
+    for name in (
+        "envs.wrappers",
+        "world_models.diffusion",
+        "agents.continual",
+        "agents.explaining",
+        "agents.parallel",
+        "nn.recat",
+    )
+}
 
 
 def layer(module):
@@ -41,7 +51,7 @@ def upward_imports(source, package):
 def test_imports_point_downwards():
     found = {}
     for module, path in checkout.modules().items():
-        if module not in ("rollhouse", "rollhouse.__main__", "rollhouse.envs.wrappers", *REEXPORTS):
+        if module not in ("rollhouse", "rollhouse.__main__", *REEXPORTS):
             package = module if path.name == "__init__.py" else module.rpartition(".")[0]
             found[module] = upward_imports(path.read_text(), package)
     assert "rollhouse.engine.env" in found
@@ -62,7 +72,7 @@ def circle_in(sources):
 
 
 def test_no_modules_import_one_another_in_a_circle():
-    lazy = ("rollhouse", "rollhouse.envs.wrappers", *REEXPORTS)  # their imports from above serve type checkers alone
+    lazy = ("rollhouse", *REEXPORTS)  # their imports from above serve type checkers alone
     sources = {}
     for module, path in checkout.modules().items():
         source = (

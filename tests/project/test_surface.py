@@ -1,7 +1,8 @@
-"""The public surface against its pin. After adding to it, run this file as a script."""
+"""What the manual has shown keeps working. At a release, run this file as a script to pin what it shows now."""
 
 import inspect
 import json
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -76,6 +77,30 @@ def surface():
     return found | {f"command {name}": flags for name, flags in commands()}
 
 
+def documented(found, pages):
+    """The part of a surface that these pages' code spans and examples show."""
+
+    def shown(pages):
+        code = " ".join(span for page in pages for span in re.findall(r"```.*?```|`[^`\n]+`", page, re.DOTALL))
+        return {*re.findall(r"\w+", re.sub(r"(?<=\w)-", "_", code.replace("--no-", "--")))}
+
+    everywhere, kept = shown(pages), {}
+    for entry, own in found.items():
+        kind, _, name = entry.partition(" ")
+        if name or {*entry.split(".")[-2:]} <= everywhere:
+            # Agents and fitters share the names of settings, so a flag counts only on a page that runs this one.
+            running = re.compile(rf"""(train|fit)( |\("){name}\b""")
+            words = shown(filter(running.search, pages)) if kind == "settings" else everywhere
+            kept[entry] = [
+                p for p in own if p[0] != "*" or not p.endswith("=") or p.strip("*=").replace("-", "_") in words
+            ]
+    return kept
+
+
+def read_pin():
+    return {name: own.split() for name, own in json.loads(PIN.read_text()).items()}
+
+
 def breaks(old, new):
     """Whether some call that `old` takes would fail under `new`."""
     names, placed = {own.strip("*="): own for own in new}, [own.strip("=") for own in old if own[0] != "*"]
@@ -86,10 +111,9 @@ def breaks(old, new):
     )
 
 
-def test_nothing_public_is_lost_and_nothing_is_added_by_accident():
-    pinned, found = {name: own.split() for name, own in json.loads(PIN.read_text()).items()}, surface()
-    assert [name for name, old in pinned.items() if name not in found or breaks(old, found[name])] == []
-    assert found == pinned, f"if the addition is meant, run: python {__file__}"
+def test_nothing_documented_is_lost():
+    found = surface()
+    assert {name: old for name, old in read_pin().items() if name not in found or breaks(old, found[name])} == {}
 
 
 @pytest.mark.parametrize(
@@ -109,6 +133,8 @@ def test_the_rule_knows_a_break(new, broken):
 
 if __name__ == "__main__":
     sys.path.append(str(PIN.parent.parent / "support"))
-    PIN.write_text(
-        json.dumps({name: " ".join(own) for name, own in surface().items()}, indent=0, sort_keys=True) + "\n"
-    )
+    manual = [page.read_text() for page in PIN.parents[2].glob("docs/*.md")]
+    pinned, current = read_pin(), surface()
+    for name, own in documented(current, manual).items():
+        pinned[name] = [p for p in current[name] if p in own or p in pinned.get(name, ())]
+    PIN.write_text(json.dumps({name: " ".join(own) for name, own in pinned.items()}, indent=0, sort_keys=True) + "\n")
