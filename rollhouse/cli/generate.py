@@ -40,7 +40,7 @@ def textures(
         guidance: The classifier-free guidance scale.
         dilated_share: The fraction of the steps that use dilated convolutions (re-dilation); 0 samples directly.
         disperse: Enlarge the kernels (convolution dispersion), as well as dilating them.
-        damp_noise: Use the most dilated convolutions only in the guidance term (noise-damped guidance).
+        damp_noise: Dilate only the deepest level in the unconditional prediction (noise-damped guidance).
     """
     from rollhouse.data.pictures import png_bytes
     from rollhouse.engine.random import derive_seed

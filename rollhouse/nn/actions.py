@@ -48,7 +48,8 @@ class ActionHead(nn.Module, ABC):
         """`choice` as a network's input, `[..., feature_size]`: one-hot if discrete, and clipped if continuous."""
 
 
-def _flatten_last(tensor: Tensor, axes: int) -> Tensor:
+def flatten_last(tensor: Tensor, axes: int) -> Tensor:
+    """Merge the last `axes` axes into one, or add one of size 1 if `axes` is 0."""
     return tensor.flatten(tensor.dim() - axes) if axes else tensor.unsqueeze(-1)
 
 
@@ -96,7 +97,7 @@ class Categorical(ActionHead):
         return action if self.dtype == torch.int64 else action.to(self.dtype)
 
     def to_choice(self, action: Tensor) -> Tensor:
-        return _flatten_last(action, len(self.shape)).long() - self.start
+        return flatten_last(action, len(self.shape)).long() - self.start
 
     def features(self, choice: Tensor) -> Tensor:
         zeros = torch.zeros(*choice.shape[:-1], self.feature_size, device=choice.device)
@@ -128,7 +129,7 @@ class Continuous(ActionHead):
         return action.view(*choice.shape[:-1], *self.shape)
 
     def to_choice(self, action: Tensor) -> Tensor:
-        return (_flatten_last(action, len(self.shape)) - self.centre) / self.radius
+        return (flatten_last(action, len(self.shape)) - self.centre) / self.radius
 
     def features(self, choice: Tensor) -> Tensor:
         return self.to_choice(self.to_action(choice))
@@ -184,7 +185,7 @@ class PerAgent(ActionHead):
 
     def to_action(self, choice: Tensor) -> Tensor:
         parts = zip(self.members, self._unpad(choice), strict=True)
-        return pad_agents([_flatten_last(head.to_action(own), len(head.shape)) for head, own in parts]).to(self.dtype)
+        return pad_agents([flatten_last(head.to_action(own), len(head.shape)) for head, own in parts]).to(self.dtype)
 
     def to_choice(self, action: Tensor) -> Tensor:
         parts = zip(self.members, self._unpad(action), strict=True)

@@ -13,7 +13,7 @@ from rollhouse.engine.pictures import picture
 from rollhouse.engine.spaces import Space, as_dict, leaves
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError
-from rollhouse.nn.actions import Categorical
+from rollhouse.nn.actions import Categorical, flatten_last
 from rollhouse.nn.layers import ImageEncoder
 from rollhouse.nn.normalizer import Normalizer
 from rollhouse.nn.words import WordHasher
@@ -41,7 +41,7 @@ class ObservationEncoder(nn.Module):
         self.categories, self.images = nn.ModuleList(), nn.ModuleList()
         self.vision, self.hasher = vision, WordHasher() if hash_words else nn.Identity()
         parts = leaves(space)
-        self._axes = {key: len(leaf.shape or (0,)) for key, leaf in parts.items()}
+        self._axes = {key: len(leaf.shape or ()) for key, leaf in parts.items()}
         self.pictures = {key: found for key, leaf in parts.items() if (found := picture(leaf))}
         numbers = others = 0
         for key, leaf in parts.items():
@@ -64,7 +64,6 @@ class ObservationEncoder(nn.Module):
                 others += ImageEncoder.output_size
             else:
                 self.number_keys.append(key)
-                self._axes[key] = len(shape)
                 numbers += math.prod(shape)
         if vision is not None and not self.vision_keys:
             raise InputError("a vision encoder is set, and the env's observation has no RGB image; set vision to ''")
@@ -75,7 +74,7 @@ class ObservationEncoder(nn.Module):
         """Any of `numbers` and `features`, `[..., size]`; `image0`, ..., `[..., H, W, C]`; and `text0`, ...."""
         parts, inputs = as_dict(obs), {}
         if self.number_keys:
-            inputs["numbers"] = join([self._flat(key, parts[key]) for key in self.number_keys])
+            inputs["numbers"] = join([flatten_last(parts[key], self._axes[key]).float() for key in self.number_keys])
         heads: Any = self.categories
         fixed = [head.features(head.to_choice(parts[key])) for key, head in zip(self.category_keys, heads, strict=True)]
         if self.vision is not None:
@@ -108,10 +107,6 @@ class ObservationEncoder(nn.Module):
         if not self.pictures[key].is_bytes:
             pixels = pixels.round().clamp(0, 255).to(torch.uint8)
         return join([_per_image(self.vision, frame) for frame in pixels.split(3, -1)])
-
-    def _flat(self, key: str, values: Tensor) -> Tensor:
-        axes = self._axes[key]
-        return (values.flatten(-axes) if axes else values.unsqueeze(-1)).float()
 
 
 def join(features: list[Tensor]) -> Tensor:
