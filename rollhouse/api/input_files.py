@@ -52,7 +52,7 @@ def _inputs(settings: Mapping[str, Any]) -> dict[str, Path]:
     found: dict[str, Path] = {}
 
     def note(name: str) -> str:
-        readers = (WRAPPERS.get(spec.partition(":")[0]) for spec in settings.get("wrap", ()) if name in spec)
+        readers: Any = (WRAPPERS.get(spec.partition(":")[0]) for spec in settings.get("wrap", ()) if name in spec)
         parts = (reader.file_read(locate(name)) for reader in readers if hasattr(reader, "file_read"))
         found[name] = next(filter(None, parts), locate(name))
         return name
