@@ -25,6 +25,7 @@ MOST_LAUNCHES = {"rollhouse/CartPole-v1": 5, SPREAD: 14, "rollhouse/Skirmish-v0"
 # The `cpu` preset's networks and optimiser on each agent's own env, in small batches.
 SMALL = {"num_envs": 4, "rollout_steps": 8, "minibatch_size": 16}
 REPLAY = SMALL | {"updates": 1, "warmup_steps": 0, "replay_size": 512}
+ALL_ORDERS = {"updates": 8}  # each order of the actors has a graph, which must get as far as a replay
 TRAININGS = {
     "ppo": ("rollhouse/CartPole-v1", SMALL | {"epochs": 1}),
     "ppo, continuous": ("rollhouse/Pendulum-v1", SMALL | {"epochs": 1, "ema": True}),
@@ -33,8 +34,8 @@ TRAININGS = {
     "ppo, apartments": (REARRANGE, SMALL | {"epochs": 1}),
     "ppo-lag": (SAFE, SMALL | {"epochs": 1, "cost_limit": 4}),
     "bc": (REARRANGE, SMALL | {"updates": 1, "sequence_steps": 4}),
-    "hasac": (SPREAD, REPLAY),
-    "hasac, continuous": (SPREAD, REPLAY | {"env_kwargs": {"continuous_actions": True}}),
+    "hasac": (SPREAD, REPLAY | ALL_ORDERS),
+    "hasac, continuous": (SPREAD, REPLAY | ALL_ORDERS | {"env_kwargs": {"continuous_actions": True}}),
     "safedreamer": (SAFE, REPLAY | {"cost_limit": 4, "sequence_steps": 4}),
     "mazero": ("rollhouse/Skirmish-v0", REPLAY),
     "motif": ("rollhouse/Corridor-v0", SMALL | {"epochs": 1, "reward": corridor_reward}),
