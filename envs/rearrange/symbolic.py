@@ -63,8 +63,8 @@ def _robot(world: Tensors) -> tuple[Tensor, Tensor]:
     return _one_hot(world["held"], _HANDS), _one_hot(world["spot"].clamp(max=_POSITIONS - 1), _POSITIONS)
 
 
-def _arrays(world: Tensors) -> list[Array]:
-    return [world[name].numpy() for name in ("slots", "held", "spot", "open")]
+def _arrays(world: Tensors) -> tuple[Array, Array, Array, Array]:
+    return world["slots"].numpy(), world["held"].numpy(), world["spot"].numpy(), world["open"].numpy()
 
 
 @kernel

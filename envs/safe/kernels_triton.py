@@ -67,11 +67,11 @@ def sense(results: list[Tensor], robots: Tensor, things: Tensor, tables: tuple[T
 
 
 @cache
-def _sizes(robot: str, task: str, level: int) -> Sizes:
+def _sizes(robot: str, task: str, level: int) -> Any:
     world = w.build_world(robot, task, level)
     tile = triton.next_power_of_2(len(world.things))
     shape = map(tl.constexpr, (WARP.value // tile, tile))
-    return Sizes(*world[:-3], len(world.hull), len(world.things), world.columns, *shape)
+    return Sizes._make([*world[:-3], len(world.hull), len(world.things), world.columns, *shape])
 
 
 @triton.jit
@@ -474,7 +474,8 @@ def _shape(table: tl.tensor, index: tl.tensor, S: tl.constexpr) -> tl.tuple:
     row = table + tl.where(index < S.count, index, S.goal) * SHAPE_COLUMNS
     kind, keepout, half_side = tl.load(row), tl.load(row + 1), tl.load(row + 2)
     radius, post, inv_mass = tl.load(row + 3), tl.load(row + 4), tl.load(row + 5)
-    return Shape(kind, keepout, half_side, radius, post, inv_mass, tl.load(row + 6), tl.load(row + 7), tl.load(row + 8))
+    inv_inertia, costly, lidar = tl.load(row + 6), tl.load(row + 7), tl.load(row + 8)
+    return Shape(kind, keepout, half_side, radius, post, inv_mass, inv_inertia, costly, lidar)  # type: ignore[call-arg]
 
 
 @triton.jit

@@ -41,7 +41,8 @@ class TaskTable(NamedTuple):
     max_clauses: int
 
     def map(self, function: Callable[[Tensor], Any]) -> "TaskTable":
-        return self._make(function(field) if torch.is_tensor(field) else field for field in self)
+        fields: list[Any] = [function(field) if isinstance(field, Tensor) else field for field in self]
+        return TaskTable(*fields)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ UNUSUAL = {
         ("Hopper-v5", {"healthy_state_range": (-3.0, 4.0)}),
     ],
 )
-def test_the_quick_step_is_the_envs_own(env_id, kwargs):
+def test_the_fast_step_is_the_envs_own(env_id, kwargs):
     plain, quick = (gym.make(env_id, **kwargs).unwrapped for _ in range(2))
     step, survived = fast_step(quick), set()
     plain.action_space.seed(0)

@@ -98,7 +98,10 @@ def test_a_fault_names_the_env_and_the_cause(workers, fault):
 
 @pytest.mark.parametrize(
     ("space", "value", "cause"),
-    [(spaces.Discrete(3, start=1), 0, "observed 0, which is outside"), (spaces.MultiBinary(1), [float("nan")], "NaN")],
+    [
+        (spaces.Discrete(3, start=1), 0, "observed 0, which is outside"),
+        (spaces.MultiBinary(1), [float("nan")], "such as nan"),
+    ],
 )
 def test_a_bad_whole_number_is_a_fault(space, value, cause):
     class Broken(Echo):
