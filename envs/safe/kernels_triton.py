@@ -71,7 +71,8 @@ def _sizes(robot: str, task: str, level: int) -> Any:
     world = w.build_world(robot, task, level)
     tile = triton.next_power_of_2(len(world.things))
     shape = map(tl.constexpr, (WARP.value // tile, tile))
-    return Sizes._make([*world[:-3], len(world.hull), len(world.things), world.columns, *shape])
+    scalars = world._replace(lidars=tl.constexpr(world.lidars))[:-3]  # `tl.static_range` takes no plain int
+    return Sizes._make([*scalars, len(world.hull), len(world.things), world.columns, *shape])
 
 
 @triton.jit
