@@ -40,7 +40,7 @@ class Coco:
             picture = read_picture(path := self.path.parent / image["file_name"])
             if picture.size[::-1] == (image["width"], image["height"]) != picture.size:  # labelled without its EXIF
                 picture = read_picture(path, upright=False)
-            frame[:] = picture.resize(size[::-1], Resampling.BICUBIC)
+            frame[:] = np.asarray(picture.resize(size[::-1], Resampling.BICUBIC))
         return torch.from_numpy(frames)
 
     def slots(self, classes: Sequence[str]) -> Tensor:

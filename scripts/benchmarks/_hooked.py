@@ -25,5 +25,6 @@ def train_hooked(agent: str, config: Config, hook: Callable[[Any, Rollout, int],
         return logged
 
     Hooked = type(base.__name__, (base,), {"update": update})
+    settings: dict[str, Any] = config.to_settings() | {"eval_episodes": 0}
     with tempfile.TemporaryDirectory() as out, suppress(Enough):
-        rollhouse.train(f"{__name__}:Hooked", out=out, progress=False, **config.to_settings() | {"eval_episodes": 0})
+        rollhouse.train(f"{__name__}:Hooked", out=out, progress=False, **settings)

@@ -31,10 +31,10 @@ def run(options: Options) -> Results:
     results = Results(options)
     with threads(1):
         for name in options.pick([*ROWS], quick=["CartPole"]):
-            record(results, f"A step of {name}", *(one_step(ROWS[name].env, graphs) for graphs in (False, True)), 0)
+            record(results, f"A step of {name}", one_step(ROWS[name].env, False), one_step(ROWS[name].env, True), 0)
         for agent in options.pick([name for name in TASKS if name != "llarp"], quick=["ppo"]):
             name = f"`{agent}` on {TASKS[agent].removeprefix('rollhouse/').rpartition('-')[0]}"
-            record(results, name, *(one_iteration(agent, graphs) for graphs in (False, True)), 1)
+            record(results, name, one_iteration(agent, False), one_iteration(agent, True), 1)
     return results
 
 

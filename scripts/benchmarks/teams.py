@@ -47,7 +47,7 @@ def race(results: Results, task: str, count: int, **peers: Peer) -> None:
     generator = torch.Generator().manual_seed(0)
     choices = (spaces.flatdim(space) for space in env.team.action_spaces)
     actions = torch.stack([torch.randint(high, (STEPS, count), generator=generator) for high in choices], -1)
-    has = {"vmas": results.has_peer, "jaxmarl": partial(has_jax_peer, results)}
+    has: dict[str, Callable[[str, str], bool]] = {"vmas": results.has_peer, "jaxmarl": partial(has_jax_peer, results)}
     present = {f"{name}, {peer}": peer for peer in peers if has[peer](f"{name}, {peer}", peer)}
     contestants = {name: native(env, actions)} | {label: peers[peer](actions) for label, peer in present.items()}
     results.race(contestants, "steps/s", threads=1, num_envs=count)
