@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from rollhouse.errors import InputError
 from rollhouse.ids import NATIVE_ENVS, TASK_FILTERS, TASK_SETS
 from rollhouse.runs.directory import Run
 from rollhouse.training.evaluator import run_episodes, summarise
+from rollhouse.training.hardware import belongs_on_cpu
 from rollhouse.training.policy_source import PolicySource
 
 DEFAULT_EPISODES = 100
@@ -143,12 +144,17 @@ def prepare(
         require_unchanged(found.run, {"env_kwargs": inherited, "wrap": trained_with})
 
     num_envs = found.batch_size(evaluation_batch(env, episodes), _identity(env) in NATIVE_ENVS)
-    with build_env(env, kwargs, wrap, num_envs, device, own_reward) as built:
+    with ExitStack() as stack:
+        built = stack.enter_context(build_env(env, kwargs, wrap, num_envs, device, own_reward))
         batch, policy = found.open(built, env, kwargs)
-        with closing(found):
-            aim_attacks(batch, policy)
-            count = episodes or (DEFAULT_EPISODES if batch.task_splits is None else len(batch.task_splits))
-            yield Evaluation(batch, policy, count, env, kwargs, found)
+        if found.run and device in (None, "auto") and built.device.type == "cuda" and belongs_on_cpu(batch, policy):
+            built.close()
+            built = stack.enter_context(build_env(env, kwargs, wrap, num_envs, "cpu", own_reward))
+            batch, policy = found.open(built, env, kwargs)
+        stack.enter_context(closing(found))
+        aim_attacks(batch, policy)
+        count = episodes or (DEFAULT_EPISODES if batch.task_splits is None else len(batch.task_splits))
+        yield Evaluation(batch, policy, count, env, kwargs, found)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ Checkpoint = Literal["latest", "best", "raw"]
 # A flag of one of these names means the same in every command.
 _HELP = {
     "checkpoint": "Which of the run's checkpoints acts. raw is the latest without its moving average.",
-    "device": "cpu, cuda or cuda:N; by default, CUDA where there is one.",
+    "device": "cpu, cuda or cuda:N; by default, CUDA where there is one and it is faster.",
     "json": "Print one JSON object instead of a table.",
     "sample": "Sample actions, instead of taking the most likely.",
     "wrap": "A wrapper to add. May be repeated.",
