@@ -33,7 +33,7 @@ def test_elites_are_the_best_of_the_safe_or_else_the_cheapest():
     assert set(choose_elites(returns, costs, 0.5, 4).tolist()) == {1, 2, 3, 4}
 
 
-@pytest.mark.parametrize(("continuous", "price"), [(False, 1), (True, 1000)])
+@pytest.mark.parametrize(("continuous", "price"), [pytest.param(False, 1, marks=pytest.mark.slow), (True, 1000)])
 def test_bsrp_lag_spends_the_limit_in_any_unit(continuous, price):
     settings = {"cost_limit": 3 * price, "multiplier_rate": 0.05, "entropy_weight": 0.05, "updates": 2}
     agent, collector = learner(SafeDreamer, Toll(32, continuous=continuous, price=price), **QUICK | settings)

@@ -121,7 +121,7 @@ def test_a_users_agent_learns_in_their_wrapped_env_with_their_flags():
     assert main(["train", *words, "--wrap", "user_package:Scale:10", "--baseline", "mean"]) == 0
     run = Run("run")
     assert (run.settings["step_size"], run.settings["baseline"]) == (0.2, "mean")
-    assert [run.metrics()[-1][name] for name in ("train/return", "eval/return")] == [5 * 2 * 10, 5]
+    assert [run.metrics()[-1][name] for name in ("train/return", "eval/return", "eval/score")] == [100, 100, 5]
 
 
 @pytest.mark.parametrize(("flags", "floor"), [("", 0.2), ("--floor 0.05", 0.05), ("--floor=0.05", 0.05)])

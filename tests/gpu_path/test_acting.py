@@ -68,6 +68,7 @@ STEPS = 6
 def build(case, device="cpu", steps=STEPS):
     agent, env, kwargs, settings = CASES[case]
     settings = {name: value() if callable(value) else value for name, value in settings.items()}
+    settings |= {"epochs": 1} if hasattr(agent_class(agent).Config, "epochs") else {}
     env = rollhouse.make(env, 3, device, **kwargs)
     return learner(agent_class(agent), env, rollout_steps=steps, **settings)
 
@@ -105,9 +106,11 @@ def test_an_iteration_stays_on_the_device(case, device):
     for update in range(6 if CASES[case][0] in AGENTS else 0):
         logged = agent.update(rollout, 10**6 + update)
         assert all(value.device.type == device for value in logged.values() if torch.is_tensor(value))
+        if any(name.startswith("loss/") for name in logged):  # past any warm-up
+            break
 
 
-@every(CAPTURABLE)
+@every(CAPTURABLE, slow=[case for case in CAPTURABLE if "apartments" in case])
 def test_a_replayed_step_gives_the_eager_rollouts(case):
     replayed, eager = (two_rollouts(case, "cpu", Execution(graphs, rehearse=True)) for graphs in (True, False))
     torch.testing.assert_close(replayed, eager, rtol=0, atol=0)

@@ -164,6 +164,9 @@ def test_the_core_imports_no_extra_and_other_modules_name_the_one_they_need(whee
     # The bridges are private modules: the functions that lead to them ask for the extra first.
     skipped = {"__main__", "sb3", "tianshou"}
     modules = [name for name in checkout.modules() if name.rpartition(".")[2] not in skipped]
+    modules = [
+        name for name in modules if not name.endswith("_triton")
+    ]  # imported only on CUDA, whose torch has triton
     refused = json.loads(wheel.python("-c", IMPORT_EACH, *sorted(modules)).stdout)
     core = checkout.ROOT / "rollhouse"
     assert [module for module, path in checkout.modules().items() if module in refused and core in path.parents] == []
