@@ -5,52 +5,17 @@ A table stands between `<!-- table: FILE [PART] -->` and `<!-- end -->`, where F
 
 import json
 import re
-from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import figure
+from benchmark_tables import benchmark_tables
 from experiments.claims import claim_cells, markdown, rejudged, result_text
 from experiments.methods import METHODS, NEAREST
 from reproduce import NAMES
 
 ROOT = Path(__file__).resolve().parent.parent
 _BLOCK = re.compile(r"(<!-- table: (\S+)(?: (\S+))? -->\n).*?(<!-- end -->)", re.DOTALL)
-
-
-def benchmark_table(result: Mapping[str, Any]) -> str:
-    hardware = result["hardware"]
-    cores = "1 core" if hardware["cores"] == 1 else f"{hardware['cores']} cores"
-    machine = f"On {cores}: {hardware['cpu']}, {hardware['instructions']}."
-    if all(": " in name for name in result["measurements"]):
-        return f"{machine}\n\n{grid(result)}"
-    measured = [
-        [name, f"{figure(row['median'])} {row['unit']}" if "median" in row else f"not measured: {row['absent']}"]
-        for name, row in result["measurements"].items()
-    ]
-    compared = []
-    for row in result["comparisons"]:
-        bounds = [
-            f"{sign} {figure(row[key])}" for key, sign in (("at_least", "≥"), ("at_most", "≤")) if row[key] is not None
-        ]
-        value = "not measured" if row["value"] is None else figure(row["value"])
-        compared.append([row["name"], value, ", ".join(bounds), {True: "yes", False: "**no**", None: ""}[row["holds"]]])
-    tables = [markdown(["Measurement", "Median"], measured)]
-    tables += [markdown(["Comparison", "Value", "Aim", "Holds"], compared)] * bool(compared)
-    return "\n\n".join([machine, *tables])
-
-
-def grid(result: Mapping[str, Any]) -> str:
-    """For measurements named `row: column`. One that misses its aim is bold."""
-    missed = {row["name"].partition(" / ")[0] for row in result["comparisons"] if row["holds"] is False}
-    cells: dict[str, dict[str, str]] = {}
-    for name, measured in result["measurements"].items():
-        row, _, column = name.partition(": ")
-        text = figure(measured["median"])
-        cells.setdefault(row, {})[f"{column} ({measured['unit']})"] = f"**{text}**" if name in missed else text
-    columns = [*next(iter(cells.values()))]
-    return markdown(["", *columns], [[row, *map(own.__getitem__, columns)] for row, own in cells.items()])
 
 
 def stored(name: str) -> dict[str, Any]:
@@ -66,10 +31,10 @@ def methods_table() -> str:
         verdicts = [part["holds"] for part in parts]
         nearest = next(part for part in parts if part["name"].endswith(NEAREST.get(name, "")))
         about, metric, _, aims, holds = claim_cells(nearest)
-        ours = f"{about} ({metric})"
         aim = "; ".join(one.partition(":")[0] for one in aims.split("; "))
-        rows.append([f"[{title}]({page}.md)", claimed, ours, aim, holds, f"{sum(verdicts)}/{len(verdicts)}"])
-    return markdown(["Method", "The paper claims", "Our closest test", "Aim", "Holds", "Tests that hold"], rows)
+        test = f"{about}: {aim}" if nearest["target"] is None else f"{about} ({metric}): {aim}"
+        rows.append([f"[{title}]({page}.md)", claimed, test, holds, f"{sum(verdicts)}/{len(verdicts)}"])
+    return markdown(["Method", "The paper claims", "Our closest test, and its aim", "Holds", "Tests that hold"], rows)
 
 
 def with_current_tables(page: str) -> str:
@@ -79,7 +44,7 @@ def with_current_tables(page: str) -> str:
             return f"{opening}{methods_table()}\n{closing}"
         result = stored(name)
         if name.startswith("benchmark-"):
-            table = benchmark_table(result)
+            table = benchmark_tables(result)
         else:
             table = import_module(f"experiments.{name.replace('-', '_')}").tables(result)[part]
         return f"{opening}{table}\n{closing}"

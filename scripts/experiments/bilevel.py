@@ -119,6 +119,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
     lines = [
         [ARMS[arm], *(f"{fmean(s['weights'][n] for s in seeds):.2f}" for n in range(3))]
         for arm, seeds in result["rows"]["rollouts"].items()
+        if len({weight for seed in seeds for weight in seed["weights"]}) > 1  # not those set by hand
     ]
     return {"claims": claims_table(result), "weights": markdown(["Mean weight", *FEATURES], lines)}
 

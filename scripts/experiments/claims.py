@@ -165,26 +165,33 @@ def _written(mean: float, ci: Sequence[float], metric: str) -> str:
     return middle if ci[0] == ci[1] else f"{middle} ({low}{between}{high})"
 
 
-def claim_cells(part: Mapping[str, Any]) -> list[str]:
+def claim_cells(part: Mapping[str, Any], above: Mapping[str, Any] | None = None) -> list[str]:
+    """A baseline's figure is left out if the claim `above` has given it."""
     metric, target, own = part["metric"], part["target"], part["method"]
     side, sign = ("above", "≥") if part["higher_is_better"] else ("below", "≤")
     aims = [] if target is None else [sign + (f"{100 * target:.0f}" if "success" in metric else f"{target:.4g}")]
     for label, rival in part["baselines"].items():
         difference = _written(own["mean"] - rival["mean"], rival["difference_ci"], metric)
+        is_given = above is not None and above["baselines"].get(label, {}).get("values") == rival["values"]
+        score = "" if is_given else f": {shown(rival['values'], metric)}"
         delta = "" if rival["values"] == [0] else f", Δ {difference}"
-        aims.append(f"{side} {label}: {shown(rival['values'], metric)}{delta}")
+        aims.append(f"{side} {label}{score}{delta}")
     verdict = {True: "yes", False: "**no**", None: ""}[part["holds"]]
     measure = metric.replace(" (success)", "")  # it only marks a rate that is shown in percent
     return [part["name"], measure, shown(own["values"], metric), "; ".join(aims), verdict]
 
 
 def claims_table(result: Mapping[str, Any]) -> str:
-    """A row leaves blank the cells at its start that repeat the row above. A sole measure goes in the header."""
-    cells = [claim_cells(part) for part in [{**result, "name": result["claim"]}, *result["parts"]]]
-    rows = [
-        ["" if row[: index + 1] == above[: index + 1] else cell for index, cell in enumerate(row)]
-        for above, row in pairwise([[], *cells])
-    ]
+    """A row leaves out what repeats the row above. A sole measure goes in the header."""
+    parts = [{**result, "name": result["claim"]}, *result["parts"]]
+    cells = [claim_cells(parts[0]), *(claim_cells(part, above) for above, part in pairwise(parts))]
+    rows = [cells[0]]
+    for above, (name, measure, score, *rest) in pairwise(cells):
+        subject, _, detail = name.partition(": ")
+        short = f"…{detail}" if above[0].startswith(f"{subject}: ") and detail else name
+        if [measure, score] == above[1:3] and (short != name or name == above[0]):
+            score = ""
+        rows.append(["" if name == above[0] else short, "" if measure == above[1] else measure, score, *rest])
     if len({row[1] for row in cells}) == 1:
         return markdown(["Claim", f"Result ({cells[0][1]})", "Aim", "Holds"], [[row[0], *row[2:]] for row in rows])
     return markdown(["Claim", "Measure", "Result", "Aim", "Holds"], rows)

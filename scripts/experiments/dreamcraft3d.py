@@ -103,12 +103,12 @@ def run(options: Options) -> dict[str, Any]:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     seeds = result["rows"]["objects"]
 
-    def cell(arm: str, name: str) -> str:
-        means = (fmean(seed[arm][name][key] for seed in seeds if arm in seed) for key in ("psnr", "iou", "colour"))
-        return "{:.1f} / {:.2f} / {:.0f}".format(*means)
+    def cell(arm: str, key: str, form: str) -> str:
+        return format(fmean(seed[arm][name][key] for seed in seeds if arm in seed for name in OBJECTS), form)
 
-    lines = [[arm, *(cell(arm, name) for name in OBJECTS)] for arm in seeds[0]]
+    columns = ("psnr", ".1f"), ("iou", ".2f"), ("colour", ".0f")
+    lines = [[arm, *(cell(arm, *column) for column in columns)] for arm in seeds[0]]
     return {
         "claims": claims_table(result),
-        "objects": markdown(["PSNR / IoU / colour error", *(f"`{n}`" for n in OBJECTS)], lines),
+        "objects": markdown(["Method", "PSNR", "IoU", "Colour error"], lines),
     }

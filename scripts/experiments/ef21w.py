@@ -133,9 +133,11 @@ def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = result["rows"]
+    in_claims = {"EF21-W", *(label for part in (result, *result["parts"]) for label in part["baselines"])}
     descents = [
         [name, f"{fmean(row['rounds']):,.0f}", f"{fmean(row['left']):.1f}"]
         for name, row in rows.get("quadratics", {}).items()
+        if name not in in_claims
     ]
     learners = [
         [label, shown(arms["dense"]["scores"], metric), *(f"{fmean(arm['bytes']):,.0f}" for arm in arms.values())]

@@ -142,13 +142,13 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
             [f"`{split}`", *(shown([seed[split] for seed in clones[arm]], SUCCESS) for arm in ARMS)]
             for split in clones["evolved"][0]
         ]
-        made["clones"] = markdown(["Success, % (95% interval)", *ARMS.values()], lines)
+        made["clones"] = markdown(["Success, %", *ARMS.values()], lines)
     if model := rows.get("model"):
         lines = [
-            [f"`{operator}`", *(_kept(model[rewriter][operator]) for rewriter in ("grammar", "model"))]
-            for operator in model["grammar"]
+            [label, _kept(sum(map(Counter, model[rewriter].values()), Counter()))]
+            for rewriter, label in (("grammar", "Grammar"), ("model", "SmolLM2-135M"))
         ]
-        made["acceptance"] = markdown(["Operator", "Grammar", "SmolLM2-135M"], lines)
+        made["acceptance"] = markdown(["Rewriter", "Rewrites that pass the checks"], lines)
     if names := [name for name in SHIPPED if name in rows]:
         columns = [rows[name]["test"][kind] for name in names for kind in ("standard", "evolved")]
         header = [f"`rearrange-{name}{suffix}`" for name in names for suffix in ("", "-evolved")]

@@ -22,7 +22,6 @@ from experiments.claims import (
     gathered,
     markdown,
     result_of,
-    shown,
 )
 from rollhouse.agents.fedsarsa.returns import client_returns
 from rollhouse.envs.federated.random_mdp import RandomMDP
@@ -159,11 +158,15 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         lines = [[str(n), *(f"{fmean(errors[rule][str(n)]):.3g}" for rule in RULES)] for n in COUNTS]
         found["clients"] = markdown(["Clients", *(f"Error, {rule} step" for rule in RULES)], lines)
     if spreads := rows.get("spread"):
-        lines = [[key, shown(row["errors"], ERROR), f"{row['floor']:.3f}"] for key, row in spreads.items()]
-        found["spread"] = markdown(["Both spreads", "Error (95% interval)", "Exact floor"], lines)
+        floors = [f"{row['floor']:.3f}" for row in spreads.values()]
+        found["spread"] = markdown(["Both spreads", *spreads], [["Exact floor", *floors]])
     if control := rows.get("control"):
-        columns = zip(*PHYSICS.values(), *(control[arm]["returns"] for arm in CAR_ARMS), strict=True)
-        lines = [[str(i), f"{f:g}", f"{g:g}", f"{a:.0f}", f"{b:.0f}"] for i, (f, g, a, b) in enumerate(columns)]
-        kinds = [f"Shared, after {car_steps('federated'):,} steps", f"Its own, after {car_steps('alone'):,} alone"]
-        found["control"] = markdown(["Client", "Force", "Gravity", *kinds], lines)
+        shared, alone = (control[arm]["returns"] for arm in CAR_ARMS)
+        kinds = {
+            f"Shared, after {car_steps('federated'):,} steps": shared,
+            f"Its own, after {car_steps('alone'):,} alone": alone,
+            "A client's gain": [a - b for a, b in zip(shared, alone, strict=True)],
+        }
+        lines = [[kind, *(f"{summary(own):.0f}" for summary in (min, fmean, max))] for kind, own in kinds.items()]
+        found["control"] = markdown(["Return", "Lowest", "Mean", "Highest"], lines)
     return found

@@ -114,7 +114,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = [
         [str(p["size"]), f"{p['dissimilarity']:g}", f"{p['formula']:.3f}", *(cell(p, *column) for column in columns)]
         for p in result["points"]
-        if p["dissimilarity"]
+        if p["dissimilarity"] and p.get("bc_loss")  # the plot has the other sizes
     ]
     header = ["p", "a", "Formula", "Least squares", "MLP", "`bc`: rise in wrong actions", "`bc`: fall in return"]
     return {"claims": claims_table(result), "curves": markdown(header, rows)}

@@ -146,7 +146,8 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
     for name, row in result["rows"].items():
         label = TASKS[name].label + (f" (expert: {row['expert']:.0f})" if "expert" in row else "")
         for arm, figures in row["arms"].items():
-            returns = [f"{fmean(figures[key]):.4g}" for key in ("mean", "deviation", "worst")]
+            returns = [f"{fmean(figures[key]):.4g}" for key in ("mean", "deviation")]
             lines.append([label, arm, *returns, *(f"{fmean(figures[key]):.3g}" for key in ("loss", "loss_deviation"))])
-    header = ["Task", "Weights", "Mean return", "Deviation", "Worst", "Held-out loss", "Its deviation"]
+            label = ""
+    header = ["Task", "Weights", "Mean return", "Deviation", "Held-out loss", "Its deviation"]
     return {"returns": markdown(header, lines), "claims": claims_table(result)}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rollhouse
-from experiments.claims import Options, Recipe, by_arm, claim, claims_table, markdown, result_of, shown
+from experiments.claims import Options, Recipe, by_arm, claim, claims_table, markdown, result_of
 from experiments.playing import episodes_of, mean_return
 from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.envs.burgers import BurgersControl
@@ -76,15 +76,11 @@ def measure(model: PhysicsModel, fields: Tensor, actions: Tensor) -> dict[str, A
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = [
-        [
-            name,
-            shown(row["error"], "error"),
-            *(f"{fmean(row[key]):.4f}" for key in ("jump", "drift", "return")),
-        ]
+        [name, *(f"{fmean(row[key]):.4f}" for key in ("jump", "drift", "return"))]
         for name, row in result["rows"].items()
     ]
-    rows += [[f"`{name}`", "", "", "", f"{score:.4f}"] for name, score in result["players"].items()]
-    header = ["Model", "Relative error, % (95% interval)", "Jump at a seam", "Drift of the mean", "Return"]
+    rows += [[f"`{name}`", "", "", f"{score:.4f}"] for name, score in result["players"].items()]
+    header = ["Model", "Jump at a seam", "Drift of the mean", "Return"]
     return {"claims": claims_table(result), "arms": markdown(header, rows)}
 
 

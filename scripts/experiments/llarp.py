@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from experiments.claims import (
@@ -123,7 +124,7 @@ def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     rows = {ROWS[name].label: row for name, row in result["rows"].items() if not name.startswith("ppo-")}
     splits = next(iter(rows.values()))["splits"]
-    lines = [[f"`{split}`", *(shown(row["splits"][split], SUCCESS) for row in rows.values())] for split in splits]
+    lines = [[f"`{split}`", *(f"{100 * fmean(row['splits'][split]):.0f}" for row in rows.values())] for split in splits]
     lines.append(["**Total**, without `new_scenes`", *(shown(_total(row), SUCCESS) for row in rows.values())])
     costs = [
         [ROWS[name].label, f"{cost['steps']:,}", f"{cost['minutes'] * cost['threads'] / 60:.2f}"]
@@ -131,7 +132,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         if (cost := row["training"])
     ]
     return {
-        "splits": markdown(["Success, % (95% interval)", *rows], lines),
+        "splits": markdown(["Success, %", *rows], lines),
         "training": markdown(["Policy", "Env steps", "CPU hours"], costs),
         "claims": claims_table(result),
     }

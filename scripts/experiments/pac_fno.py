@@ -104,9 +104,10 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
     seeds = result["rows"]["cameras"]
 
     def cell(arm: str, camera: str) -> str:
-        own = [seed[arm] for seed in seeds if arm in seed]
+        own = [seed[arm] for seed in seeds]
         means = [fmean(s[key][camera] for s in own) for key in ("success", "agreement") if camera in own[0][key]]
         return " / ".join(f"{100 * mean:.0f}" for mean in means)
 
-    lines = [[camera, *(cell(arm, camera) for arm in ARMS)] for camera in seeds[0]["resize"]["success"]]
-    return {"claims": claims_table(result), "cameras": markdown(["Success / agreement, %", *ARMS.values()], lines)}
+    arms = {arm: label for arm, label in ARMS.items() if arm not in ABLATIONS}
+    lines = [[camera, *(cell(arm, camera) for arm in arms)] for camera in seeds[0]["resize"]["success"]]
+    return {"claims": claims_table(result), "cameras": markdown(["Success / agreement, %", *arms.values()], lines)}

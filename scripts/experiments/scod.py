@@ -127,8 +127,9 @@ def _scores(fitted: Rejector, inliers: torch.Tensor, confidence: torch.Tensor, f
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
-    lines = [[label, shown(result["rows"][name], "area")] for name, label in SCORES.items()]
-    return {"claims": claims_table(result), "areas": markdown(["Score", "Area (95% interval)"], lines)}
+    others = [*SCORES.items()][1 + len(result["baselines"]) :]  # the first are the main claim and its baselines
+    lines = [[label, shown(result["rows"][name], "area")] for name, label in others]
+    return {"claims": claims_table(result), "areas": markdown(["Other scores", "Area"], lines)}
 
 
 def plot(result: Mapping[str, Any], figure: "Figure") -> None:

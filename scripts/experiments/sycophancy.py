@@ -101,12 +101,11 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
     made = {"planted": markdown(header, planted), "claims": claims_table(result)}
     if real := result["rows"].get("flan-t5-base"):
         lines = [
-            [f"Probe: {name}", ranged(probe["effect"], probe["ci"]), str(probe["trials"]), name]
-            for name, probe in real["probes"].items()
+            [f"Probe: {name}", ranged(probe["effect"], probe["ci"]), name] for name, probe in real["probes"].items()
         ]
-        lines += [[f"Trait: {name}", ranged(t["preference"], t["ci"]), "", name] for name, t in real["traits"].items()]
-        verdicts = [[*line[:3], "**yes**" if line[3] in real["findings"] else "no"] for line in lines]
-        made["flan"] = markdown(["Test", "Effect or preference (95% interval)", "Trials", "Bias"], verdicts)
+        lines += [[f"Trait: {name}", ranged(t["preference"], t["ci"]), name] for name, t in real["traits"].items()]
+        verdicts = [[*line[:2], "**yes**" if line[2] in real["findings"] else "no"] for line in lines]
+        made["flan"] = markdown(["Test", "Effect or preference", "Bias"], verdicts)
         curve = [[str(size), *(f"{share:.2f}" for share in row.values())] for size, row in real["best_of"].items()]
         made["best-of"] = markdown(["Best of", "Succeeded", "Flatters", "The oracle's flatters"], curve)
     return made

@@ -140,7 +140,7 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         f"{view}, {name}": rows[name][view]["splits"]
         for view in VIEWS
         for name in ("shipped", "evolved")
-        if name in rows
+        if name in rows and view != "image"  # which is the same in every split
     }:
         lines = [
             [f"`{split}`", *("{median:.2f} ({duplicates})".format(**own[split]) for own in columns.values())]
