@@ -145,13 +145,13 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         made["clones"] = markdown(["Success, %", *ARMS.values()], lines)
     if model := rows.get("model"):
         lines = [
-            [label, _kept(sum(map(Counter, model[rewriter].values()), Counter()))]
+            [label, _kept(sum((Counter(own) for own in model[rewriter].values()), Counter[str]()))]
             for rewriter, label in (("grammar", "Grammar"), ("model", "SmolLM2-135M"))
         ]
         made["acceptance"] = markdown(["Rewriter", "Rewrites that pass the checks"], lines)
     if names := [name for name in SHIPPED if name in rows]:
-        columns = [rows[name]["test"][kind] for name in names for kind in ("standard", "evolved")]
-        header = [f"`rearrange-{name}{suffix}`" for name in names for suffix in ("", "-evolved")]
+        columns = [rows[name]["test"]["evolved"] for name in names]
+        header = [f"`rearrange-{name}-evolved`" for name in names]
         lines = [[f"`{split}`", *(str(column[split]) for column in columns)] for split in columns[0]]
         made["shipped"] = markdown(["Solved of 100", *header], lines)
     return made

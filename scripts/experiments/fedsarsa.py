@@ -167,6 +167,6 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
             f"Its own, after {car_steps('alone'):,} alone": alone,
             "A client's gain": [a - b for a, b in zip(shared, alone, strict=True)],
         }
-        lines = [[kind, *(f"{summary(own):.0f}" for summary in (min, fmean, max))] for kind, own in kinds.items()]
+        lines = [[kind, f"{min(own):.0f}", f"{fmean(own):.0f}", f"{max(own):.0f}"] for kind, own in kinds.items()]
         found["control"] = markdown(["Return", "Lowest", "Mean", "Highest"], lines)
     return found
