@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from rollhouse.api.config import configure_and_explain, extended, one_run, stored_config
-from rollhouse.api.evaluation import aim_for_training, evaluation_batch, prepare
+from rollhouse.api.evaluation import aim_for_training, evaluation_batch, prepare, split_name
 from rollhouse.api.input_files import STARTING_POINTS, digests_of, require_unchanged
 from rollhouse.api.loading import load_weights, read_checkpoint
 from rollhouse.api.memory_estimate import require_room, sizing_networks
@@ -119,6 +119,9 @@ def _drive(driver: Driver, run: Run, parent: Run, visible: bool) -> None:
         return
     distributed.from_leader(partial(driver.agent.write_run_files, run.path))
     say(f"training in {run.path}" + (f" from step {schedule.steps:,}" if schedule.steps else ""), visible)
+    kwargs = merge_env_kwargs(driver.config.env_kwargs, driver.config.eval_env_kwargs)
+    if driver.eval_env is not None and (split := split_name(driver.eval_env, kwargs)):
+        say(f"evaluating on split {split}", visible)
     signal = driver.train(run, visible)
     if not schedule.finished:
         say(f"stopped at step {schedule.steps:,}; continue with: {parent.resume_command}", visible)

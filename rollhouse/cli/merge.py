@@ -35,6 +35,7 @@ def merge(
         raise InputError(f"--episodes must be at least 0, not {episodes}")
     with waiting("merging"):
         from rollhouse.api.evaluation import score_in_env_of
+        from rollhouse.engine.agent import own_return
         from rollhouse.methods.merging import merge as merging
 
         weights = alpha[0] if len(alpha) == 1 else alpha
@@ -45,7 +46,7 @@ def merge(
         with waiting(f"scoring in the env of {printable(run)}"):
             scores = [score_in_env_of(run, source, episodes) for source in (base, run, merged)]
             measure = "success" if "success_rate" in scores[0] else "return"
-            cells = [f"{s['success_rate']:.0%}" if measure == "success" else f"{s['return_mean']:.4g}" for s in scores]
+            cells = [f"{s['success_rate']:.0%}" if measure == "success" else f"{own_return(s):.4g}" for s in scores]
             split = f" (split {scores[0]['split']})" if "split" in scores[0] else ""
             rows.append([run + split, *cells, f"{merging.mismatch(merged, run):.3g}"])
     if rows:

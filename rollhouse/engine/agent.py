@@ -179,7 +179,7 @@ class Agent(ABC):
 
     def rank(self, summary: dict[str, Any]) -> list[float]:
         """A sort key for an evaluation. The checkpoint whose key is highest is kept as the best."""
-        return [summary.get("success_rate", 0.0), summary.get("score_mean", summary["return_mean"])]
+        return [summary.get("success_rate", 0.0), own_return(summary)]
 
     def state_dict(self) -> Tensors:
         """All that training needs to continue, apart from the policy."""
@@ -212,3 +212,8 @@ class Agent(ABC):
             others = {name: value for name, value in vars(self).items() if name not in declared + transient}
             names += [name for name, value in others.items() if stored_state.holds_state(value)]
         return names
+
+
+def own_return(summary: dict[str, Any]) -> float:
+    """An evaluation's mean return in the env's own reward, beneath any reward wrapper."""
+    return float(summary.get("score_mean", summary["return_mean"]))

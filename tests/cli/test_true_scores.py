@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import tomli_w
+from quick_runs import STRIDE, train
 
 import rollhouse
 from rollhouse.api.registry import locate
@@ -133,3 +134,18 @@ def test_tune_goes_by_the_games_score_beneath_a_clipped_reward(tmp_path):
     settings, space = BRIEF | {"env_kwargs": {"workers": 0}}, {"env_kwargs.pay": [2, 7]}
     found = search(tmp_path, agent="ppo", env="reward_wrappers:clipped", settings=settings, space=space)
     assert found.summary[0].startswith("best: env_kwargs.pay = 7, with a return of 7")
+
+
+def test_merge_shows_the_return_beneath_a_wrapper(tmp_path, capsys):
+    settings = BRIEF | {"env": "rollhouse/CartPole-v1", "env_kwargs": SHORT, "eval_episodes": 0, "progress": False}
+    base = rollhouse.train("ppo", out=tmp_path / "base", normalize_observations=False, **settings)
+    tuned = rollhouse.train("ppo", out=tmp_path / "tuned", init=base, wrap=["reward_wrappers:Scale:10"], **settings)
+    flags = ["--out", str(tmp_path / "merged"), "--rule", "average", "--episodes", "2"]
+    assert main(["merge", str(base.path), str(tuned.path), *flags]) == 0
+    assert capsys.readouterr().out.split()[-4:-1] == ["6", "6", "6"]
+
+
+def test_training_names_the_split_that_it_evaluates_on(tmp_path, capsys):
+    train("bc/rearrange", tmp_path, steps=STRIDE)
+    rollhouse.resume(tmp_path, 2 * STRIDE)
+    assert "evaluating on split validation" in capsys.readouterr().err

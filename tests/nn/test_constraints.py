@@ -68,3 +68,8 @@ def test_a_policy_within_the_limit_ranks_above_any_over_it():
     scores = [(30, 9), (20, 6), (1, 0), (2, 5)]
     ranks = [rank_within(5, {"return_mean": earned, "cost_mean": cost}) for earned, cost in scores]
     assert ranks == sorted(ranks)
+
+
+def test_policies_within_the_limit_rank_by_the_envs_own_reward():
+    shaped, better = {"return_mean": 90, "score_mean": 1}, {"return_mean": 10, "score_mean": 2}
+    assert rank_within(5, better) > rank_within(5, shaped)

@@ -12,6 +12,7 @@ from rollhouse.agents.policies.scripted import EXPERT
 from rollhouse.api.config import one_run
 from rollhouse.api.evaluation import Evaluation, prepare
 from rollhouse.engine import random
+from rollhouse.engine.agent import own_return
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
@@ -125,8 +126,9 @@ class _Trials:
     def score(self, rule: Rule) -> tuple[float, str, float]:
         policy = HandOver(self._policy, self._spec, rule, self._fallback)
         summary = self._play(policy, 1, counter := HandOverCounter(policy))
-        measure, key = ("success", "success_rate") if "success_rate" in summary else ("return", "return_mean")
-        return counter.rate, measure, summary[key]
+        if "success_rate" in summary:
+            return counter.rate, "success", summary["success_rate"]
+        return counter.rate, "return", own_return(summary)
 
     def _play(self, policy: HandOver, half: int, callback: StateRecorder | HandOverCounter) -> dict[str, Any]:
         tasks, seed = self._tasks and self._tasks[half::2], random.derive_seed(self._seed, "hand-over", half)

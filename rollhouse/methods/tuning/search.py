@@ -12,7 +12,7 @@ from rollhouse.api.evaluation import prepare
 from rollhouse.api.input_files import require_unchanged
 from rollhouse.api.registry import agent_class
 from rollhouse.api.training import resume, train
-from rollhouse.engine.agent import Agent
+from rollhouse.engine.agent import Agent, own_return
 from rollhouse.methods.tuning.space import Point, SearchFile, Space
 from rollhouse.runs.directory import CONFIG, Run
 from rollhouse.runs.plots import Panel
@@ -128,7 +128,7 @@ def scored(run: Run, episodes: int, seed: int) -> Trial:
     require_unchanged(run, {"eval_env_kwargs": config.eval_env_kwargs})
     with prepare(run, env_kwargs=config.eval_env_kwargs, episodes=episodes, device=config.device) as setup:
         summary = summarise(run_episodes(setup.env, setup.policy, episodes, seed))
-    summary["return_mean"] = summary.get("score_mean", summary["return_mean"])
+    summary["return_mean"] = own_return(summary)
     limit = getattr(config, "cost_limit", -1)
     limit = limit if limit >= 0 and getattr(config, "constrained", True) else None
     # Ranking reads the config alone, and a whole agent would need its envs and buffers.
