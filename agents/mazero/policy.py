@@ -16,6 +16,8 @@ from rollhouse.engine.tensors import Obs, Tensors, prefixed, section, tree_map
 from rollhouse.nn.observations import ObservationEncoder, join
 from rollhouse.world_models.team_model import SCALARS, TeamModel
 
+LARGEST_INPUT = 1e12  # an outlier far beyond this overflows the variance in a LayerNorm
+
 
 class SearchPolicy(Policy):
     """Acts by MCTS in a learned model. Inside, a lone agent has an agent axis too, and actions count from 0."""
@@ -74,7 +76,7 @@ class SearchPolicy(Policy):
     @fused
     def represent(self, inputs: Tensors) -> Tensor:
         """The representation function: inputs `[..., agents, frames, ...]` to latents `[..., agents, latent_size]`."""
-        features = join(self.encoder(inputs)).flatten(-2)
+        features = join(self.encoder(inputs)).flatten(-2).clamp(-LARGEST_INPUT, LARGEST_INPUT)
         return self.model.represent(torch.cat([features, self.identities.expand(*features.shape[:-1], -1)], -1))
 
     def value(self, inputs: Tensors) -> Tensor:

@@ -4,6 +4,7 @@ from importlib import import_module
 import checkout
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 from known_envs import Constant, Signal
 from learners import learn, learner
 from toy_envs import Relay
@@ -189,3 +190,9 @@ def test_only_the_settings_of_acting_can_change_after_training():
         rollhouse.load("pretrained:mazero-3m", latent_size=8)
     with pytest.raises(InputError, match="simulations"):
         rollhouse.load("pretrained:mazero-3m", simulations=-1)
+
+
+def test_an_observation_of_1e30_gives_a_finite_latent():
+    policy = MAZero.build_policy(MAZero.Config(), EnvSpec(Box(-1, 1, (3,)), Discrete(2)))
+    inputs = policy.stack(torch.tensor([[1e30, 0.0, 0.5]]), policy.initial_memory(1, "cpu"))
+    assert policy.represent(inputs).isfinite().all()
