@@ -68,6 +68,12 @@ def references(settings: Mapping[str, Any]) -> list[Reference]:
     return list(dict.fromkeys(found))
 
 
+def local_models(settings: Mapping[str, Any]) -> list[Reference]:
+    """The models that are named by a relative path, which from another directory reads as a name on the hub."""
+    named = ((path, text) for path, text in leaves(settings) if path[-1].rpartition(".")[2] in _MODEL_SETTINGS)
+    return [Reference(".".join(path), text) for path, text in named if not os.path.isabs(text) and os.path.exists(text)]
+
+
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str]]:
     """Each value as text, with the keys that lead to it. A table may be stored as JSON text."""
     if isinstance(value, str) and value.lstrip().startswith("{"):

@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from rollhouse.credentials import redacted
 from rollhouse.errors import InputError, UntrustedError
-from rollhouse.runs.references import Reference, folder_of, is_already_loaded, leaves, references
+from rollhouse.runs.references import Reference, folder_of, is_already_loaded, leaves, local_models, references
 
 FOLDERS_VARIABLE = "ROLLHOUSE_TRUST"
 Parameters = ParamSpec("Parameters")
@@ -73,7 +73,7 @@ def require_trust(settings: Mapping[str, Any], file: str | os.PathLike[str], unu
 def remember(settings: Mapping[str, Any]) -> None:
     """Record that the user chose these settings, so that a file that holds them needs no trust."""
     settings = redacted(settings)
-    for found in references(settings):
+    for found in references(settings) + local_models(settings):
         for record in {_record(found, settings, folder) for folder in ("", folder_of(found.package))}:
             try:
                 record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

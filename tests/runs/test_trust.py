@@ -221,3 +221,12 @@ def test_nothing_that_we_ship_takes_trust():
     defaults = [{name: f.default for name, f in agent_class(a).Config.__dataclass_fields__.items()} for a in AGENTS]
     texts = [{name: value for name, value in own.items() if isinstance(value, str)} for own in defaults]
     assert [found for settings in [*map(read_toml, files), *texts] for found in references(settings)] == []
+
+
+@pytest.mark.parametrize("judge", ["check.json", "models/judge"])
+def test_an_own_run_with_a_local_judge_opens_from_another_directory(judge, monkeypatch):
+    Path("models/judge").mkdir(parents=True)
+    Path("check.json").touch()
+    run = train("motif", Path("own").absolute(), judge=judge, steps=STRIDE, eval_episodes=0)
+    monkeypatch.chdir("models")
+    assert run.settings["judge"] == judge
