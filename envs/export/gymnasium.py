@@ -10,8 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
+from rollhouse.engine.device import resolve_device
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.infos import info_arrays
+from rollhouse.engine.memory import require_room_for_envs
 from rollhouse.envs.export.host import Export, HostBatch, Info, Seeds, check_exportable, copied, info_rows
 from rollhouse.envs.text_as_bytes import TextAsBytes
 from rollhouse.errors import InputError, unknown_name
@@ -141,6 +143,8 @@ def make_vector(
     **kwargs: Any,
 ) -> BatchVectorEnv:
     """The entry point of `gym.make_vec`."""
+    device = resolve_device(kwargs.get("device", "cpu"))
+    require_room_for_envs(lambda count: _make_batch(batched, count, **kwargs), num_envs, device)
     env = BatchVectorEnv(_make_batch(batched, num_envs, **kwargs), autoreset_mode, render_mode)
     env._host.first_seed = None if "seed" in kwargs else secrets.randbits(61)
     return env

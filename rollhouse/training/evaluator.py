@@ -17,6 +17,7 @@ from rollhouse.engine.capture import captured
 from rollhouse.engine.env import BatchedEnv, Step, step_of, tensors_of
 from rollhouse.engine.execution import current_execution, executing
 from rollhouse.engine.masks import lacks_action, refuse_stuck
+from rollhouse.engine.memory import require_memory
 from rollhouse.engine.native import NativeEnv
 from rollhouse.engine.tensors import Tensors, copy_into, per_env, tree_map
 from rollhouse.errors import EnvError, InputError
@@ -26,6 +27,7 @@ from rollhouse.runs.statistics import mean_interval, success_interval
 # A greedy policy can loop for ever in an env that has no time limit.
 FALLBACK_EPISODE_STEPS = 30_000
 STEPS_PER_READ = 16
+EPISODE_BYTES = 200  # a little less than an `Episode` takes
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ def run_episodes(
     """
     if episodes < 1:
         raise InputError(f"the number of episodes must be at least 1, not {episodes}")
+    require_memory(episodes * EPISODE_BYTES, f"the results of {episodes:,} episodes")
     tasks = spread_tasks(env, episodes, seed) if tasks is None else tasks
     task_of = None if tasks is None else torch.tensor(list(tasks), device=env.device)
     first_seed = random.derive_seed(seed, "evaluation") % 2**30  # some simulators take only 32-bit seeds

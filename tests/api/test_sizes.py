@@ -1,3 +1,4 @@
+import gymnasium as gym
 import pytest
 import torch
 from quick_runs import arguments
@@ -57,3 +58,10 @@ def test_a_batch_of_envs_is_judged_by_a_small_one(monkeypatch):
     memory.require_room_for_envs(build, 10**6, memory.HOST)
     with pytest.raises(InputError, match="100,000,000 envs would take at least"):
         memory.require_room_for_envs(build, 10**8, memory.HOST)
+
+
+def test_a_huge_vector_env_or_evaluation_is_refused(capsys):
+    with pytest.raises(InputError, match="1,000,000,000,000 envs would take"):
+        gym.make_vec("rollhouse/CartPole-v1", 10**12)
+    assert main(["eval", "random", "--env", "rollhouse/CartPole-v1", "--episodes", str(10**12)]) == 2
+    assert "1,000,000,000,000 episodes would take" in capsys.readouterr().err
