@@ -12,8 +12,11 @@ from rollhouse.errors import InputError
 from rollhouse.text_files import read_text
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
-# All up to the next comment or trailing comma, and then that.
-_LOOSE_JSON = re.compile(rf'((?:[^",/]++|{_STRING}|/(?!/)|,(?!(?:\s|//.*)*+[]}}]))*+)(?://.*|,)?')
+_COMMENT, _ODD_SPACES = "(?://|#).*", r"\xa0\u2000-\u200a\u202f\u3000"
+# All up to the next comment, trailing comma or space that JSON lacks, and then that.
+_LOOSE_JSON = re.compile(
+    rf'((?:[^",/#{_ODD_SPACES}]++|{_STRING}|/(?!/)|,(?!(?:\s|{_COMMENT})*+[]}}]))*+)(?:{_COMMENT}|[,{_ODD_SPACES}])?'
+)
 # Files joined by `cat` keep their byte-order marks.
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 _TOML_TEXT = rf"""\"{{3}}(?:[^\\]|\\.)*?\"{{3,5}}|'{{3}}.*?'{{3,5}}|{_STRING}|'[^'\n]*+'|#[^\n]*+"""
@@ -21,17 +24,23 @@ _ODD_SPACE_IN_TOML = re.compile(rf"({_TOML_TEXT})|[^\S\n]", re.DOTALL)
 
 
 def read_json(name: str, kind: str) -> Any:
-    """The one value of a JSON file, which may have `//` comments and trailing commas."""
+    """The one value of a JSON file, which may have `//` or `#` comments and trailing commas."""
     try:
         return json.loads(_strict_json(name, kind))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}") from None
 
 
-def json_records(name: str, kind: str) -> Iterator[tuple[int, str]]:
-    """The first line and the JSON text of each value in a file of JSON Lines, or of each item if it is one array."""
+def json_records(name: str, kind: str, key: str = "") -> Iterator[tuple[int, str]]:
+    """The first line and the JSON text of each value in a file of JSON Lines, or of each item if it is one array.
+
+    The array may be the only entry of an object, under `key`.
+    """
     text = _strict_json(name, kind).rstrip()
     position, stop, line, counted = _skip(text, 0), len(text), 1, 0
+    opening = re.compile(rf'{{\s*"{key}"\s*:\s*(?=\[)').match(text, position) if key else None
+    if opening and text.endswith("}") and (inner := text[:-1].rstrip()).endswith("]"):
+        text, position, stop = inner, opening.end(), len(inner)
     if text.startswith("[", position):
         if not text.endswith("]"):
             raise InputError(f"{name} begins as a JSON array, and does not end with ]; is it cut short?")

@@ -25,7 +25,8 @@ def read_text(name: str, kind: str, encodings: list[str] = UNICODE) -> str:
         raise InputError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
     # Code and numbers look like noise to a judge of prose, so the order of `encodings` decides, and not its score.
     fits = charset_normalizer.from_bytes(data, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False)
-    if (decoded := min(fits, key=lambda fit: encodings.index(fit.encoding), default=None)) is None:
+    decoded = min(fits, key=lambda fit: encodings.index(fit.encoding), default=None)
+    if decoded is None or "\0" in str(decoded)[:2]:  # UTF-16 without its mark can pass for UTF-8
         raise InputError(f"{name} is not UTF-8, and does not say what its encoding is; save it as UTF-8")
     text = str(decoded).replace("\r\n", "\n").replace("\r", "\n")
     return fenced.expand(r"\1\2") if (fenced := _FENCED.fullmatch(text)) else text

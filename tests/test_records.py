@@ -1,10 +1,12 @@
+import json
 import tomllib
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollhouse.records import parse_toml, read_json
+from rollhouse.errors import InputError
+from rollhouse.records import json_records, parse_toml, read_json
 from rollhouse.text_files import UNICODE, read_text
 
 
@@ -27,3 +29,13 @@ def test_toml_takes_any_space_outside_its_strings():
     assert parse_toml(pasted) == {"a": "b\xa0c", "d": ["e\xa0", "f\n\xa0"]}
     with pytest.raises(tomllib.TOMLDecodeError):
         parse_toml("a = 1\xa0000")
+
+
+def test_json_records_as_they_are_pasted_or_wrapped(tmp_path):
+    pasted = '# mine\n{"tasks": [\n\xa0{"a":\xa0"#b\xa0"}, # c\n{"tasks": [1]},\n]\n}\n'
+    (path := tmp_path / "a.json").write_text(pasted, encoding="utf-8")
+    found = [(line, json.loads(text)) for line, text in json_records(str(path), "file", "tasks")]
+    assert found == [(3, {"a": "#b\xa0"}), (4, {"tasks": [1]})]
+    path.write_text("[1]", encoding="utf-16-le")
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_json(str(path), "file")

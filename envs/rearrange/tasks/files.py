@@ -90,7 +90,7 @@ def _at_line(name: str, number: int) -> Iterator[None]:
 
 def _records(name: str) -> list[tuple[int, str]]:
     """Each task's JSON, with the line that it starts on."""
-    records = list(islice(json_records(name, "task file"), MAX_TASKS + 1))
+    records = list(islice(json_records(name, "task file", "tasks"), MAX_TASKS + 1))
     if not records:
         raise InputError(f"{name} has no tasks")
     if len(records) > MAX_TASKS:
