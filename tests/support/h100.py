@@ -149,14 +149,16 @@ def _moved(value):
 
 
 def _compile(name, source):
-    def undecorated(*_, triton_meta, **__):
-        return lambda kernel: (kernel, triton_meta)
+    def undecorated(*_, triton_meta, size_hints=None, **__):
+        return lambda kernel: (kernel, triton_meta, size_hints or {})
 
     tuners = ("pointwise", "reduction", "persistent_reduction", "split_scan", "foreach", "user_autotune")
     with (
         mock.patch.multiple(triton_heuristics, **dict.fromkeys(tuners, undecorated)),
         mock.patch.object(triton_helpers, "set_driver_to_gpu"),
     ):
-        kernel, meta = getattr(PyCodeCache.load(source), name)
-    blocks = {argument: 16 for argument, kind in meta["signature"].items() if kind == "constexpr"}
+        kernel, meta, sizes = getattr(PyCodeCache.load(source), name)
+    # Inductor never picks a block that is larger than its axis.
+    names = [argument for argument, kind in meta["signature"].items() if kind == "constexpr"]
+    blocks = {name: min(16, sizes.get(name.removesuffix("BLOCK").lower(), 16)) for name in names}
     triton.compile(triton.compiler.ASTSource(kernel, meta["signature"], blocks | meta["constants"]), target=TARGET)
