@@ -15,6 +15,7 @@ from rollhouse.engine.agent import Decision, Rollout
 from rollhouse.engine.capture import fused
 from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.execution import DEFAULT_EXECUTION, executing
 from rollhouse.engine.overrides import replaceable
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors, on_host, prefixed, section, where_rows
@@ -386,7 +387,8 @@ class HASAC(CooperativeAgent):
     def _orders(self, steps: int) -> list[tuple[int, ...]]:
         """The order of turns in each gradient step. It is drawn on the host, and is the same in every process."""
         key = torch.tensor(random.derive_seed(self.config.seed, "order", steps))
-        orders = random.permutation(random.bits(key, self.config.updates), len(self.policy.members))
+        with executing(DEFAULT_EXECUTION):  # a rehearsal would take this key for the device's
+            orders = random.permutation(random.bits(key, self.config.updates), len(self.policy.members))
         return [*map(tuple, orders.tolist())]
 
     @property
