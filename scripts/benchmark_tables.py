@@ -15,10 +15,10 @@ GRIDS = {
     **dict.fromkeys(("classic", "teams"), r"(?P<row>.* envs)(, (?P<column>.*))?"),
     **dict.fromkeys(("ppo", "hasac"), r"(?P<column>[^,]*), (?P<row>.*)"),
     **dict.fromkeys(("workers", "safe_fidelity"), r"(?P<row>[^,]*), (?P<column>.*)"),
-    **dict.fromkeys(("shares", "growth"), r"(?P<row>.*): (?P<column>.*)"),
+    **dict.fromkeys(("shares", "growth", "launches"), r"(?P<row>.*): (?P<column>.*)"),
 }
 OURS = ("ours", "rollhouse")
-AIMS_IN_PROSE = ("shares", "growth")  # every row has the same aims, so only a miss is marked
+AIMS_IN_PROSE = ("shares", "growth", "launches")  # every row has the same aims, so only a miss is marked
 
 
 def benchmark_tables(result: Result) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, distributions, nn
 
@@ -386,7 +387,7 @@ class HASAC(CooperativeAgent):
 
     def _orders(self, steps: int) -> list[tuple[int, ...]]:
         """The order of turns in each gradient step. It is drawn on the host, and is the same in every process."""
-        key = torch.tensor(random.derive_seed(self.config.seed, "order", steps))
+        key = torch.from_numpy(np.array(random.derive_seed(self.config.seed, "order", steps)))
         with executing(DEFAULT_EXECUTION):  # a rehearsal would take this key for the device's
             orders = random.permutation(random.bits(key, self.config.updates), len(self.policy.members))
         return [*map(tuple, orders.tolist())]

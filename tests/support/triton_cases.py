@@ -15,6 +15,7 @@ from random import Random
 from unittest import mock
 
 import torch
+import triton.language as tl
 from off_host import off_host
 from random_scenes import moved_to, random_scenes, rows_of
 from rearrange_reference import random_task
@@ -202,4 +203,6 @@ def _outcome(name):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    # The compiler makes a tensor of `constant + tensor`. Triton 3.7's interpreter makes a constant, and refuses it.
+    tl.constexpr.__new__ = lambda kind, value=None: value if isinstance(value, tl.tensor) else object.__new__(kind)
     print(json.dumps({name: _outcome(name) for name in sys.argv[1:]}))
