@@ -26,6 +26,8 @@ SITE = yaml.safe_load((checkout.ROOT / "mkdocs.yml").read_text())
 TUTORIALS = [name.removesuffix(".md") for section in SITE["nav"] for name in section.get("Tutorials", ())]
 # `make test` runs these pages' commands, and only parses the others', which `make test-all` runs.
 QUICK = ("README", *TUTORIALS, "bilevel", "dpnets", "envs", "forgetting", "good-at", "training", "tuning")
+# It leaves these pages' Python to `make test-all` too: they fit models that their methods' own tests fit.
+LONG = ("atop", "c3", "decoupled-bo", "dreamcraft3d", "fedsarsa", "finetuning-probe", "fps")
 
 
 def examples(text):
@@ -93,7 +95,9 @@ FOLLOWED = [page for page in WITH_OURS if page.stem in QUICK]
 WITH_PYTHON = [page for page in PAGES if page not in FOLLOWED and examples(page.read_text())]
 
 
-@pytest.mark.parametrize("page", WITH_PYTHON, ids=page_name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.slow] * (page.stem in LONG)) for page in WITH_PYTHON], ids=page_name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     follow(page, examples(page.read_text()), tmp_path, monkeypatch)
 

@@ -37,6 +37,7 @@ class CudaGraphs:
     def recording(self) -> Iterator[None]:
         """Enter it on the side stream."""
         torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()  # what the eager calls left cached can't be freed during a capture
         collecting = gc.isenabled()
         gc.disable()  # freeing an old graph would end the capture
         try:

@@ -43,7 +43,7 @@ def test_bsrp_lag_spends_the_limit_in_any_unit(continuous, price):
     assert collector.statistics.drain()["cost"] == pytest.approx(3 * price, rel=0.25)
 
 
-@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("continuous", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_planners_keep_to_a_limit_that_the_model_was_not_trained_for(continuous):
     env = Toll(16, continuous=continuous)
     settings = {"constrained": False, "actor_learning_rate": 1e-3}
@@ -69,7 +69,9 @@ def test_a_batch_plans_as_each_env_would_alone():
     torch.testing.assert_close(together[2:3], alone)
 
 
-@pytest.mark.parametrize(("answer", "classes", "delay"), [("multi_discrete", 4, 0), ("discrete", 0, 1)])
+@pytest.mark.parametrize(
+    ("answer", "classes", "delay"), [pytest.param("multi_discrete", 4, 0, marks=pytest.mark.slow), ("discrete", 0, 1)]
+)
 def test_without_costs_it_says_so_and_learns_as_plain_dreamer(answer, classes, delay):
     task = {"sign": "binary", "answer": answer, "delay": delay}
     with pytest.warns(UserWarning, match="reports no cost, so safedreamer runs as plain Dreamer"):

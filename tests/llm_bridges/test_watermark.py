@@ -96,6 +96,7 @@ def test_bad_sampling_options_are_refused(options):
         written(**options)
 
 
+@pytest.mark.slow
 def test_the_commands_mark_and_find_captions_with_a_real_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = ["--model", "google/flan-t5-small"]

@@ -16,6 +16,7 @@ from rollhouse.errors import InputError
 PARALLEL = ("rssm", "dpnets", "hard-constraint-moe", "llcp", "c3", "recat")
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_fitter_keeps_one_model_or_refuses(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(checkout.ROOT / "scripts")
     monkeypatch.chdir(checkout.ROOT / "tests" / "support")

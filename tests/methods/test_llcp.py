@@ -136,6 +136,7 @@ def test_the_command_writes_words_and_pictures(run, tmp_path, capsys):
     assert "kept its course" in (run.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_policy_of_a_safe_task_gets_a_model_of_its_own(tmp_path, capsys, monkeypatch):
     preset = tmp_path / "cpu.toml"
     preset.write_text(

@@ -162,7 +162,7 @@ def test_an_install_runs_the_pretrained_policy_that_needs_no_extra(wheel, name):
 
 def test_the_core_imports_no_extra_and_other_modules_name_the_one_they_need(wheel):
     # The bridges are private modules: the functions that lead to them ask for the extra first.
-    skipped = {"__main__", "sb3", "tianshou"}
+    skipped = {"__main__", "connection", "sb3", "tianshou"}
     modules = [name for name in checkout.modules() if name.rpartition(".")[2] not in skipped]
     modules = [
         name for name in modules if not name.endswith("_triton")

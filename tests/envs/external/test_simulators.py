@@ -147,6 +147,7 @@ class TestSafetyGymnasium:
             rollhouse.check(env)
 
     @needs_graphics
+    @pytest.mark.slow
     def test_each_env_sees_its_own_pixels(self):
         with rollhouse.make("SafetyCarGoal1Vision-v0", 2, "cpu", workers=1, resolution=32, width=48, height=40) as env:
             frames = env.reset().obs["vision"].clone()
