@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollhouse.engine.triton_ops import matmul_precision
 from rollhouse.nn import words
-from rollhouse.nn.tiles import load_tile, padded, relu, store_tile, zero_tile
+from rollhouse.nn.tiles_triton import load_tile, padded, relu, store_tile, zero_tile
 
 Weights = namedtuple("Weights", ["table", "positions", "taps", "biases", "queries"])
 # Known when compiling. `width` is the most words of a text, and `tile` is `size`, padded.

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rollhouse.engine.triton_ops import matmul_precision
-from rollhouse.nn.tiles import load_tile, padded, store_tile, tanh, zero_tile
+from rollhouse.nn.tiles_triton import load_tile, padded, store_tile, tanh, zero_tile
 
 # Known when compiling. `tile` is `size`, padded.
 Sizes = namedtuple("Sizes", ["size", "tile", "chunk", "precision"])

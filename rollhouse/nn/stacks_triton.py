@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollhouse.engine.triton_ops import matmul_precision
 from rollhouse.nn import stacks
-from rollhouse.nn.tiles import load_tile, padded, relu, store_tile, tanh, zero_tile
+from rollhouse.nn.tiles_triton import load_tile, padded, relu, store_tile, tanh, zero_tile
 
 # Known when compiling. `widths` are the input's and each layer's, and `tiles` are those, padded.
 Shape = namedtuple("Shape", ["layers", "widths", "tiles", "activations", "rows", "precision"])
