@@ -168,8 +168,8 @@ def test_the_core_imports_no_extra_and_other_modules_name_the_one_they_need(whee
         name for name in modules if not name.endswith("_triton")
     ]  # imported only on CUDA, whose torch has triton
     refused = json.loads(wheel.python("-c", IMPORT_EACH, *sorted(modules)).stdout)
-    core = checkout.ROOT / "rollhouse"
-    assert [module for module, path in checkout.modules().items() if module in refused and core in path.parents] == []
+    core = [module for module, path in checkout.modules().items() if checkout.ROOT / "rollhouse" in path.parents]
+    assert [module for module in core if module in refused and not module.startswith("rollhouse.methods.")] == []
 
 
 def test_a_missing_library_is_reported_with_its_install_command(wheel):
