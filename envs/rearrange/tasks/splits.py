@@ -26,12 +26,14 @@ def chosen_families(families: str | Sequence[str] | None) -> frozenset[str]:
     return frozenset(names)
 
 
-def shipped_tasks(split: str, families: frozenset[str]) -> TaskSet:
-    """`families` narrows only "train", so that a run's own arguments can't shrink an evaluation."""
+def shipped_tasks(split: str, families: frozenset[str], instructions: int | None = None) -> TaskSet:
+    """`families` narrows only "train", and `instructions` that and "open", so that neither shrinks an evaluation."""
+    if instructions is not None and (type(instructions) is not int or instructions < 1):
+        raise InputError(f"instructions must be a whole number from 1, not {instructions!r}")
     if split == "train":
-        return training_set(families)
+        return training_set(families, instructions) if instructions else training_set(families)
     if split == "open":
-        return open_set()
+        return open_set().first(instructions) if instructions else open_set()
     parts = [*SPLITS, *EXTRA_SPLITS, "extra"]
     names = ["train", "open", *STAGES, *parts, *(f"validation/{name}" for name in parts)]
     if not isinstance(split, str) or (split not in names and split.removeprefix("test/") not in parts):

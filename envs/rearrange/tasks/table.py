@@ -1,7 +1,7 @@
 """A set of tasks as tensors, which the env indexes by task."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +63,12 @@ class TaskSet:
     apartments: tuple[int, ...]  # seeds. Where any task leaves its apartment open, the training ones come first
     task: Callable[[int], Task]
     characters: str = ""  # those of the instructions that are not ASCII
+
+    def first(self, count: int) -> "TaskSet":
+        """The first `count` tasks."""
+        by_task = self.table._fields[: self.table._fields.index("low")]
+        rows = {name: getattr(self.table, name)[:count] for name in by_task}
+        return replace(self, table=self.table._replace(**rows), splits=self.splits[:count])
 
 
 def tabulate(tasks: Sequence[Task], goals: Sequence[tuple[Clause, ...]] | None = None) -> TaskSet:

@@ -25,6 +25,7 @@ from rollhouse.envs.rearrange.tasks.table import (
 from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.tasks.wording import TEMPLATES, templates
 from rollhouse.envs.rearrange.world import CATEGORIES, DOORS, RECEPTACLES, SURFACES, TRAIN_CATEGORIES
+from rollhouse.errors import InputError
 
 TRAINING_TASKS = 150_000
 _NAMES = tuple(FAMILIES)
@@ -54,20 +55,27 @@ class _Drawn:
 
 
 @lru_cache(maxsize=2)
-def training_set(families: frozenset[str] = frozenset(FAMILIES)) -> TaskSet:
-    """The tasks of `families`. A task is the same whichever families are chosen with it."""
-    tensors = cached_tensors("train", _generate, [TEMPLATES / "train.toml"])
+def training_set(families: frozenset[str] = frozenset(FAMILIES), instructions: int = TRAINING_TASKS) -> TaskSet:
+    """The tasks of `families`. A task is the same whichever families are chosen with it.
+
+    After the first `instructions` tasks, their instructions come round again in new scenes.
+    """
+    name = "train" if instructions >= TRAINING_TASKS else f"repeating-{instructions}"
+    tensors = cached_tensors(name, lambda: _generate(instructions), [TEMPLATES / "train.toml"])
     if len(families) < len(FAMILIES):
         chosen = torch.tensor([name in families for name in _NAMES])[tensors["family"]].nonzero()[:, 0]
+        if not len(chosen):
+            raise InputError(f"none of the first {instructions} instructions is of {', '.join(sorted(families))}")
         tensors |= {name: each[chosen] for name, each in tensors.items() if len(each) == TRAINING_TASKS}
     number, family, roles = (tensors.pop(name) for name in ("number", "family", "roles"))
     table = TaskTable.from_tensors(tensors)
     return TaskSet(table, ("train",) * len(number), tuple(TRAIN_APARTMENTS), _Drawn(table, number, family, roles).task)
 
 
-def _generate() -> Tensors:
+def _generate(instructions: int = TRAINING_TASKS) -> Tensors:
     number = torch.arange(TRAINING_TASKS)
-    key = random.fold(torch.tensor([random.derive_seed(0, "LangRearrange", "train")]), number)
+    root = torch.tensor([random.derive_seed(0, "LangRearrange", "train")])
+    key, scene = random.fold(root, number % instructions), random.fold(root, number)
     tickets = torch.tensor([index for index, family in enumerate(FAMILIES.values()) for _ in range(family.weight)])
     family = tickets[_draw(key, 0, len(tickets))]
 
@@ -77,7 +85,9 @@ def _generate() -> Tensors:
     pool = torch.where(of_family("held_out_too"), len(CATEGORIES), len(TRAIN_CATEGORIES))
     x, at = _draw(key, 1, pool), _draw(key, 2, len(SURFACES))
     y, to = _another(key, 3, x, pool), _another(key, 4, at, len(SURFACES))
-    y_at = torch.where(family == _NAMES.index("swap"), to, _another(key, 5, to, len(SURFACES)))
+    is_free = (number >= instructions) & (of_family("sources_told") == 0)  # or a text would give its source away
+    at = torch.where(is_free, _another(scene, 2, to, len(SURFACES)), at)
+    y_at = torch.where(family == _NAMES.index("swap"), to, _another(scene, 5, to, len(SURFACES)))
     targets, sources, roles = torch.stack([x, y], 1), torch.stack([at, y_at], 1), torch.stack([x, y, at, to], 1)
 
     told = torch.zeros(len(key), 3, len(RECEPTACLES), dtype=torch.int8)
@@ -98,7 +108,7 @@ def _generate() -> Tensors:
     texts = [_roles(x, y, at, to).fill(wordings[kind][wording]) for kind, wording, x, y, at, to in choices]
     table = TaskTable(
         instruction=torch.from_numpy(encode_text(texts, INSTRUCTION_BYTES)),
-        slots=clutter(random.fold(key, 7), targets, sources, duplicates=1 + _draw(key, 8, 2)),
+        slots=clutter(random.fold(scene, 7), targets, sources, duplicates=1 + _draw(scene, 8, 2)),
         open=of_family("fridge_open")[:, None] & torch.tensor([door == "fridge" for door in DOORS]),
         apartment=torch.full_like(key, -1),
         categories=torch.where(torch.arange(2) < named[:, None], targets + 1, NO_CATEGORY).to(torch.uint8),
