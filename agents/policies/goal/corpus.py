@@ -157,6 +157,8 @@ class _Labels:
                 if previous not in neighbours(self.task.apartment or 0)[operand]:
                     self._flag_place(operand, "landmark")
                 previous = operand
+            elif fact == "open":
+                continue
             elif self.objects[index := _OBJECT[operand["object"]]] & 1 and self.task.family != "swap":
                 self.sources[index] |= 1 << _PLACE[operand["at"]]
             else:

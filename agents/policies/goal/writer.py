@@ -71,7 +71,7 @@ class WideWriter(Writer):
         return Said(self.say(_wordings()["landmarks"]["side"], **slots), "statement")
 
     def by_marker(self, _: Request) -> Said:
-        to = self._by_object()
+        to = self.by_object()
         y = self.mention(self.objects[-1][0], the=1.0)
         return Said(self.say(_wordings()["landmarks"]["marker"], y=y, x=self._sent(to)), "statement")
 

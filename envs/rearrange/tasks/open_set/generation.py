@@ -23,7 +23,7 @@ from rollhouse.envs.rearrange.tasks.task import Task
 from rollhouse.envs.rearrange.tasks.wording import FURNITURE, TEMPLATES, THINGS, templates
 from rollhouse.envs.rearrange.world import DOORS, MAX_STEPS
 
-VERSION = 1  # rises whenever the tasks change
+VERSION = 2  # rises whenever the tasks change
 OPEN_TASKS = 80_000
 # Every step of a batch pays for its largest goal.
 _MAX_CATEGORIES, _MAX_CLAUSES = 4, 11

@@ -27,7 +27,7 @@ class Writer(Requests):
         """The instruction, with its names still marked."""
         first, *others = outline.requests
         usual = self.mood = "terse" if outline.style == "terse" else ""
-        optional = outline.frame == "conditional" and any(request.kind != "leave" for request in others)
+        optional = outline.frame == "conditional" and any(request.kind not in ("leave", "met") for request in others)
         if outline.frame:
             self.mood = "command"
             parts = [Said(self._framed(first, outline.frame, optional), "statement")]
@@ -77,7 +77,7 @@ class Writer(Requests):
 
     def _framed(self, request: Request, frame: str, optional: bool) -> str:
         """A request and its alternative. They are worded alike, so only the frame says which one counts."""
-        request.landmark = request.corrected = request.shut = False
+        request.landmark = request.located = request.corrected = request.shut = False
         if frame == "cancelled":
             return self.say("cancelled", a=self._not_done(request), b=self._said(request).text)
         holds = self.chance(0.5)
@@ -120,6 +120,7 @@ class Writer(Requests):
         if topic == "open":
             door = self.place((*DOORS, "fridge", "fridge", "fridge"), reserve=True)
             self.doors[door], slots, fact = true, {"at": self._door(door)}, door_is(door, True)
+            self.goal.append(door_is(door, true))  # a search may open it, and must then close it
         elif topic == "empty":
             at = self.named(self.place(("chair", "sink", "sofa", *CONTAINERS), reserve=True))
             self.sealed.update(at.names)

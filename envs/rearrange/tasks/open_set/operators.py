@@ -24,7 +24,7 @@ _RARE = _tickets(
     another=1,
     carry=1,
 )
-_FURTHER = _tickets(move=12, remove=3, door=4, count=2, every=1, need=1, any_of_kind=1, fetch=1, go=1)
+_FURTHER = _tickets(move=12, remove=3, door=4, count=2, every=1, need=1, any_of_kind=1, fetch=1, go=1, met=4)
 _BRANCHES = ("move", "remove", "door")  # what a condition can choose between, or a correction can call off
 LAST = ("fetch", "carry", "find", "go")  # these say where the robot ends, or with what
 
@@ -37,6 +37,7 @@ class Request:
     sourced: bool = False  # the words say where the object is
     described: bool = False  # they don't name it
     landmark: bool = False  # they don't name the destination
+    located: bool = False  # they give the source by a landmark
     corrected: bool = False  # they also mention what is not meant
     shut: bool = False  # a container must be closed afterwards
 
@@ -77,10 +78,10 @@ def _specify(outline: Outline, draws: Draws) -> None:
 def _reason(outline: Outline, draws: Draws) -> None:
     """A name becomes a description or a landmark, or is reached by a correction."""
     request, roll = draws.choice(outline.requests), draws.random()
-    if roll < 0.52:
+    if roll < 0.48:
         request.described = True
-    elif roll < 0.77:
-        request.landmark = True
+    elif roll < 0.8:
+        request.landmark, request.located = draws.choice(((True, False),) * 4 + ((False, True), (True, True)))
     elif roll < 0.94 or outline.requests[0].kind not in _BRANCHES:
         request.corrected = True
     else:

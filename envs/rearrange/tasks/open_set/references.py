@@ -4,25 +4,21 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from rollhouse.envs.rearrange.experts import SEARCH_ORDER
-from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS, floor_plan
 from rollhouse.envs.rearrange.tasks.draws import DeadEnd
 from rollhouse.envs.rearrange.tasks.families import on
 from rollhouse.envs.rearrange.tasks.open_set.grammar import entries
+from rollhouse.envs.rearrange.tasks.open_set.landmarks import Landmarks
 from rollhouse.envs.rearrange.tasks.open_set.operators import Request
-from rollhouse.envs.rearrange.tasks.open_set.words import Phrase, Place, Speaker, plural
+from rollhouse.envs.rearrange.tasks.open_set.words import Phrase, Place, plural
 from rollhouse.envs.rearrange.tasks.staging import CONTAINERS, any_of, on_any
 from rollhouse.envs.rearrange.world import RECEPTACLES, SURFACES
 
 SPOKEN = (*RECEPTACLES, "fridge")  # where the words send an object, or say that it is
 UNSPOKEN = (*SURFACES * 7, "chair", "chair", "chair", *CONTAINERS)  # where it is when they don't say
 _VAGUE = ("counter", "counter", "counter", "table", "table", "table", "drawer", "drawer", "seat")
-# Where each relation's landmarks stand along the wall, counted from the place that is meant.
-_RELATIONS = {"left": (1,), "right": (-1,), "between": (-1, 1), "far_left": (2,), "far_right": (-2,)}
-_BARE = ("to the", "left of", "right of", "just to", "next to", "beside", "between")  # these need no noun
-_RELATION_TICKETS = (*("left", "right") * 4, *("between", "beside") * 2, "far_left", "far_right")
 
 
-class References(Speaker):
+class References(Landmarks):
     """The noun phrases of a task."""
 
     moves = 0  # the objects to carry
@@ -43,7 +39,7 @@ class References(Speaker):
         if request.shut:
             return self.named(self.place(("fridge", *CONTAINERS)))
         if request.landmark:
-            return self._by_furniture() if self.chance(0.72) else self._by_object()
+            return self.choice((*[self.by_furniture] * 11, *[self.by_object] * 4, *[self.by_sort] * 2, self.by_door))()
         return self.vague() if self.chance(0.1) else self.somewhere()
 
     def hide(self, category: str, but: Collection[str]) -> str:
@@ -74,6 +70,8 @@ class References(Speaker):
             return Phrase(f"the {self.choice(group['nouns'])}"), at
         category, twin = self.thing(), self.chance(0.2)
         self.goal.append(on_any(category, to.names))
+        if request.located:
+            return self._located(category, to)
         if not request.sourced:
             for _ in range(1 + twin):
                 self.hide(category, to.names)
@@ -83,6 +81,30 @@ class References(Speaker):
             self.loose[category] = (*to.names, *at.names)
             self.goal.append({"not": on(category, at.names[0])})
         return self.mention(category, request.described, the=0.9), at
+
+    def beside_marker(self, category: str, to: Place, is_meant: bool) -> Phrase:
+        """Put one of a category with a marker, which is returned, and one elsewhere. One of the two must move."""
+        near, marker = self.marked_place("at" if is_meant else "away", category)
+        self.put(category, near, told=True)
+        self.hide(category, to.names)
+        self.goal.append({"not": on(category, near)} if is_meant else on(category, near))
+        return marker
+
+    def one_of_two(self, category: str, at: str, to: Place) -> None:
+        """Put one of a category `at` a place that it must leave, and another elsewhere."""
+        self.put(category, at, told=True)
+        self.loose[category] = (*to.names, at)
+        self.goal.append({"not": on(category, at)})
+
+    def _located(self, category: str, to: Place) -> tuple[Phrase, Place | None]:
+        x = self.mention(category, the=1.0)
+        if self.chance(0.45):
+            is_meant = self.chance(0.5)
+            y = self.beside_marker(category, to, is_meant)
+            return Phrase(self.say("kept_with" if is_meant else "kept_apart", x=x, y=y), x.it == "them"), None
+        at = self.by_furniture(category)
+        self.one_of_two(category, at.names[0], to)
+        return x, at
 
     def with_source(self, x: Phrase, at: Place | None) -> Phrase:
         return x if at is None else Phrase(self.say("sourced", x=x, at=at), x.it == "them")
@@ -129,48 +151,6 @@ class References(Speaker):
             self.hide(category, to.names)
         self.goal.append(any_of([on(category, end) for category in categories for end in to.names]))
 
-    def _by_furniture(self) -> Place:
-        self.apartment = self.choice(TRAIN_APARTMENTS) if self.apartment is None else self.apartment
-        relation = self.choice(_RELATION_TICKETS)
-        offsets = _RELATIONS.get(relation) or (self.choice((-1, 1)),)
-        options = [
-            (wall, index)
-            for wall in floor_plan(self.apartment)
-            for index in range(len(wall))
-            if all(0 <= index + offset < len(wall) for offset in offsets)
-        ]
-        wall, index = self.choice(options)
-        names, landmarks = [wall[index]], self.shuffled([wall[index + offset] for offset in offsets])
-        noun = self.say("furniture")
-        if (sort := _sort_of(names[0])) and self.chance(0.35):
-            noun = sort
-        opposite = wall[index + 2 * offsets[0] :][:1] if relation == "beside" and index + 2 * offsets[0] >= 0 else ()
-        # Either neighbour is beside the landmark, unless the noun tells them apart.
-        names += [name for name in opposite if noun != sort or _sort_of(name) == sort]
-        # Two steps away, the piece in between shows the answer.
-        passed = [wall[index + offsets[0] // 2]] if relation.startswith("far") else []
-        self.use([*names, *landmarks, *passed])
-        self.doors |= {
-            name: False for name in (*landmarks, *passed) if name == "fridge"
-        }  # open, it hides its neighbours
-        self.checks += [{"robot_at": name} for name in (*landmarks, *passed)]
-        y, z = self.named(landmarks[0]), self.named(landmarks[-1])
-        text = self.say(relation, n=noun, y=y, z=z)
-        place = Place(f"the {text}", names)
-        bare = text.removeprefix(f"{noun} ")
-        if noun != sort and bare.startswith(_BARE) and self.chance(0.5):
-            place.on = place.onto = bare
-        return place
-
-    def _by_object(self) -> Place:
-        category = self.thing()
-        at = self.place(SURFACES)
-        self.put(category, at)
-        self.keep(self.objects[-1:])
-        self.look_for(category, at, SURFACES)
-        y = self.mention(category, the=1.0)
-        return Place(f"the {self.say('holding', y=y)}", (at,), on=self.say("with", y=y) if self.chance(0.7) else "")
-
 
 def steps_to_search(place: str) -> int:
     """How long the searching expert takes to see into a place, at most."""
@@ -179,7 +159,3 @@ def steps_to_search(place: str) -> int:
 
 def _meant(group: dict[str, Any]) -> list[str]:
     return [*group["members"], *group.get("doubtful", ())]
-
-
-def _sort_of(receptacle: str) -> str:
-    return next((sort for sort in ("table", "counter", "drawer") if receptacle.endswith(sort)), "")

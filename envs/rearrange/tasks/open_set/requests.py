@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from rollhouse.envs.rearrange.tasks.families import on
 from rollhouse.envs.rearrange.tasks.open_set.grammar import entries
+from rollhouse.envs.rearrange.tasks.open_set.landmarks import Clue
 from rollhouse.envs.rearrange.tasks.open_set.operators import Request
 from rollhouse.envs.rearrange.tasks.open_set.references import SPOKEN, References, steps_to_search
 from rollhouse.envs.rearrange.tasks.open_set.words import NAME, Phrase, Place
@@ -42,11 +43,12 @@ class Requests(References):
         if table == "move" and not request.landmark and len(to.names) == 1 and own in entries("phrases"):
             table = own if self.chance(0.15) else table
         said = self.ask(table, x=x, to=to, **slots)
-        if not request.shut:
-            return said
-        self.goal.append(door_is(to.names[0], False))
-        self.reserved.add(to.names[0])
-        door = "the drawer" if "drawer" in to.names[0] else self.choice(("the fridge", "the door", "the fridge door"))
+        return self._then_shut(said, to.names[0]) if request.shut else said
+
+    def _then_shut(self, said: Said, container: str) -> Said:
+        self.goal.append(door_is(container, False))
+        self.reserved.add(container)
+        door = "the drawer" if "drawer" in container else self.choice(("the fridge", "the door", "the fridge door"))
         after = self.say(entries("phrases")["shut_after"]["command"], to=self.choice((door, door, door, "it")))
         joint = self.say("and") if said.mood != "statement" else "" if said.text.endswith("?") else "."
         return said._replace(text=f"{said.text}{joint} {after}")
@@ -61,7 +63,9 @@ class Requests(References):
             wrong = self.somewhere([*to.names, self.objects[-1][1]])
             return self.send(request, self.with_source(x, at), to, "wrong_place", at=wrong)
         if at is not None and self.chance(0.65):
-            return self.send(request, x, to, "move_from", at=at)
+            said, (*others, source) = self.send(request, x, to, "move_from", at=at), at.names
+            is_alone = source in CONTAINERS and not others and not self.clues and to.names[0] not in CONTAINERS
+            return self._then_shut(said, source) if is_alone and not self.mood and self.chance(0.3) else said
         return self.send(request, self.with_source(x, at), to)
 
     def several(self, request: Request) -> Said:
@@ -226,6 +230,7 @@ class Requests(References):
             self.goal.append(on(category, end.names[0]))
             if not told:
                 self.look_for(category, start.names[0], SURFACES)
+                self.clues.append(Clue("at", start.names, marker=category))
         self.moves += 2
         x, y = self.mention(first, request.described, the=1.0), self.mention(second, the=1.0)
         return self.ask("swap" if told else "swap_unseen", x=x, y=y, at=at, to=to)
@@ -248,16 +253,26 @@ class Requests(References):
     def find(self, request: Request) -> Said:
         return self.fetch(replace(request, sourced=False), "find")
 
-    def go(self, request: Request) -> Said:
-        to = self.destination(replace(request, shut=False)) if self.chance(0.85) else self.named(self.place(DOORS))
+    def go(self, _: Request) -> Said:
+        to = self.destination(Request("go")) if self.chance(0.85) else self.named(self.place(DOORS))
         self.goal.append(any_of([{"robot_at": name} for name in to.names]))
         return self.ask("go", to=to)
 
-    def door(self, _: Request) -> Said:
+    def door(self, _: Request, is_met: bool = False) -> Said:
         door, opening = self.place((*DOORS, "fridge", "fridge"), reserve=True), self.chance(0.5)
-        self.doors[door] = not opening
+        self.doors[door] = opening == is_met
         self.goal.append(door_is(door, opening))
         return self.ask("open" if opening else "close", to=self._door(door))
+
+    def met(self, request: Request) -> Said:
+        """A request that is already met."""
+        if self.chance(0.5):
+            return self.door(request, is_met=True)
+        to, category = self.somewhere(), self.thing()
+        self.put(category, to.names[0])
+        self.search_steps = max(self.search_steps, steps_to_search(to.names[0]))
+        self.goal.append(on(category, to.names[0]))
+        return self.send(Request("move"), self.mention(category, the=1.0), to)
 
     def several_doors(self, _: Request) -> Said:
         """Several doors at once."""

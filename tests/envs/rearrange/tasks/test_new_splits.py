@@ -82,7 +82,7 @@ def destination(task):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("open", "25c88d7f9d52b884"), ("test", "8e954d49f237da4e"), ("validation", "9a1834f38398fddd")],
+    [("open", "06e4aa3177ef4ab9"), ("test", "8e954d49f237da4e"), ("validation", "9a1834f38398fddd")],
 )
 def test_the_tasks_are_pinned(name, expected):
     assert fingerprint(SETS[name]()) == expected
@@ -120,7 +120,7 @@ def test_the_whole_open_split_is_pinned_solved_and_shares_no_template():
     table, digest = tasks.table, hashlib.sha256()
     for _, tensor in sorted(table.tensors().items()):
         digest.update(tensor.numpy().tobytes())
-    assert (len(tasks.splits), digest.hexdigest()[:16]) == (80_000, "cb6faac899e6e839")
+    assert (len(tasks.splits), digest.hexdigest()[:16]) == (80_000, "44fd972fc06c6143")
     assert torch.equal(picks_of_expert(table, omniscient=False), picks_of_expert(table, omniscient=True))
     assert shared_templates(row.tobytes().rstrip(b"\0").decode() for row in table.instruction.numpy()) == []
     assert LangRearrange(split="open", rgb=False).task_record(2999) == some_open_tasks()[2999].record()
