@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rollhouse.agents.pretrained.eyes import OUTPUTS, RESOLUTION, Eyes
+from rollhouse.agents.pretrained.eyes import OUTPUTS, RESOLUTION, RoomEncoder
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange.scene.apartments import neighbours
 from rollhouse.envs.rearrange.scene.camera import Camera, Scene
-from rollhouse.envs.rearrange.scene.looks import read_looks
+from rollhouse.envs.rearrange.scene.looks import Looks, read_looks
 from rollhouse.envs.rearrange.scene.room import PLACE_OF_SPOT
 from rollhouse.envs.rearrange.scene.variants import DRAWN, sprites_of
 from rollhouse.envs.rearrange.world import CATEGORIES, DOORS, REACH, RECEPTACLES, SLOTS, SPOTS, START_POSES, SURFACES
@@ -23,13 +23,14 @@ _COUNT_WEIGHTS = torch.tensor([2.0, 2, *[4] * 8, *[1] * 6, 2])  # of 0 to 16 obj
 
 
 class LabelledScenes:
-    """A seeded sampler of scenes in the given apartments. `looks` is as in the env."""
+    """A seeded sampler of scenes in the given apartments. `looks` is as in the env, or holds the variants."""
 
     def __init__(
-        self, apartments: Sequence[int], seed: int, resolution: int = RESOLUTION, looks: str = "fixed"
+        self, apartments: Sequence[int], seed: int, resolution: int = RESOLUTION, looks: str | Looks = "fixed"
     ) -> None:
-        self._variants = DRAWN[looks][0]
-        self.camera = Camera(apartments, resolution, looks=read_looks(None, None, self._variants.stop))
+        self._variants = DRAWN[looks][0] if isinstance(looks, str) else range(looks.variants)
+        drawn = read_looks(None, None, self._variants.stop) if isinstance(looks, str) else looks
+        self.camera = Camera(apartments, resolution, looks=drawn)
         self.generator = torch.Generator().manual_seed(seed)
         names = [*RECEPTACLES, None]
         # The last row, which -1 picks, is for spots that face no receptacle.
@@ -72,15 +73,30 @@ class LabelledScenes:
 
     def slot_centres(self) -> Tensor:
         """[spots, SLOTS, 2]: where each slot of the faced receptacle is, as (x, y) in shares of the frame."""
-        spots = torch.arange(len(_REACH))
-        slots = torch.ones(len(spots), len(RECEPTACLES), SLOTS, dtype=torch.uint8)
-        scene = Scene(0 * spots, spots, slots, 0 * spots, torch.ones(len(spots), len(DOORS), dtype=torch.bool))
-        boxes = self.camera.draw(scene, boxes=True)["boxes"][:, :-1].unflatten(1, (-1, SLOTS))[spots, _FACED]
+        boxes = _of_faced(self.camera.draw(_full_scenes(), boxes=True)["boxes"])
         return (boxes[..., 1:3] + boxes[..., 3:]) / 2
+
+    def slot_squares(self) -> Tensor:
+        """[spots, SLOTS + 1, 3]: the (x, y, side) of each slot's sprite and then the hand's, or zeros for none."""
+        boxes = self.camera.whole_boxes(_full_scenes())
+        corners = torch.cat([_of_faced(boxes) * (_FACED >= 0)[:, None, None], boxes[:, -1:]], 1)[..., 1:]
+        side = corners[..., 2:3] - corners[..., :1]  # the frame's edge cuts the hand's square short
+        return torch.cat([corners[..., :2] + side / 2, side], -1)
+
+
+def _full_scenes() -> Scene:
+    """One for each spot, with every slot and the hand filled, and every door open."""
+    spots = torch.arange(len(_REACH))
+    slots = torch.ones(len(spots), len(RECEPTACLES), SLOTS, dtype=torch.uint8)
+    return Scene(0 * spots, spots, slots, 1 + 0 * spots, torch.ones(len(spots), len(DOORS), dtype=torch.bool))
+
+
+def _of_faced(boxes: Tensor) -> Tensor:
+    return boxes[:, :-1].unflatten(1, (-1, SLOTS))[torch.arange(len(_REACH)), _FACED]
 
 
 @torch.no_grad()
-def score(eyes: Eyes, scenes: LabelledScenes, frames: int) -> dict[str, float]:
+def score(eyes: RoomEncoder, scenes: LabelledScenes, frames: int) -> dict[str, float]:
     """F1 of the objects named on the faced receptacle, and the accuracy of each other prediction."""
     samples = [scenes.sample(min(500, frames - done)) for done in range(0, frames, 500)]
     outputs = torch.cat([eyes(scenes.frames(scene)) for scene, _ in samples])

@@ -14,6 +14,7 @@ from rollhouse.data.pictures import picture_files, read_picture
 from rollhouse.envs.rearrange.scene.mesh import COLOUR, FINISH, IMAGE, LABEL, NORMALS, Floats, Mesh, Paint, join
 from rollhouse.envs.rearrange.scene.raster import NO_IMAGES, Atlas
 from rollhouse.envs.rearrange.scene.style import Style, draw
+from rollhouse.envs.rearrange.scene.variants import variant_mesh
 from rollhouse.envs.rearrange.world import CATEGORIES
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.imports import require
@@ -31,6 +32,14 @@ class Looks:
     textures: Mapping[str, list[tuple[Any, float]]] = field(default_factory=dict)  # pixels, and width over height
     models: Mapping[str, Mesh] = field(default_factory=dict)
     variants: int = 1  # of each category, from the first of `variants.py`
+
+    def mesh(self, category: str, variant: int) -> Mesh:
+        """At about one unit across."""
+        return variant_mesh(category, variant, self.models.get(category))
+
+    def shadow(self, variant: int) -> float:
+        """The opacity of a variant's shadow."""
+        return 0.5
 
     def choose_textures(self, seed: int) -> tuple[dict[str, Paint], Atlas]:
         """One apartment's choice of a texture for each surface that has any."""

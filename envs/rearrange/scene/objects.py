@@ -8,7 +8,6 @@ from rollhouse.envs.rearrange.scene.labels import CLASS_IDS
 from rollhouse.envs.rearrange.scene.looks import PLAIN, Looks
 from rollhouse.envs.rearrange.scene.mesh import Finish, Floats, Mesh, Paint, ellipsoid, join, rounded_box, tube
 from rollhouse.envs.rearrange.scene.models import MODELS
-from rollhouse.envs.rearrange.scene.variants import variant_mesh
 
 OBJECT_SPAN = 0.29  # the side of the square that holds an object and its shadow, as the camera sees them
 OBJECT_PITCH = 46.0  # the camera sees every object from this many degrees above
@@ -17,7 +16,7 @@ OBJECT_PITCH = 46.0  # the camera sees every object from this many degrees above
 @lru_cache(maxsize=4 * len(MODELS))
 def object_mesh(category: str, looks: Looks = PLAIN, variant: int = 0) -> Mesh:
     """The model in metres, resting on z = 0, centred on the origin."""
-    mesh, share = variant_mesh(category, variant, looks.models.get(category)), MODELS[category][1]
+    mesh, share = looks.mesh(category, variant), MODELS[category][1]
     x, y, z = mesh.corners.reshape(-1, 3).T
     mesh = mesh.moved(-(x.min() + x.max()) / 2, -(y.min() + y.max()) / 2, -z.min())
     # Rows of slots are closer on screen than columns, so height is the scarcer.

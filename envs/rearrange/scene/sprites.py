@@ -16,7 +16,6 @@ SIZES = 18  # an object's sprite is 1 to this many 64ths of the frame across
 GRIPPER_SPAN = 0.46
 HAND_SIZE = 15  # of a held object
 _DISTANCE = 4.0
-_SHADOW = 0.5
 
 
 class SpriteSheet(NamedTuple):
@@ -43,7 +42,7 @@ def draw_sprites(resolution: int, looks: Looks = PLAIN) -> Sprites:
     by_variant = []
     for variant in range(looks.variants):
         meshes = [centred_in_view(object_mesh(category, looks, variant)) for category in CATEGORIES]
-        objects = _render_sprites(meshes, OBJECT_SPAN, detail, _SHADOW)
+        objects = _render_sprites(meshes, OBJECT_SPAN, detail, looks.shadow(variant))
         by_variant.append([_words(*objects, side) for side in sides])
     gripper = _render_sprites([gripper_mesh()], GRIPPER_SPAN, 2 * detail, 0)
     hand = _words(*gripper, max(1, round(HAND_SIZE * GRIPPER_SPAN / OBJECT_SPAN * resolution / 64)))

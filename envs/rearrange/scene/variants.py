@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from rollhouse.envs.rearrange.scene.mesh import COLOUR, FINISH, Floats, Mesh, Paint
+from rollhouse.envs.rearrange.scene.mesh import COLOUR, FINISH, Mesh, Paint
 from rollhouse.envs.rearrange.scene.models import MODELS
 from rollhouse.envs.rearrange.scene.other_models import OTHER_MODELS
 from rollhouse.envs.rearrange.world import CATEGORIES
@@ -39,7 +40,7 @@ VARIANTS = (
 DRAWN = {"fixed": (range(1), range(1)), "varied": (range(7), range(4)), "novel": (range(7, 10), range(7, 8))}
 
 _PALETTE = 0xD82828, 0x2060D8, 0xF0C020, 0x28A048, 0x8840C0, 0xF07818, 0x30B8C0, 0xE860A8, 0x50565E, 0xF2F0E8, 0x8A5A2C
-_NATURAL = {
+NATURAL = {
     "plum": (0x28286A, 0x3A1030, 0x9858B8, 0x485098, 0x883078),
     "pear": (0xD8C840, 0xB08840, 0xB04830, 0xE0A040, 0x8A6A30),
     "peach": (0xFFD070, 0xF07060, 0xFFE0B8, 0xE85848, 0xF8C048),
@@ -61,17 +62,29 @@ def sprites_of(variants: Tensor) -> Tensor:
 
 def variant_mesh(category: str, index: int, own: Mesh | None = None) -> Mesh:
     """At about one unit across. A user's `own` model is only turned."""
-    variant, (build, usual) = VARIANTS[index], OTHER_MODELS[category]
-    mesh = own or (build(usual, variant.shape == 2) if variant.shape else MODELS[category][0]())
+    variant = VARIANTS[index]
+    mesh = own or shape_mesh(category, variant.shape)
     if index == 0:
         return mesh
     if own is None:
-        mesh = _repainted(mesh, np.array(usual.channels), np.array(_colour(category, variant)))
+        mesh = repainted(mesh, category, colour_of(category, variant))
         mesh = mesh.stretched(1, 1, 1 if category in _REGULAR else variant.height)
-    return mesh.turned(variant.degrees * (0.3 if category in _UPRIGHT else 1))
+    return turned(mesh, category, variant.degrees)
 
 
-def _colour(category: str, variant: Variant) -> tuple[float, float, float]:
+def shape_mesh(category: str, shape: int) -> Mesh:
+    """One of a category's three shapes, in its usual colour."""
+    build, usual = OTHER_MODELS[category]
+    return build(usual, shape == 2) if shape else MODELS[category][0]()
+
+
+def turned(mesh: Mesh, category: str, degrees: float) -> Mesh:
+    """By as much of the angle as the category allows."""
+    return mesh.turned(degrees * (0.3 if category in _UPRIGHT else 1))
+
+
+def colour_of(category: str, variant: Variant) -> tuple[float, float, float]:
+    """RGB, from 0 to 255."""
     usual = OTHER_MODELS[category][1].channels
     if variant.colour is None:
         (hue, saturation, value), (turn, factor) = colorsys.rgb_to_hsv(*usual), variant.shade
@@ -82,15 +95,15 @@ def _colour(category: str, variant: Variant) -> tuple[float, float, float]:
         for rgb in _PALETTE[start:] + _PALETTE[:start]
         if np.abs(np.subtract(Paint(rgb).channels, usual)).sum() > 110
     ]
-    return Paint(_NATURAL.get(category, others)[variant.colour]).channels
+    return Paint(NATURAL.get(category, others)[variant.colour]).channels
 
 
-def _repainted(mesh: Mesh, old: Floats, new: Floats) -> Mesh:
-    """Each shade of `old` becomes that shade of `new`."""
-    triangles = mesh.triangles.copy()
+def repainted(mesh: Mesh, category: str, new: ArrayLike) -> Mesh:
+    """Each shade of the category's usual colour becomes that shade of `new`."""
+    triangles, old = mesh.triangles.copy(), np.array(OTHER_MODELS[category][1].channels)
     colours = triangles[:, COLOUR:FINISH]
     shade = colours @ old / (old @ old)
     is_alike = np.linalg.norm(colours - shade[:, None] * old, axis=1) < 0.12 * np.linalg.norm(colours, axis=1)
     chosen = is_alike & (shade > 0.6) & (shade < 1.25)
-    colours[chosen] = (shade[chosen, None] * new).clip(0, 255)
+    colours[chosen] = (shade[chosen, None] * np.asarray(new)).clip(0, 255)
     return Mesh(triangles)
