@@ -20,11 +20,14 @@ def build_env(
     device: str | None,
     own_reward: bool = False,
 ) -> BatchedEnv:
-    """`make`, then `wrap`. With `own_reward`, as in any evaluation, `Step.score` totals the env's own reward."""
+    """`make`, then `wrap`. With `own_reward`, as in any evaluation, `Step.score` totals the env's own reward, and a
+    simulator that is slow to start makes a smaller batch.
+    """
     kwargs, wrap = revealed({"env_kwargs": dict(kwargs), "wrap": list(wrap)}).values()
     for name in kwargs.keys() & {"env", "num_envs", "device", "seed"}:
         raise InputError(f"{name} is a setting of its own, and doesn't belong in the env's arguments")
-    env = make(env_id, num_envs=num_envs, device=device, **(for_scoring(env_id, kwargs) if own_reward else kwargs))
+    kwargs = for_scoring(env_id, kwargs) if own_reward else kwargs
+    env = make(env_id, num_envs=num_envs, device=device, _at_most=own_reward, **kwargs)
     try:
         return (wrap_for_scoring if own_reward else apply_wrappers)(env, wrap)
     except BaseException:

@@ -42,13 +42,15 @@ def make(
     *,
     step_timeout: float | None = STEP_TIMEOUT,
     compile: bool | None = None,
+    _at_most: bool = False,
     **env_kwargs: Any,
 ) -> BatchedEnv:
     """Build `num_envs` copies of `env` as one batch of tensors on `device` (default: CUDA where there is one).
 
-    `env` is a native id, a Gymnasium id, `module:Id`, `pettingzoo:MODULE`, or a class or factory, given itself or as
-    `module:Name`. A factory with a `num_envs` parameter makes a whole `BatchedEnv`; any other makes one outside env.
-    An instance is copied, and left as it is. `num_envs` is by default 1, or the size of a vector env or batch.
+    `env` is a native id, a Gymnasium id, `module:Id`, `pettingzoo:MODULE`, `habitat:CONFIG`, or a class or factory,
+    given itself or as `module:Name`. A factory with a `num_envs` parameter makes a whole `BatchedEnv`; any other makes
+    one outside env. An instance is copied, and left as it is. `num_envs` is by default 1, or the size of a vector env
+    or batch.
 
     Two arguments concern outside envs only. `workers` is the number of processes that run them: 0 keeps them in this
     one, and None decides by their cost. `step_timeout` is the seconds that one env may take to step or reset.
@@ -64,7 +66,7 @@ def make(
     options = {"workers": workers, "compile": compile}
     kwargs: dict[str, Any] = {name: value for name, value in options.items() if value is not None} | env_kwargs
     kwargs |= {} if step_timeout == STEP_TIMEOUT else {"step_timeout": step_timeout}
-    batch = _make(env, num_envs, device, seed, workers, step_timeout, compile, env_kwargs)
+    batch = _make(env, num_envs, device, seed, workers, step_timeout, compile, _at_most, env_kwargs)
     with suppress(TypeError):  # a user's class may be unhashable
         RECIPES[batch] = partial(make, env, num_envs, batch.device, seed, **kwargs)
     return batch
@@ -78,6 +80,7 @@ def _make(
     workers: int | None,
     step_timeout: float | None,
     compile: bool | None,
+    at_most: bool,
     env_kwargs: dict[str, Any],
 ) -> BatchedEnv:
     num_envs, seed = whole_number("num_envs", num_envs, 1), whole_number("seed", seed, 0)
@@ -115,7 +118,7 @@ def _make(
         builder = from_template(source, env_kwargs)
     else:
         builder = from_factory(name, source, env_kwargs) if callable(source) else from_spec(source, env_kwargs)
-    return OutsideEnv(builder, num_envs, device, seed, workers, step_timeout or math.inf)
+    return OutsideEnv(builder, num_envs, device, seed, workers, step_timeout or math.inf, at_most)
 
 
 def _execution(device: torch.device, num_envs: int, compile: bool | None) -> Execution:

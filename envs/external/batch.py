@@ -31,20 +31,29 @@ class OutsideEnv(BatchedEnv):
     """Simulators can't restore an episode, so `load_state_dict` starts new ones, seeded from the saved state."""
 
     def __init__(
-        self, builder: EnvBuilder, num_envs: int, device: torch.device, seed: int, workers: int | None, timeout: float
+        self,
+        builder: EnvBuilder,
+        num_envs: int,
+        device: torch.device,
+        seed: int,
+        workers: int | None,
+        timeout: float,
+        at_most: bool = False,
     ) -> None:
         if device.type == "meta":
             raise InputError(f"{builder.name} is an outside env, which can't run on the meta device")
         self.num_envs, self.device, self.name = num_envs, device, builder.name
         self._seeds, self._steps, self._started = self._per_env_seeds(seed), 0, False
+        self._probe_seed = first = int(self._seeds[0])
+        self._runner, profile, self._arrays = start_runner(builder, num_envs, first, workers, timeout, at_most)
+        self._close = weakref.finalize(self, self._runner.close)
+        self.num_envs = num_envs = len(self._arrays["seed"])
+        self._seeds = self._seeds[:num_envs]
         # Gymnasium's wrappers need a batch like this one, of other envs.
         self.builder = builder
         self.with_builder = partial(
             OutsideEnv, num_envs=num_envs, device=device, seed=seed, workers=workers, timeout=timeout
         )
-        self._probe_seed = int(self._seeds[0])
-        self._runner, profile, self._arrays = start_runner(builder, num_envs, self._probe_seed, workers, timeout)
-        self._close = weakref.finalize(self, self._runner.close)
         self.workers, self._profile = self._runner.workers, profile
         self.observation_space, self.action_space = profile.observation_space, profile.action_space
         self.state_space, self.team = profile.state_space, profile.team

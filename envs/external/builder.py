@@ -13,6 +13,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from rollhouse.envs.external.arguments import check_kwargs, parameters, unknown_argument
 from rollhouse.envs.external.atari import atari_game, is_atari
 from rollhouse.envs.external.attributes import is_vector_env
+from rollhouse.envs.external.habitat_lab import HabitatLab, is_habitat, make_habitat
 from rollhouse.envs.external.lookup import importing, missing_package
 from rollhouse.envs.external.minigrid import MiniGrid, is_minigrid
 from rollhouse.envs.external.nethack import NetHack, is_nethack, nethack_kwargs
@@ -36,6 +37,7 @@ class EnvBuilder:
     needs_worker: bool = False
     takes_row: bool = False  # the factory takes the index of the env in its batch
     has_threads: bool = False  # its envs run side by side without workers
+    is_exclusive: bool = False  # known before the probe: see `Profile`
 
     def build(self, row: int = 0) -> Any:
         """A Gymnasium env or a PettingZoo parallel env."""
@@ -59,7 +61,7 @@ class EnvBuilder:
         if isinstance(env, ParallelEnv) or hasattr(env, "possible_agents"):
             return env
         if all(hasattr(env, name) for name in ("reset", "step", "observation_space", "action_space")):
-            return OldGym(env)
+            return HabitatLab(env) if is_habitat(env) else OldGym(env)
         raise InputError(f"{self.name} makes a {type(env).__name__}, which is not a Gymnasium, PettingZoo or Gym env")
 
     def _explained(self, error: Exception) -> InputError | None:
@@ -81,7 +83,8 @@ def from_factory(name: str, factory: Callable[..., Any], kwargs: dict[str, Any])
     if "max_episode_steps" not in accepted:
         kwargs.pop("max_episode_steps", None)
     check_kwargs(name, factory, kwargs)
-    return EnvBuilder(name, partial(factory, **kwargs), limit, tuple(kwargs), accepted)
+    is_exclusive = getattr(factory, "func", None) is make_habitat
+    return EnvBuilder(name, partial(factory, **kwargs), limit, tuple(kwargs), accepted, is_exclusive=is_exclusive)
 
 
 def from_template(template: "Template", kwargs: dict[str, Any]) -> EnvBuilder:

@@ -7,7 +7,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Iterator
 from difflib import get_close_matches
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rollhouse.envs.external.arguments import parameters
 from rollhouse.envs.external.atari import FOR_TRAINING
+from rollhouse.envs.external.habitat_lab import make_habitat
 from rollhouse.envs.external.safety import safety_spec
 from rollhouse.errors import InputError, MissingExtraError, unknown_name
 from rollhouse.imports import import_user_module, missing_extra, require
@@ -43,6 +44,8 @@ def look_up(name: str) -> EnvSpec | Callable[..., Any]:
     """The Gymnasium spec, class or factory that `name` stands for."""
     if is_object(name) and name.partition(":")[2] not in gym.registry:
         return held(name, "env")
+    if name.startswith("habitat:"):
+        return _habitat_config(name.removeprefix("habitat:"))
     module_name, colon, env_id = name.rpartition(":")
     if env_id.startswith("rollhouse/NetHack"):
         _import("nle")
@@ -130,6 +133,11 @@ def _parallel_env(module_name: str) -> Callable[..., Any]:
     factory: Any = partial(module.parallel_env)
     factory.__signature__ = inspect.signature(module.raw_env)
     return factory
+
+
+@cache  # so that one name is one env, to `eval`
+def _habitat_config(path: str) -> Callable[..., Any]:
+    return partial(make_habitat, path)
 
 
 def _vmas_scenario(name: str) -> Callable[..., Any]:

@@ -8,8 +8,6 @@ from gymnasium import spaces
 from rollhouse.engine.mask_forms import MASK_ATTRIBUTES
 from rollhouse.engine.spaces import Space
 from rollhouse.envs.external.arguments import parameters
-from rollhouse.envs.external.attributes import innermost
-from rollhouse.envs.external.values import success
 from rollhouse.errors import InputError
 
 
@@ -21,9 +19,6 @@ class OldGym(gym.Env[Any, Any]):
         self.observation_space, self.action_space = map(converted_space, (env.observation_space, env.action_space))
         metadata = getattr(env, "metadata", None) or {}
         self.metadata = {"render_modes": metadata.get("render_modes") or metadata.get("render.modes") or []}
-        self._habitat = getattr(innermost(env), "habitat_env", None)
-        if self._habitat is not None:  # it draws, but declares no modes
-            self.metadata = {"render_modes": ["rgb_array"]}
         self.spec = getattr(env, "spec", None)
         if hasattr(env, "expert_action"):
             self.expert_action = env.expert_action
@@ -55,8 +50,7 @@ class OldGym(gym.Env[Any, Any]):
         if len(result) != 4:
             return result
         obs, reward, done, info = result
-        out_of_time = done and self._habitat is not None and self._habitat._past_limit()
-        truncated = bool(done and (info.get("TimeLimit.truncated") or (out_of_time and not success(info))))
+        truncated = bool(done and info.get("TimeLimit.truncated"))
         return obs, reward, bool(done) and not truncated, truncated, info
 
     def render(self) -> Any:

@@ -19,21 +19,32 @@ _MIN_SECONDS_PER_ENV, _MIN_SECONDS_PER_WORKER = 30e-6, 250e-6
 
 
 def start_runner(
-    builder: EnvBuilder, num_envs: int, seed: int, workers: int | None, timeout: float
+    builder: EnvBuilder, num_envs: int, seed: int, workers: int | None, timeout: float, at_most: bool
 ) -> tuple["LocalRunner | WorkerPool", Profile, Arrays]:
-    """Probe the env and build the batch. With `workers=None`, the probe's step time chooses the number."""
+    """Probe the env and build the batch. With `workers=None`, the probe's step time chooses the number.
+
+    An exclusive env gets a worker to itself. If `num_envs` is only `at_most`, there are as few of those as `workers`.
+    """
     if builder.needs_worker:
         if workers == 0:
             raise InputError(f"{builder.name} runs only in workers, so workers must be at least 1")
         workers = workers or usable_cores()
     elif builder.has_threads:
         workers = workers or 0
+    elif builder.is_exclusive and workers is None:
+        workers = 1
     runner = _pool(builder, num_envs, workers, timeout) if workers else LocalRunner(builder, timeout)
     try:
         profile = runner.probe(seed)
-        if workers is None and (worthwhile := worthwhile_workers(profile.seconds_per_step, num_envs, usable_cores())):
+        if profile.is_exclusive:
+            wanted = num_envs = min(num_envs, workers or 1) if at_most else num_envs
+            if not isinstance(runner, LocalRunner):
+                runner.spread(num_envs, wanted)
+        else:
+            wanted = worthwhile_workers(profile.seconds_per_step, num_envs, usable_cores())
+        if workers is None and wanted:
             with contextlib.suppress(InputError):  # an env that can't be sent stays here
-                local, runner = runner, _pool(builder, num_envs, worthwhile, timeout)
+                local, runner = runner, _pool(builder, num_envs, wanted, timeout)
                 local.close()
         return runner, profile, runner.build(profile, num_envs)
     except BaseException:

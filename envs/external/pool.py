@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
 from multiprocessing import Pipe
 from typing import Any
 
@@ -44,8 +43,8 @@ class WorkerError(Exception):
 
 
 class _Process:
-    def __init__(self, rows: range, memory: int) -> None:
-        self.rows, self.owes_reply = rows, False
+    def __init__(self, memory: int) -> None:
+        self.rows, self.owes_reply = range(0), False
         self.connection, channel = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
         with channel, lifeline:
@@ -83,18 +82,24 @@ class WorkerPool:
     """Runs one shard in each worker process, and reports a worker that hangs or dies."""
 
     def __init__(self, builder: EnvBuilder, num_envs: int, workers: int, timeout: float) -> None:
-        pickled = pickling.PickledBuilder.pack(builder)
-        self.workers, self._builder, self._timeout = workers, builder, timeout
+        self._pickled, self._builder, self._timeout = pickling.PickledBuilder.pack(builder), builder, timeout
         self._owner, self._memory = os.getpid(), _anonymous_file()
         self._arrays: Arrays = {}
         self._processes: list[_Process] = []
         try:
-            for start, stop in pairwise(num_envs * index // workers for index in range(workers + 1)):
-                self._processes.append(_Process(range(start, stop), self._memory))
-            self.run("load", pickled, slow=True)
+            self.spread(num_envs, workers)
         except BaseException:
             self.close()
             raise
+
+    def spread(self, num_envs: int, workers: int) -> None:
+        """Before `build`: grow to this many workers, and share the rows among them."""
+        self.workers = workers
+        while len(self._processes) < workers:
+            self._processes.append(_Process(self._memory))
+        for index, worker in enumerate(self._processes):
+            worker.rows = range(num_envs * index // workers, num_envs * (index + 1) // workers)
+        self.run("load", self._pickled, slow=True)
 
     def probe(self, seed: int) -> Profile:
         self._processes[0].send(pickle.dumps(("probe", (seed,))))

@@ -1,4 +1,4 @@
-"""Learns an env's `Profile` from a trial episode, played on a copy that is then thrown away."""
+"""Learns an env's `Profile` from a trial episode, played on a spare copy."""
 
 import contextlib
 import copy
@@ -40,8 +40,11 @@ _SINGLE = ""
 _WITHOUT_COSTS = ("gymnasium.envs.", "gymnasium.wrappers.")  # modules
 
 
-def probe(builder: EnvBuilder, seed: int, before_step: Callable[[], None]) -> Profile:
-    """The env's profile. Errors are attributed to env 0, whose seed the trial uses."""
+def probe(builder: EnvBuilder, seed: int, before_step: Callable[[], None], keep: list[Any] | None = None) -> Profile:
+    """The env's profile. Errors are attributed to env 0, whose seed the trial uses.
+
+    A copy that was slow to start goes into `keep`, to become env 0.
+    """
     with wrap_errors(builder, 0, "construction", keep_input_errors=True):
         env = builder.build()
     try:
@@ -52,10 +55,13 @@ def probe(builder: EnvBuilder, seed: int, before_step: Callable[[], None]) -> Pr
         # A step that fails here will fail in the batch too, where the error can name the right env.
         with contextlib.suppress(Exception, SystemExit):
             trial.play(before_step)
+        if profile.is_exclusive and keep is not None:
+            keep.append(env)
         return profile
     finally:
         with contextlib.suppress(Exception):
-            env.close()
+            if not keep:
+                env.close()
 
 
 def _declared(env: Any, builder: EnvBuilder) -> Profile:
@@ -72,6 +78,7 @@ def _declared(env: Any, builder: EnvBuilder) -> Profile:
     profile.render_fps = round(metadata.get("render_fps") or profile.render_fps)
     profile.may_have_cost = not _is_builtin(env)
     profile.has_expert = callable(attribute(env, "expert_action"))
+    profile.is_exclusive = attribute(env, "is_exclusive") is True
     profile.measures = tuple(attribute(env, "episode_measures") or ())
     limits = [
         builder.max_episode_steps,

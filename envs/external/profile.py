@@ -48,6 +48,7 @@ class Profile:
     mask_attribute: MaskAttribute | None = None
     has_expert: bool = False
     has_caption: bool = False
+    is_exclusive: bool = False  # each env needs a process of its own, and is slow to start
     extras: list[str] = field(default_factory=list)
     measures: tuple[Measure, ...] = ()
     max_episode_steps: int | None = None

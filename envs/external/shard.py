@@ -47,11 +47,12 @@ class Shard:
             (arrays[f"final_{name}"], array) for name, array in arrays.items() if name.startswith(("obs/", "state"))
         ]
 
-    def build(self) -> None:
+    def build(self, first: Any = None) -> None:
+        """Build the envs, except a `first` that exists."""
         for row in self.rows:
             self._cursor[0] = row
             with wrap_errors(self.builder, row, "construction", keep_input_errors=True):
-                env = self.builder.build(row)
+                env = self.builder.build(row) if first is None or self._adapters else first
                 if self._adapters and env is self._adapters[0].env:
                     raise InputError(f"{self.builder.name} must make a new env at each call")
                 adapter = PettingZooAdapter if self.profile.team else GymnasiumAdapter

@@ -29,6 +29,7 @@ class _Worker:
     def __init__(self, connection: Connection, memory: int) -> None:
         self.connection, self.memory = connection, memory
         self.shard: Shard | None = None
+        self._kept: list[Any] = []
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
@@ -56,12 +57,12 @@ class _Worker:
         self.builder = pickled.open()
 
     def probe(self, seed: int) -> Profile:
-        return probe(self.builder, seed, lambda: self.connection.send((PROGRESS, None)))
+        return probe(self.builder, seed, lambda: self.connection.send((PROGRESS, None)), self._kept)
 
     def build(self, profile: bytes, num_envs: int, rows: range) -> None:
         loaded: Profile = pickle.loads(profile)
         self.shard = Shard(self.builder, loaded, loaded.arrays(num_envs, self.memory), rows)
-        self.shard.build()
+        self.shard.build(*self._kept)
 
     def close(self) -> None:
         if self.shard is not None:

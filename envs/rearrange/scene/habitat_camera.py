@@ -1,30 +1,38 @@
-"""LangRearrange drawn by habitat-sim. Experimental: written from its published source, and never run against it."""
+"""LangRearrange drawn by habitat-sim."""
 
+import atexit
+import math
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import cache
 from importlib import import_module
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollhouse.data.gltf import Y_UP
+from rollhouse.envs.external.habitat_imports import gpu_device_id, import_habitat_sim
 from rollhouse.envs.rearrange.scene.camera import MAX_DEPTH, Camera, Scene
-from rollhouse.envs.rearrange.scene.habitat_export import camera_of, quaternion_of, write_object
+from rollhouse.envs.rearrange.scene.habitat_export import camera_of, upright, write_empty_dataset, write_object
 from rollhouse.envs.rearrange.scene.labels import CLASSES
 from rollhouse.envs.rearrange.scene.mesh import LABEL, Floats, Mesh, join, rotation_about
-from rollhouse.envs.rearrange.scene.objects import OBJECT_PITCH, centred_in_view, gripper_mesh, object_mesh
+from rollhouse.envs.rearrange.scene.objects import OBJECT_PITCH, OBJECT_SPAN, centred_in_view, gripper_mesh, object_mesh
 from rollhouse.envs.rearrange.scene.raster import Pose
 from rollhouse.envs.rearrange.scene.room import PLACE_OF_SPOT, build_room
-from rollhouse.envs.rearrange.scene.texels import geometry_words
+from rollhouse.envs.rearrange.scene.texels import Words, geometry_words
 from rollhouse.envs.rearrange.scene.views import FIRST_DOOR, FIRST_SLOT, HAND, HELD, hand_depth
 from rollhouse.envs.rearrange.world import CATEGORIES, DOORS, SLOTS
-from rollhouse.errors import MissingExtraError
 from rollhouse.imports import require
 
-_SENSORS = ("COLOR", "DEPTH", "SEMANTIC")
+_USER = 'renderer="habitat"'
+_LEAST_SAMPLES = 192  # across a frame. habitat-sim doesn't antialias, so a small one is drawn larger and averaged
+_Frame = tuple[NDArray[np.uint8], Words | None]
 
 
 class Placement(NamedTuple):
@@ -50,8 +58,10 @@ def placements(seed: int, place: int, contents: Sequence[int]) -> Iterator[Place
             turn, point = rotation_about("z", room.headings[receptacle]), room.slots[receptacle, slot]
             yield Placement(f"item_{category}", object_mesh(category), turn, point, FIRST_SLOT + index)
     pose = room.poses[place]
-    hand = pose.eye + hand_depth(pose) * np.array([*(pose.spread * (2 * np.array(HAND) - 1)), 1]) @ pose.axes
-    tilt = pose.axes.T @ Pose.aimed((0, 0, 0), 1, OBJECT_PITCH, 1).axes
+    ray = np.array([*(pose.spread * (2 * np.array(HAND) - 1)), 1])
+    hand = pose.eye + hand_depth(pose) * ray @ pose.axes
+    # The hand is low in the frame, so the line of sight to it already looks down.
+    tilt = pose.axes.T @ Pose.aimed((0, 0, 0), 1, OBJECT_PITCH - math.degrees(math.atan(ray[1])), 1).axes
     yield Placement("gripper", gripper_mesh(), tilt, hand)
     if contents[HELD]:
         category = CATEGORIES[contents[HELD] - 1]
@@ -59,67 +69,130 @@ def placements(seed: int, place: int, contents: Sequence[int]) -> Iterator[Place
 
 
 class HabitatCamera(Camera):
-    """Rebuilds each scene in one habitat-sim simulator, a frame at a time. It reads the state on the host."""
+    """Has habitat-sim draw each scene, a frame at a time. It reads the state on the host."""
 
     def __init__(self, apartment_seeds: Sequence[int], resolution: int, device: str | torch.device = "cpu") -> None:
-        try:
-            self._habitat, self._magnum = import_module("habitat_sim"), import_module("magnum")
-        except ImportError as error:
-            advice = "it is not on PyPI: see https://github.com/facebookresearch/habitat-sim"
-            raise MissingExtraError(f'renderer="habitat" needs habitat-sim ({error}); {advice}') from None
+        import_habitat_sim(_USER)
         require("trimesh", "habitat")
         super().__init__(apartment_seeds, resolution, device)
-        self._folder = tempfile.TemporaryDirectory(prefix="rollhouse-habitat-")
-        self._templates: dict[str, int] = {}
-        # A sensor's field of view is fixed, so there is an agent for each.
-        self._angles = sorted({camera_of(pose)["hfov"] for pose in build_room(self.apartment_seeds[0]).poses})
-        backend = self._habitat.SimulatorConfiguration()
-        backend.scene_id, backend.enable_physics = "NONE", False
-        agents = [self._agent(index, angle) for index, angle in enumerate(self._angles)]
-        self._simulator = self._habitat.Simulator(self._habitat.Configuration(backend, agents))
 
-    def close(self) -> None:
-        self._simulator.close()
-        self._folder.cleanup()
+    def _clear_caches(self) -> None:
+        super()._clear_caches()
+        self._last: dict[tuple[Any, ...], _Frame] = {}
 
     def _bake_all(self) -> None:
         """habitat-sim needs no baked views."""
 
-    def _agent(self, index: int, angle: float) -> Any:
-        sensors = []
-        for kind in _SENSORS:
-            sensor = self._habitat.CameraSensorSpec()
-            sensor.uuid, sensor.sensor_type = f"{kind}_{index}", getattr(self._habitat.SensorType, kind)
-            sensor.resolution, sensor.position, sensor.hfov = [self.resolution] * 2, [0, 0, 0], angle
-            sensor.channels = 4 if kind == "COLOR" else 1
-            sensors.append(sensor)
-        return self._habitat.AgentConfiguration(sensor_specifications=sensors)
-
     def _frames(self, scene: Scene, contents: Tensor, geometry: bool) -> tuple[Tensor, Tensor | None]:
-        frames = (len(scene.spot), self.resolution, self.resolution)
-        rgb, solid = np.empty((*frames, 3), np.uint8), np.empty(frames, np.int32)
         rows = zip(scene.apartment.tolist(), scene.spot.tolist(), contents.tolist(), strict=True)
-        for row, (apartment, spot, shown) in enumerate(rows):
-            seed, place = self.apartment_seeds[apartment], PLACE_OF_SPOT[spot]
-            self._arrange(placements(seed, place, shown))
-            camera = camera_of(build_room(seed).poses[place])
-            agent, (w, x, y, z) = self._angles.index(camera["hfov"]), camera["rotation"]
-            state = self._habitat.AgentState(position=np.array(camera["position"]), rotation=[x, y, z, w])
-            self._simulator.get_agent(agent).set_state(state)
-            seen = self._simulator.get_sensor_observations(agent)
-            colour, depth, semantic = (np.asarray(seen[f"{kind}_{agent}"]) for kind in _SENSORS)
-            rgb[row], solid[row] = colour[..., :3], geometry_words(depth.clip(0, MAX_DEPTH), semantic)
+        views = [
+            (self.apartment_seeds[apartment], PLACE_OF_SPOT[spot], tuple(shown), self.resolution, geometry)
+            for apartment, spot, shown in rows
+        ]
+        thread, simulator = _shared_simulator(os.getpid(), gpu_device_id(self.device.index))
+        # Rows that have not changed keep their frames, and those of one apartment are drawn together.
+        self._last = {view: self._last.get(view) or thread.apply(simulator.draw, view) for view in sorted(set(views))}
+        frames = (len(views), self.resolution, self.resolution)
+        rgb, solid = np.empty((*frames, 3), np.uint8), np.empty(frames, np.int32)
+        for row, view in enumerate(views):
+            rgb[row], words = self._last[view]
+            if words is not None:
+                solid[row] = words
         return torch.from_numpy(rgb).to(self.device), torch.from_numpy(solid).to(self.device) if geometry else None
 
+
+@cache
+def _shared_simulator(process: int, gpu: int) -> tuple[ThreadPool, "_Simulator"]:
+    """One simulator for all of a process's cameras, which lasts until it exits, and the thread to call it on.
+
+    A thread's first simulator owns its graphics context, and any other aborts the process once that one has closed.
+    """
+    thread = ThreadPool(1)
+    simulator = thread.apply(_Simulator, (gpu,))
+
+    @atexit.register
+    def close() -> None:
+        if os.getpid() == process:  # a fork has no such thread
+            thread.apply(simulator.close)
+            thread.terminate()
+
+    return thread, simulator
+
+
+class _Simulator:
+    """An empty scene of habitat-sim's, into which each frame's meshes are put."""
+
+    def __init__(self, gpu: int) -> None:
+        self._habitat, self._magnum = import_habitat_sim(_USER), import_module("magnum")
+        self._folder = tempfile.TemporaryDirectory(prefix="rollhouse-habitat-")
+        self._templates: dict[str, int] = {}
+        self._bodies: dict[tuple[str, int], Any] = {}
+        backend = self._habitat.SimulatorConfiguration()
+        backend.scene_dataset_config_file, backend.scene_id = map(str, write_empty_dataset(Path(self._folder.name)))
+        backend.enable_physics, backend.gpu_device_id = False, gpu
+        # Materials are loaded only if it starts with a colour sensor.
+        agent = self._habitat.AgentConfiguration(sensor_specifications=[self._sensor_spec("COLOR", 1)])
+        self._simulator = self._habitat.Simulator(self._habitat.Configuration(backend, [agent]))
+        lights, models = self._simulator.get_current_light_setup(), self._habitat.gfx.LightPositionModel
+        for light in lights:  # they turn with each object, which is lit alike at every wall, as its sprite is
+            light.model = models.Object if light.model == models.Global else light.model
+        self._simulator.set_light_setup(lights)
+        self._head = self._simulator.get_agent(0).scene_node
+
+    def draw(self, seed: int, place: int, contents: Sequence[int], resolution: int, geometry: bool) -> _Frame:
+        pose = build_room(seed).poses[place]
+        self._arrange(thing for thing in placements(seed, place, contents) if _may_show(thing, pose))
+        hfov, samples = camera_of(pose)["hfov"], math.ceil(_LEAST_SAMPLES / resolution)
+        self._move(self._head, upright(pose), pose.eye)
+        colour = self._observe("COLOR", samples * resolution, hfov)[..., :3]
+        rgb = colour.reshape(resolution, samples, resolution, samples, 3).mean((1, 3)).round().astype(np.uint8)
+        if not geometry:
+            return rgb, None
+        depth, semantic = (self._observe(kind, resolution, hfov) for kind in ("DEPTH", "SEMANTIC"))
+        return rgb, geometry_words(depth.clip(0, MAX_DEPTH), semantic)
+
+    def close(self) -> None:
+        self._bodies.clear()
+        self._simulator.close()
+        self._folder.cleanup()
+
+    def _sensor_spec(self, kind: str, side: int) -> Any:
+        spec = self._habitat.CameraSensorSpec()
+        spec.uuid, spec.sensor_type = f"{kind}_{side}", getattr(self._habitat.SensorType, kind)
+        spec.resolution, spec.position, spec.channels = [side, side], [0.0, 0.0, 0.0], 4 if kind == "COLOR" else 1
+        return spec
+
+    def _observe(self, kind: str, side: int, hfov: float) -> NDArray[Any]:
+        sensor = self._simulator.sensors.get(f"{kind}_{side}")
+        sensor = sensor or self._simulator.create_sensor(self._sensor_spec(kind, side), self._head)
+        sensor.sensor_object.fov = hfov
+        sensor.draw_observation()
+        return np.asarray(sensor.get_observation())
+
     def _arrange(self, things: Iterator[Placement]) -> None:
-        objects, vector = self._simulator.get_rigid_object_manager(), self._magnum.Vector3
-        objects.remove_all_objects()
-        for thing in things:
-            if thing.name not in self._templates:
-                config = write_object(Path(self._folder.name), thing.name, thing.mesh)
-                self._templates[thing.name] = self._simulator.get_object_template_manager().load_configs(str(config))[0]
-            body = objects.add_object_by_template_id(self._templates[thing.name])
-            w, x, y, z = quaternion_of(thing.rotation)
-            body.translation = vector(*(Y_UP @ thing.offset).tolist())
-            body.rotation = self._magnum.Quaternion(vector(x, y, z), w)
-            body.semantic_id = int(thing.mesh.triangles[0, LABEL]) | thing.overlay << 8  # as in a geometry word
+        objects = self._simulator.get_rigid_object_manager()
+        wanted = {(thing.name, thing.overlay): thing for thing in things}
+        for key in self._bodies.keys() - wanted.keys():
+            objects.remove_object_by_id(self._bodies.pop(key).object_id)
+        for key, thing in wanted.items():
+            if key not in self._bodies:
+                self._bodies[key] = body = objects.add_object_by_template_id(self._template(thing))
+                body.semantic_id = int(thing.mesh.triangles[0, LABEL]) | thing.overlay << 8  # as in a geometry word
+            self._move(self._bodies[key], thing.rotation, thing.offset)
+
+    def _template(self, thing: Placement) -> int:
+        if thing.name not in self._templates:
+            config = write_object(Path(self._folder.name), thing.name, thing.mesh)
+            (self._templates[thing.name],) = self._simulator.get_object_template_manager().load_configs(str(config))
+        return self._templates[thing.name]
+
+    def _move(self, node: Any, rotation: Floats, offset: Floats) -> None:
+        matrix = np.eye(4, dtype=np.float32)
+        matrix[:3, :3], matrix[:3, 3] = Y_UP @ rotation @ Y_UP.T, Y_UP @ offset
+        node.transformation = self._magnum.Matrix4(matrix)
+
+
+def _may_show(thing: Placement, pose: Pose) -> bool:
+    """False for an object that is well outside the view. Adding one to the scene costs more than drawing it."""
+    *across, ahead = pose.axes @ (thing.offset - pose.eye)
+    return not thing.overlay or max(map(abs, across)) < pose.spread * ahead + 2 * OBJECT_SPAN

@@ -212,16 +212,3 @@ def test_the_old_gym_api():
     assert [steps[2][name].tolist() for name in ("truncated", "terminated", "success")] == [[1, 0], [0, 1], [0, 1]]
     assert env.render(0, "ansi") == "ansi"
     rollhouse.check(env)
-
-
-@needs("habitat_sim")
-@pytest.mark.skipif("HABITAT_TEST_CONFIG" not in os.environ, reason="HABITAT_TEST_CONFIG names no habitat-lab config")
-def test_a_habitat_lab_env_plays_an_episode():
-    def make_env(path):
-        import habitat.gym
-
-        return habitat.gym.make_gym_from_config(habitat.get_config(path, ["habitat.environment.max_episode_steps=3"]))
-
-    with rollhouse.make(make_env, 1, "cpu", workers=1, path=os.environ["HABITAT_TEST_CONFIG"]) as env:
-        steps = play(env, torch.as_tensor(np.array([[env.action_space.sample()] for _ in range(3)])))
-    assert any(step["truncated"] or step["terminated"] for step in steps)
