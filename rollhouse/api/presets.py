@@ -81,7 +81,7 @@ def _identify(env: str) -> tuple[str, bool]:
     except InputError:  # training will say why
         return env.removeprefix("rollhouse:"), True
     if callable(found):
-        return env, env.startswith(("pettingzoo:", "vmas:"))
+        return env, env.startswith(("pettingzoo:", "vmas:", "habitat:"))
     maker = found.kwargs.get("batched", found.entry_point)
     module = maker if isinstance(maker, str) else getattr(maker, "__module__", "")
     return found.id, module.replace(":", ".").partition(".")[0] in _KNOWN_PACKAGES
