@@ -22,7 +22,9 @@ class Native(NamedTuple):
         return f"rollhouse.envs.{self.batched}"
 
 
-_REARRANGE = Native("rearrange.env:LangRearrange", 32, test_kwargs={"split": "test"}, task_filters=("families",))
+_REARRANGE = Native(
+    "rearrange.env:LangRearrange", 32, test_kwargs={"split": "test"}, task_filters=("families", "instructions")
+)
 NATIVE_ENVS = {
     "LangRearrange-v0": _REARRANGE,
     "LangRearrangeText-v0": _REARRANGE._replace(

@@ -72,6 +72,7 @@ class LangRearrange(NativeEnv):
         split: str = "train",
         tasks: str | os.PathLike[str] | None = None,
         families: str | Sequence[str] | None = None,
+        instructions: int | None = None,
         resolution: int = 64,
         rgb: bool = True,
         depth: bool = False,
@@ -106,7 +107,7 @@ class LangRearrange(NativeEnv):
 
         chosen = chosen_families(families)
         step_limit = max(MAX_STEPS, max_episode_steps or 0) - require_stop
-        found = shipped_tasks(split, chosen) if tasks is None else read_tasks(tasks, step_limit)
+        found = shipped_tasks(split, chosen, instructions) if tasks is None else read_tasks(tasks, step_limit)
         self._tasks, needs = (found, training_needs(found)) if tasks is None and split == "train" else with_needs(found)
         self.task_splits = self._tasks.splits
         self._looks = read_looks(textures, assets, variants_needed(self.task_splits, looks))
