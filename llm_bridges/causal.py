@@ -102,7 +102,8 @@ def _packed_attention(
         if (sinks := options.get("s_aux")) is not None:  # a logit for each head, which takes weight and has no value
             weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(keys.shape[2], -1, 1, 1)).sigmoid()
         mixed = torch.einsum("shglk,skhd->slhgd", weights.to(values.dtype), values).flatten(2, 3)
-        output = output.index_put((group.rows[group.present],), mixed[group.present])
+        real = (slice(None), 0) if length == 1 else group.present  # a step has no padding, and must keep its shapes
+        output = output.index_put((group.rows[real],), mixed[real])
     current.attended.append(output.flatten(1))
     return output.unsqueeze(0), None
 
@@ -125,6 +126,12 @@ def by_length(lengths: Tensor) -> list[tuple[Tensor, Sequences]]:
         spans = list(zip(starts[members].tolist(), lengths[members].tolist(), strict=True))
         groups.append((members, Sequences(*padded_rows(spans, lengths.device))))
     return groups
+
+
+def require_causal(model: nn.Module, name: str) -> None:
+    """Refuse an encoder, even one with a vocabulary head."""
+    if not all(getattr(module, "is_causal", True) for module in model.modules()):
+        raise InputError(f"{name} is not a causal language model: its attention looks ahead")
 
 
 class CausalBackbone(nn.Module):
@@ -161,8 +168,7 @@ class CausalBackbone(nn.Module):
         else:
             model = load_pretrained("AutoModel", name, config=whole, dtype=dtype)
             model = model if config is whole else model.get_decoder()
-        if not all(getattr(module, "is_causal", True) for module in model.modules()):
-            raise InputError(f"{name} is not a causal language model: its attention looks ahead")
+        require_causal(model, name)
         if not model._supports_attention_backend:
             raise InputError(f"{name} can't be used: {type(model).__name__} lacks transformers' attention interface")
         self.holder: Any = nn.ModuleDict({"model": model}) if from_scratch else Frozen(model)

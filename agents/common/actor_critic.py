@@ -6,6 +6,7 @@ from typing import Literal
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.policies.settings import NetworkConfig
 from rollhouse.engine.agent import Agent
+from rollhouse.engine.capture import Function
 from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.joined_actions import MixedParts
@@ -69,6 +70,9 @@ class ActorCriticAgent(Agent):
         for module in policy.modules():
             if isinstance(module, Normalizer) and config.anchor:
                 module.frozen = True
+
+    def captured(self, function: Function) -> Function:
+        return super().captured(function) if self.policy.learns_in_fixed_shapes else function
 
     def build_optimizer(self, eps: float) -> FlatAdam:
         """The configured optimiser, over the policy's trainable weights."""

@@ -26,7 +26,7 @@ class LLaRPConfig(PPOConfig, BCConfig):
     """The settings of `llarp`: those of `ppo` and `bc`, and of pipeline parallelism."""
 
     policy: str = setting(
-        "llarp", "The network: llarp, compact, transformer or tied. With --help, it shows its own settings."
+        "llarp", "The network: llarp, named, compact, transformer or tied. With --help, it shows its own settings."
     )
     ema: bool = setting(False, "Keep an exponential moving average (EMA) of the policy's weights, and deploy it.")
     imitation_steps: int = setting(0, "Env steps of imitating the env's expert before PPO; 0 for PPO alone.", low=0)
@@ -60,7 +60,6 @@ class LLaRP(ActorCriticAgent):
 
     def __init__(self, config: LLaRPConfig, policy: ActorCritic, env: BatchedEnv) -> None:
         super().__init__(config, policy, env)
-        policy.capturable = False  # a graph would go on replaying the first learner
         self.ppo: PPO = (PPO if config.pipeline == "off" else LEARNERS["pipeline"])(config, policy, env)
         self.steps = torch.tensor(0)
         if config.imitation_steps:
@@ -68,10 +67,15 @@ class LLaRP(ActorCriticAgent):
                 config, learning_rate=config.imitation_learning_rate, anneal_steps=config.imitation_steps
             )
             self.bc = BC(imitation, policy, env)
+        self._choose_learner()
 
-    @property
-    def learner(self) -> Agent:
-        return self.bc if self.steps < self.config.imitation_steps else self.ppo
+    def _choose_learner(self) -> None:
+        """As an attribute, so that a captured rollout sees the change and records again."""
+        self.learner: Agent = self.bc if self.steps < self.config.imitation_steps else self.ppo
+
+    def load_state_dict(self, state: Tensors) -> None:
+        super().load_state_dict(state)
+        self._choose_learner()
 
     def act(self, step: Step, memory: Tensors, key: Tensor) -> Decision:
         return self.learner.act(step, memory, key)
@@ -83,4 +87,5 @@ class LLaRP(ActorCriticAgent):
         config, learner = self.config, self.learner
         logged = learner.update(rollout, steps if learner is not self.ppo else steps - config.imitation_steps)
         self.steps += config.num_envs * config.rollout_steps
+        self._choose_learner()
         return logged

@@ -8,13 +8,16 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rollhouse.agents.llarp.layers import Readout, SlowLinear
+from rollhouse.agents.llarp.texts import TextPolicy, digest
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.policies.settings import NetworkConfig, PolicySettings
-from rollhouse.engine import random
 from rollhouse.engine.agent import Decision, Encoder
+from rollhouse.engine.capture import loop, uncaptured
 from rollhouse.engine.config import setting
+from rollhouse.engine.spaces import leaves
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors
+from rollhouse.engine.tensors import Tensors, on_host
+from rollhouse.engine.text import text_capacity
 from rollhouse.errors import InputError
 from rollhouse.llm_bridges.causal import CausalBackbone, Past, Sequences, by_length
 from rollhouse.llm_bridges.pretrained import choose_dtype
@@ -27,6 +30,8 @@ from rollhouse.nn.own import MakeOwn
 _BIAS_STD = 0.2
 _FEATURE_GAIN = 12.0  # features are few and sparse, beside hundreds of standardised activations
 _REPEAT_PENALTY, _SAME_OBS_TOLERANCE = 20.0, 0.5  # in logits, and in features
+_PREFILLED = 64  # rows at once, which bounds the memory
+_CACHES = ("cache", "cached", "prefix_length", "taken")
 
 
 @dataclass(kw_only=True)
@@ -44,6 +49,7 @@ class LLaRPSettings(PolicySettings):
     adapter_rate: float = setting(1.0, "The adapter's learning rate, as a multiple of the others'.", low=1e-3)
     skip_connections: bool = setting(False, "The heads also read the features and each layer's attention.")
     context_steps: int = setting(32, "The context length, in steps. A full context starts afresh.", low=1)
+    instruction_tokens: int = setting(0, "On CUDA, the cache's room for the text; 0 is one token a byte.", low=0)
     avoid_repeats: bool = setting(False, "Outside training, don't repeat an action on the same observation.")
 
     def build(self, config: NetworkConfig, spec: EnvSpec) -> ActorCritic:
@@ -69,15 +75,13 @@ class Windows(NamedTuple):
         return torch.cat([memory["features"], features.transpose(0, 1)], 1)[self.used]
 
 
-class LanguageModelPolicy(ActorCritic):
+class LanguageModelPolicy(TextPolicy):
     """The context is a window of the episode. A new one opens when it is full, or when the text changes.
 
-    The memory holds a digest of the window's `text`, its `length` and its observations' `features`. The `cache` of
-    their keys and values follows from those, and is rebuilt after the weights change.
+    The memory holds a digest of the window's `text`, its `length` and its observations' `features`. The `cache` has
+    the keys and values of the text and then of those, so a step has fixed shapes. Between graphs, the rows whose
+    `cached` text is another are filled, as are all after the weights change.
     """
-
-    capturable = False  # it tokenises on the host, and its shapes follow the data
-    recurrent = True
 
     def __init__(
         self,
@@ -95,6 +99,8 @@ class LanguageModelPolicy(ActorCritic):
         if settings.avoid_repeats and not isinstance(spec.action_space, spaces.Discrete):
             raise InputError("avoid_repeats is for Discrete actions")
         self.avoid_repeats, self.context_steps = settings.avoid_repeats, settings.context_steps
+        texts = [leaves(spec.observation_space)[key] for key in self.encoder.text_keys]
+        self.instruction_tokens = settings.instruction_tokens or 2 + sum(text_capacity(text) + 1 for text in texts)
         self.backbone, self.adapter_scale = backbone, settings.adapter_scale
         self.adapter = nn.Sequential(
             SlowLinear(self.encoder.output_size, settings.adapter_size, settings.adapter_rate),
@@ -110,18 +116,26 @@ class LanguageModelPolicy(ActorCritic):
         self.actor, self.critic = linear(width, self.head.input_size, 0.01), linear(width, 1, 1.0)
 
     def initial_memory(self, rows: int, device: torch.device) -> Tensors:
-        return {
+        memory = {
             "text": torch.zeros(rows, dtype=torch.int64, device=device),
             "length": torch.zeros(rows, dtype=torch.int64, device=device),
             "features": torch.zeros(rows, self.context_steps, self.encoder.output_size, device=device),
         }
+        return memory if on_host(memory["text"]) else memory | self._empty_caches(memory, self.instruction_tokens)
+
+    def _empty_caches(self, memory: Tensors, tokens: int) -> Tensors:
+        rows = memory["text"]
+        caches = {name: torch.zeros_like(rows) for name in ("cached", "prefix_length")}
+        if self.avoid_repeats:
+            caches["taken"] = memory["features"].new_zeros(len(rows), self.context_steps, self.head.input_size)
+        return caches | {"cache": self.backbone.empty_cache(len(rows), tokens + self.context_steps)}
 
     def forget(self, memory: Tensors, rows: Tensor) -> Tensors:
         return memory | {"length": memory["length"] * ~rows}
 
     def drop_caches(self, memory: Tensors) -> Tensors:
         self.backbone.clear_cache()
-        return {name: tensor for name, tensor in memory.items() if name != "cache"}
+        return {name: tensor for name, tensor in memory.items() if name not in _CACHES}
 
     def forward(self, inputs: Tensors, memory: Tensors, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensors]:
         features = join(self.encoder(inputs))
@@ -133,13 +147,8 @@ class LanguageModelPolicy(ActorCritic):
             hidden = self._windows(windows.features(memory, features), windows.lengths, windows.texts)[0][windows.rows]
         state = self.read_out(hidden, features)
         if first is None and self.avoid_repeats and not self.training:
-            repeats, memory = self._repeats(features, memory)
-            return self.actor(state) - _REPEAT_PENALTY * repeats, state, memory
+            return self.actor(state) - _REPEAT_PENALTY * self._repeats(features, memory), state, memory
         return self.actor(state), state, memory
-
-    def texts_of(self, inputs: Tensors, shape: torch.Size) -> list[Tensor]:
-        texts = [inputs[f"text{index}"] for index in range(len(self.encoder.text_keys))]
-        return texts or [torch.zeros(*shape, 1, dtype=torch.uint8, device=self.actor.weight.device)]
 
     def read_out(self, hidden: Tensor, features: Tensor) -> Tensor:
         return self.trunk(join([hidden, _FEATURE_GAIN * features]) if self.backbone.taps else hidden)
@@ -148,50 +157,71 @@ class LanguageModelPolicy(ActorCritic):
         """Append the step to the window, in place. `forward` doesn't, so computing a value leaves the memory alone."""
         memory = dict(memory)
         if "new_features" in memory:
-            indices = torch.arange(len(choice), device=choice.device), memory["length"]
-            memory["features"][indices], memory["cache"][indices] = memory.pop("new_features"), memory.pop("new_cache")
+            rows, length = torch.arange(len(choice), device=choice.device), memory["length"]
+            memory["features"][rows, length] = memory.pop("new_features")
+            memory["cache"][rows, memory["prefix_length"] + length] = memory.pop("new_cache")
             if "taken" in memory:
-                memory["taken"][indices] = self.head.features(choice)
+                memory["taken"][rows, length] = self.head.features(choice)
             memory["length"] = (memory["length"] + 1) % self.context_steps
         return super().decide(choice, memory, record)
 
-    def _repeats(self, features: Tensor, memory: Tensors) -> tuple[Tensor, Tensors]:
+    def _repeats(self, features: Tensor, memory: Tensors) -> Tensor:
         """How often each action has been taken, in this window, on seeing the same."""
-        if "taken" not in memory:
-            memory = memory | {"taken": features.new_zeros(len(features), self.context_steps, self.head.input_size)}
         same = (memory["features"] - features.unsqueeze(1)).abs().amax(-1) < _SAME_OBS_TOLERANCE
-        return (memory["taken"] * (same & self._filled(memory["length"])).unsqueeze(-1)).sum(1), memory
-
-    def _filled(self, length: Tensor) -> Tensor:
-        """`[B, context_steps]`: the slots of each window that hold a step."""
-        return torch.arange(self.context_steps, device=length.device) < length.unsqueeze(1)
+        return (memory["taken"] * (same & _below(memory["length"], self.context_steps)).unsqueeze(-1)).sum(1)
 
     def tokens(self, features: Tensor) -> Tensor:
         """The adapter: features `[..., F]` to input embeddings `[..., width]`."""
         return self.adapter(features) * self.adapter_scale
 
+    @loop
     def _step(self, features: Tensor, text_bytes: list[Tensor], memory: Tensors) -> tuple[Tensor, Tensors]:
-        """One new token for each env, attending to its instruction's prefix and its cached window."""
-        texts, digest = decode_rows(*text_bytes), _digest(text_bytes)
-        length, cache = memory["length"] * (digest == memory["text"]), memory.get("cache")
-        filled = self._filled(length)
-        prefixes, prefix_lengths = self.backbone.prefixes(texts)
-        if cache is None:
-            cache = self.backbone.empty_cache(len(length), self.context_steps)
-            if running := length.nonzero()[:, 0].tolist():
-                running_texts = [texts[row] for row in running]
-                cache[filled] = self._windows(memory["features"][filled], length[running], running_texts)[1]
-        longest = int(length.max())
-        window = Past(lambda layer: cache[:, :longest, layer], filled[:, :longest])
-        rows = torch.arange(len(length), device=length.device).unsqueeze(1)
-        group = Sequences(rows, torch.ones_like(rows, dtype=torch.bool), [prefixes(slice(None)), window])
-        hidden, new_cache = self.backbone(self.tokens(features), prefix_lengths + length, [group])
-        changes = {"text": digest, "length": length, "cache": cache, "new_features": features, "new_cache": new_cache}
-        return hidden, memory | changes
+        """One new token for each env, attending to its row of the cache."""
+        text = digest(text_bytes)
+        memory = memory | {"text": text, "length": memory["length"] * (text == memory["text"])}
+        if "cache" not in memory:
+            memory |= self._empty_caches(memory, 0 if on_host(text) else self.instruction_tokens)
+        uncaptured(self._prefill, text_bytes, memory)
+        cache, end = memory["cache"], memory["prefix_length"] + memory["length"]
+        room = int(end.max()) if on_host(end) else cache.shape[1]
+        rows = torch.arange(len(end), device=end.device).unsqueeze(1)
+        group = Sequences(rows, rows >= 0, [Past(lambda layer: cache[:, :room, layer], _below(end, room))])
+        hidden, new_cache = self.backbone(self.tokens(features), end, [group])
+        return hidden, memory | {"new_features": features, "new_cache": new_cache}
+
+    @torch.no_grad()
+    def _prefill(self, text_bytes: list[Tensor], memory: Tensors) -> None:
+        """Fill the rows of the cache that are not their text's."""
+        wanted = memory["text"] + 1  # 0 marks an empty row
+        if not wanted.is_meta and len(stale := (wanted != memory["cached"]).nonzero()[:, 0]):
+            for rows in stale.split(_PREFILLED):
+                self._fill(rows, wanted, text_bytes, memory)
+
+    def _fill(self, rows: Tensor, wanted: Tensor, text_bytes: list[Tensor], memory: Tensors) -> None:
+        """In place, except that on the host the cache grows to fit."""
+        texts = decode_rows(*(text[rows] for text in text_bytes))
+        prefixes, lengths = self.backbone.prefixes(texts)
+        longest, room = int(lengths.max()), memory["cache"].shape[1] - self.context_steps
+        if longest > room and not on_host(rows):
+            raise InputError(
+                f"a text has {longest} tokens, and the cache has room for {room}; raise instruction_tokens"
+            )
+        if longest > room:
+            more = self.backbone.empty_cache(len(wanted), longest - room)
+            memory |= {name: memory[name].clone() for name in ("cached", "prefix_length")}
+            memory["cache"] = torch.cat([memory["cache"], more], 1)
+        at_layer = prefixes(slice(None)).at_layer
+        memory["cache"][rows, :longest] = torch.stack([*map(at_layer, range(self.backbone.layers))], 2)
+        memory["cached"][rows], memory["prefix_length"][rows] = wanted[rows], lengths
+        if running := memory["length"][rows].nonzero()[:, 0].tolist():
+            rows, texts = rows[running], [texts[row] for row in running]
+            index, slot = _below(memory["length"][rows], self.context_steps).nonzero().unbind(1)
+            steps = self._windows(memory["features"][rows[index], slot], memory["length"][rows], texts)[1]
+            memory["cache"][rows[index], lengths[running][index] + slot] = steps
 
     def windows_of(self, text_bytes: list[Tensor], memory: Tensors, first: Tensor) -> Windows:
         """`[T, B]` steps, cut into windows. One begun in an earlier rollout gets its steps in front, as context."""
-        digests = _digest(text_bytes)
+        digests = digest(text_bytes)
         opens = first | (digests != torch.cat([memory["text"].unsqueeze(0), digests[:-1]]))
         length, places = memory["length"], []
         for opening in opens:
@@ -216,7 +246,6 @@ class LanguageModelPolicy(ActorCritic):
         return self.backbone(self.tokens(features), torch.arange(len(features), device=shift.device) + shift, groups)
 
 
-def _digest(text_bytes: list[Tensor]) -> Tensor:
-    """One number per row that changes when its texts do."""
-    joined = torch.cat(text_bytes, -1)
-    return (joined * random.bits(joined.new_zeros((), dtype=torch.int64), joined.shape[-1])).sum(-1)
+def _below(lengths: Tensor, size: int) -> Tensor:
+    """`[B, size]`: the first `lengths` `[B]` slots of each row."""
+    return torch.arange(size, device=lengths.device) < lengths.unsqueeze(1)

@@ -19,6 +19,7 @@ class ActorCritic(Policy):
     """A network under an action head and a value head. A team's agents share it."""
 
     recurrent: bool  # whether it must learn from sequences
+    learns_in_fixed_shapes = True  # False leaves the updates out of CUDA graphs, even where acting is `capturable`
     critic: nn.Module
 
     def __init__(self, spec: EnvSpec, encoder: ObservationEncoder) -> None:

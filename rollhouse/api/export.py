@@ -84,7 +84,7 @@ def _require_exportable(network: Policy) -> None:
         raise InputError("this policy plans at each step, which no file can hold; form='bsrp-lag' exports its actor")
     if getattr(getattr(network, "searcher", None), "simulations", 0):
         raise InputError("this policy searches at each step, which no file can hold; simulations=0 exports its network")
-    if not network.capturable:
+    if not network.capturable or getattr(network, "reads_on_host", False):
         raise InputError("this policy runs Python at each step, as to tokenise or parse text, so no file can hold it")
 
 

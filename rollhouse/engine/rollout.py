@@ -82,8 +82,11 @@ class Collector:
     @torch.no_grad()
     def collect(self) -> Rollout:
         """The next rollout, of `[horizon, N, ...]` fields."""
-        self._set_memory(self.agent.policy.drop_caches(self._memory))
-        first_memory = tree_map(torch.clone, self._memory)
+        kept = self.agent.policy.drop_caches(self._memory)
+        first_memory = tree_map(torch.clone, kept)
+        # A graph needs its tensors to stay, so there a dropped cache is zeroed.
+        dropped = {name: cache.zero_() for name, cache in self._memory.items() if self._in_place and name not in kept}
+        self._set_memory(kept | dropped)
         if on_host(self._clock):
             start, horizon = int(self._clock), self.buffer.horizon
             for index, key in enumerate(random.fold(self._keys, torch.arange(start, start + horizon).unsqueeze(1))):
@@ -201,5 +204,5 @@ class Collector:
             self._adopt(restarted)
             return
         self._adopt(step_of(section("step", state)))
-        self._memory = section("memory", state)
+        self._memory = (self._memory if self._in_place else {}) | section("memory", state)
         self.statistics.load_state_dict(section("tally", state))

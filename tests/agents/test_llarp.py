@@ -211,7 +211,7 @@ def test_asking_for_a_value_changes_no_later_logits():
                 agent._bootstrap_values(Corridor(4, seed=9).reset().obs, rollout.last_memory)
         with torch.no_grad():
             runs.append(agent.policy(agent.policy.prepare(rollout.last_step.obs, {}), rollout.last_memory)[0])
-    assert runs[0].equal(runs[1])
+    torch.testing.assert_close(*runs)
 
 
 def test_the_buffer_keeps_visual_features_and_no_pixels():

@@ -1,12 +1,7 @@
 """Two Gloo processes under the real torchrun, over loopback."""
 
 import json
-import os
 import signal
-import socket
-import subprocess
-import sys
-from contextlib import contextmanager
 
 import checkout
 import federations
@@ -14,6 +9,7 @@ import pipelines
 import pytest
 import torch
 import under_torchrun
+from launcher import torchrun
 from quick_runs import STRIDE, arguments, assert_identical, latest, same_weights, saved_steps, train, untimed_metrics
 from rehearsal import everything_stored
 from safetensors.torch import load_file
@@ -23,20 +19,6 @@ import rollhouse
 from rollhouse.engine import distributed
 from rollhouse.errors import InputError
 from rollhouse.runs.directory import Run
-
-
-@contextmanager
-def torchrun(*words):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address, *map(str, words)]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def each(agents):
@@ -77,7 +59,7 @@ def test_the_first_process_alone_touches_the_disk(launched):
     assert_identical(launched[0] / "repeated", launched[0] / "unbroken/ppo")
 
 
-@each(name for name in PARALLEL if name not in under_torchrun.NOT_REHEARSED)
+@each(PARALLEL)
 def test_replayed_graphs_talk_to_each_other_as_eager_code_does(agent, first):
     replayed, eager = (everything_stored(Run(first / "rehearsed" / f"{agent}-{graphs}")) for graphs in (True, False))
     torch.testing.assert_close(replayed, eager, rtol=0, atol=0)

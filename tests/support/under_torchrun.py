@@ -21,7 +21,6 @@ from rollhouse.cli import main
 WHOLE_BATCH = {"minibatch_size": STRIDE, "steps": 3 * STRIDE}
 COMPARED = ["ppo", "ppo/recurrent", "ppo/team"]
 PARALLEL = [name for name in AGENTS if agent_class(name).supports_data_parallel]
-NOT_REHEARSED = ["llarp"]
 REHEARSAL = {"rehearse": True, "eval_episodes": 0}
 
 
@@ -56,7 +55,7 @@ def work(rank, agents):
     federations.work(train_and_keep_weights)
     pipelines.work(rank)
     for name in agents:
-        for graphs in () if name in NOT_REHEARSED else (True, False):
+        for graphs in (True, False):
             train(name, f"rehearsed/{name}-{graphs}", **REHEARSAL | {"compile": graphs})
     codes = {"timeout": dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.days}
     for name in agents:
