@@ -10,6 +10,11 @@ from rollhouse.errors import TrainingError
 PARTIAL = ".partial"
 
 
+def cache_folder() -> Path:
+    """Our folder in the user's cache, which may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rollhouse"
+
+
 def write_durably(path: Path, data: bytes) -> None:
     """Write and fsync a file."""
     with path.open("wb") as file:

@@ -25,6 +25,7 @@ POLICIES = {
     "transformer": "rollhouse.agents.policies.transformer:TransformerSettings",
     "graph": "rollhouse.agents.policies.graph:GraphSettings",
     "llarp": "rollhouse.agents.llarp.policy:LLaRPSettings",
+    "named": "rollhouse.agents.llarp.named.policy:NamedSettings",
     "tied": "rollhouse.agents.policies.tied.policy:TiedSettings",
     "goal": "rollhouse.agents.policies.goal.policy:GoalSettings",
     OWN_POLICY: "rollhouse.agents.policies.own:OwnSettings",

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from rollhouse.atomic_files import cache_folder
 from rollhouse.errors import InputError
 
 FORMAT_VERSION = 1
@@ -19,7 +20,7 @@ _TOKENS = ":tokens"  # after a reply's key, for the row with its token counts
 
 def default_cache_path() -> Path:
     """`rollhouse/replies.sqlite` in the user's cache folder."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollhouse" / "replies.sqlite"
+    return cache_folder() / "replies.sqlite"
 
 
 class ReplyCache:

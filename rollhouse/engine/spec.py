@@ -30,6 +30,7 @@ class EnvSpec:
     state_space: Space | None = None
     team: Team | None = None
     reported: tuple[str, ...] = field(default=(), compare=False)  # the late fields of an external env
+    action_names: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         leaves(self.observation_space)
@@ -39,7 +40,8 @@ class EnvSpec:
     @classmethod
     def of(cls, env: BatchedEnv) -> "EnvSpec":
         check_action_space(env.action_space)
-        return cls(env.observation_space, env.action_space, env.state_space, env.team, reported(env))
+        names = tuple(map(str, env.action_names or ()))
+        return cls(env.observation_space, env.action_space, env.state_space, env.team, reported(env), names)
 
     @property
     def agent_shape(self) -> tuple[int, ...]:
@@ -117,6 +119,8 @@ class EnvSpec:
         stored: dict[str, Any] = {"observation": _dump(self.observation_space), "action": _dump(self.action_space)}
         stored["version"], stored["reported"] = FORMAT_VERSION, list(self.reported)
         stored["byte_images_only"] = self._reads_byte_images_only()
+        if self.action_names:
+            stored["action_names"] = list(self.action_names)
         if self.state_space is not None:
             stored["state"] = _dump(self.state_space)
         if team := self.team:
@@ -134,7 +138,8 @@ class EnvSpec:
             team = Team(names, tuple(map(_parse, observations)), tuple(map(_parse, actions)))
         state = _parse(stored["state"]) if "state" in stored else None
         late = tuple(name for name in stored.get("reported", ()) if name in LATE_FIELDS)
-        spec = cls(_parse(stored["observation"]), _parse(stored["action"]), state, team, late)
+        named = tuple(map(str, stored.get("action_names", ())))
+        spec = cls(_parse(stored["observation"]), _parse(stored["action"]), state, team, late, named)
         return spec._with_byte_images_only() if stored.get("byte_images_only", True) else spec
 
 

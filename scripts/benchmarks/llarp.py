@@ -4,6 +4,7 @@ import torch
 
 import rollhouse
 from benchmarks.harness import Options, Results, threads
+from rollhouse.agents.bc.agent import BC
 from rollhouse.agents.llarp.policy import LanguageModelPolicy
 from rollhouse.agents.ppo.agent import PPO
 from rollhouse.api.config import configure
@@ -19,13 +20,13 @@ ENV = "LangRearrange-v0"
 def run(options: Options) -> Results:
     results, num_envs, steps = Results(options), options.pick(64, 2), options.pick(32, 2)
     with threads(usable_cores()), rollhouse.make(ENV, num_envs, options.device) as env:
-        trained = rollhouse.load("pretrained:rearrange-llarp", device=options.device).network
         config = configure("llarp", {"env": ENV, "num_envs": num_envs})
-        untrained = PPO.build_policy(config, EnvSpec.of(env)).to(options.device)
-        # How much a cache saves depends on how long episodes last: 32 steps early in training, and about 6 at the end.
-        for name, policy in {"untrained": untrained, "trained": trained}.items():
-            assert isinstance(policy, LanguageModelPolicy)
-            rollout = Collector(env, PPO(config, policy, env), steps, seed=0).collect()  # type: ignore[arg-type]
+        policy = PPO.build_policy(config, EnvSpec.of(env)).to(options.device)
+        assert isinstance(policy, LanguageModelPolicy)
+        # How much a cache saves depends on how long episodes last: 32 steps early in training, and about 6 at the end,
+        # as when the expert acts.
+        for name, learner in {"untrained": PPO, "trained": BC}.items():
+            rollout = Collector(env, learner(config, policy, env), steps, seed=0).collect()
             contestants = {
                 f"{name}, cached": lambda policy=policy, rollout=rollout: replay(policy, rollout, cached=True),
                 f"{name}, whole context": lambda policy=policy, rollout=rollout: replay(policy, rollout, cached=False),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from gpu_cases import every, exceptions, on
 from learners import learner
-from quick_runs import DREAMER, MAZERO, REPLAY, default_env
+from quick_runs import DREAMER, LLARP, MAZERO, REPLAY, default_env
 from scripted_judges import corridor_reward
 from tiny_models import tiny_model
 
@@ -30,7 +30,7 @@ CASES = {
     "ppo, apartments": ("ppo", REARRANGE, APARTMENTS, EYES),
     "bc": ("bc", CARTPOLE, SHORT, {"updates": 1}),
     "bc, apartments": ("bc", REARRANGE, APARTMENTS, EYES | {"expert": "search", "updates": 1}),
-    "llarp": ("llarp", CARTPOLE, SHORT, {"policy": "compact", "language_model": "", "language_layers": 0}),
+    "llarp": ("llarp", CARTPOLE, SHORT, LLARP | {"imitation_steps": 18, "updates": 1}),
     "ppo-lag": ("ppo-lag", TOLL, {}, {"cost_limit": 2}),
     "safedreamer": ("safedreamer", TOLL, {}, DREAMER),
     "safedreamer, osrp": ("safedreamer", TOLL, {"continuous": True}, PLANNER | {"form": "osrp"}),
@@ -55,6 +55,7 @@ CASES = {
     "--policy transformer": ("ppo", CARTPOLE, SHORT, {"policy": "transformer", "context_steps": 4}),
     "--policy graph": ("ppo", "rollhouse/Evacuation-v0", {"agents": 4}, {"policy": "graph"}),
     "--policy llarp": ("ppo", TOY, {}, {"policy": "llarp", "language_model": tiny_model, "language_layers": 2}),
+    "--policy named": ("ppo", TOY, {}, {"policy": "named", "language_model": tiny_model, "stray_words": 0.5}),
     "--policy tied": ("ppo", REARRANGE, APARTMENTS | {"rgb": False, "symbolic": True}, BERT | {"policy": "tied"}),
     "--policy goal": ("ppo", REARRANGE, APARTMENTS | {"rgb": False, "symbolic": True}, BERT | {"policy": "goal"}),
     "--policy module:Net": ("ppo", CARTPOLE, SHORT, {"policy": "own_networks:Net"}),
@@ -106,7 +107,8 @@ def test_an_iteration_stays_on_the_device(case, device):
     assert agent.policy.capturable and agent.env.capturable
     assert {(part.device.type, *part.shape[:2]) for part in fields.values()} == {(device, 2, 3)}
     # A rehearsal can't tell a tensor that was left on the host, and `meta` can.
-    for update in range(6 if CASES[case][0] in AGENTS else 0):
+    is_captured = CASES[case][0] in AGENTS and getattr(agent.policy, "learns_in_fixed_shapes", True)
+    for update in range(6 if is_captured else 0):
         logged = agent.update(rollout, 10**6 + update)
         assert all(value.device.type == device for value in logged.values() if torch.is_tensor(value))
         if any(name.startswith("loss/") for name in logged):  # past any warm-up
