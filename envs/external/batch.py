@@ -57,7 +57,7 @@ class OutsideEnv(BatchedEnv):
         self.workers, self._profile = self._runner.workers, profile
         self.observation_space, self.action_space = profile.observation_space, profile.action_space
         self.state_space, self.team = profile.state_space, profile.team
-        self.max_episode_steps = profile.max_episode_steps
+        self.max_episode_steps, self.action_names = profile.max_episode_steps, profile.action_names or None
         self.render_modes, self.render_fps = profile.render_modes, profile.render_fps
         self._action_range = profile.action_range()
         regions = profile.step_regions(num_envs)

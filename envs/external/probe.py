@@ -78,6 +78,9 @@ def _declared(env: Any, builder: EnvBuilder) -> Profile:
     profile.render_fps = round(metadata.get("render_fps") or profile.render_fps)
     profile.may_have_cost = not _is_builtin(env)
     profile.has_expert = callable(attribute(env, "expert_action"))
+    names, space = attribute(env, "action_names"), profile.action_space
+    if isinstance(names, list | tuple) and not profile.team and space == spaces.Discrete(len(names) or 1):
+        profile.action_names = tuple(map(str, names))
     profile.is_exclusive = attribute(env, "is_exclusive") is True
     profile.measures = tuple(attribute(env, "episode_measures") or ())
     limits = [

@@ -46,6 +46,7 @@ class Profile:
     bad_cost: str = ""  # what was wrong with a cost in it
     may_have_cost: bool = True
     mask_attribute: MaskAttribute | None = None
+    action_names: tuple[str, ...] = ()
     has_expert: bool = False
     has_caption: bool = False
     is_exclusive: bool = False  # each env needs a process of its own, and is slow to start
