@@ -47,7 +47,7 @@ KEEPERS = {
     "rollhouse/methods/idempotent_codec/network.py": "run-idempotent-codec.tar.xz",
 }
 # The versions of a dependency and of a split, and those of exports that only other programs read.
-NOT_READ = {"envs/external/safety.py", "envs/rearrange/tasks/open_set/generation.py"}
+NOT_READ = {"envs/external/safety.py", "envs/rearrange/tasks/open_set/generation.py", "llm_bridges/prompt_states.py"}
 NOT_READ |= {"envs/rearrange/scene/habitat_export.py", "envs/rearrange/chats.py", "rollhouse/api/export.py"}
 # Formats that came after the samples. Each has one written out in a test below.
 LATER = {"rollhouse/runs/trackers.py"}
