@@ -55,8 +55,9 @@ def placements(seed: int, place: int, contents: Sequence[int]) -> Iterator[Place
     for index, content in enumerate(contents[FIRST_SLOT:HELD]):
         if content:
             category, (receptacle, slot) = CATEGORIES[content - 1], divmod(index, SLOTS)
-            turn, point = rotation_about("z", room.headings[receptacle]), room.slots[receptacle, slot]
-            yield Placement(f"item_{category}", object_mesh(category), turn, point, FIRST_SLOT + index)
+            mesh, turn = object_mesh(category), rotation_about("z", room.headings[receptacle])
+            point = _standing_point(mesh, room.slots[receptacle, slot], room.poses[receptacle])
+            yield Placement(f"item_{category}", mesh, turn, point, FIRST_SLOT + index)
     pose = room.poses[place]
     ray = np.array([*(pose.spread * (2 * np.array(HAND) - 1)), 1])
     hand = pose.eye + hand_depth(pose) * ray @ pose.axes
@@ -66,6 +67,13 @@ def placements(seed: int, place: int, contents: Sequence[int]) -> Iterator[Place
     if contents[HELD]:
         category = CATEGORIES[contents[HELD] - 1]
         yield Placement(f"held_{category}", centred_in_view(object_mesh(category)), tilt, hand, HELD)
+
+
+def _standing_point(mesh: Mesh, slot: Floats, pose: Pose) -> Floats:
+    """A little towards the robot, which then sees the object centred on its slot, as its sprite is."""
+    east, north, up = pose.eye - slot
+    up = max(up, math.hypot(east, north))  # from a flat angle, it would leave its shelf
+    return slot + np.array([east, north, 0]) * mesh.corners[..., 2].max() / (2 * up)
 
 
 class HabitatCamera(Camera):

@@ -203,7 +203,7 @@ def _write_glb(path: Path, mesh: Mesh) -> None:
         material = trimesh.visual.material.PBRMaterial(
             baseColorFactor=np.append(linear * (finish != Finish.GLOW), 1.0),
             emissiveFactor=linear * (finish == Finish.GLOW),
-            metallicFactor=0.5 if finish == Finish.METAL else 0.0,
+            metallicFactor=0.15 if finish == Finish.METAL else 0.0,  # with no surroundings to mirror, more is dark
             roughnessFactor=0.35 if finish in (Finish.GLOSS, Finish.METAL) else 1.0,
         )
         visual = trimesh.visual.TextureVisuals(material=material)
