@@ -1,75 +1,67 @@
 """A world model's view of observations: vectors, images or both, into features and back."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
+from rollhouse.engine.config import setting
 from rollhouse.engine.spaces import Space, from_dict, layout, leaves
 from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.nn.actions import Categorical
-from rollhouse.nn.layers import MLP, ImageDecoder, scale_pixels
+from rollhouse.nn.layers import MLP, ImageDecoder, ImageEncoder, scale_pixels
 from rollhouse.nn.normalizer import Normalizer
 from rollhouse.nn.observations import ObservationEncoder, join
-from rollhouse.nn.own import MakeOwn
+from rollhouse.nn.own import EncoderSettings
 from rollhouse.nn.two_hot import symexp, symlog
+from rollhouse.world_models.pixels import PixelDecoder, PixelEncoder
 
 # A sensor that was constant in training must not be magnified when it flickers in another simulator.
-LEAST_VARIANCE, LEAST_PIXEL_VARIANCE = 0.05**2, 0.1**2
+LEAST_VARIANCE = 0.05**2
 
 
-class _FlatEncoder(nn.Module):
-    """A small image as a vector of standardised pixels. It learns in far fewer steps than convolutions do."""
+@dataclass(kw_only=True)
+class ObservationSettings(EncoderSettings):
+    hidden_sizes: tuple[int, ...] = setting((256, 256), "The widths of each network's hidden layers.", low=1)
+    cnn_depth: int = setting(32, "Channels of the first convolution; 0 takes ppo's CNN, with no normalisation.", low=0)
+    flat_images: bool = setting(False, "Read images by MLPs, not convolutions. It suits tiny ones.")
 
-    def __init__(self, shape: Sequence[int], hidden_sizes: Sequence[int]) -> None:
-        super().__init__()
-        self.normalizer = Normalizer(*shape, least_variance=LEAST_PIXEL_VARIANCE, robust=False)
-        self.network, self.output_size = MLP(math.prod(shape), hidden_sizes, "silu", norm=True), hidden_sizes[-1]
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.network(self.normalizer(scale_pixels(images)).flatten(1))
+def _image_decoder(inputs: int, shape: tuple[int, int, int], settings: ObservationSettings) -> nn.Module:
+    if settings.flat_images:
+        return MLP(inputs, settings.hidden_sizes, "silu", norm=True).with_output(math.prod(shape), 0.5)
+    return PixelDecoder(inputs, shape, settings.cnn_depth) if settings.cnn_depth else ImageDecoder(inputs, *shape)
 
 
 class ObservationModel(nn.Module):
     """Inputs are what `prepare` gives, with one batch axis. Numbers go through symlog, and are then standardised.
 
-    A user's `own` encoder replaces ours. What is reconstructed stays the same.
+    A user's own encoder replaces ours. What is reconstructed stays the same.
     """
 
-    def __init__(
-        self,
-        space: Space,
-        state_size: int,
-        hidden_sizes: Sequence[int],
-        image_size: int,
-        flat_images: bool,
-        own: MakeOwn | None = None,
-    ) -> None:
+    def __init__(self, space: Space, state_size: int, settings: ObservationSettings, image_size: int) -> None:
         super().__init__()
         self.parts, self.encoder = leaves(space), ObservationEncoder(space, False, image_size=image_size)
-        image_features = sum(image.output_size for image in self.encoder.images)  # type: ignore[misc]
+        widths, shapes = settings.hidden_sizes, self.encoder.image_shapes
         self.normalizer = Normalizer(self.encoder.number_size, least_variance=LEAST_VARIANCE)
         self.vector_encoder = self.vector_decoder = None
-        self.output_size: int = image_features
-        if width := self.encoder.output_size - image_features:
-            self.vector_encoder = MLP(width, hidden_sizes, "silu", norm=True)
-            self.vector_decoder = MLP(state_size, hidden_sizes, "silu", norm=True).with_output(width, 0.5)
-            self.output_size += hidden_sizes[-1]
-        shapes = self.encoder.image_shapes
-        self.flat = [_FlatEncoder(shape, hidden_sizes) for shape in shapes] if flat_images else []
-        if self.flat:
-            self.encoder.images = nn.ModuleList(self.flat)
-            self.output_size += sum(encoder.output_size for encoder in self.flat) - image_features
-        self.image_decoders = nn.ModuleList(
-            MLP(state_size, hidden_sizes, "silu", norm=True).with_output(math.prod(shape), 0.5)
-            if flat_images
-            else ImageDecoder(state_size, *shape)
-            for shape in shapes
-        )
-        self.own = own(space, True) if own else None
+        if width := self.encoder.output_size - len(shapes) * ImageEncoder.output_size:
+            self.vector_encoder = MLP(width, widths, "silu", norm=True)
+            self.vector_decoder = MLP(state_size, widths, "silu", norm=True).with_output(width, 0.5)
+        self.standardized: list[PixelEncoder] = []
+        if settings.flat_images or settings.cnn_depth:
+            depth = 0 if settings.flat_images else settings.cnn_depth
+            self.standardized = [PixelEncoder(shape, widths, depth) for shape in shapes]
+        self.image_decoders = nn.ModuleList(_image_decoder(state_size, shape, settings) for shape in shapes)
+        self.own = settings.own_encoder(space, True) if settings.own_encoder else None
+        if self.standardized or self.own:  # beside a user's encoder, the decoder still uses their normalisers
+            self.encoder.images = nn.ModuleList(self.standardized)
+        encoders: list[Any] = [self.own] if self.own else [*self.encoder.images, self.vector_encoder]
+        self.output_size: int = sum(encoder.output_size for encoder in encoders if encoder is not None)
         if self.own:
-            self.output_size, self.vector_encoder = self.own.output_size, None
-            self.encoder.images = nn.ModuleList(self.flat)  # the decoder uses their normalisers
+            self.vector_encoder = None
 
     def prepare(self, obs: Obs) -> Tensors:
         return self.encoder.prepare(obs) | (self.own.prepare(obs) if self.own else {})
@@ -79,7 +71,7 @@ class ObservationModel(nn.Module):
             self.own.update_statistics(inputs)
         if "numbers" in inputs:
             self.normalizer.update(symlog(inputs["numbers"]))
-        for index, encoder in enumerate(self.flat):
+        for index, encoder in enumerate(self.standardized):
             encoder.normalizer.update(scale_pixels(inputs[f"image{index}"]))
 
     def encode(self, inputs: Tensors) -> Tensor:
@@ -93,9 +85,11 @@ class ObservationModel(nn.Module):
         errors = {}
         if self.vector_decoder is not None:
             errors["vector"] = (self.vector_decoder(state) - self._vector(inputs)).square().sum(-1)
-        for index in range(len(self.image_decoders)):
-            unit = self.flat[index].normalizer.scale if self.flat else 0.5  # or else pixels span a range of 1
-            error = (unit * (self._image(index, state) - scale_pixels(inputs[f"image{index}"]))).square().sum((1, 2, 3))
+        for index, decoder in enumerate(self.image_decoders):
+            standardize = self.standardized[index].standardize if self.standardized else scale_pixels
+            target = standardize(inputs[f"image{index}"])
+            error = functional.mse_loss(decoder(state).reshape_as(target), target, reduction="none").sum((1, 2, 3))
+            error = error if self.standardized else error / 4  # as if pixels spanned a range of 1
             errors["image"] = errors.get("image", 0) + error
         return errors
 
@@ -120,10 +114,10 @@ class ObservationModel(nn.Module):
 
     def _image(self, index: int, state: Tensor) -> Tensor:
         decoded = self.image_decoders[index](state)
-        if not self.flat:
+        if not self.standardized:
             return decoded
-        normalizer = self.flat[index].normalizer
-        return decoded.unflatten(1, normalizer.mean.shape) / normalizer.scale + normalizer.mean
+        normalizer = self.standardized[index].normalizer
+        return decoded.reshape(-1, *normalizer.mean.shape) / normalizer.scale + normalizer.mean
 
     def _vector(self, inputs: Tensors) -> Tensor:
         numbers = [self.normalizer(symlog(inputs["numbers"]))] if "numbers" in inputs else []

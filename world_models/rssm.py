@@ -15,29 +15,27 @@ from rollhouse.engine.tensors import Tensors, on_host, section, tree_map, where_
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import head_for
 from rollhouse.nn.layers import GRU, MLP, linear
-from rollhouse.nn.own import ENCODER_FIELDS, EncoderSettings
+from rollhouse.nn.own import ENCODER_FIELDS
 from rollhouse.nn.two_hot import TwoHot
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history
 from rollhouse.world_models.latents import CategoricalLatent, GaussianLatent
-from rollhouse.world_models.observation_model import ObservationModel
+from rollhouse.world_models.observation_model import ObservationModel, ObservationSettings
 
 DYNAMICS_WEIGHT, REPRESENTATION_WEIGHT, FREE_NATS = 0.5, 0.1, 1.0
 MOST_LOG_COST = 12.0
 FIXED_COUNT = 2.0**100  # as if so many rewards had been seen: no further one moves their mean
 RSSM_FIELDS: tuple[str, ...] = ("memory_size", "latent_size", "latent_classes", "hidden_sizes", "bins", "bin_limit")
-RSSM_FIELDS += ("image_size", "flat_images", *ENCODER_FIELDS)
+RSSM_FIELDS += ("image_size", "cnn_depth", "flat_images", *ENCODER_FIELDS)
 
 
 @dataclass(kw_only=True)
-class RSSMSettings(EncoderSettings):
+class RSSMSettings(ObservationSettings):
     memory_size: int = setting(256, "The width of the model's GRU.", low=1)
     latent_size: int = setting(16, "The model's stochastic variables.", low=1)
     latent_classes: int = setting(16, "The classes of each; 0 makes them Gaussian.", low=0)
-    hidden_sizes: tuple[int, ...] = setting((256, 256), "The widths of each network's hidden layers.", low=1)
     bins: int = setting(255, "The bins in which rewards and values are predicted.", low=2)
     bin_limit: float = setting(20.0, "The last bin, on the symlog scale.", low=0.1, high=40)
     reward_unit: float = setting(0.0, "The reward that counts as 1 in the bins; 0 takes the mean size.", low=0)
-    flat_images: bool = setting(False, "Read images by MLPs, not convolutions. It suits tiny ones.")
     sequence_steps: int = setting(64, "Consecutive steps in a sample.", low=1)
     open_loop_steps: int = setting(0, "Also train the heads on this many imagined steps; 0 for none.", low=0)
     vector_weight: float = setting(1.0, "The weight of reconstructing vector observations.", low=0)
@@ -101,9 +99,7 @@ class RSSM(WorldModel):
         self.latent = CategoricalLatent(size, classes) if classes else GaussianLatent(size)
         self.state_size, self.scalars = memory + self.latent.size, TwoHot(settings.bins, settings.bin_limit)
         self.action_head = head_for(spec.action_space).requires_grad_(False)
-        self.senses = ObservationModel(
-            spec.observation_space, self.state_size, widths, image_size, settings.flat_images, settings.own_encoder
-        )
+        self.senses = ObservationModel(spec.observation_space, self.state_size, settings, image_size)
         self.stimulus = MLP(self.latent.size + self.action_head.feature_size, widths[:1], "silu", norm=True)
         self.gru = GRU(widths[0], memory)
         self.prior = MLP(memory, widths[:1], "silu", norm=True).with_output(self.latent.parameter_size, 1.0)

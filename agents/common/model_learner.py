@@ -1,8 +1,9 @@
 """Learning an RSSM from a replay of transitions, which SafeDreamer and `fit rssm` share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ class ModelConfig(RSSMSettings, OffPolicyConfig):
     """The settings of an agent that learns an RSSM."""
 
     policy_fields = RSSM_FIELDS
+    former_values: ClassVar[Mapping[str, Any]] = {"cnn_depth": 0}
 
 
 class ModelPolicy(Policy):

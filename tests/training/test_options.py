@@ -81,4 +81,4 @@ def test_cloning_averages_by_default_but_for_the_measured_presets():
 def test_a_preset_that_extends_another_takes_its_settings_for_the_env():
     base, camera = (configure("safedreamer", {"env": "rollhouse/SafeCarGoal1-v0"}, name) for name in ("cpu", "camera"))
     assert camera.wrap == base.wrap == ("action-repeat:5",)
-    assert (base.flat_images, camera.flat_images) == (False, True)
+    assert base.reward_weight < camera.reward_weight

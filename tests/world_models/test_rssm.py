@@ -53,7 +53,7 @@ def test_the_latents_draw_and_diverge_as_their_distributions_do():
     torch.testing.assert_close(gaussian.draw(first, gaussian.noise(keys)).std(0), normals[0].stddev, atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize("images", [{}, {"flat_images": True, "image_size": 8}])
+@pytest.mark.parametrize("images", [{"cnn_depth": 8}, {"cnn_depth": 0}, {"flat_images": True, "image_size": 8}])
 def test_it_foresees_images_and_vectors_together(images):
     settings = {"minibatch_size": 8, "learning_rate": 5e-3, "image_weight": 0.1, "reward_weight": 5, "vector_weight": 5}
     agent, collector = learner(RSSMFitter, Lamp(16), **QUICK | settings | images)
@@ -61,7 +61,7 @@ def test_it_foresees_images_and_vectors_together(images):
     start = {key: values[None] for key, values in Lamp(1).reset().obs.items()}
     lanes = torch.tensor([1, 0, 1, 1, 0])
     future = agent.policy.model.predict(start, lanes.unsqueeze(1))
-    assert future.obs["image"].shape == (5, 1, *((7, 8) if images else (17, 22)), 3)
+    assert future.obs["image"].shape == (5, 1, *((7, 8) if "image_size" in images else (17, 22)), 3)
     assert future.obs["lane"][:, 0].equal(lanes + 5)
     brightness = future.obs["image"].float().mean((2, 3, 4)) / 200
     for foreseen in (brightness, (future.obs["level"] - 10) / 40, future.reward, future.cost / 3):
