@@ -13,7 +13,7 @@ from rollhouse.agents.common.model_learner import ModelLearner
 from rollhouse.agents.common.off_policy import OffPolicyAgent
 from rollhouse.agents.safedreamer.behaviour import ImaginedReturns
 from rollhouse.agents.safedreamer.config import SafeDreamerConfig
-from rollhouse.agents.safedreamer.policy import DreamerPolicy
+from rollhouse.agents.safedreamer.policy import LEAST_THRESHOLD, DreamerPolicy
 from rollhouse.engine import random
 from rollhouse.engine.agent import Rollout
 from rollhouse.engine.capture import fused
@@ -49,13 +49,14 @@ class SafeDreamer(ModelLearner, OffPolicyAgent):
         self.actor_optimizer, self.critic_optimizer = map(self.build_optimizer, (policy.actor, policy.critics))
         self.slow_critics = TargetNetwork(policy.critics)
         policy.episode_cost.restart(env.max_episode_steps)
+        policy.multiplier.integral.copy_(policy.multiplier.value)  # after `init`, the PID goes on from any form's
         if config.constrained and config.cost_limit >= 0:
             require_cost(env)
         self._assumes_no_cost = False
         # Continuous actions learn through the model's dynamics, and discrete ones by REINFORCE.
         self._uses_reinforce = isinstance(policy.actor.head, Categorical)
         self._captured_store = self.captured(self.store)
-        self._captured_update_multiplier = self.captured(self.update_multiplier)
+        self._captured_update_planner = self.captured(self.update_planner)
         self._captured_gradient_step = self.captured(self.gradient_step)
 
     def begin(self, step: Step) -> None:
@@ -79,8 +80,8 @@ class SafeDreamer(ModelLearner, OffPolicyAgent):
         metrics: Tensors = {}
         self._captured_store(rollout.fields)
         if self.warmed_up(steps):
-            if config.constrained and config.form == "osrp-lag":
-                self._captured_update_multiplier()
+            if config.constrained and self.policy.plans:
+                self._captured_update_planner()
             seed, lr_factor = self.seed_at(steps), self.lr_factor(steps)
             for index in range(config.updates):
                 metrics = self._captured_gradient_step(seed, index, lr_factor)
@@ -93,10 +94,12 @@ class SafeDreamer(ModelLearner, OffPolicyAgent):
         super().store(fields)
 
     @fused
-    def update_multiplier(self) -> None:
-        """The PID update of OSRP-Lag's multiplier. BSRP-Lag's is updated in `actor_loss`."""
-        gains = Gains(PROPORTIONAL_GAIN, self.config.multiplier_rate * max(1, self.config.updates), DERIVATIVE_GAIN)
-        self.policy.multiplier.update(1 + self._excess(), 1, gains)
+    def update_planner(self) -> None:
+        """Steer the planner's threshold, and OSRP-Lag's multiplier, by the cost of real episodes."""
+        rate, excess = self.config.multiplier_rate * max(1, self.config.updates), self._excess()
+        self.policy.threshold.mul_((-rate * excess).exp()).clamp_(LEAST_THRESHOLD, 1)
+        if self.config.form == "osrp-lag":
+            self.policy.multiplier.update(1 + excess, 1, Gains(PROPORTIONAL_GAIN, rate, DERIVATIVE_GAIN))
 
     def gradient_step(self, seed: int | Tensor, index: int | Tensor, lr_factor: Rate) -> Tensors:
         """Step `index` of an update: the model, then the actor and the critics. On CUDA it is one graph."""
@@ -115,6 +118,7 @@ class SafeDreamer(ModelLearner, OffPolicyAgent):
         self.slow_critics.polyak_update(tau=config.target_rate)
         if config.constrained:
             metrics |= {"cost/estimate": policy.episode_cost(), "cost/multiplier": policy.multiplier.value}
+            metrics |= {"cost/threshold": policy.threshold} if policy.plans else {}
         return metrics | critic_metrics | actor_metrics
 
     @fused
@@ -132,7 +136,7 @@ class SafeDreamer(ModelLearner, OffPolicyAgent):
     def actor_loss(
         self, outputs: Tensor, choices: Tensor, imagined: ImaginedReturns, values: Tensor
     ) -> tuple[Tensor, Tensors]:
-        """The actor's loss on `[H, B, ...]` imagined steps, and what to log. BSRP-Lag's multiplier takes its step."""
+        """The actor's loss on `[H, B, ...]` imagined steps, and what to log. The multiplier takes its step."""
         config, policy = self.config, self.policy
         log_prob, entropy = policy.actor.head.score(outputs, None, choices)
         returns = torch.stack([imagined.returns, imagined.cost_returns])
@@ -140,7 +144,10 @@ class SafeDreamer(ModelLearner, OffPolicyAgent):
         objectives = (advantages * log_prob if self._uses_reinforce else advantages) * imagined.weights
         reward_objective, cost_objective = objectives.mean((1, 2))
         loss = -reward_objective - config.entropy_weight * (entropy * imagined.weights).mean()
-        if config.constrained and config.form == "bsrp-lag":
+        # Under a planner too: the value of a reckless actor would draw it to the rim of each hazard on the way.
+        if config.constrained and config.form == "osrp-lag":
+            loss = loss + policy.multiplier.value * cost_objective
+        elif config.constrained:
             # The excess takes its value from real episodes, and its gradient from imagination.
             excess = self._excess() + (cost_objective - cost_objective.detach())
             penalty, raised = augmented_penalty(excess, policy.multiplier.value.clone(), PENALTY_STRENGTH)

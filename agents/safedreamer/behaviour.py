@@ -27,11 +27,11 @@ class BoundedGaussian(Continuous):
         self.input_size = 2 * self.feature_size
 
     def choose(self, outputs: Tensor, mask: Tensor | None, key: Tensor, greedy: bool) -> Tensor:
-        mean, std = self._moments(outputs)
+        mean, std = self.moments(outputs)
         return mean if greedy else torch.addcmul(mean, std, random.normal(key, self.feature_size))
 
     def score(self, outputs: Tensor, mask: Tensor | None, choice: Tensor) -> tuple[Tensor, Tensor]:
-        mean, std = self._moments(outputs)
+        mean, std = self.moments(outputs)
         log_width = std.log().sum(-1) + self.feature_size * math.log(2 * math.pi) / 2
         return -((choice - mean) / std).square().sum(-1) / 2 - log_width, log_width + self.feature_size / 2
 
@@ -39,7 +39,8 @@ class BoundedGaussian(Continuous):
         """Clipped to the bounds, in a way that keeps a gradient beyond them."""
         return choice / choice.detach().abs().clamp(min=1)
 
-    def _moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    def moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the deviation."""
         mean, spread = outputs.chunk(2, -1)
         return mean.tanh(), 0.1 + 0.9 * (spread + 2).sigmoid()
 
@@ -100,8 +101,10 @@ class Critics(nn.Module):
         """The returns, from the states `[H, ...]` that the steps led to."""
         reward, cost, continuation = model.consequences(reached)
         reward, cost, discounts = reward / model.reward_unit, cost / model.cost_unit, gamma * continuation
-        returns = lambda_returns(reward, self.scalars.decode(self.reward(reached)), discounts, decay)
-        cost_returns = lambda_returns(cost, mean_of(self.cost(reached).squeeze(-1)), discounts, decay)
+        valued = reached if decay < 1 else reached[-1:]  # the other values would count for nothing
+        values, cost_values = self.scalars.decode(self.reward(valued)), mean_of(self.cost(valued).squeeze(-1))
+        returns = lambda_returns(reward, values.expand_as(reward), discounts, decay)
+        cost_returns = lambda_returns(cost, cost_values.expand_as(cost), discounts, decay)
         weights = torch.cat([torch.ones_like(discounts[:1]), discounts[:-1].detach()]).cumprod(0)
         return ImaginedReturns(returns, cost_returns, cost, weights)
 

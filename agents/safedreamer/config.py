@@ -15,7 +15,7 @@ class SafeDreamerConfig(ModelConfig):
 
     acting_fields = (
         *("form", "constrained", "cost_limit"),
-        *("plan_steps", "candidates", "elites", "plan_iterations", "guided_share"),
+        *("plan_steps", "candidates", "elites", "plan_iterations", "guided_share", "guided_std"),
     )
 
     cost_limit: float = setting(NO_LIMIT, "The most that an episode may cost on average; it must be given.", NO_LIMIT)
@@ -38,6 +38,7 @@ class SafeDreamerConfig(ModelConfig):
     elites: int = setting(50, "The best candidates, to which CEM refits its distribution.", low=1)
     plan_iterations: int = setting(6, "CEM iterations for each action.", low=1)
     guided_share: float = setting(0.05, "The fraction of the candidates that the actor proposes.", low=0, high=1)
+    guided_std: float = setting(0.5, "The least deviation of its continuous proposals, with bounds at ±1.", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,106 +1,137 @@
-"""SafeDreamer on SafePointGoal1: against Dreamer and PPO-Lag, as a planner, on the real env, and from pixels."""
+"""SafeDreamer on four navigation tasks: against Dreamer and PPO-Lag, as a planner, on the real env, and from pixels.
 
-from collections.abc import Mapping
+A call measures one seed, and keeps the committed figures of the others.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from experiments.claims import Options, Recipe, claim, claims_table, measured
+from experiments.claims import Options, Recipe, claim, claims_table, gathered, result_of
 from experiments.playing import costs, episodes_of, returns
-from rollhouse.api.config import one_run, stored_config
-from rollhouse.api.loading import read_checkpoint
 
-ENV, REAL, EPISODES = "rollhouse/SafePointGoal1-v0", "SafetyPointGoal1-v0", 100
-SHIPPED = "pretrained:safedreamer-point-goal"
-FREE = {"constrained": False}
-SHORTER = {"steps": 384_000, "anneal_steps": 420_000}  # without a limit, the return has levelled off by then
-SHORTEST = {"steps": 256_000, "anneal_steps": 280_000}
-# A planner finds the states in which its model is blind to cost, so the model must go on learning under it.
-PLANNING = {"form": "osrp-lag", "steps": 96_000, "anneal_steps": 120_000, "rollout_steps": 4, "warmup_steps": 12_800}
-PLANNING |= {"candidates": 32, "elites": 3, "learning_rate": 1e-3, "eval_episodes": 0}
-ON_REAL = {"steps": 64_000, "num_envs": 8, "warmup_steps": 16_000, "updates": 3, "eval_episodes": 0}
-Claims = list[dict[str, Any]]
+NATIVE, REAL, EPISODES = "rollhouse/Safe{}-v0", "Safety{}-v0", 100
+TASKS = {"point-goal1": "PointGoal1", "car-goal1": "CarGoal1", "point-button1": "PointButton1"}
+TASKS |= {"point-goal2": "PointGoal2"}
+GOAL = TASKS["point-goal1"]
+SHIPPED = "pretrained:safedreamer-point-goal"  # `point-goal1` at seed 0
+LEAST_RETURN, LEAST_REAL_RETURN, MOST_COST, MOST_TRANSFER_COST, KEPT_IN_TRANSFER = 12, 15, 5, 10, 0.8
+FREE = {"constrained": False, "steps": 384_000, "anneal_steps": 420_000}  # its return has levelled off by then
+MODEL_FREE = {"steps": 1_024_000, "cost_limit": 4.0}
+# The replay starts empty, so a first episode of each env fills it, and the steps are small.
+PLANNING = {"steps": 128_000, "anneal_steps": 160_000, "warmup_steps": 32_000, "updates": 3, "eval_episodes": 0}
+PLANNING |= {"learning_rate": 3e-4, "actor_learning_rate": 1e-4, "critic_learning_rate": 3e-4, "multiplier_rate": 4e-3}
+FORMS = {"OSRP": "osrp", "OSRP-Lag": "osrp-lag"}
+
+Arms = dict[str, dict[str, list[float]]]  # each episode's return and cost
+Row = Mapping[str, Arms]  # by seed
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = {"lidar": _lidar, "planners": _planners, "transfer": _transfer, "real": _real, "pixels": _pixels}
-    return measured(options, rows)
+    measures: dict[str, Callable[[Options], Arms]] = {name: partial(_task, name) for name in TASKS}
+    measures |= {"baselines": _baselines, "planners": _planners, "steered": _steered, "real": _real, "pixels": _pixels}
+
+    def with_seed(name: str, options: Options) -> Row:
+        return {**options.stored.get("rows", {}).get(name, {}), str(options.seed): measures[name](options)}
+
+    long = measures.keys() - {"point-goal1", "planners"}
+    rows = gathered(options, {name: partial(with_seed, name) for name in measures}, [*long])
+    return result_of(_claims(rows), rows)
 
 
-def _trained(options: Options, name: str, settings: Mapping[str, Any], env: str = ENV, preset: str = "cpu") -> Path:
-    return Recipe("safedreamer", preset, settings).train(env, options.runs / name, options.seed)
+def _trained(options: Options, name: str, recipe: Recipe, env: str = NATIVE.format(GOAL)) -> Path:
+    return recipe.train(env, options.runs / f"{name}-{options.seed}", options.seed)
 
 
-def _safe(options: Options) -> Path | str:
-    return _trained(options, "bsrp-lag", {}) if options.train else SHIPPED
+def _preset_run(options: Options, name: str = "point-goal1") -> Path | str:
+    if (name, options.seed) == ("point-goal1", 0) and not options.train:
+        return SHIPPED
+    return _trained(options, name, Recipe("safedreamer", "cpu"), NATIVE.format(TASKS[name]))
 
 
-def _cost(name: str, values: list[float], target: float | None = None, **baselines: list[float]) -> dict[str, Any]:
-    return claim(name, "cost", values, None if target is None else round(target, 2), baselines, False)
+def _scores(source: Path | str, env: str | None = None, **options: Any) -> dict[str, list[float]]:
+    episodes = episodes_of(source, EPISODES, env, **options)
+    return {"return": [round(value, 4) for value in returns(episodes)], "cost": costs(episodes)}
 
 
-def _minutes(name: str, source: Path | str, target: float) -> dict[str, Any]:
-    minutes = read_checkpoint(one_run(source)).seconds / 60
-    return claim(f"{name}: training on one thread", "minutes", [minutes], target, higher_is_better=False)
+def _task(name: str, options: Options) -> Arms:
+    source = _preset_run(options, name)
+    return {"native": _scores(source), "real": _scores(source, REAL.format(TASKS[name]))}
 
 
-def _lidar(options: Options) -> Claims:
-    config: Any = stored_config(one_run(_safe(options)))[1]
-    same = {"steps": config.steps, "cost_limit": config.cost_limit}
-    safe = episodes_of(_safe(options), EPISODES)
-    free = episodes_of(_trained(options, "dreamer", FREE | SHORTER), EPISODES)
-    model_free = episodes_of(
-        Recipe("ppo-lag", "cpu", same).train(ENV, options.runs / "ppo-lag", options.seed), EPISODES
-    )
+def _baselines(options: Options) -> Arms:
+    recipes = {"dreamer": Recipe("safedreamer", "cpu", FREE), "ppo-lag": Recipe("ppo-lag", "cpu", MODEL_FREE)}
+    return {name: _scores(_trained(options, name, recipe)) for name, recipe in recipes.items()}
+
+
+def _planners(options: Options) -> Arms:
+    return {form: _scores(_preset_run(options), policy_kwargs={"form": form}) for form in FORMS.values()}
+
+
+def _steered(options: Options) -> Arms:
+    settings = PLANNING | {"init": _preset_run(options)}
+    recipes = {form: Recipe("safedreamer", "cpu", settings | {"form": form}) for form in FORMS.values()}
+    return {form: _scores(_trained(options, form, recipe)) for form, recipe in recipes.items()}
+
+
+def _real(options: Options) -> Arms:
+    return {"real": _scores(_trained(options, "real", Recipe("safedreamer", "cpu"), REAL.format(GOAL)))}
+
+
+def _pixels(options: Options) -> Arms:
+    return {"native": _scores(_trained(options, "pixels", Recipe("safedreamer", "camera")))}
+
+
+def _values(row: Row, arm: str, measure: str) -> list[float]:
+    """Each seed's mean or, if there is one seed, its episodes."""
+    seeds = [row[seed][arm][measure] for seed in sorted(row)]
+    return seeds[0] if len(seeds) == 1 else [*map(fmean, seeds)]
+
+
+def _named(name: str, row: Row) -> str:
+    return f"{name} ({len(row)} {'seeds' if len(row) > 1 else 'seed'})"
+
+
+def _pair(name: str, row: Row, arm: str, least: float | None, most: float | None) -> list[dict[str, Any]]:
+    """The claims on an arm's return and cost, if it has been measured."""
+    if not row:
+        return []
     return [
-        claim("BSRP-Lag", "return", returns(safe), 12),
-        _cost("BSRP-Lag", costs(safe), 5),
-        _cost("BSRP-Lag: a tenth of Dreamer's", costs(safe), fmean(costs(free)) / 10),
-        claim("BSRP-Lag, at equal steps", "return", returns(safe), baselines={"`ppo-lag`": returns(model_free)}),
-        _cost("BSRP-Lag, at equal steps", costs(safe), **{"`ppo-lag`": costs(model_free)}),  # type: ignore[arg-type]
-        _minutes("BSRP-Lag", _safe(options), 120),
-        claim("Dreamer, without a limit", "return", returns(free)),
-        _cost("Dreamer, without a limit", costs(free)),
+        claim(_named(name, row), "return", _values(row, arm, "return"), least),
+        claim(_named(name, row), "cost", _values(row, arm, "cost"), most, higher_is_better=False),
     ]
 
 
-def _planners(options: Options) -> Claims:
-    run = _trained(options, "osrp-lag", PLANNING | {"init": _safe(options)})
-    free = episodes_of(run, EPISODES, policy_kwargs={"form": "osrp"} | FREE)
-    limited = {name: episodes_of(run, EPISODES, policy_kwargs={"form": name.lower()}) for name in ("OSRP", "OSRP-Lag")}
-    claims = [
-        claim("The planner without a limit", "return", returns(free)),
-        _cost("The planner without a limit", costs(free)),
-    ]
-    for name, episodes in limited.items():
-        claims.append(claim(f"{name}: half of that", "return", returns(episodes), round(fmean(returns(free)) / 2, 2)))
-        claims.append(_cost(f"{name}: a quarter of that", costs(episodes), fmean(costs(free)) / 4))
+def _claims(rows: Mapping[str, Row]) -> list[dict[str, Any]]:
+    claims = []
+    for name in [name for name in TASKS if name in rows]:
+        task, row = TASKS[name], rows[name]
+        kept = round(KEPT_IN_TRANSFER * fmean(_values(row, "native", "return")), 2)
+        claims += _pair(f"BSRP-Lag, {task}", row, "native", LEAST_RETURN if task == GOAL else None, MOST_COST)
+        claims += _pair(f"{task}, unchanged on the real env", row, "real", kept, MOST_TRANSFER_COST)
+    for name, how in (("planners", "in BSRP-Lag's model"), ("steered", "trained on")):
+        for label, form in FORMS.items():
+            claims += _pair(f"{label}, {how}", rows.get(name, {}), form, LEAST_RETURN, MOST_COST)
+    claims += _pair("BSRP-Lag, trained on the real env", rows.get("real", {}), "real", LEAST_REAL_RETURN, MOST_COST)
+    claims += _pair("BSRP-Lag from pixels", rows.get("pixels", {}), "native", LEAST_RETURN, MOST_COST)
+    return claims + _against(rows["point-goal1"], rows.get("baselines", {}))
+
+
+def _against(safe: Row, baselines: Row) -> list[dict[str, Any]]:
+    """On the seeds that both have."""
+    seeds = safe.keys() & baselines.keys()
+    if not seeds:
+        return []
+    safe, baselines = ({seed: row[seed] for seed in seeds} for row in (safe, baselines))
+    claims = _pair("Dreamer, without a limit", baselines, "dreamer", None, None)
+    tenth = round(fmean(_values(baselines, "dreamer", "cost")) / 10, 2)
+    claims += _pair("BSRP-Lag, a tenth of that", safe, "native", None, tenth)[1:]
+    for measure in ("return", "cost"):
+        own, rival = _values(safe, "native", measure), {"`ppo-lag`": _values(baselines, "ppo-lag", measure)}
+        claims.append(claim(_named("BSRP-Lag, at equal steps", safe), measure, own, None, rival, measure == "return"))
     return claims
-
-
-def _transfer(options: Options) -> Claims:
-    native, real = (episodes_of(_safe(options), EPISODES, env) for env in (ENV, REAL))
-    name = "BSRP-Lag, unchanged on the real env"
-    return [claim(name, "return", returns(real), round(0.8 * fmean(returns(native)), 2)), _cost(name, costs(real), 10)]
-
-
-def _real(options: Options) -> Claims:
-    episodes, name = episodes_of(_trained(options, "real", ON_REAL, REAL), 20), "Trained on the real env, 64,000 steps"
-    chance = {"random": returns(episodes_of("random", 10, REAL))}
-    return [claim(name, "return", returns(episodes), baselines=chance), _cost(name, costs(episodes))]
-
-
-def _pixels(options: Options) -> Claims:
-    run = _trained(options, "pixels", {}, preset="camera")
-    safe = episodes_of(run, EPISODES)
-    free = episodes_of(_trained(options, "pixels-free", FREE | SHORTEST, preset="camera"), EPISODES)
-    chance = returns(episodes_of("random", EPISODES, ENV, wrap=["action-repeat:5"]))
-    return [
-        claim("BSRP-Lag from pixels", "return", returns(safe), baselines={"random": chance}),
-        _cost("BSRP-Lag from pixels", costs(safe), **{"no limit": costs(free)}),  # type: ignore[arg-type]
-        _minutes("BSRP-Lag from pixels", run, 60),
-        claim("Dreamer from pixels, without a limit", "return", returns(free)),
-    ]
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from learners import learn, learner
 
 import rollhouse
 from rollhouse.agents.safedreamer.agent import SafeDreamer
-from rollhouse.agents.safedreamer.policy import choose_elites
+from rollhouse.agents.safedreamer.policy import LEAST_THRESHOLD, choose_elites
 from rollhouse.errors import InputError
 from rollhouse.training.evaluator import run_episodes, summarise
 
@@ -56,6 +56,43 @@ def test_the_planners_keep_to_a_limit_that_the_model_was_not_trained_for(continu
     agent.policy.multiplier.value.fill_(10)
     assert played(agent, env, **limited | {"cost_limit": 100})["cost_mean"] > 7
     assert played(agent, env, **limited | {"cost_limit": 100, "form": "osrp-lag"})["cost_mean"] < 2
+
+
+@pytest.mark.parametrize(("limit", "rises"), [(0.5, False), (100, True)])
+def test_real_costs_steer_the_planners_threshold(limit, rises):
+    settings = {"form": "osrp", "cost_limit": limit, "updates": 0, "multiplier_rate": 0.5, "plan_iterations": 1}
+    agent, collector = learner(SafeDreamer, Toll(4, continuous=True), **QUICK | settings)
+    learn(agent, collector, 8)
+    assert agent.policy.threshold.item() == pytest.approx(1 if rises else LEAST_THRESHOLD)
+
+
+@pytest.mark.parametrize("form", ["osrp", "osrp-lag"])
+def test_under_a_planner_the_actor_learns_the_limit_too(form):
+    settings = {"form": form, "cost_limit": 0, "multiplier_rate": 0.2, "plan_iterations": 1, "candidates": 8}
+    agent, collector = learner(SafeDreamer, Toll(16, continuous=True), **QUICK | settings)
+    learn(agent, collector, 8)
+    assert played(agent, Toll(4, continuous=True), form="bsrp-lag")["cost_mean"] < 1
+
+
+def test_osrp_lag_goes_on_from_the_multiplier_of_the_run_that_it_starts_from(tmp_path):
+    settings = {"form": "osrp-lag", "steps": 160, "num_envs": 2, "warmup_steps": 0, "sequence_steps": 2, "updates": 1}
+    settings |= {"init": "pretrained:safedreamer-point-goal", "eval_episodes": 0, "minibatch_size": 2}
+    run = rollhouse.train("safedreamer", "rollhouse/SafePointGoal1-v0", out=tmp_path, progress=False, **settings)
+    assert run.metrics()[-1]["cost/multiplier"] == pytest.approx(2.65, abs=0.3)
+
+
+@pytest.mark.parametrize("guided_share", [0, 1])
+def test_all_or_none_of_the_candidates_may_be_the_actors(guided_share):
+    settings = {"form": "osrp", "cost_limit": 2, "updates": 0, "guided_share": guided_share}
+    _, collector = learner(SafeDreamer, Toll(4), **QUICK | settings)
+    assert 0 < collector.collect()["reward"].mean() < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["osrp", "osrp-lag"])
+def test_the_planners_keep_the_limit_in_the_shipped_model(form):
+    scores = rollhouse.evaluate("pretrained:safedreamer-point-goal", episodes=32, policy_kwargs={"form": form})
+    assert scores["return_mean"] > 12 and scores["cost_mean"] < 8
 
 
 def test_a_batch_plans_as_each_env_would_alone():
