@@ -130,12 +130,11 @@ def test_a_fitted_run_acts_by_planning_and_reports(run, capsys):
 @pytest.mark.parametrize(
     ("env", "settings", "cause"),
     [
-        ("rollhouse/Pendulum-v1", {}, r"observations of \[rows, cells\]"),
-        ("rollhouse/Roundabout-v0", {}, "name it with --equation"),
+        ("rollhouse/Pendulum-v1", {}, "name it with --equation"),
         ("rollhouse/Roundabout-v0", {"equation": "burgers"}, "doesn't take the env's actions"),
         (ENV, {"equation": "burger"}, "did you mean 'burgers'"),
         (ENV, {"equation": "rollhouse.world_models.physics:Equation"}, "lacks forcing and rate and reward"),
-        (ENV, {"experts": 5}, "must divide the 64 cells"),
+        (ENV, {"experts": 65}, "more experts than the 64 cells"),
     ],
 )
 def test_a_mistake_is_named(env, settings, cause, tmp_path):

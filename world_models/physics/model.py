@@ -1,5 +1,6 @@
 """A network proposes basis fields for a whole plan, and an expert for each block of cells weights them."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.nn.layers import linear
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history
-from rollhouse.world_models.physics.equation import Equation, differences, with_fields
+from rollhouse.world_models.physics.equation import Boundary, Equation, differences, neighbours, with_fields
 from rollhouse.world_models.physics.solver import Constraints, solve, violation
 
 PHYSICS_FIELDS = ("horizon", "basis_size", "width", "dilations", "experts")
@@ -40,9 +41,9 @@ class PhysicsSettings:
 class Solution(NamedTuple):
     """The predicted fields of one plan, and how well they meet the equation."""
 
-    fields: Tensor  # [horizon + 1, B, cells], from the start on
-    residuals: Tensor  # [horizon, B, cells]: how far u_t is from the equation's. Large ones warn of a poor forecast
-    jumps: Tensor  # [horizon + 1, B, experts]: how far neighbouring experts disagree where their blocks meet
+    fields: Tensor  # [horizon + 1, B, *grid], from the start on
+    residuals: Tensor  # [horizon, B, *grid]: how far u_t is from the equation's. Large ones warn of a poor forecast
+    jumps: Tensor  # [horizon + 1, B, cells on seams]: how far neighbouring experts disagree where their blocks meet
 
 
 class PhysicsModel(WorldModel):
@@ -51,28 +52,41 @@ class PhysicsModel(WorldModel):
     def __init__(self, spec: EnvSpec, settings: PhysicsSettings, equation: Equation) -> None:
         super().__init__()
         self.spec, self.settings, self.equation = spec, settings, equation
-        self.cells, self.duration = layout(spec.observation_space).shape[-1], settings.horizon * equation.time_step
-        if self.cells % max(1, settings.experts):
-            raise InputError(f"experts must divide the {self.cells} cells, and is {settings.experts}")
+        self.grid = grid = layout(spec.observation_space).shape[-equation.dimensions :]
+        self.cells, self.duration = math.prod(grid), settings.horizon * equation.time_step
+        if settings.experts > grid[0]:
+            raise InputError(f"there can't be more experts than the {grid[0]} cells, and there are {settings.experts}")
+        # The blocks are strips of the first axis.
+        blocks = max(1, settings.experts)
+        self.starts = nn.Buffer(-(-torch.arange(blocks) * grid[0] // blocks), persistent=False)
+        lines = torch.arange(self.cells) // (self.cells // grid[0])
+        self.owners = nn.Buffer(lines * blocks // grid[0], persistent=False)
+        free = torch.zeros(grid)  # 1 where u may change
+        free[(slice(1, -1) if equation.boundary == "held" else slice(None),) * len(grid)] = 1
+        self.free = nn.Buffer(free.flatten(), persistent=False)
         width = settings.width
         self.lift = linear(2 + settings.horizon, width, 3.0)
-        # Convolutions of three taps around the interval, as products, which a CPU does faster at this size.
-        self.layers = nn.ModuleList(linear(3 * width, width, 1.0) for _ in settings.dilations)
+        # Convolutions of a cell and its neighbours, as products, which a CPU does faster at this size.
+        self.layers = nn.ModuleList(linear((1 + 2 * len(grid)) * width, width, 1.0) for _ in settings.dilations)
         self.head = linear(width, settings.horizon * settings.basis_size, 0.1)
 
     def solve(self, start: Tensor, plan: Tensor, key: Tensor | None = None) -> Solution:
-        """From u `[B, cells]` under the actions `[horizon, B, ...]`, differentiable in both."""
-        forcing = self.equation.forcing(plan).transpose(0, 1)
+        """From u `[B, *grid]` under the actions `[horizon, B, ...]`, differentiable in both."""
+        start, forcing = start.flatten(1), self.equation.forcing(plan).transpose(0, 1).flatten(2) * self.free
         basis = self._basis(start, forcing)
         # Differences come before the solve, so none is taken across a seam. The equation holds midway through a step.
-        midway = differences((basis[:, 1:] + basis[:, :-1]) / 2, self.equation.length, axis=2)
+        midway = self._differences((basis[:, 1:] + basis[:, :-1]) / 2, 2)
         terms = torch.stack([basis.diff(dim=1) / self.equation.time_step, *midway], -2)
+        if self.equation.boundary == "held":
+            terms = terms * self.free.view(-1, 1, 1)
         weights = self._weights(terms, forcing, basis[:, 0], start, key)
-        block = self.cells // weights.shape[1]
-        by_cell = weights.repeat_interleave(block, 1).unsqueeze(1)
-        residuals = violation(self.equation.rate, (terms * by_cell.unsqueeze(-2)).sum(-1), forcing)
-        jumps = (basis[:, :, ::block] * (weights - weights.roll(1, 1)).unsqueeze(1)).sum(-1)
-        return Solution(*(part.transpose(0, 1) for part in ((basis * by_cell).sum(-1), residuals, jumps)))
+        by_cell = weights.index_select(1, self.owners).unsqueeze(1)
+        residuals = violation(self.equation.rate, (terms * by_cell.unsqueeze(-2)).sum(-1), forcing) * self.free
+        before = weights.roll(1, 1) if self.equation.boundary == "periodic" else neighbours(weights, 1, 1, "held")[0]
+        seams = basis.unflatten(2, (self.grid[0], -1)).index_select(2, self.starts)
+        jumps = (seams * (weights - before)[:, None, :, None]).sum(-1).flatten(2)
+        on_grid = (part.unflatten(2, self.grid) for part in ((basis * by_cell).sum(-1), residuals))
+        return Solution(*(part.transpose(0, 1) for part in (*on_grid, jumps)))
 
     def loss(self, start: Tensor, plan: Tensor, key: Tensor) -> tuple[Tensor, Tensors]:
         """No solution of the equation enters it."""
@@ -88,7 +102,7 @@ class PhysicsModel(WorldModel):
         seen, actions = checked_history(self.spec, observations, actions, self.head.weight.device)
         assert isinstance(seen, Tensor)
         obs, actions, horizon = seen[-1].float(), actions[len(seen) - 1 :].float(), self.settings.horizon
-        parts = [obs[None, :, 0]]
+        parts = [self.equation.field(obs).unsqueeze(0)]
         for plan in actions.split(horizon):
             padded = torch.cat([plan, plan.new_zeros(horizon - len(plan), *plan.shape[1:])])
             parts.append(self.solve(parts[-1][-1], padded).fields[1 : 1 + len(plan)])
@@ -96,16 +110,24 @@ class PhysicsModel(WorldModel):
         reward = self.equation.reward(future, actions)
         return Prediction(future, reward, torch.zeros_like(reward), torch.ones_like(reward))
 
+    def _differences(self, u: Tensor, axis: int) -> list[Tensor]:
+        """The arguments of the equation's rate, for u with all its cells along `axis`."""
+        axes, equation = tuple(range(axis, axis + len(self.grid))), self.equation
+        found = differences(u.unflatten(axis, self.grid), equation.length, axes, equation.boundary)
+        return [part.flatten(axis, axes[-1]) for part in found]
+
     def _basis(self, start: Tensor, forcing: Tensor) -> Tensor:
         """`[B, horizon + 1, cells, N]`. The network gives each field's u_t. The first has the start and forcing too."""
-        drift = self.equation.rate(*differences(start, self.equation.length)) * self.duration / 4
+        drift = self.equation.rate(*self._differences(start, 1)) * self.free * self.duration / 4
         hidden = self.lift(torch.cat([start.unsqueeze(1), drift.unsqueeze(1), forcing * self.duration / 4], 1).mT)
+        padding: Boundary = "periodic" if self.equation.boundary == "periodic" else "zero"  # which shows the edges
         for layer, dilation in zip(self.layers, self.settings.dilations, strict=True):
-            taps = torch.cat([hidden.roll(dilation, 1), hidden, hidden.roll(-dilation, 1)], -1)
-            hidden = hidden + functional.silu(layer(taps)) / 2
+            on_grid, axes = hidden.unflatten(1, self.grid), range(1, 1 + len(self.grid))
+            behind, ahead = zip(*(neighbours(on_grid, dilation, axis, padding) for axis in axes), strict=True)
+            hidden = hidden + functional.silu(layer(torch.cat([*behind, on_grid, *ahead], -1).flatten(1, -2))) / 2
         rates = self.head(hidden).unflatten(-1, (self.settings.horizon, -1)).transpose(1, 2)
         first = functional.one_hot(torch.tensor(0), self.settings.basis_size).to(rates)
-        changes = (rates + forcing.unsqueeze(-1) * first) * self.equation.time_step
+        changes = (rates + forcing.unsqueeze(-1) * first) * (self.equation.time_step * self.free.unsqueeze(-1))
         return torch.cat([start[:, None, :, None] * first, changes], 1).cumsum(1)
 
     def _weights(self, terms: Tensor, forcing: Tensor, first: Tensor, start: Tensor, key: Tensor | None) -> Tensor:
@@ -113,11 +135,13 @@ class PhysicsModel(WorldModel):
         settings, device = self.settings, terms.device
         if not settings.experts:
             return torch.ones_like(first[:, :1])
-        block, experts = self.cells // settings.experts, torch.arange(settings.experts, device=device)
-        span = min(self.cells, block + 2 * settings.overlap)
-        keys = random.fold(experts.new_zeros(()) if key is None else key, experts)
-        drawn = random.permutation(keys, settings.horizon * span)[:, : settings.points]
-        steps, cells = drawn // span, (experts.unsqueeze(1) * block - settings.overlap + drawn % span) % self.cells
+        lines, experts = self.grid[0], torch.arange(settings.experts, device=device)
+        span, across = min(lines, -(-lines // settings.experts) + 2 * settings.overlap), self.cells // lines
+        lowest = self.starts.unsqueeze(1) - settings.overlap
+        lowest = lowest if self.equation.boundary == "periodic" else lowest.clamp(0, lines - span)
+        keys, window = random.fold(experts.new_zeros(()) if key is None else key, experts), span * across
+        drawn = random.permutation(keys, settings.horizon * window)[:, : settings.points]
+        steps, cells = drawn // window, (lowest * across + drawn % window) % self.cells
         share, points = self.cells**-0.5, (steps * self.cells + cells).flatten()
         constraints = Constraints(
             self.equation.rate,

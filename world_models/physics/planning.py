@@ -23,7 +23,7 @@ def improve_plan(
     (low, high), velocity = bounds, torch.zeros_like(plan)
     for iteration in range(iterations):
         plan = plan.detach().requires_grad_()
-        total = equation.reward(with_fields(obs, predict(obs[:, 0], plan)), plan).sum()
+        total = equation.reward(with_fields(obs, predict(equation.field(obs), plan)), plan).sum()
         (gradient,) = torch.autograd.grad(total, plan)
         # What pushes against a bound must not set the scale, and each episode has its own.
         gradient = gradient * torch.where(gradient > 0, plan < high, plan > low)

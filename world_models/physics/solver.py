@@ -14,8 +14,8 @@ FIRST_DAMPING, MIN_DAMPING = 1e-6, 1e-12  # as shares of the mean curvature
 class Constraints:
     """One problem for each index of the leading axes, over the weights of N basis fields."""
 
-    rate: Callable[[Tensor, Tensor, Tensor], Tensor]
-    terms: Tensor  # [..., points, 4, N]: u_t, u, u_x and u_xx of each field
+    rate: Callable[..., Tensor]
+    terms: Tensor  # [..., points, terms, N]: each field's u_t, and then the arguments of `rate`
     forcing: Tensor  # [..., points]
     conditions: Tensor  # [..., rows, N]: the fields where the initial and boundary values are known
     known: Tensor  # [..., rows]: those values
@@ -50,10 +50,10 @@ class Constraints:
         return torch.cat([of_equation, of_conditions, self.ridge * weights], -1)
 
 
-def violation(rate: Callable[[Tensor, Tensor, Tensor], Tensor], values: Tensor, forcing: Tensor) -> Tensor:
-    """How far `[..., (u_t, u, u_x, u_xx)]` are from meeting the equation."""
-    u_t, u, u_x, u_xx = values.unbind(-1)
-    return u_t - rate(u, u_x, u_xx) - forcing
+def violation(rate: Callable[..., Tensor], values: Tensor, forcing: Tensor) -> Tensor:
+    """How far `[..., terms]` are from meeting the equation."""
+    u_t, *arguments = values.unbind(-1)
+    return u_t - rate(*arguments) - forcing
 
 
 def solve(constraints: Constraints, guess: Tensor, most_steps: int = 100, tolerance: float = 1e-4) -> Tensor:

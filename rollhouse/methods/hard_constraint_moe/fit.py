@@ -1,6 +1,8 @@
 """`rollhouse fit hard-constraint-moe`. Rollouts supply only initial conditions, and the fitted run acts by planning."""
 
+import inspect
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from gymnasium import spaces
@@ -19,6 +21,7 @@ from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, Wo
 from rollhouse.methods.common.settings import REPLAY_IMAGES
 from rollhouse.nn.actions import require_bounds
 from rollhouse.world_models.physics import Equation
+from rollhouse.world_models.physics.equation import Boundary
 from rollhouse.world_models.physics.model import PHYSICS_FIELDS, PhysicsModel, PhysicsSettings
 from rollhouse.world_models.physics.planning import improve_plan
 
@@ -72,7 +75,7 @@ class Planner(WorldModelPolicy):
         return Decision(plan[:, 0], {"plan": torch.cat([plan[:, 1:], plan[:, -1:]], 1), "left": left})
 
     def predict_fields(self, start: Tensor, plan: Tensor) -> Tensor:
-        """u `[horizon, B, cells]`, from `start` `[B, cells]` under the actions `[horizon, B, ...]`."""
+        """u `[horizon, B, *grid]`, from `start` `[B, *grid]` under the actions `[horizon, B, ...]`."""
         return self.model.solve(start, plan).fields[1:]
 
 
@@ -97,11 +100,12 @@ class HardConstraintMoEFitter(DynamicsFitter):
     def check_spec(cls, spec: EnvSpec) -> None:
         super().check_spec(spec)
         require_bounds(spec.action_space, NAME)
-        if not isinstance(space := spec.observation_space, spaces.Box) or len(space.shape) != 2:
-            raise InputError(f"{NAME} takes observations of [rows, cells], the field first, and the env's are {space}")
+        if not isinstance(space := spec.observation_space, spaces.Box):
+            raise InputError(f"{NAME} takes observations that are a field on a grid, and the env's are {space}")
 
     def store(self, fields: Tensors) -> None:
-        before, after = (section(part, fields)[ROOT][:, :, 0].float() for part in ("input", "next"))
+        field, observed = self.policy.model.equation.field, (section(part, fields)[ROOT] for part in ("input", "next"))
+        before, after = (field(obs.flatten(0, 1)).unflatten(0, obs.shape[:2]).float() for obs in observed)
         self.replay.add({"before": before, "after": after, "action": fields["action"], "first": fields["elapsed"] == 0})
 
     def learn(self, key: Tensor, steps: int) -> Tensors:
@@ -128,7 +132,8 @@ class HardConstraintMoEFitter(DynamicsFitter):
         sequences = self.replay.sample(self.keys(steps, 1)[0], CHECKED_SEQUENCES, self.config.horizon)
         same_episode = (sequences["first"].cumsum(0) == sequences["first"][0]).unsqueeze(-1)
         error = self.policy.predict_fields(sequences["before"][0], sequences["action"].float()) - sequences["after"]
-        return (error * same_episode).norm() / (sequences["after"] * same_episode).norm().clamp(min=1e-12)
+        error, real = (part.flatten(2) * same_episode for part in (error, sequences["after"]))
+        return error.norm() / real.norm().clamp(min=1e-12)
 
 
 def _equation(name: str, spec: EnvSpec) -> Equation:
@@ -142,11 +147,22 @@ def _equation(name: str, spec: EnvSpec) -> Equation:
     lacking = [*sorted(kind.__abstractmethods__), *([] if hasattr(kind, "time_step") else ["time_step"])]
     if lacking:
         raise InputError(f"{name} lacks {' and '.join(lacking)}")
-    equation, cells = kind(), layout(spec.observation_space).shape[-1]
+    equation, observed = kind(), layout(spec.observation_space).shape
+    if equation.boundary not in get_args(Boundary):
+        raise unknown_name("boundary", equation.boundary, get_args(Boundary))
+    if equation.dimensions not in (1, 2) or len(observed) - equation.dimensions not in (0, 1):
+        raise InputError(
+            f"{name} has {equation.dimensions} dimensions, and the env's observations have shape {observed}"
+        )
+    grid = observed[-equation.dimensions :]
+    try:
+        inspect.signature(equation.rate).bind(*range(1 + 2 * len(grid)))
+    except TypeError:
+        raise InputError(f"the rate of {name} must take u, and then two derivatives for each dimension") from None
     try:
         shape = tuple(equation.forcing(torch.zeros(1, *layout(spec.action_space).shape)).shape)
     except RuntimeError as error:
         raise InputError(f"the forcing of {name} doesn't take the env's actions: {error}") from None
-    if shape != (1, cells):
-        raise InputError(f"the forcing of {name} has shape {shape} for one action, and the env has {cells} cells")
+    if shape != (1, *grid):
+        raise InputError(f"the forcing of {name} has shape {shape} for one action, and the env's grid is {grid}")
     return equation
