@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rollhouse.engine.spaces import ROOT, Space, from_dict, layout, leaves
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Obs
+from rollhouse.engine.tensors import Obs, Tensors
 from rollhouse.errors import InputError
 
 
@@ -40,12 +40,8 @@ class WorldModel(nn.Module, ABC):
 
 def checked_history(spec: EnvSpec, observations: Any, actions: Any, device: torch.device) -> tuple[Obs, Tensor]:
     """The arguments of `predict`, from arrays or tensors, as tensors that fit `spec` and each other."""
-    given = observations if isinstance(observations, Mapping) else {ROOT: observations}
-    parts, actions = {}, _checked("actions", actions, spec.action_space, device)
-    for key, leaf in leaves(spec.observation_space).items():
-        if key not in given:
-            raise InputError(f"the observations lack {key!r}" if key else "the observations should not be a dict")
-        parts[key] = _checked(f"observations {key!r}" if key else "observations", given[key], leaf, device)
+    actions = _checked("actions", actions, spec.action_space, device, ("steps", "episodes"))
+    parts = _checked_parts(spec, observations, device, ("steps", "episodes"))
     lengths = {values.shape[:2] for values in parts.values()}
     context, rows = min(lengths)
     if len(lengths) > 1 or rows != actions.shape[1] or not 0 < context <= len(actions):
@@ -56,14 +52,24 @@ def checked_history(spec: EnvSpec, observations: Any, actions: Any, device: torc
     return from_dict(parts), actions
 
 
-def checked_rows(spec: EnvSpec, observations: Any, device: torch.device) -> Tensor:
-    """One observation for each of some episodes, in an env whose observations have one part."""
-    return _checked("observations", observations, spec.observation_space, device, ("episodes",))
+def checked_rows(spec: EnvSpec, observations: Any, device: torch.device) -> Obs:
+    """One observation for each of some episodes."""
+    parts = _checked_parts(spec, observations, device, ("episodes",))
+    if len({*map(len, parts.values())}) > 1:
+        raise InputError("the parts of the observations are of different numbers of episodes")
+    return from_dict(parts)
 
 
-def _checked(
-    name: str, values: Any, space: Space, device: torch.device, axes: tuple[str, ...] = ("steps", "episodes")
-) -> Tensor:
+def _checked_parts(spec: EnvSpec, observations: Any, device: torch.device, axes: tuple[str, ...]) -> Tensors:
+    given, parts = observations if isinstance(observations, Mapping) else {ROOT: observations}, {}
+    for key, leaf in leaves(spec.observation_space).items():
+        if key not in given:
+            raise InputError(f"the observations lack {key!r}" if key else "the observations should not be a dict")
+        parts[key] = _checked(f"observations {key!r}" if key else "observations", given[key], leaf, device, axes)
+    return parts
+
+
+def _checked(name: str, values: Any, space: Space, device: torch.device, axes: tuple[str, ...]) -> Tensor:
     form = layout(space)
     try:
         tensor = torch.as_tensor(values if isinstance(values, Tensor) else np.asarray(values), device=device)

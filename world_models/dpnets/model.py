@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from rollhouse.engine import distributed
 from rollhouse.engine.config import setting
-from rollhouse.engine.spaces import layout
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
@@ -18,6 +17,7 @@ from rollhouse.nn.normalizer import Normalizer
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history, checked_rows
 from rollhouse.world_models.dpnets import scores
 from rollhouse.world_models.dpnets.scores import Sde, moment, regress
+from rollhouse.world_models.dpnets.vectors import Vectoriser
 
 DPNET_FIELDS = ("features", "hidden_sizes")
 
@@ -50,8 +50,8 @@ class DPNet(WorldModel):
 
     def __init__(self, spec: EnvSpec, settings: DPNetSettings) -> None:
         super().__init__()
-        self.spec, self.settings, self.shape = spec, settings, layout(spec.observation_space).shape
-        self.inputs = inputs = torch.Size(self.shape).numel()
+        self.spec, self.settings, self.vectors = spec, settings, Vectoriser(spec.observation_space)
+        self.inputs = inputs = self.vectors.size
         self.normalizer, self.outcome_normalizer = Normalizer(inputs), Normalizer(2, robust=False)
         # tanh, since the generator needs second derivatives.
         self.encoder = MLP(inputs, settings.hidden_sizes, "tanh").with_output(settings.features, 1.0)
@@ -117,8 +117,8 @@ class DPNet(WorldModel):
     def predict(self, observations: Any, actions: Any, *, seed: int | None = None) -> Prediction:
         """The mean future under `actions`. It is never sampled, so `seed` has no effect."""
         seen, actions = checked_history(self.spec, observations, actions, self.operator.device)
-        assert isinstance(seen, Tensor)
-        return self._predict(seen[-1], list(actions[len(seen) - 1 :]))
+        vectors = self.vectors(seen)
+        return self._predict(vectors[-1], list(actions[len(vectors) - 1 :]))
 
     def forecast(self, observations: Any, steps: int) -> Prediction:
         """The mean future of `[B, ...]` observations, under the behaviour policy."""
@@ -163,7 +163,7 @@ class DPNet(WorldModel):
 
     @torch.no_grad()
     def _predict(self, start: Tensor, actions: list[Tensor] | list[None]) -> Prediction:
-        states, outcomes = [self._lifted(start.reshape(len(start), -1).float()).double()], []
+        states, outcomes = [self._lifted(start).double()], []
         for action in actions:
             state = states[-1]
             reached = state @ self.operator if action is None else self._with_actions(state, action) @ self.controlled
@@ -175,11 +175,10 @@ class DPNet(WorldModel):
         reward, cost = (torch.stack(outcomes).float() / running[:-1]).unbind(-1)
         obs = lifted[1:, :, -self.inputs :] / running[1:] / self.normalizer.scale + self.normalizer.mean
         continuation = (running[1:] / running[:-1]).squeeze(-1).clamp(max=1)
-        return Prediction(obs.reshape(*obs.shape[:2], *self.shape), reward, cost.clamp(min=0), continuation)
+        return Prediction(self.vectors.observations(obs), reward, cost.clamp(min=0), continuation)
 
     def _checked(self, observations: Any) -> Tensor:
-        rows = checked_rows(self.spec, observations, self.operator.device)
-        return rows.reshape(len(rows), self.inputs).float()
+        return self.vectors(checked_rows(self.spec, observations, self.operator.device))
 
     def _features(self, obs: Tensor) -> Tensor:
         return torch.cat([torch.ones_like(obs[..., :1]), self.encoder(self.normalizer(obs))], -1)

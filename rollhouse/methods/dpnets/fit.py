@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from rollhouse.engine import distributed
@@ -14,15 +13,13 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.engine.spaces import ROOT
 from rollhouse.engine.spec import EnvSpec
-from rollhouse.engine.tensors import Tensors, section
+from rollhouse.engine.tensors import Obs, Tensors, section
 from rollhouse.errors import InputError
 from rollhouse.imports import resolve
 from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, WorldModelPolicy
 from rollhouse.methods.common.settings import EMA, REPLAY_IMAGES
 from rollhouse.world_models.dpnets.model import DPNET_FIELDS, DPNet, DPNetSettings
 from rollhouse.world_models.dpnets.scores import Sde
-
-MAX_INPUTS = 512  # the operators are dense in it
 
 
 @dataclass(kw_only=True)
@@ -45,6 +42,9 @@ class DPNetPolicy(WorldModelPolicy):
         super().__init__()
         self.model = DPNet(spec, config)
 
+    def inputs_of(self, obs: Obs) -> Tensors:
+        return {ROOT: self.model.vectors(obs)}
+
 
 class DPNetFitter(DynamicsFitter):
     """Features in which a policy's dynamics are linear: forecasts, slow modes and values."""
@@ -64,14 +64,6 @@ class DPNetFitter(DynamicsFitter):
         return DPNetPolicy(config, spec)
 
     @classmethod
-    def check_spec(cls, spec: EnvSpec) -> None:
-        super().check_spec(spec)
-        space = spec.observation_space
-        is_vector = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
-        if not is_vector or spaces.flatdim(space) > MAX_INPUTS:
-            raise InputError(f"dpnets takes a Box of up to {MAX_INPUTS} floats, and the env's observation is {space}")
-
-    @classmethod
     def report_sections(cls, run: Path, policy: DPNetPolicy, env: BatchedEnv) -> list[ReportSection]:
         values, scales = (column.tolist() for column in policy.model.modes())
         rows = [[f"{value:.4f}", f"{scale:.3g}"] for value, scale in zip(values, scales, strict=True)]
@@ -85,10 +77,7 @@ class DPNetFitter(DynamicsFitter):
         reward = fields["reward"].float()
         if self._sde and distributed.largest(int(fields["terminated"].any()))[0]:
             raise InputError("an episode terminated, which a stochastic differential equation can't describe")
-        kept = {
-            name: section(part, fields)[ROOT].reshape(*reward.shape, -1).float()
-            for name, part in (("before", "input"), ("after", "next"))
-        }
+        kept = {"before": section("input", fields)[ROOT], "after": section("next", fields)[ROOT]}
         kept |= {"outcomes": torch.stack([reward, fields.get("cost", torch.zeros_like(reward))], -1)}
         kept |= {"action": fields["action"], "goes_on": ~fields["terminated"], "first": fields["elapsed"] == 0}
         self.policy.model.update_statistics(kept)
