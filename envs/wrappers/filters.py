@@ -157,7 +157,7 @@ def chosen_keys(env: BatchedEnv, key: str, user: str, numbers: bool = False) -> 
         raise unknown_name("observation key", key, [name for name in parts if name != ROOT])
     usable = images + floats * numbers
     if not usable or (key and key not in usable):
-        wanted = "a uint8 image [height, width, channels]" + " or a Box of floats" * numbers
+        wanted = "a uint8 image [height, width, channels] (see --wrap pixels)" + " or a Box of floats" * numbers
         raise InputError(f"{user} needs {wanted}, and {f'{key!r} is not one' if key else 'the observation has none'}")
     return [key] if key else images or floats
 

@@ -31,6 +31,7 @@ WRAPPERS = Registry(
         "occlusion": "rollhouse.envs.wrappers.disturbances:Occlusion",
         "pac-fno": "rollhouse.methods.pac_fno.wrapper:PacFNOWrapper",
         "pgd": "rollhouse.methods.attacks.wrappers:PGD",
+        "pixels": "rollhouse.envs.wrappers.pixels:Pixels",
         "recat": "rollhouse.methods.recat.wrapper:TreeText",
         "resize": "rollhouse.envs.wrappers.disturbances:Resize",
         "select-task": "rollhouse.methods.forgetting.wrappers:SelectTask",

@@ -123,7 +123,10 @@ def camera(space: Space, key: str = "") -> tuple[str, tuple[int, ...]]:
     """The key and shape of an image: the named one, or else the only one, or else `rgb`."""
     images = {name: layout(leaf).shape for name, leaf in leaves(space).items() if is_image(leaf)}
     if not images:
-        raise InputError("the observation has no image: a uint8 Box of [height, width, channels], 16 pixels or more")
+        raise InputError(
+            "the observation has no image: a uint8 Box of [height, width, channels], 16 pixels or more. "
+            "--wrap pixels converts grey, float and channels-first ones"
+        )
     key = key or (next(iter(images)) if len(images) == 1 else "rgb")
     if key not in images:
         raise InputError(f"the observation has no image {key!r}; give as the key one of {', '.join(map(repr, images))}")

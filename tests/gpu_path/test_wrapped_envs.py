@@ -43,6 +43,7 @@ CASES = {
     "occlusion": (LAMP, ["occlusion"]),
     "pac-fno": (LAMP, ["resize:20", "pac-fno:{}"]),
     "pgd": (LAMP, ["pgd:steps=2"]),
+    "pixels": (LAMP, ["frame-stack:2", "pixels"]),
     "recat": (REARRANGE, ["recat:{}"]),
     "resize": (LAMP, ["resize:24,width=20"]),
     "select-task": ("rollhouse/CartPole-v1", ["task-sequence:tasks=3", "select-task:2"]),
@@ -67,7 +68,7 @@ def build(tmp_path_factory):
 
     models = {
         "atop": lambda: fit("atop", LAMP, run=player(LAMP), states=20, width=2),
-        "bilevel": lambda: fit("bilevel", DETOUR, features=["progress"], rollout_steps=2),
+        "bilevel": lambda: fit("bilevel", DETOUR, features=["progress"], rollout_steps=2, trial_share=0),
         "c3": lambda: fit("c3", REARRANGE, episodes=20),
         "fps": lambda: fit("prior", LAMP, frames=2, widths=[8]),
         "good-at": lambda: fit("good-at", TEAM, run=player(TEAM), states=40, detectors=2, attack_steps=2, budget=1.0),

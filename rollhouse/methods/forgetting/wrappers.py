@@ -89,7 +89,7 @@ class TaskSequence(Wrapper):
         super().__init__(env)
         space = env.observation_space
         if not isinstance(space, spaces.Box) or space.dtype is None or space.dtype.kind != "f":
-            raise InputError(f"task-sequence needs observations that are a Box of floats, and the env's are {space}")
+            raise InputError(f"task-sequence needs a Box of floats, as --wrap flatten makes, and the env has {space}")
         self.design = Design(**terms)
         self.inputs, self.task_count = spaces.flatdim(space), self.design.tasks
         self._maps = self.design.maps(self.inputs)[0].float().to(env.device)
