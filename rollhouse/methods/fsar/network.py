@@ -16,6 +16,7 @@ from rollhouse.methods.fsar.kernels import MEAN_BITS, POINT, SCALES, TOTAL
 from rollhouse.nn.layers import MLP
 
 TEMPERATURE, SMALLEST_SCALE, SCALE_STEP = 0.5, 0.1, 0.21  # a scale's index counts steps of its logarithm
+MOST_LOST = 0.25  # the share of a batch's values at the floor, beyond which they are pulled back
 _PRIOR_WIDTH, _OUTPUT_GAIN = 64, 4.0
 
 
@@ -133,7 +134,10 @@ class FSARModel(nn.Module):
         around = torch.cat([pixels[:, 1:, :-1], pixels[:, :-1, 1:], pixels[:, :-1, :-1], pixels[:, 1:, 1:]], -1)
         mean = (shift + around @ self._causal().flatten(1).T).clamp(0, 255)
         mass = _mass(frames - mean, scale + (scale.clamp(0, SCALES - 1) - scale).detach())
-        return -(mass * (1 - 256 / TOTAL) + 1 / TOTAL).log().sum()
+        # On flat graphics the scales shrink until a step throws most values into the floor, which has no gradient.
+        lost = mass < 1 / TOTAL
+        pull = ((frames - mean).abs() - scale) * lost * (lost.float().mean() > MOST_LOST)
+        return (pull - pull.detach() - (mass * (1 - 256 / TOTAL) + 1 / TOTAL).log()).sum()
 
     def _causal(self) -> Tensor:
         """Each channel's weights on one channel sum to 1 or to 0, so that brightness alone predicts no change."""
