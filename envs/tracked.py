@@ -1,6 +1,6 @@
 """Reading where an env's objects are, for explaining its violations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -9,6 +9,7 @@ from torch import Tensor
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.envs.wrappers.layers import layers
 from rollhouse.errors import InputError
+from rollhouse.world_models.object_entries import EXAMPLE, ObjectEntries
 from rollhouse.world_models.tracks import COLUMNS
 
 
@@ -18,21 +19,22 @@ def observes_tracks(env: BatchedEnv) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 2 and space.shape[0] > 1 and space.shape[1] == COLUMNS
 
 
-def track_reader(env: BatchedEnv) -> Callable[[Any], Tensor]:
+def track_reader(env: BatchedEnv, objects: Mapping[str, Any] | None = None) -> Callable[[Any], Tensor]:
     """A function from the current observation to the current tracks, `[N, objects, COLUMNS]`."""
+    if objects:
+        return ObjectEntries(objects, env.observation_space, env.device)
     if observes_tracks(env):
         return lambda obs: obs.float().clone()
     for layer in layers(env):
         if callable(tracks := getattr(layer, "tracks", None)):
             return lambda _: tracks().float()
-    raise InputError(
-        f"the env gives no tracks of its objects: it needs a method tracks(), or observations of [objects, {COLUMNS}]. "
-        "The native safe navigation tasks and rollhouse/Roundabout-v0 have them"
-    )
+    raise InputError(f"say which entries of the observation are which object's, the agent first: --objects '{EXAMPLE}'")
 
 
-def object_names(env: BatchedEnv) -> Sequence[str] | None:
-    """The names that the env gives its tracked objects, if any."""
+def object_names(env: BatchedEnv, objects: Mapping[str, Any] | None = None) -> Sequence[str] | None:
+    """The names of the user's `objects`, or those that the env gives its own, if any."""
+    if objects:
+        return [*objects]
     return next((layer.object_names for layer in layers(env) if hasattr(layer, "object_names")), None)
 
 

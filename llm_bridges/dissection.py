@@ -16,6 +16,7 @@ from rollhouse.errors import InputError
 from rollhouse.llm_bridges.backends.encoder_decoder import within_budget
 from rollhouse.llm_bridges.pretrained import load_config, load_pretrained, load_tokenizer
 from rollhouse.llm_bridges.probe_pairs import FACTORS, JOINT, ProbePair, read_pairs, rewrite_pairs, save_pairs
+from rollhouse.runs.progress import counted
 
 __all__ = ["Dissection", "ProbePair", "Shift", "dissect", "read_pairs", "rewrite_pairs", "save_pairs"]
 
@@ -117,7 +118,7 @@ def token_log_probs(model: Any, rows: list[list[int]]) -> Floats:
         raise InputError("a checkpoint has a smaller vocabulary than the base's tokenizer")
     found, was_training = np.zeros((len(rows), longest - 1)), model.training
     model.eval()
-    for batch in within_budget(rows, np.inf, TOKENS_PER_PASS):
+    for batch in counted([*within_budget(rows, np.inf, TOKENS_PER_PASS)], "batches"):
         tokens = pad_sequence([torch.tensor(rows[row]) for row in batch], True, -1).to(model.device)
         logits = model(input_ids=tokens[:, :-1].clamp(min=0)).logits.float()
         losses = cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), ignore_index=-1, reduction="none")

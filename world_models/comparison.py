@@ -23,7 +23,7 @@ TILE, PANEL, MAX_PANELS = 80, (150, 84), 6
 @torch.no_grad()
 def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> list[ReportSection]:
     """The report section that compares predicted and real frames and curves, on new episodes of `policy`."""
-    observations, actions, outcomes, lengths = _rollout(policy, env)
+    observations, actions, outcomes, lengths = first_steps(policy, env)
     pictures = []
     for row in lengths.argsort(descending=True, stable=True)[:EPISODES].tolist():
         length = int(lengths[row])
@@ -55,11 +55,11 @@ def imagined_beside_real(model: WorldModel, policy: Policy, env: BatchedEnv) -> 
     return [ReportSection("Imagined and real", caption, pictures=pictures)]
 
 
-def _rollout(policy: Policy, env: BatchedEnv) -> tuple[Tensors, Tensor, Tensors, Tensor]:
+def first_steps(policy: Policy, env: BatchedEnv, seed: int = 0) -> tuple[Tensors, Tensor, Tensors, Tensor]:
     """The start of an episode in each env, as `[T, N, ...]`, and how many of those steps each lasted."""
     env.autoreset = False
-    step, memory = env.reset(seed=0), policy.initial_memory(env.num_envs, env.device)
-    keys = torch.arange(env.num_envs, device=env.device)
+    step, memory = env.reset(seed=seed), policy.initial_memory(env.num_envs, env.device)
+    keys = seed + torch.arange(env.num_envs, device=env.device)
     lengths, active = torch.zeros_like(keys), torch.ones_like(keys, dtype=torch.bool)
     views, actions, outcomes = [tree_map(torch.clone, as_dict(step.obs))], [], []
     for index in range(CONTEXT + HORIZON - 1):

@@ -235,6 +235,8 @@ def _drive(driver: Driver, run: Run, parent: Run, audience: _Audience) -> None:
         how = in_python if is_object(driver.config.env) else parent.resume_command
         say(f"stopped at step {schedule.steps:,}; continue with: {how}", visible)
     raise_for(signal)
+    if schedule.finished:
+        driver.conclude(run, visible)
 
 
 def _reopen(
@@ -276,7 +278,7 @@ def _built(
     agent, processes, device = agent_class(name), distributed.world_size(), training_device(config)
     if processes > 1 and not agent.supports_data_parallel:
         raise InputError(f"{name} doesn't train data-parallel, so it can't run in {processes} processes")
-    if config.num_envs % processes:
+    if config.num_envs % processes and agent.needs_rollouts:
         raise InputError(f"num_envs ({config.num_envs}) is shared among {processes} processes, so they must divide it")
     if device.type == "meta":
         raise InputError("the meta device holds no values, so nothing can train on it")
@@ -304,10 +306,10 @@ def _built(
             eval_envs.append(build(kwargs, for_evaluation(config.wrap), count, own_reward=True))
             spec.require_fit(EnvSpec.of(eval_envs[0]), "eval_env_kwargs make an env that the policy doesn't fit")
 
-        envs = f"{config.num_envs:,} envs"
+        envs, rows = f"{config.num_envs:,} envs", -(-config.num_envs // processes)
         with waiting(f"building {label_of(config.env)}", visible), naming_the_size(envs):
-            env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
-            if env.num_envs != config.num_envs // processes:
+            env = build(config.env_kwargs, config.wrap, rows)
+            if env.num_envs != rows:
                 raise InputError(
                     f"{label_of(config.env)} is a batch of {env.num_envs} envs, and num_envs asks for {envs}"
                 )
@@ -321,7 +323,7 @@ def _built(
                 if config.device == "auto" and device.type == "cuda" and belongs_on_cpu(env, policy):
                     env.close()
                     device = torch.device("cpu")
-                    env = build(config.env_kwargs, config.wrap, config.num_envs // processes)
+                    env = build(config.env_kwargs, config.wrap, rows)
                 if config.eval_episodes:
                     distributed.from_leader(build_eval_env)
             stack.enter_context(executing(execution_for(config, env)))

@@ -9,7 +9,7 @@ from typing import Any
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import DatasetId, Folder, NewFile, passes_on
 from rollhouse.errors import InputError
-from rollhouse.runs.progress import Progress
+from rollhouse.runs.progress import Progress, waiting
 from rollhouse.stored import require_new, write_new
 from rollhouse.terminal import print_table, printable
 
@@ -84,7 +84,8 @@ def prune(
         items = [*captions.counts.items()]
         CaptionCounts(Counter(dict(items[index] for index in kept)), captions.about).save(out)
     else:
-        copy_episodes(dataset, kept, out)
+        with waiting("copying"):
+            copy_episodes(dataset, kept, out)
 
     columns = {name: getattr(found, name).tolist() for name in ("sizes", "complexity", "shares", "quotas")}
     if json:
@@ -110,7 +111,8 @@ def pack(source: str, /, out: DatasetId, codec: str = "zstd") -> None:
     from rollhouse.data.writer import copy_episodes
 
     dataset = read_dataset(source)
-    copy_episodes(dataset, range(len(dataset)), out, codec)
+    with waiting("packing"):
+        copy_episodes(dataset, range(len(dataset)), out, codec)
     before, after = (sum(f.stat().st_size for f in (dataset_path(n) / "data").iterdir()) / 1e6 for n in (source, out))
     print(printable(f"wrote {out}: {after:,.1f} MB, from {before:,.1f} MB"))
 

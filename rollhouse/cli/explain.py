@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from rollhouse.cli import arguments
 from rollhouse.cli.arguments import Json, json_object
 from rollhouse.errors import InputError
+from rollhouse.runs.progress import waiting
 from rollhouse.stored import write_new
 from rollhouse.terminal import printable
 
@@ -18,6 +19,7 @@ def explain(
     run: str,
     /,
     model: Annotated[str | None, "DIR"] = None,
+    objects: Json = "{}",
     env_kwargs: Json = "{}",
     episodes: int = 100,
     limit: int = 3,
@@ -32,6 +34,7 @@ def explain(
     Args:
         run: A policy's run, pretrained:NAME, or what `rollhouse fit llcp` wrote.
         model: What `rollhouse fit llcp` wrote. Without one, a model is fitted to the policy first, in OUT/model.
+        objects: For that fit: which entries of the observation are which object's, the agent first.
         env_kwargs: Env arguments for the episodes to explain, which override the run's key by key.
         episodes: How many episodes to play.
         limit: How many of those with a cost to explain.
@@ -39,7 +42,7 @@ def explain(
         seed: Seeds the episodes, and any fitting.
         out: A new folder for the pictures; by default, the first free explanations-N.
     """
-    kwargs = json_object(env_kwargs, "--env-kwargs")
+    kwargs, entries = json_object(env_kwargs, "--env-kwargs"), json_object(objects, "--objects")
     if limit < 1:
         raise InputError(f"--limit must be at least 1, not {limit}")
     out = out or next(path for n in itertools.count(1) if not (path := Path(f"explanations-{n}")).exists())
@@ -56,17 +59,25 @@ def explain(
 
     if model is not None and one_run(model).settings["agent"] != "llcp":
         raise InputError(f"--model takes what `rollhouse fit llcp` wrote, and {model} is not that")
+    fitted = one_run(model or run).settings
+    if fitted["agent"] == "llcp":
+        if entries and entries != fitted.get("objects"):
+            raise InputError(f"{model or run} was fitted to other objects; leave --objects out, or fit again")
+        entries = fitted.get("objects", {})
     behaviour = one_run(run).settings.get("run", "")
     with prepare(run, env_kwargs=kwargs, episodes=episodes, device=device) as setup:
         env, policy = setup.env, setup.policy
-        count = track_reader(env)(env.reset().obs).shape[1]
+        count = track_reader(env, entries)(env.reset().obs).shape[1]
         for question in ask:  # before the slow part
-            questions.parse(question, object_names(env) or default_names(count))
+            questions.parse(question, object_names(env, entries) or default_names(count))
         if isinstance(policy, LLCPPolicy):
             policy.set_behaviour(behaviour, env)
             policy, model = policy.behaviour, model or run
-        source = model or fit("llcp", run=run, seed=seed, device=str(env.device), out=out / "model").path
-        found, costly = explain_episodes(load_model(source, device=env.device), env, policy, episodes, seed, limit)
+        source = (
+            model or fit("llcp", run=run, objects=entries, seed=seed, device=str(env.device), out=out / "model").path
+        )
+        with waiting("playing"):
+            found, costly = explain_episodes(load_model(source, device=env.device), env, policy, episodes, seed, limit)
 
     rows: list[dict[str, Any]] = []
     for index, one in found.items():

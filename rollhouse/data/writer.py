@@ -25,6 +25,7 @@ from rollhouse.engine.joined_actions import join_actions
 from rollhouse.engine.spaces import ROOT, Arrays, Codec, Space, is_image, layout, leaves, original
 from rollhouse.engine.text import Utf8Text
 from rollhouse.errors import InputError, RollhouseError
+from rollhouse.runs.progress import counted
 from rollhouse.runs.trust import remember
 
 # Minari rewrites its metadata at every write, so episodes are gathered first.
@@ -178,7 +179,7 @@ def _copy(
                 given.copy(name, copied)
 
     with h5py.File(old / _EPISODES) as given, h5py.File(new / _EPISODES, "w", track_order=True) as copied:
-        for number, index in enumerate(indices):
+        for number, index in enumerate(counted(indices, "episodes")):
             copy_group(given[f"episode_{index}"], episode := copied.create_group(f"episode_{number}"), "")
             episode.attrs["id"] = number
         steps = sum(len(episode["rewards"]) for episode in copied.values())

@@ -173,6 +173,10 @@ class Learner(ABC):
     def check(self, scalars: dict[str, float]) -> None:  # noqa: B027
         """See what `update` returned, once it has been read from the device. Raise here what the values show."""
 
+    def after_training(self, visible: bool) -> bool:
+        """Called in every process once the last step is saved. Returns whether it changed what a checkpoint holds."""
+        return False
+
     def validate(self) -> dict[str, float]:
         """Scores on held-out data, which are logged with each evaluation."""
         return {}

@@ -1,10 +1,11 @@
 """Progress on standard error: a live bar in a terminal, and plain lines in a log."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
-from typing import Self
+from typing import Self, TypeVar
 
 from rich import progress
 from rich.console import Console
@@ -15,7 +16,10 @@ from rich.text import Text
 
 from rollhouse.terminal import printable
 
-LINE_SECONDS = 15.0
+Item = TypeVar("Item")
+LINE_SECONDS, FIRST_LINE_SECONDS = 15.0, 5.0
+# Who hears of the updates of a hidden bar.
+_listener: ContextVar[Callable[["Progress"], None] | None] = ContextVar("listener", default=None)
 _SHOWN = {
     "train/return": "return",
     "train/score": "score",
@@ -37,13 +41,41 @@ def say(message: str, visible: bool = True) -> None:
 
 @contextmanager
 def waiting(message: str, visible: bool = True) -> Iterator[None]:
-    """A spinner that leaves no trace, and only in a terminal."""
-    console = _console(visible)
-    if not (visible and console.is_terminal):
+    """A spinner that leaves no trace, with the status of any hidden bar within. A log gets lines if that is slow."""
+    if not visible:
         yield
         return
-    with Live(Spinner("dots", Text(printable(message))), console=console, transient=True, redirect_stdout=False):
+    console, spinner = _console(True), Spinner("dots", Text(printable(message)))
+    due = time.perf_counter() + FIRST_LINE_SECONDS
+
+    def show(bar: Progress) -> None:
+        nonlocal due
+        if console.is_terminal:
+            spinner.update(text=Text(printable(f"{message}: {bar._status()}")))
+        elif time.perf_counter() >= due:
+            due = time.perf_counter() + LINE_SECONDS
+            say(f"{message}: {bar._status()}")
+
+    live = Live(spinner, console=console, transient=True, redirect_stdout=False)
+    with _listening(show), live if console.is_terminal else nullcontext():
         yield
+
+
+@contextmanager
+def _listening(listener: Callable[["Progress"], None]) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def counted(items: Collection[Item], unit: str) -> Iterator[Item]:
+    """Iterate, while an enclosing `waiting` or `Progress.advancing` shows the count and the time left."""
+    bar = Progress(unit, len(items), visible=False)
+    for done, item in enumerate(items, 1):
+        yield item
+        bar.update(done)
 
 
 class Progress:
@@ -53,7 +85,7 @@ class Progress:
         self, unit: str, total: int, done: int = 0, visible: bool = True, cost_limit: float | None = None
     ) -> None:
         self._unit, self._total, self._first, self._done, self._visible = unit, total, done, done, visible
-        self._console = _console(visible)
+        self._console, self._listener = _console(visible), _listener.get()
         self.mode = ""  # how the work runs, such as on CUDA graphs
         self._metrics: dict[str, float] = {}
         self._cost_limit = cost_limit
@@ -102,6 +134,13 @@ class Progress:
         elif self._visible and (done >= self._total or self._elapsed() - self._printed >= LINE_SECONDS):
             self._printed = self._elapsed()
             self.say(self._status())
+        elif not self._visible and self._listener:
+            self._listener(self)
+
+    def advancing(self, amount: int) -> AbstractContextManager[None]:
+        """Let a `counted` loop within move the bar on, by less than `amount`."""
+        start = self._done
+        return _listening(lambda loop: self.update(start + amount * loop._done // (loop._total + 1)))
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._began

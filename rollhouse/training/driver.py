@@ -100,7 +100,9 @@ class Driver:
             schedule.start()
             self._logged = schedule.steps, schedule.seconds
             while not schedule.finished:
-                with naming_the_size("an update", TrainingError):
+                # An update on stored data may be hundreds of gradient steps.
+                advancing = nullcontext() if self.agent.needs_rollouts else progress.advancing(schedule.stride)
+                with naming_the_size("an update", TrainingError), advancing:
                     scalars = self._update()
                 self._expert_acted |= scalars.get("policy/expert_share", 0) > 0
                 due = schedule.advance(request.signal)
@@ -127,6 +129,12 @@ class Driver:
                 )
             # A signal during the last evaluation counts too, so that the next seed doesn't start.
             return distributed.largest(request.signal)[0]
+
+    def conclude(self, run: Run, show_progress: bool) -> None:
+        """Do the agent's work that follows its last step."""
+        if self.agent.after_training(show_progress):
+            with deferred_signals():
+                self._save(run)
 
     def _report(self, run: Run, row: Row | None) -> bool:
         """Whether `on_row` asks to stop. If it raises, training is saved first."""

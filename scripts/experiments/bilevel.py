@@ -67,7 +67,8 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
 
     chosen, draws = {"none": [0.0] * 3, "equal": [1.0] * 3}, Random(seed)
     for loop, preset in (("double", "cpu"), ("single", "single")):
-        last = Run(Recipe("bilevel", preset, QUIET).train(ENV, options.runs / f"fit-{loop}-{seed}", seed)).metrics()[-1]
+        recipe = Recipe("bilevel", preset, QUIET | {"trial_share": 0})
+        last = Run(recipe.train(ENV, options.runs / f"fit-{loop}-{seed}", seed)).metrics()[-1]
         chosen[loop] = [last[f"weight/{feature}"] for feature in FEATURES]
     tried = [
         learned(f"try-{n}", [draws.uniform(-1, 1) for _ in FEATURES], seed)

@@ -46,11 +46,11 @@ def test_the_bandits_gradient():
 
 
 def fit(out, **settings):
-    return rollhouse.fit("bilevel", ENV, out=out, eval_episodes=0, progress=False, **settings)
+    return rollhouse.fit("bilevel", ENV, out=out, eval_episodes=0, progress=False, **{"trial_share": 0} | settings)
 
 
 def test_it_learns_to_reward_progress_and_not_the_decoy(tmp_path):
-    run = fit(tmp_path, steps=40_000, high=[0.5, 1, 1], weight_rate=0.05)
+    run = fit(tmp_path, steps=40_000, high=[0.5, 1, 1], weight_rate=0.07)
     weights = wrap(rollhouse.make(ENV, 2, "cpu"), [f"bilevel:{run.path}"]).weights
     assert weights["progress"] == pytest.approx(0.5, abs=0.02) and weights["decoy"] < 0
 

@@ -164,4 +164,4 @@ def test_a_dataset_of_tracks_serves_and_other_sources_are_refused(tmp_path, monk
     with pytest.raises(InputError, match="whole episodes without a cost"):
         rollhouse.fit("llcp", ENV, out=tmp_path / "b", steps=1, rollout_steps=5, progress=False)
     assert main(["explain", "pretrained:mazero-3m", "--out", str(tmp_path / "c")]) == 2
-    assert "gives no tracks" in capsys.readouterr().err and not (tmp_path / "c").exists()
+    assert "--objects" in capsys.readouterr().err and not (tmp_path / "c").exists()

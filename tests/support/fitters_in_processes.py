@@ -1,4 +1,4 @@
-"""What each of two processes does to try every fitter. It leaves the model's tensors, or the refusal."""
+"""What each of two processes does to try every fitter. It leaves the model's tensors."""
 
 import os
 import sys
@@ -7,33 +7,27 @@ from pathlib import Path
 
 import safetensors.torch
 import sample_runs
-from tiny_models import tiny_model
 from under_torchrun import watch
 
 import rollhouse
-from rollhouse.api.registry import MODELS, agent_class
-from rollhouse.errors import InputError
+from rollhouse.api.registry import MODELS
 
 
 def fit(name):
     weights = {}
     undo = watch(name, lambda agent, _: weights.update(agent.policy.state_dict()))
-    sample_runs.write_inputs(name)
-    rollhouse.resume(sample_runs.train(name, num_envs=4, steps=64), 96, progress=False)
+    changes = {"lgpl": {"num_envs": 1, "rollout_steps": 32}, "bilevel": {"trial_share": 0.1}}.get(name, {})
+    rollhouse.resume(sample_runs.train(name, **{"num_envs": 4, "steps": 64} | changes), 96)
     undo()
     safetensors.torch.save_file({key: own.contiguous().clone() for key, own in weights.items()}, "weights")
 
 
-def refuse(name):
-    try:
-        rollhouse.fit(name, "rollhouse/Detour-v0", out="run")
-    except InputError as error:
-        Path("refusal").write_text(str(error))
-
-
 if __name__ == "__main__":
-    tiny_model("bert")  # once in a process group, transformers saves from the first process alone
-    for name in MODELS:
-        (home := Path(sys.argv[1], os.environ["RANK"], name)).mkdir(parents=True)
-        with chdir(home):
-            (fit if agent_class(name).supports_data_parallel else refuse)(name)
+    homes = {name: Path(sys.argv[1], os.environ["RANK"], name) for name in MODELS}
+    # Each writes its own inputs as if it were alone, since in a group only the first process saves.
+    for step, size in ((sample_runs.write_inputs, "1"), (fit, os.environ["WORLD_SIZE"])):
+        os.environ["WORLD_SIZE"] = size
+        for name, home in homes.items():
+            home.mkdir(parents=True, exist_ok=True)
+            with chdir(home):
+                step(name)

@@ -78,7 +78,7 @@ SETTINGS = {
     "self-training": NARROW | {"env": EVACUATION, "logs": "logs.npz"},
     "prior": FRAMES | {"widths": [8]},
     "idempotent-codec": FRAMES | {"width": 2, "latents": 2},
-    "bilevel": NARROW | {"env": "rollhouse/Detour-v0"},
+    "bilevel": NARROW | {"env": "rollhouse/Detour-v0", "trial_share": 0},
     "fsar": FRAMES | {"codes": 2, "width": 2, "crop": 8},
 }
 

@@ -15,6 +15,7 @@ from rollhouse.envs.rearrange.evolving.subgoals import subgoals_of, with_subgoal
 from rollhouse.envs.rearrange.tasks.task import Placement, Task
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.backends import Backend
+from rollhouse.runs.progress import counted
 
 PARAPHRASE = "paraphrase"  # a seventh operator, off by default, that changes the words alone
 KEPT = "kept"
@@ -49,7 +50,7 @@ def evolve_tasks(
     used = Counter(pair for request in pool for pair in _pairs(request))
     outcomes: dict[str, Counter[str]] = {name: Counter() for name in operators}
     ids = {task.id for task in tasks}
-    for number in range(1, rounds + 1):
+    for number in counted(range(1, rounds + 1), "rounds"):
         rngs = [Random(derive_seed(seed, "evolve", number, index)) for index in range(len(pool))]
         edits = {i: e for i, rng in enumerate(rngs) if (e := _edit(pool[i], operators, rng, used)) is not None}
         parents = [pool[index].task for index in edits]

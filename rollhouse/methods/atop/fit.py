@@ -76,8 +76,20 @@ class AToPFitter(CameraFitter):
         return {f"loss/{name}": loss.detach() for name, loss in losses.items()}
 
     def held_out_metrics(self) -> dict[str, float]:
+        target = self.held_out[TARGET]
+        return {f"agreement/{name}": self.teacher.agreement(own, target) for name, (own, _) in self._outputs().items()}
+
+    def verdicts(self) -> list[str]:
+        cases = {"clean": "on clean frames", "fgsm": "under an FGSM that ignores the purifier"}
+        outputs = self._outputs().items()
+        return [self.agreement_verdict(cases[name], own, "without it", bare) for name, (own, bare) in outputs]
+
+    def _outputs(self) -> dict[str, list[Tensor]]:
+        """On clean and on attacked held-out frames: the teacher's with the purifier, and without."""
         held_out, key = self.held_out, torch.tensor(self.config.seed, device=self.env.device)
         clean = self.images_of(held_out)
         inputs, keys = {"clean": clean, "fgsm": self.fgsm(held_out, clean, key)}, random.bits(key, len(clean))
-        outputs = {name: self.outputs_on(held_out, self.policy.model(own, keys)) for name, own in inputs.items()}
-        return {f"agreement/{name}": self.teacher.agreement(own, held_out[TARGET]) for name, own in outputs.items()}
+        return {
+            name: [self.outputs_on(held_out, shown) for shown in (self.policy.model(own, keys), own)]
+            for name, own in inputs.items()
+        }

@@ -84,10 +84,13 @@ class DifferentiablePolicy:
         others = outputs.scatter(-1, chosen, 2 * ILLEGAL).logsumexp(-1)
         return (others - outputs.gather(-1, chosen)[..., 0]).clamp(min=-1e4).sum(-1)
 
-    def agreement(self, outputs: Tensor, target: Tensor) -> float:
-        """The share of greedy actions that are the target's; of continuous ones, within 0.1 in each coordinate."""
+    def agrees(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """`[B, (A)]`: whether the greedy action is the target's; a continuous one, within 0.1 in each coordinate."""
         same = outputs.argmax(-1) == target.argmax(-1) if self.discrete else (outputs - target).abs() < 0.1
-        return same.all(-1).float().mean().item()
+        return same.all(-1)
+
+    def agreement(self, outputs: Tensor, target: Tensor) -> float:
+        return self.agrees(outputs, target).float().mean().item()
 
     def _decide(self, view: PolicyInput) -> tuple[Tensor, Tensors]:
         some = next(iter(view.obs.values()))

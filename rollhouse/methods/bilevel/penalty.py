@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rollhouse.engine import distributed
 from rollhouse.engine.tensors import Tensors
 
 Sample = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (x, y) to f and g, on one draw of data
@@ -26,7 +27,7 @@ class PenaltySettings:
     anchor: float = 1.0
     outer: float = 0.1
     forgetting: float = 0.1  # the single loop's η
-    adaptive: bool = False  # scale each step as Adam does
+    adaptive: bool = False  # scale each step as Adam does, and x's by half the width of its box
 
 
 class PenaltyMethod:
@@ -48,7 +49,7 @@ class PenaltyMethod:
         x, u, v = (self.state[name + version].detach().requires_grad_() for name in _ITERATES)
         upper, lower = sample(x, u)
         objective = self.settings.sigma * upper + lower - sample(x, v)[1]
-        gradients = torch.autograd.grad(objective, (x, u, v), materialize_grads=True)
+        gradients = [*map(distributed.average, torch.autograd.grad(objective, (x, u, v), materialize_grads=True))]
         return {"x": gradients[0], "u": gradients[1], "v": -gradients[2]}
 
     def double_loop(self, small: Iterable[Sample], large: Sample) -> None:
@@ -86,6 +87,8 @@ class PenaltyMethod:
             square = state[f"{name}.square"].lerp_(gradient.square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** steps)
             # One scale for all of x, so that a feature of no consequence doesn't wander as fast as the others move.
             gradient = mean / ((square.max() if name == "x" else square).sqrt() + 1e-8)
+            if box := self._boxes[name]:
+                gradient = gradient * (box[1] - box[0]) / 2
         state[name].sub_(gradient, alpha=step_size)
         if self._boxes[name]:
             state[name].clamp_(*self._boxes[name])

@@ -13,6 +13,7 @@ from rollhouse.llm_bridges.goals import GoalAdapter, collapsed, connection_loss,
 from rollhouse.llm_bridges.table import decode_rows
 from rollhouse.methods.common.first_observations import FirstObservationsConfig, FirstObservationsFitter
 from rollhouse.methods.common.supervised import ModelHolder
+from rollhouse.methods.common.verdict import verdict
 
 MAX_AVERAGED, RETRIEVED_AMONG = 1024, 20
 
@@ -56,12 +57,21 @@ class C3Fitter(FirstObservationsFitter):
         adapter.text_mean.copy_(texts.mean(0))
         adapter.picture_mean.copy_(pictures.mean(0))
 
-        texts, pictures = self._connected(self.held_out)
+        gap = {f"gap/{name}": value for name, value in gap_diagnostics(*self._connected(self.held_out)).items()}
+        return gap | {"model/retrieval": self._retrieved()[0].float().mean().item()}
+
+    def verdicts(self) -> list[str]:
+        found, chance = self._retrieved()
+        return [verdict(f"pictures that find their text among {RETRIEVED_AMONG}", found, "by chance", chance)]
+
+    def _retrieved(self) -> tuple[Tensor, Tensor]:
+        """For each held-out picture: whether the nearest text of its group is its own, and the chance of that."""
+        adapter, (texts, pictures) = self.policy.model, self._connected(self.held_out)
         similarity = collapsed(pictures, adapter.picture_mean) @ collapsed(texts, adapter.text_mean).T
         captions, group = self.held_out["/caption"], torch.arange(len(texts), device=texts.device) // RETRIEVED_AMONG
-        found = similarity.masked_fill(group.unsqueeze(1) != group, -2).argmax(1)
-        gap = {f"gap/{name}": value for name, value in gap_diagnostics(texts, pictures).items()}
-        return gap | {"model/retrieval": (captions[found] == captions).float().mean().item()}
+        together = group.unsqueeze(1) == group
+        found = similarity.masked_fill(~together, -2).argmax(1)
+        return captions[found] == captions, (together & (captions.unsqueeze(1) == captions)).sum(1) / together.sum(1)
 
     def _connected(self, batch: Tensors) -> tuple[Tensor, Tensor]:
         adapter: GoalAdapter = self.policy.model

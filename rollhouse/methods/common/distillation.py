@@ -21,7 +21,9 @@ from rollhouse.methods.attacks.policy_outputs import DifferentiablePolicy, Polic
 from rollhouse.methods.common.dynamics import behaviour_policy
 from rollhouse.methods.common.settings import COMPRESSION
 from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter, split_held_out
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.nn.corruptions import to_frames, to_unit
+from rollhouse.runs.progress import counted
 
 TARGET, MAX_HELD_OUT, CHUNK = "target", 128, 256
 
@@ -68,6 +70,11 @@ class DistillationFitter(SupervisedFitter):
             raise InputError("this model is fitted to a trained policy; name its run with --run")
         return super().build_policy(config, spec)
 
+    def agreement_verdict(self, case: str, outputs: Tensor, rival: str, theirs: Tensor) -> str:
+        """Which of two outputs on the held-out states keeps more of the teacher's actions."""
+        own, others = (self.teacher.agrees(part, self.held_out[TARGET]) for part in (outputs, theirs))
+        return verdict(f"actions kept {case}", own, rival, others)
+
 
 class CameraFitter(DistillationFitter):
     """For a model that stands between the camera and the policy."""
@@ -98,7 +105,7 @@ def collect_states(policy: Policy, env: BatchedEnv, count: int, seed: int) -> Te
     first = random.derive_seed(seed, "watching") % 2**30
     step, memory, views = env.reset(seed=first), policy.initial_memory(env.num_envs, env.device), []
     keys: Tensor = random.fold(first + torch.arange(env.num_envs, device=env.device), -2)
-    for clock in range(-(-count // env.num_envs)):
+    for clock in counted(range(-(-count // env.num_envs)), "steps"):
         memory = policy.drop_caches(memory)
         views.append(tree_map(torch.clone, PolicyInput(as_dict(step.obs), memory, step.action_mask).fields()))
         decision = policy.act(step, memory, random.fold(keys, clock), greedy=False)

@@ -18,13 +18,17 @@ from rollhouse.engine.agent import Decision, Policy, Rollout
 from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.report_section import ReportSection
-from rollhouse.engine.spaces import as_dict, to_tensors
+from rollhouse.engine.spaces import as_dict, from_dict, to_tensors
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors, prefixed, tree_map
 from rollhouse.errors import InputError
 from rollhouse.methods.common.fitter import Fitter
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.runs.directory import Run
-from rollhouse.world_models.comparison import imagined_beside_real
+from rollhouse.runs.progress import counted
+from rollhouse.world_models.comparison import CONTEXT, first_steps, imagined_beside_real
+
+SCORED_EPISODES = 32
 
 
 @dataclass(kw_only=True)
@@ -92,8 +96,6 @@ class WorldModelPolicy(Policy):
 class DynamicsFitter(ReplayLearner, Fitter):
     """Fills the replay from the config's source, and takes `updates` gradient steps for each rollout's worth."""
 
-    supports_data_parallel = True
-
     def __init__(self, config: Any, policy: Any, env: BatchedEnv, window: int) -> None:
         super().__init__(config, policy, env, window)
         if config.run == EXPERT and config.eval_episodes:
@@ -132,6 +134,25 @@ class DynamicsFitter(ReplayLearner, Fitter):
             for key in self.keys(steps, self.config.updates):
                 metrics = self.learn(key, steps)
         return {**metrics}
+
+    def verdicts(self) -> list[str]:
+        """On the first steps of new episodes, in the model's inputs, each scaled by its spread."""
+        env, policy, errors = self.env, self.policy, []
+
+        def flat(obs: Obs) -> Tensor:
+            return torch.cat([part.reshape(*part.shape[:2], -1).float() for part in policy.inputs_of(obs).values()], -1)
+
+        for seed in counted(range(0, SCORED_EPISODES, env.num_envs), "batches"):
+            observations, actions, _, lengths = first_steps(policy, env, seed)
+            context = min(CONTEXT, (int(lengths.min()) + 1) // 2)
+            seen = from_dict({key: values[:context] for key, values in observations.items()})
+            real, predicted = flat(from_dict(observations)), flat(policy.model.predict(seen, actions).obs)
+            spread, counts = real.std((0, 1)), torch.arange(context, len(real), device=env.device)[:, None] <= lengths
+            guesses = torch.stack([predicted, real[context - 1].expand_as(predicted)])
+            squared = ((guesses - real[context:]) / (spread + spread.mean() / 10 + 1e-8)).square().mean(-1)
+            errors.append((squared.where(counts, 0).sum(1) / counts.sum(0)).sqrt())
+        own, still = torch.cat(errors, 1)
+        return [verdict("forecast error in new episodes", own, "if nothing changed", still, lower_is_better=True)]
 
     def _stored_names(self) -> list[str]:
         # A dataset is read again on resuming, so checkpoints need no copy.

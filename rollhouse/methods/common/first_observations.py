@@ -18,6 +18,7 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter, hold_out_every
 from rollhouse.nn.optim import annealed
+from rollhouse.runs.progress import counted
 
 HELD_OUT_EVERY, MAX_HELD_OUT = 10, 500
 
@@ -33,8 +34,6 @@ class FirstObservationsConfig(SupervisedConfig):
 
 class FirstObservationsFitter(SupervisedFitter):
     """Minimises a subclass's `loss` on the entries `keys` of first observations."""
-
-    supports_data_parallel = True
 
     def __init__(self, config: Any, policy: ModelHolder, env: BatchedEnv, keys: Sequence[str]) -> None:
         super().__init__(config, policy, env)
@@ -60,7 +59,7 @@ class FirstObservationsFitter(SupervisedFitter):
 
 def _from_env(config: FirstObservationsConfig, env: BatchedEnv, keys: Sequence[str]) -> Tensors:
     first, batches = random.derive_seed(config.seed, "starts") % 2**30, []
-    for start in range(0, config.episodes, env.num_envs):
+    for start in counted(range(0, config.episodes, env.num_envs), "resets"):
         obs = as_dict(env.reset(seed=first + start).obs)
         batches.append({key: obs[key].clone() for key in keys})
     return {key: torch.cat([batch[key] for batch in batches])[: config.episodes] for key in keys}

@@ -19,6 +19,7 @@ from rollhouse.methods.common.fitter import Fitter
 from rollhouse.methods.common.settings import EMA, EVALUATION
 from rollhouse.nn.optim import FlatAdam, annealed
 from rollhouse.nn.soap import OPTIMIZERS, ConvolutionSoap
+from rollhouse.runs.progress import counted
 
 
 @dataclass(kw_only=True)
@@ -62,6 +63,7 @@ class SupervisedFitter(Fitter):
         return ModelHolder(cls.Model(config.to_settings(), spec))
 
     def build_optimizer(self, module: nn.Module, convolutions: bool = False) -> FlatAdam:
+        distributed.share_weights(module)
         name = self.config.optimizer
         kind = ConvolutionSoap if convolutions and name == "soap" else OPTIMIZERS[name]
         return kind(module, max_grad_norm=1.0, eps=1e-8)
@@ -87,10 +89,12 @@ class SupervisedFitter(Fitter):
         config, stride = self.config, self.config.num_envs * self.config.rollout_steps
         key = torch.tensor(random.derive_seed(config.seed, "starts", steps, distributed.rank()), device=self.env.device)
         keys, logged = random.bits(key, max(1, stride // config.minibatch_size)), {}
-        for index, step_key in enumerate(keys):
+        for index, step_key in enumerate(counted(keys.unbind(), "updates")):
             logged = self.learn(step_key, steps + index * stride // len(keys))
         with torch.no_grad():
-            return {**logged, **self.held_out_metrics()}
+            metrics = self.held_out_metrics()
+        distributed.share_weights(self.policy)  # batch norms' statistics, and what is calibrated on them, differ
+        return {**logged, **metrics}
 
 
 def split_held_out(examples: Tensors, most: int) -> tuple[Tensors, Tensors]:

@@ -15,6 +15,7 @@ from rollhouse.engine import random
 from rollhouse.errors import InputError
 from rollhouse.methods.dreamcraft3d.volume import Render, Volume
 from rollhouse.nn.optim import FlatAdam, annealed
+from rollhouse.runs.progress import counted
 from rollhouse.world_models.diffusion.orbit import ELEVATIONS, relative_pose
 from rollhouse.world_models.diffusion.prior import NOTHING, OBJECT, Condition, Denoiser, Prior
 from rollhouse.world_models.diffusion.sampling import gaussian, guided, sample
@@ -101,7 +102,7 @@ class Lifter:
     def fit_geometry(self, steps: int, priors: Mapping[str, float] = PRIOR_WEIGHTS) -> None:
         """Shape and colour, from a cloud to a surface. The cameras spread out over the first half, as t falls."""
         optimizer = FlatAdam(self.volume.requires_grad_(True), 0.0, eps=1e-8)
-        for step in range(steps):
+        for step in counted(range(steps), "shape steps"):
             self.volume.sharpness, done = SHARPEST ** (step / steps), min(1.0, 2 * step / steps)
             loss = self.reference_loss(functional.mse_loss) + WEIGHTS["roughness"] * self.volume.roughness()
             if priors:
@@ -133,7 +134,7 @@ class Lifter:
                 for rows in random.integers(random.bits(self.next_key(), tuning_steps), VIEWS, len(augmented)):
                     condition = Condition._make(part[rows] for part in conditions if part is not None)
                     tune(scene_model, augmented[rows], condition)
-            for step in range(steps):
+            for step in counted(range(steps), f"steps of texture round {number + 1}"):
                 render, condition = self.render_views(VIEWS)
                 target = noise_predictor(scene_model, condition, GUIDANCE["boosting"])
                 baseline = noise_predictor(render_model, condition) if tuning_steps else None

@@ -7,12 +7,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from rollhouse.data.codecs import open_codec
 from rollhouse.engine import random
 from rollhouse.engine.config import setting
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.tensors import Tensors
 from rollhouse.methods.common.frames import FramesConfig, FramesFitter
 from rollhouse.methods.common.supervised import ModelHolder
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.methods.fsar.codec import FSAR
 from rollhouse.methods.fsar.network import FSARModel
 
@@ -57,3 +59,8 @@ class FSARFitter(FramesFitter):
         codec, frames = FSAR.of(self.policy.model), self.held_out["frames"].cpu().numpy()
         bits = 8 * sum(map(len, codec.encode(frames))) / frames.size
         return {"codec/bits_per_value": bits, "codec/codes_used": len(codec.latents(frames).unique())}
+
+    def verdicts(self) -> list[str]:
+        frames = self.held_out["frames"].cpu().numpy()
+        own, plain = ([*map(len, codec.encode(frames))] for codec in (FSAR.of(self.policy.model), open_codec("zstd")))
+        return [verdict("bytes a frame", own, "for zstd", plain, lower_is_better=True)]

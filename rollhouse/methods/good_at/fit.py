@@ -18,6 +18,7 @@ from rollhouse.methods.attacks.policy_outputs import PolicyInput, team_attack_lo
 from rollhouse.methods.common.distillation import TARGET, DistillationConfig, DistillationFitter
 from rollhouse.methods.common.supervised import ModelHolder
 from rollhouse.methods.good_at.network import GoodAT
+from rollhouse.runs.progress import counted
 
 
 @dataclass(kw_only=True)
@@ -53,7 +54,7 @@ class GoodATFitter(DistillationFitter):
         halves = [random.permutation(random.fold(key, 0), count)[: count // 2] for key in keys]
         self._links = [
             self._labelled_links({name: part[rows] for name, part in self.train_set.items()}, random.fold(key, 1))
-            for rows, key in zip(halves, keys, strict=True)
+            for rows, key in counted([*zip(halves, keys, strict=True)], "attacks")
         ]
         self._attacked = self._attack(self.held_out, last)
 
@@ -96,3 +97,13 @@ class GoodATFitter(DistillationFitter):
             f"agreement/{name}": self.teacher.agreement(self.teacher(clean.with_obs(obs)), self.held_out[TARGET])
             for name, obs in shown.items()
         }
+
+    def verdicts(self) -> list[str]:
+        model, view, lines = self.policy.model.eval(), PolicyInput.of(self.held_out), []
+        for case, obs in {
+            "on clean links": view.obs,
+            "under an attack that ignores the filter": self._attacked,
+        }.items():
+            filtered, bare = (self.teacher(view.with_obs(own)) for own in (obs | {LINKS: model.cleaned(obs)}, obs))
+            lines.append(self.agreement_verdict(case, filtered, "without it", bare))
+        return lines

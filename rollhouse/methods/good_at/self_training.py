@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rollhouse.agents.policies.graph import GraphPolicy
+from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.engine.config import setting, without
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.spaces import layout, leaves
@@ -23,9 +24,11 @@ from rollhouse.engine.tensors import Tensors, section
 from rollhouse.errors import InputError
 from rollhouse.methods.common.settings import COMPRESSION
 from rollhouse.methods.common.supervised import SupervisedConfig, SupervisedFitter
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.methods.good_at.network import most_confident
+from rollhouse.training.evaluator import run_episodes
 
-LOGS_VERSION = 1
+LOGS_VERSION, EPISODES = 1, 32
 
 
 @dataclass(kw_only=True)
@@ -101,6 +104,13 @@ class SelfTrainingFitter(SupervisedFitter):
 
     def held_out_metrics(self) -> dict[str, float]:
         return {}
+
+    def verdicts(self) -> list[str]:
+        own, chance = (
+            [episode.own_return for episode in run_episodes(self.env, policy, EPISODES, self.config.seed)]
+            for policy in (self.policy, RandomPolicy(self.env))
+        )
+        return [verdict("return", own, "for random actions", chance)]
 
 
 def _unlinked(inputs: Tensors) -> Tensors:

@@ -1,5 +1,6 @@
 """`rollhouse fit idempotent-codec`: the lossy codec under a camera link."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,9 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.common.frames import FramesConfig, FramesFitter
 from rollhouse.methods.common.supervised import ModelHolder
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.methods.idempotent_codec.network import LEVELS, STRIDE, Autoencoder
+from rollhouse.nn.corruptions import resized
 from rollhouse.world_models.diffusion.sampling import signed
 
 
@@ -65,3 +68,14 @@ class IdempotentCodecFitter(FramesFitter):
             logged[f"{name}/psnr"] = (-10 * (error / 4).log10()).mean().item()
             logged[f"{name}/bits_per_pixel"] = bits.mean().item()
         return logged
+
+    def verdicts(self) -> list[str]:
+        """At a quarter of a bit for each pixel."""
+        model, images = self.policy.model, signed(self.held_out["frames"])
+        _, channels, height, width = images.shape
+        budget, scale = height * width // 32, (32 * channels) ** -0.5
+        decoded = model.images_of(*model.parse(model.encode(images, budget), (height, width)))
+        thumbnail = resized(resized(images, (math.ceil(scale * height), math.ceil(scale * width))), (height, width))
+        errors = ((shown.clamp(-1, 1) - images).square().mean((1, 2, 3)) for shown in (decoded, thumbnail))
+        own, plain = (-10 * (error / 4).clamp(min=1e-6).log10() for error in errors)
+        return [verdict(f"PSNR at {budget} bytes a frame", own, "for a thumbnail", plain)]

@@ -14,6 +14,8 @@ from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
 from rollhouse.methods.common.settings import COMPRESSION
 from rollhouse.methods.common.supervised import ModelHolder, SupervisedConfig, SupervisedFitter, hold_out_every
+from rollhouse.methods.common.verdict import verdict
+from rollhouse.methods.lgpl.detector import apply_offsets, iou
 from rollhouse.methods.lgpl.network import LGPL
 from rollhouse.nn.corruptions import to_unit
 
@@ -110,3 +112,17 @@ class LGPLFitter(SupervisedFitter):
         if not self._labelled:
             self._tune()
         return {}
+
+    def verdicts(self) -> list[str]:
+        """No image has both conventions, so the sources' boxes are those that their generators draw."""
+        transfer, lines = self.policy.model.transfer.eval(), []
+        features = transfer.backbone(to_unit(self.held_out["frames"]))
+        for index, path in enumerate(self.config.source):
+            drawn, nearest = transfer.proposals(features, self.held_out["slots"], index)
+            if not (found := transfer.valid(drawn, nearest) & (drawn[..., 5] > 0.3)).any():
+                lines.append(f"it finds no held-out box in the style of {path}, so its transfer can't be trusted")
+                continue
+            moved = apply_offsets(drawn[..., 1:5], transfer.refine(features, drawn)[0])
+            own, plain = (iou(boxes, nearest[..., 1:])[found] for boxes in (moved, drawn[..., 1:5]))
+            lines.append(verdict(f"IoU with the target, of boxes in the style of {path}", own, "untransferred", plain))
+        return lines or ["there is no source, so nothing was transferred; the detector has learned the target's boxes"]

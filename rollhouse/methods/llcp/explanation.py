@@ -1,6 +1,6 @@
 """Playing episodes until some break a constraint, and explaining the first violation of each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,15 +11,16 @@ from torch import Tensor
 
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.env import BatchedEnv, Step
+from rollhouse.engine.tensors import Obs
 from rollhouse.envs.tracked import default_names, object_names, track_reader
 from rollhouse.errors import InputError
 from rollhouse.methods.llcp import questions
 from rollhouse.methods.llcp.network import LLCP, require_kinds
 from rollhouse.methods.llcp.picture import draw
 from rollhouse.methods.llcp.reasoning import CausalAnalysis, Cause
-from rollhouse.training.evaluator import Episode, EpisodeCallback, run_episodes
+from rollhouse.training.evaluator import Episode, EpisodeCallback, ProgressCallback, run_episodes
 from rollhouse.world_models.base import WorldModel
-from rollhouse.world_models.tracks import COLUMNS, clearance
+from rollhouse.world_models.tracks import COLUMNS, RADIUS, clearance, with_velocities
 
 BEFORE, AFTER = 20, 5  # the steps around a violation that are looked at
 
@@ -78,15 +79,15 @@ def explain(
     model: WorldModel, tracks: ArrayLike, violation: int | None = None, names: Sequence[str] | None = None
 ) -> Explanation:
     """Explain one episode's `[steps, objects, 7]` tracks. `violation` is the step of its cost, or else of contact."""
-    if not isinstance(model, LLCP):
-        raise InputError(f"explaining needs a model that `fit llcp` wrote, and this one is a {type(model).__name__}")
+    model = _require_llcp(model)
     try:
         scenes = torch.as_tensor(tracks if isinstance(tracks, Tensor) else np.asarray(tracks)).to(model.scales)
     except (TypeError, ValueError) as error:
         raise InputError(f"the tracks are not an array of numbers: {error}") from None
     if scenes.dim() != 3 or min(scenes.shape[:2]) < 2 or scenes.shape[2] != COLUMNS:
         raise InputError(f"tracks must be of (2 or more steps, 2 or more objects, {COLUMNS}), not {(*scenes.shape,)}")
-    require_kinds(scenes)
+    before, after = with_velocities(scenes[:-1], scenes[1:], scenes.new_zeros(len(scenes) - 1, dtype=torch.bool))
+    require_kinds(scenes := torch.cat([before[:1], after]))
     gaps, names = clearance(scenes).amin(1), default_names(scenes.shape[1]) if names is None else names
     if len(names) != scenes.shape[1]:
         raise InputError(f"there are {len(names)} names for {scenes.shape[1]} objects")
@@ -105,29 +106,39 @@ def explain_episodes(
     model: WorldModel, env: BatchedEnv, policy: Policy, episodes: int, seed: int, most: int
 ) -> tuple[dict[int, Explanation], int]:
     """The first `most` episodes with a cost, by index, and how many had one. Actions are sampled, as in fitting."""
-    callback = _ViolationRecorder(env)
-    run_episodes(env, policy, episodes, seed, greedy=False, callbacks=[callback])
+    objects = _require_llcp(model).settings.objects
+    callback = _ViolationRecorder(track_reader(env, objects))
+    run_episodes(env, policy, episodes, seed, greedy=False, callbacks=[callback, ProgressCallback(episodes, False)])
+    if not callback.can_tell:
+        raise InputError("the env reported no cost and the objects have no radius, so nothing marks a violation")
     chosen = sorted(callback.found.items())[:most]
-    explained = {index: explain(model, tracks, step, object_names(env)) for index, (tracks, step) in chosen}
+    explained = {index: explain(model, tracks, step, object_names(env, objects)) for index, (tracks, step) in chosen}
     return explained, len(callback.found)
 
 
+def _require_llcp(model: WorldModel) -> LLCP:
+    if not isinstance(model, LLCP):
+        raise InputError(f"explaining needs a model that `fit llcp` wrote, and this one is a {type(model).__name__}")
+    return model
+
+
 class _ViolationRecorder(EpisodeCallback):
-    def __init__(self, env: BatchedEnv) -> None:
-        self._read = track_reader(env)
+    """A violation is a cost or, in an env without one, a contact."""
+
+    def __init__(self, read: Callable[[Obs], Tensor]) -> None:
+        self._read, self.can_tell = read, False
         self._scenes: dict[int, list[Tensor]] = {}
         self._violations: dict[int, int] = {}
         self.found: dict[int, tuple[Tensor, int]] = {}
 
     def started(self, rows: dict[int, int], step: Step) -> None:
-        if step.cost is None:
-            raise InputError("the env reports no cost, so it has no violations to explain")
         tracks = self._read(step.obs)
         self._scenes |= {episode: [tracks[row]] for row, episode in rows.items()}
 
     def stepped(self, rows: dict[int, int], actions: Tensor, step: Step) -> None:
-        assert step.cost is not None
-        tracks, costs = self._read(step.obs), step.cost.tolist()
+        tracks = self._read(step.obs)
+        costs = ((clearance(tracks) < 0).any(-1) if step.cost is None else step.cost).tolist()
+        self.can_tell = self.can_tell or step.cost is not None or bool(tracks[..., RADIUS].any())
         for row, episode in rows.items():
             scenes = self._scenes[episode]
             if costs[row] > 0:

@@ -17,10 +17,11 @@ from rollhouse.envs.tracked import observes_tracks, track_reader
 from rollhouse.errors import InputError
 from rollhouse.methods.common.dynamics import DynamicsConfig, DynamicsFitter, WorldModelPolicy
 from rollhouse.methods.common.settings import EMA, REPLAY_IMAGES
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.methods.llcp.explanation import explain_episodes
 from rollhouse.methods.llcp.network import LLCP, LLCP_FIELDS, LLCPSettings, require_kinds
 from rollhouse.runs.directory import Run
-from rollhouse.world_models.tracks import clearance
+from rollhouse.world_models.tracks import MOTION, VX, clearance, solid, with_velocities
 
 HELD_OUT_EVERY, MAX_HELD_OUT = 8, 8192  # episodes, and steps
 REPORTED_EPISODES, REPORTED_VIOLATIONS = 32, 3
@@ -45,7 +46,7 @@ class LLCPPolicy(WorldModelPolicy):
 
     def set_behaviour(self, run: str, env: BatchedEnv) -> None:
         super().set_behaviour(run, env)
-        self._read = track_reader(env)
+        self._read = track_reader(env, self.model.settings.objects)
 
     def inputs_of(self, obs: Obs) -> Tensors:
         return {"tracks": self._read(obs)}
@@ -60,8 +61,8 @@ class LLCPFitter(DynamicsFitter):
     checkpointed = ("optimizer", "clock")
 
     def __init__(self, config: LLCPConfig, policy: LLCPPolicy, env: BatchedEnv) -> None:
-        if config.dataset and not observes_tracks(env):
-            raise InputError("llcp learns from a dataset only if its observations are tracks; give --run or --env")
+        if config.dataset and not (config.objects or observes_tracks(env)):
+            raise InputError("llcp learns from a dataset only if its observations are tracks, or by --objects")
         self.clock = torch.zeros((), dtype=torch.int64, device=env.device)
         super().__init__(config, policy, env, 1)
         self.optimizer = self.build_optimizer(policy.model)
@@ -78,7 +79,8 @@ class LLCPFitter(DynamicsFitter):
         return [ReportSection("Violations", f"{count} of {REPORTED_EPISODES} new episodes had a cost."), *shown]
 
     def store(self, fields: Tensors) -> None:
-        before, after, elapsed = fields["input.tracks"], fields["next.tracks"], fields["elapsed"]
+        elapsed = fields["elapsed"]
+        before, after = with_velocities(fields["input.tracks"], fields["next.tracks"], elapsed == 0)
         require_kinds(before)
         steps, rows = elapsed.shape
         began = self.clock + torch.arange(steps, device=elapsed.device).unsqueeze(1) - elapsed
@@ -107,12 +109,25 @@ class LLCPFitter(DynamicsFitter):
             if steps + self.stride >= self.config.steps or not self.needs_rollouts:
                 raise InputError("llcp needs whole episodes without a cost; give it more --steps, or a safer --run")
             return metrics
-        kept = stored["held_out"] if stored["held_out"].any() else stored["training"]
-        # By env first, so that the cut leaves whole episodes.
-        safe = [stored[name].transpose(0, 1)[kept.T][:MAX_HELD_OUT] for name in ("before", "after", "episode")]
-        self.policy.model.calibrate(*safe)
+        self.policy.model.calibrate(*self._safe_steps())
         episodes = (stored["first"] & (stored["training"] | stored["held_out"])).sum()
         return metrics | {"model/threshold": self.policy.model.threshold, "model/safe_episodes": episodes}
+
+    def verdicts(self) -> list[str]:
+        """The baseline moves each object by its velocity, times the one factor that fits best."""
+        model, (before, after, episodes) = self.policy.model, self._safe_steps()
+        moves, velocities = (after - before)[..., :VX], before[..., VX:MOTION]
+        coasted = velocities * (moves * velocities).sum() / velocities.square().sum().clamp(min=1e-12)
+        errors = (model.expected(before)[..., :VX] - after[..., :VX], coasted - moves)
+        index = episodes.unique(return_inverse=True)[1]
+        own, plain = (index.bincount((e.norm(dim=-1) * solid(before)).mean(1)) / index.bincount() for e in errors)
+        return [verdict("error of the next position in safe episodes", own, "by coasting", plain, lower_is_better=True)]
+
+    def _safe_steps(self) -> list[Tensor]:
+        """Held-out ones, if there are any. By env first, so that the cut leaves whole episodes."""
+        stored = self._stored
+        kept = stored["held_out"] if stored["held_out"].any() else stored["training"]
+        return [stored[name].transpose(0, 1)[kept.T][:MAX_HELD_OUT] for name in ("before", "after", "episode")]
 
     @property
     def _stored(self) -> Tensors:

@@ -16,9 +16,10 @@ from rollhouse.errors import InputError
 from rollhouse.nn.layers import MLP, linear
 from rollhouse.nn.normalizer import Normalizer
 from rollhouse.world_models.base import Prediction, WorldModel, checked_history
+from rollhouse.world_models.object_entries import ObjectEntries
 from rollhouse.world_models.tracks import COLUMNS, KIND, KINDS, MOTION, RADIUS, VX, clearance, solid
 
-LLCP_FIELDS = ("neighbours", "width", "condition_size", "latent_size")
+LLCP_FIELDS = ("objects", "neighbours", "width", "condition_size", "latent_size")
 MIN_SCALE = 0.05  # in standardised moves: a thing that never moves must not stand out by the network's own error
 STILL_WEIGHT = 0.1  # the sampling weight of an object at rest, relative to a moving one
 
@@ -27,6 +28,7 @@ STILL_WEIGHT = 0.1  # the sampling weight of an object at rest, relative to a mo
 class LLCPSettings:
     """The conditional VAE's sizes, and the false-alarm rate."""
 
+    objects: dict[str, Any] = setting({}, "Which entries of the observation are which object's, the agent first.")
     neighbours: int = setting(2, "The nearest objects that one reacts to.", low=0)
     width: int = setting(64, "The width of the networks.", low=1)
     condition_size: int = setting(16, "The size of the VAE's condition, which encodes an object's context.", low=1)
@@ -40,6 +42,11 @@ class LLCP(WorldModel):
     def __init__(self, spec: EnvSpec, settings: LLCPSettings) -> None:
         super().__init__()
         self.spec, self.settings, width, size = spec, settings, settings.width, settings.condition_size
+        # Leaving an object out must not leave fewer neighbours than the model has ever seen.
+        self._neighbours = settings.neighbours
+        if settings.objects:
+            harmful = ObjectEntries(settings.objects, spec.observation_space, torch.device("cpu")).harmful
+            self._neighbours = min(settings.neighbours, max(1, harmful - 1))
         self.motions, self.moves = Normalizer(MOTION, robust=False), Normalizer(MOTION, robust=False)
         self.own = MLP(MOTION + 1 + KINDS, [width, width], "silu")
         self.neighbour = MLP(2 * MOTION + 3 + KINDS, [width, width], "silu")
@@ -136,7 +143,7 @@ class LLCP(WorldModel):
         places = scenes[..., :VX]
         apart = (places.unsqueeze(1) - places.take_along_dim(chosen.unsqueeze(2), 1).unsqueeze(2)).norm(dim=-1)
         apart = apart.masked_fill(~reacted_to.unsqueeze(1) | (indices == chosen.unsqueeze(2)), torch.inf)
-        distance, nearest = apart.topk(min(self.settings.neighbours, len(indices) - 1), largest=False)
+        distance, nearest = apart.topk(min(self._neighbours, len(indices) - 1), largest=False)
         others = torch.cat([motions, traits], -1).unsqueeze(1).take_along_dim(nearest.unsqueeze(3), 2)
         mine = own.unsqueeze(2).expand(-1, -1, nearest.shape[2], -1)
         relative = others[..., :MOTION] - mine

@@ -21,6 +21,7 @@ from rollhouse.engine.env import BatchedEnv
 from rollhouse.engine.tensors import Tensors, section, tree_map
 from rollhouse.errors import InputError
 from rollhouse.nn.actions import Categorical
+from rollhouse.runs.progress import counted
 
 FILE, VERSION = "fisher.safetensors", 1
 ENVS, STEPS, ROLLOUTS, PROBES = 8, 32, 32, 4
@@ -41,7 +42,7 @@ def rollouts(policy: ActorCritic, env: BatchedEnv, count: int, seed: int = 0) ->
     step = env.reset(seed=random.derive_seed(seed, "fisher") % 2**30)
     memory = policy.initial_memory(env.num_envs, env.device)
     keys, first = random.bits(torch.tensor(seed, device=env.device), env.num_envs), torch.ones_like(step.done)
-    for _ in range(count):
+    for _ in counted(range(count), "rollouts"):
         memory, rows = policy.drop_caches(memory), []
         start = {f"memory.{name}": part.clone() for name, part in memory.items()}
         with torch.no_grad():

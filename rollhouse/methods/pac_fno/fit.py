@@ -109,3 +109,15 @@ class PacFNOFitter(CameraFitter):
         outputs = {scale: self.outputs_on(held_out, self.degraded(held_out, scale)) for scale in self.config.scales}
         front.train()
         return {f"agreement/{scale:g}": self.teacher.agreement(own, held_out[TARGET]) for scale, own in outputs.items()}
+
+    def verdicts(self) -> list[str]:
+        held_out, lines = self.held_out, []
+        cases = {f"at {scale:g} of the size": self.degraded(held_out, scale) for scale in self.config.scales}
+        for name in self.config.corruptions:
+            (corrupt, usual), clean = CORRUPTIONS[name], self.images_of(held_out)
+            cases[f"under {name}"] = corrupt(clean, usual, torch.arange(len(clean), device=clean.device)).clamp(0, 1)
+        self.policy.model.eval()
+        for case, images in cases.items():
+            plain = super().outputs_on(held_out, resized(images, self._size))
+            lines.append(self.agreement_verdict(case, self.outputs_on(held_out, images), "by resizing", plain))
+        return lines

@@ -16,6 +16,7 @@ from rollhouse.errors import InputError
 from rollhouse.llm_bridges.table import decode_rows
 from rollhouse.methods.common.first_observations import FirstObservationsConfig, FirstObservationsFitter
 from rollhouse.methods.common.supervised import ModelHolder
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.methods.recat.encoder import TREE_FIELDS, TreeEncoder, TreeSettings
 
 HELD_OUT_BATCH = 128
@@ -59,6 +60,17 @@ class RecatFitter(FirstObservationsFitter):
         batch = {key: ids[:HELD_OUT_BATCH] for key, ids in self.held_out.items()}
         _, losses = self.loss(batch, torch.tensor(0, device=self.env.device))
         return {"model/held_out_words": losses["loss/words"].item()}
+
+    def verdicts(self) -> list[str]:
+        model, (known, held_out) = (
+            self.policy.model,
+            (torch.cat([*s.values()]) for s in (self.train_set, self.held_out)),
+        )
+        counts = known[:, ::2].flatten().long().bincount(minlength=model.vocabulary.out_features) + 0.01
+        surprise, parts = (counts[1:].sum() / counts).log(), held_out.split(16)  # word 0 is padding
+        own = [model.losses(ids, torch.tensor(n, device=ids.device))[0].item() for n, ids in enumerate(parts)]
+        plain = [surprise[words[words > 0]].mean().item() for words in (ids[:, ::2].long() for ids in parts)]
+        return [verdict("nats for a masked word", own, "by word frequencies", plain, lower_is_better=True)]
 
 
 def _text_keys(spec: EnvSpec) -> list[str]:

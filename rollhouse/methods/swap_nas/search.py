@@ -161,4 +161,5 @@ class EncoderSearch(Search):
         distinct = {trial["point"]["image_encoder"]: trial for trial in succeeded(trials)}
         ranked = sorted(distinct.items(), key=lambda item: -item[1]["score"])[:5]
         lines = [f"{name}: {own['swap']:,.0f} patterns, {own['size']:.1f}k weights" for name, own in ranked]
-        return self.config_of(ranked[0][1]), ["the best encoders, for --image-encoder:", *lines]
+        caveat = "none was trained, and the score may not predict learning: compare the first with the default encoder"
+        return self.config_of(ranked[0][1]), ["the best encoders, for --image-encoder:", *lines, caveat]

@@ -94,6 +94,8 @@ class Search(ABC):
         trial = max(succeeded(trials), key=rank)
         lines = [f"best: {described(trial['point'])}, with a {self.outcome(trial)}"]
         lines += ["no trial kept its cost limit; this one came nearest"] * over_limit(trial)
+        if len(ranked := sorted(succeeded(trials), key=rank)) > 2:
+            lines.append(f"the median trial had a {self.outcome(ranked[len(ranked) // 2])}")
         return self.config_of(trial), lines + (
             [f"its policy is {self.folder / trial['run']}"] if "run" in trial else []
         )

@@ -6,6 +6,7 @@ import os
 import time
 from contextlib import closing
 from dataclasses import asdict
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from rollhouse.methods.tuning import trials as log
 from rollhouse.methods.tuning.search import Search, Trial, described, succeeded
 from rollhouse.methods.tuning.workers import Worker, turn
 from rollhouse.runs.plots import picture
-from rollhouse.runs.progress import say
+from rollhouse.runs.progress import say, waiting
 from rollhouse.runs.trust import obeys_trust, require_trust
 from rollhouse.terminal import printable
 
@@ -35,6 +36,7 @@ METHODS = Registry(
     }
 )
 BEST, PLOT = "best.toml", "trials.png"
+LONG_SECONDS = 120
 
 
 class Tuned(NamedTuple):
@@ -87,12 +89,15 @@ def tune(
             start, trials = time.perf_counter(), worker.trials
             if (proposal := search.propose(trials)) is None:
                 break
-            trial = claimed | proposal | _attempt(search, claimed | proposal, trials)
+            with waiting(f"trial {claimed['trial']}", progress):
+                trial = claimed | proposal | _attempt(search, claimed | proposal, trials)
             worker.record(trial := trial | {"seconds": time.perf_counter() - start})
             shown = redacted(trial)
             said = {name: shown[name] for name in proposal if name != "point"} | shown["point"]
             outcome = f"failed: {shown['error']}" if "error" in trial else search.outcome(trial)
             say(printable(f"trial {trial['trial']}: {described(said)}: {outcome}"), progress)
+            if not trials and not given.seconds and (total := given.budget * trial["seconds"]) > LONG_SECONDS:
+                say(f"at this pace, {given.budget} trials take {timedelta(seconds=round(total))}", progress)
     if not succeeded(trials := worker.trials):
         raise TrainingError(f"no trial has succeeded{': ' + trials[-1]['error'] if trials else ''}")
     trials = [search.completed(trial, like=succeeded(trials)[-1]) for trial in trials]

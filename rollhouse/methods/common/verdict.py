@@ -1,0 +1,24 @@
+"""The one sentence in which a method says whether it helped."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rollhouse.runs.statistics import difference_interval
+
+Scores = Tensor | Sequence[float]
+
+
+def verdict(measure: str, own: Scores, rival: str, theirs: Scores, lower_is_better: bool = False) -> str:
+    """Compares scores `[examples, ...]` with a baseline's on the same examples, by a paired 95% interval."""
+    first, second = (
+        torch.as_tensor(scores).detach().cpu().double().reshape(len(scores), -1).mean(1).numpy()
+        for scores in (own, theirs)
+    )
+    low, high = difference_interval(first, second, paired=True, is_rate=False)
+    outcome = "no clear difference"
+    if low > 0 or high < 0:
+        outcome = "better" if (high < 0) == lower_is_better else "worse"
+    figures = f"{first.mean():.4g}, against {second.mean():.4g} {rival}"
+    return f"{measure}: {figures}: {outcome} (difference {low:+z.3g} to {high:+z.3g}, n = {len(first)})"
