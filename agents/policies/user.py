@@ -17,6 +17,7 @@ from torch import Tensor
 from rollhouse.engine.agent import Decision, Policy
 from rollhouse.engine.env import BatchedEnv, Step
 from rollhouse.engine.spaces import Arrays, Codec, JoinedSpace, Space, layout, sampling_mask, to_arrays
+from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.team import Team
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError, unknown_name
@@ -32,7 +33,7 @@ class ReadsText(Protocol):
     def read_action(self, text: str) -> int: ...
 
 
-class _Player:
+class Player:
     """What `reference` names, ready to call. `options` go to a class's constructor, or else to each call."""
 
     def __init__(self, reference: str, options: Mapping[str, Any], is_alone: bool) -> None:
@@ -67,9 +68,9 @@ class UserPolicy(Policy):
         self, reference: str, env: BatchedEnv, options: Mapping[str, Any] | None = None, threaded: bool = True
     ) -> None:
         super().__init__()
-        self._players = [_Player(reference, options or {}, env.num_envs == 1) for _ in range(env.num_envs)]
-        self.reference, self.env, self._observations = reference, env, Codec(env.observation_space)
-        self._reader = env.unwrapped if isinstance(env.unwrapped, ReadsText) else None
+        self._players = [Player(reference, options or {}, env.num_envs == 1) for _ in range(env.num_envs)]
+        reader = env.unwrapped if isinstance(env.unwrapped, ReadsText) else None
+        self._asker = Asker(reference, EnvSpec.of(env), env.action_names, reader)
         # After Ctrl-C, this kind of pool doesn't wait for the calls in flight.
         self.playing, self._pool = Playing(), ThreadPool(env.num_envs) if threaded and env.num_envs > 1 else None
 
@@ -95,18 +96,31 @@ class UserPolicy(Policy):
         player = self._players[row]
         if player.reset is not None and first[row]:
             player.reset()
+        return self._asker.ask(player, step, arrays, row)
+
+
+class Asker:
+    """Shows a player one row of a step in Gymnasium's or PettingZoo's form, and checks its answer."""
+
+    def __init__(
+        self, reference: str, spec: EnvSpec, action_names: Sequence[str] | None = None, reader: ReadsText | None = None
+    ) -> None:
+        self.reference, self._spec, self._action_names, self._reader = reference, spec, action_names, reader
+        self._observations = Codec(spec.observation_space)
+
+    def ask(self, player: Player, step: Step, arrays: Arrays, row: int) -> NDArray[Any]:
         mask = None if step.action_mask is None else step.action_mask[row].cpu().numpy()
-        if (team := self.env.team) is None:
-            own = None if mask is None else sampling_mask(self.env.action_space, mask)
+        if (team := self._spec.team) is None:
+            own = None if mask is None else sampling_mask(self._spec.action_space, mask)
             answer = player.ask(self._observations.decode(arrays, row), own)
             if self._reader is not None and isinstance(answer, str):
                 return np.array(self._reader.read_action(answer))
-            return self._checked(answer, self.env.action_space, self.env.action_names)
+            return self._checked(answer, self._spec.action_space, self._action_names)
         living = {name: agent for agent, name in enumerate(team.names) if step.alive is None or step.alive[row, agent]}
         return self._act_as_team(player, team, living, {name: array[row] for name, array in arrays.items()}, mask)
 
     def _act_as_team(
-        self, player: _Player, team: Team, living: dict[str, int], arrays: Arrays, mask: Any
+        self, player: Player, team: Team, living: dict[str, int], arrays: Arrays, mask: Any
     ) -> NDArray[Any]:
         obs = {name: team.decode_observation(arrays, agent) for name, agent in living.items()}
         if mask is not None:

@@ -27,7 +27,8 @@ def scod(
         wrap: A wrapper that the deployment adds. May be repeated.
         budget: The share of steps to hand over.
         fallback: expert[:NAME], or your own module:function; by default, the expert that the run imitated.
-        estimator: loss learns from unlabelled deployment states. residual and norm need only in-distribution ones.
+        estimator: disagreement, the default, learns where the fallback acts otherwise. loss, residual and norm look
+            for outliers, and loss is the default with --costs or --outlier-weight.
         outlier_weight: The weight of acting on an out-of-distribution state, against a mistake in distribution.
         inlier_share: For residual and norm: the share of in-distribution states in deployment.
         costs: In place of a budget: the costs of handing over an inlier, and of acting on an outlier.
@@ -43,7 +44,8 @@ def scod(
     form = ".1%" if found.measure == "success" else ".2f"
     rows = [[f"{a:.1%}", f"{b:{form}}", f"{c:.1%}", f"{d:{form}}"] for a, b, c, d in zip(*columns, strict=True)]
     print_table(["handed over", found.measure, "at random", found.measure], rows)
-    print("\n" + ", ".join(f"{name.replace('_', ' ')} {value:.1%}" for name, value in found.risks.items()))
+    risks = [f"{name.replace('_', ' ')}: {value:.1%}" for name, value in found.risks.items()]
+    print("", *risks, *found.verdicts, sep="\n")
     print(printable(f"wrote {out}; the curve is {os.path.join(out, CURVE)}"))
 
 

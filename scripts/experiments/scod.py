@@ -1,7 +1,6 @@
 """A small policy on half familiar and half unfamiliar instructions, with the searching expert to ask."""
 
 from collections.abc import Mapping
-from functools import partial
 from random import Random
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -75,17 +74,18 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     trained = clone(options.runs / f"policy-{seed}", seed, ROLLOUTS, {})
     if not fitted.exists():
         deployment = {"tasks": task_file(options.runs / f"validation-{seed}.jsonl", _mixed("validation", seed))}
-        rollhouse.fit_hand_over(trained, fitted, env_kwargs=deployment, budget=BUDGET, episodes=2 * EACH, seed=seed)
+        rollhouse.fit_hand_over(
+            trained, fitted, env_kwargs=deployment, estimator="loss", budget=BUDGET, episodes=2 * EACH, seed=seed
+        )
     found = Calibration.load(fitted)
 
     def states(setup: Any) -> Tensors:
-        recorder = StateRecorder(policy := helped(setup, at_random(BUDGET)), partial(setup.env.expert_action, "search"))
+        recorder = StateRecorder(policy := helped(setup, at_random(BUDGET)))
         run_episodes(setup.env, policy, 2 * EACH, seed, callbacks=[recorder])
         return recorder.states()
 
     def helped(setup: Any, rule: Rule) -> HandOver:
-        spec = EnvSpec.of(setup.env)
-        return HandOver(setup.policy, spec, rule, open_fallback(FALLBACK, spec, setup.env))
+        return HandOver(setup.policy, rule, open_fallback(FALLBACK, EnvSpec.of(setup.env), setup.env))
 
     with prepare(trained) as home:
         inliers = states(home)["features"]
@@ -110,7 +110,8 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     scores = _scores(found.rejector, inliers, seen["confidence"][even], seen["features"][even])
     weight = found.rejector.terms.outlier_weight
     return row | {
-        name: risk_coverage_area(own, seen["wrong"][even], outlier[even], weight) for name, own in scores.items()
+        name: risk_coverage_area(own, seen["disagreement"][even] > 0, outlier[even], weight)
+        for name, own in scores.items()
     }
 
 

@@ -108,6 +108,7 @@ def test_mistakes_are_named(fitted, tmp_path, capsys):
             "scod",
             "--run",
             "pretrained:rearrange-compact",
+            "--estimator=loss",
             "--out",
             str(tmp_path / "a"),
         ],

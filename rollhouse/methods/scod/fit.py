@@ -1,9 +1,9 @@
 """Fitting a rejector to a trained policy, and calibrating its threshold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from rollhouse.agents.policies.scripted import EXPERT
 from rollhouse.api.config import one_run
 from rollhouse.api.evaluation import Evaluation, prepare
 from rollhouse.engine import random
-from rollhouse.engine.agent import own_return
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.errors import InputError
+from rollhouse.methods.common.verdict import verdict
 from rollhouse.methods.scod.policy import (
     FallbackChoice,
     HandOver,
@@ -29,10 +29,10 @@ from rollhouse.methods.scod.policy import (
 )
 from rollhouse.methods.scod.rule import Estimator, Rejector, Terms
 from rollhouse.methods.scod.stored import Calibration, checked_budget, threshold_at
-from rollhouse.runs.progress import Progress
+from rollhouse.nn.actions import Categorical
 from rollhouse.runs.trust import obeys_trust
 from rollhouse.stored import PathLike, require_new
-from rollhouse.training.evaluator import run_episodes, spread_tasks, summarise
+from rollhouse.training.evaluator import Episode, ProgressCallback, run_episodes, spread_tasks
 
 SHARES = (0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.55, 0.7, 0.85, 1)
 QUANTILES = 201
@@ -47,11 +47,11 @@ def fit_hand_over(
     wrap: Sequence[str] = (),
     budget: float = 0.2,
     fallback: FallbackChoice | None = None,
-    estimator: Estimator = "loss",
+    estimator: Estimator | None = None,
     outlier_weight: float = 0.75,
     inlier_share: float = 0.5,
     costs: tuple[float, float] | None = None,
-    episodes: int = 1000,
+    episodes: int = 400,
     seed: int = 0,
     device: str | None = None,
     progress: bool = True,
@@ -62,6 +62,7 @@ def fit_hand_over(
     The run's own env is in-distribution, and `env_kwargs` and `wrap` turn it into the deployment.
     Half of the `episodes` of each fit the estimator, and the other half calibrate it.
     """
+    estimator = estimator or ("loss" if costs or outlier_weight != Terms.outlier_weight else "disagreement")
     terms, source = Terms(estimator, outlier_weight, inlier_share, costs), one_run(run)
     require_new(out)
     checked_budget(budget)
@@ -74,32 +75,40 @@ def fit_hand_over(
     if fallback is None:
         imitated = source.settings.get("expert", "")
         fallback = imitated if ":" in imitated else f"{EXPERT}:{imitated}".removesuffix(":")
+    half, by_outliers = episodes // 2, estimator != "disagreement"
     with ExitStack() as stack:
-        # A user's function is asked only for episodes that are running, so those run one at a time.
-        opened = partial(prepare, run, episodes=episodes // 2 if is_expert(fallback) else 1, device=device)
-        home = _Trials(stack.enter_context(opened()), fallback, episodes, seed)
-        away = _Trials(stack.enter_context(opened(env_kwargs=env_kwargs, wrap=wrap)), fallback, episodes, seed + 1)
-        bar = stack.enter_context(Progress("trials", 2 * len(SHARES), visible=progress))
-        (inliers, held_out), (mixture, deployed) = ([t.states(half, budget) for half in (0, 1)] for t in (home, away))
+        trials = 2 * len(SHARES) + 3 + 2 * by_outliers
+        bar = stack.enter_context(ProgressCallback(trials * half, progress))
+
+        def opened(seed: int, **changes: Any) -> _Trials:
+            setup = stack.enter_context(prepare(run, episodes=half, device=device, **changes))
+            return _Trials(setup, fallback, episodes, seed, bar)
+
+        away = opened(seed + 1, env_kwargs=env_kwargs, wrap=wrap)
+        mixture, deployed = away.states(budget)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random.derive_seed(seed, "rejector"))
-            rejector = Rejector(inliers["features"].shape[1], terms).to(home.env.device)
-        key = torch.tensor(random.derive_seed(seed, "rejector"), device=home.env.device)
-        rejector.fit((inliers["features"], held_out["features"]), (mixture["features"], deployed["features"]), key)
-        scores = rejector.requires_grad_(False)(deployed["confidence"], deployed["features"])
+            rejector = Rejector(mixture["features"].shape[1] + (not by_outliers), terms).to(away.env.device)
+        key = torch.tensor(random.derive_seed(seed, "rejector"), device=away.env.device)
+        if by_outliers:
+            inliers, held_out = opened(seed).states(budget)
+            rejector.fit((inliers["features"], held_out["features"]), (mixture["features"], deployed["features"]), key)
+        else:
+            rejector.fit_disagreement(mixture, deployed, key)
+        keys = random.bits(random.fold(key, -2), len(deployed["confidence"]))
+        scores = rejector.requires_grad_(False).sample(deployed["confidence"], deployed["features"], keys)
         quantiles = scores.cpu().quantile(torch.linspace(1, 0, QUANTILES)).tolist()
 
-        curves: dict[str, dict[str, list[float]]] = {}
-        for name in ("rule", "random"):
-            curves[name] = {"shares": [*SHARES], "rates": [], "results": []}
-            for share in SHARES:
-                rule = above(rejector, threshold_at(quantiles, share)) if name == "rule" else at_random(share)
-                rate, measure, result = away.score(rule)
-                curves[name]["rates"].append(rate)
-                curves[name]["results"].append(result)
-                bar.update(sum(len(curve["rates"]) for curve in curves.values()))
-    found = Calibration(rejector, budget, str(fallback) if is_expert(fallback) else "", quantiles, curves, measure, {})
-    found = replace(found, risks=_risks(found, held_out, deployed))
+        ruled = [away.score(above(rejector, threshold_at(quantiles, share))) for share in SHARES]
+        chance = [ruled[0], *(away.score(at_random(share)) for share in SHARES[1:-1]), ruled[-1]]
+        curves = {
+            name: {"shares": [*SHARES], "rates": [rate for rate, _ in own], "results": [fmean(r) for _, r in own]}
+            for name, own in (("rule", ruled), ("random", chance))
+        }
+        expert = str(fallback) if is_expert(fallback) else ""
+        found = Calibration(rejector, budget, expert, quantiles, curves, away.measure, {})
+        risks = _risks(found, held_out, deployed, away.is_discrete) if by_outliers else {}
+        found = replace(found, risks=risks, verdicts=away.verdicts(above(rejector, found.threshold())))
     found.save(out, source)
     return found
 
@@ -107,41 +116,51 @@ def fit_hand_over(
 class _Trials:
     """Episodes in one env, in two halves that share no task where there are enough."""
 
-    def __init__(self, setup: Evaluation, fallback: FallbackChoice, episodes: int, seed: int) -> None:
-        self.env, self._policy, self._spec = setup.env, setup.policy, EnvSpec.of(setup.env)
-        self._fallback = open_fallback(fallback, self._spec, self.env)
-        expert = str(fallback).partition(":")[2] or None
-        self._expert = partial(self.env.expert_action, expert) if is_expert(fallback) else None
+    def __init__(
+        self, setup: Evaluation, fallback: FallbackChoice, episodes: int, seed: int, bar: ProgressCallback
+    ) -> None:
+        self.env, self._policy, self._bar, self.measure = setup.env, setup.policy, bar, "return"
+        self._fallback = open_fallback(fallback, EnvSpec.of(self.env), self.env)
+        self.is_discrete = isinstance(getattr(self._policy, "head", None), Categorical)
         self._count, self._seed, self._tasks = episodes // 2, seed, spread_tasks(self.env, episodes // 2 * 2, seed)
         if self._tasks is not None and len(set(self._tasks)) > 1:
             distinct = sorted(set(self._tasks))
             halves = [distinct[half::2] for half in (0, 1)]
             self._tasks = [own[index % len(own)] for index in range(self._count) for own in halves]
 
-    def states(self, half: int, share: float) -> Tensors:
-        """With random hand-overs, so that neither env's states are mostly those of a policy that is stuck."""
-        policy = HandOver(self._policy, self._spec, at_random(share), self._fallback)
-        self._play(policy, half, recorder := StateRecorder(policy, self._expert))
-        return recorder.states()
+    def states(self, share: float) -> Iterator[Tensors]:
+        """Of each half. With random hand-overs, so that they are not mostly those of a policy that is stuck."""
+        for half in (0, 1):
+            policy = HandOver(self._policy, at_random(share), self._fallback)
+            self._play(policy, half, recorder := StateRecorder(policy))
+            yield recorder.states()
 
-    def score(self, rule: Rule) -> tuple[float, str, float]:
-        policy = HandOver(self._policy, self._spec, rule, self._fallback)
-        summary = self._play(policy, 1, counter := HandOverCounter(policy))
-        if "success_rate" in summary:
-            return counter.rate, "success", summary["success_rate"]
-        return counter.rate, "return", own_return(summary)
+    def score(self, rule: Rule, draw: int = 1) -> tuple[float, list[float]]:
+        """The share of steps handed over, and each episode's result in `measure`."""
+        policy = HandOver(self._policy, rule, self._fallback)
+        episodes = self._play(policy, draw, counter := HandOverCounter(policy))
+        if episodes[0].success is not None:
+            self.measure = "success"
+        return counter.rate, [float(bool(e.success)) if self.measure == "success" else e.own_return for e in episodes]
 
-    def _play(self, policy: HandOver, half: int, callback: StateRecorder | HandOverCounter) -> dict[str, Any]:
-        tasks, seed = self._tasks and self._tasks[half::2], random.derive_seed(self._seed, "hand-over", half)
-        return summarise(run_episodes(self.env, policy, self._count, seed, callbacks=[callback], tasks=tasks))
+    def verdicts(self, rule: Rule) -> list[str]:
+        rate, own = self.score(rule, 2)
+        alone, chance = (self.score(at_random(share), 2)[1] for share in (0, rate))
+        measure = f"{self.measure} with {rate:.0%} handed over"
+        return [verdict(measure, own, "alone", alone), verdict(measure, own, "with as many at random", chance)]
+
+    def _play(self, policy: HandOver, draw: int, callback: HandOverCounter) -> list[Episode]:
+        """Draw 0 is the first half. Later ones have the second half's tasks, under seeds of their own."""
+        tasks, seed = self._tasks and self._tasks[min(draw, 1) :: 2], random.derive_seed(self._seed, "hand-over", draw)
+        return run_episodes(self.env, policy, self._count, seed, callbacks=[callback, self._bar], tasks=tasks)
 
 
-def _risks(found: Calibration, inliers: Tensors, deployed: Tensors) -> dict[str, float]:
+def _risks(found: Calibration, inliers: Tensors, deployed: Tensors, is_discrete: bool) -> dict[str, float]:
     """The objective's two terms. Nobody labels the outliers, so theirs follows from the inliers' share."""
     at_home, away = (found.rejector(s["confidence"], s["features"]) <= found.threshold() for s in (inliers, deployed))
     share = float(found.rejector.inlier_share)
     outliers = (away.float().mean() - share * at_home.float().mean()) / (1 - share)
     risks = {"inlier_share": share, "outliers_accepted": outliers.clamp(0, 1).item()}
-    if "wrong" in inliers:
-        risks["mistakes_accepted"] = (at_home & inliers["wrong"]).float().mean().item()
+    if is_discrete:
+        risks["mistakes_accepted"] = (at_home & (inliers["disagreement"] > 0)).float().mean().item()
     return risks

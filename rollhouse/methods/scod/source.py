@@ -3,12 +3,11 @@
 import os
 from typing import Any
 
-from rollhouse.agents.policies.scripted import EXPERT
 from rollhouse.api.evaluation import RunSource
 from rollhouse.api.loading import LoadedPolicy
 from rollhouse.engine.env import BatchedEnv
 from rollhouse.errors import unknown_name
-from rollhouse.methods.scod.policy import HandOver, HandOverCounter, is_expert
+from rollhouse.methods.scod.policy import HandOver, HandOverCounter
 from rollhouse.methods.scod.stored import POLICY, load_hand_over
 
 OPTIONS = ("budget", "fallback")
@@ -22,9 +21,6 @@ class HandOverSource(RunSource):
             raise unknown_name("option of a hand-over:", option, OPTIONS)
         super().__init__(os.path.join(name, POLICY), options, checkpoint, episodes)
         self.name = name
-
-    def batch_size(self, default: int, is_native: bool) -> int:
-        return default if is_expert(self.options.get("fallback", EXPERT)) else 1
 
     def load(self, env: BatchedEnv) -> LoadedPolicy:
         loaded = load_hand_over(self.name, env=env, device=env.device, **self.options)

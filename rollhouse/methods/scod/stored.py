@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -39,6 +40,7 @@ class Calibration:
     curves: dict[str, dict[str, list[float]]]
     measure: str
     risks: dict[str, float]
+    verdicts: Sequence[str] = ()  # on new episodes: against no help, and against as much at random
 
     def threshold(self, budget: float | None = None) -> float:
         """Hand-overs change the states that follow, so a budget is looked up among the rates that were realised."""
@@ -117,5 +119,5 @@ def load_hand_over(
         raise InputError(f"{os.fspath(path)} was calibrated with your own fallback; give that again")
     rule = above(found.rejector.to(loaded.device), found.threshold(budget))
     helper = open_fallback(found.fallback if fallback is None else fallback, loaded.spec, env)
-    loaded.network = HandOver(loaded.network, loaded.spec, rule, helper)
+    loaded.network = HandOver(loaded.network, rule, helper)
     return loaded
