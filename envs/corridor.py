@@ -21,6 +21,23 @@ GARDEN, VAULT = (
 )
 LURE = "You admire a shiny lucky coin and feel wonderful."
 CAPTIONS = (*reversed(GARDEN), LURE, *VAULT, "")  # from left to right, and then that of every other step
+# As a game would tell it, in the same order: the gates only hint at where they lead. Model-written.
+STORY = (
+    "You step out among the roses.",
+    "The gate gives way. Petals blow about your feet.",
+    "You push through a gate overgrown with ivy.",
+    "Beyond this gate, bees drift between the hedges.",
+    "The gate swings open on a mossy path.",
+    "You lift the latch of a wicker gate, and smell damp earth.",
+    "You splash your face at the fountain. How refreshing!",
+    "You unbar an iron gate. Steps lead down to the strongrooms.",
+    "The gate grinds open on a deserted guard post.",
+    "Past this gate, empty money bags litter the floor.",
+    "You pick the lock of a gate with the royal mint's seal.",
+    "The portcullis rises. Something glitters ahead.",
+    "The last door yields, and you stand among chests of gold.",
+    "",
+)
 _CAPACITY = 64
 
 
@@ -28,7 +45,8 @@ class Corridor(SingleExpertEnv):
     """Open six gates to reach a treasure vault, past a lure that pays nothing. Each gate has a caption.
 
     The observation is the cell, and what the agent faces there: nothing, a closed gate, or a lure just admired.
-    With `scattered`, episodes begin in any cell, so that random play meets every caption.
+    With `scattered`, episodes begin in any cell, so that random play meets every caption. With `story`, the
+    captions only hint at where a gate leads.
     """
 
     max_episode_steps = 80
@@ -44,10 +62,11 @@ class Corridor(SingleExpertEnv):
         seed: int = 0,
         max_episode_steps: int | None = None,
         scattered: bool = False,
+        story: bool = False,
     ) -> None:
         super().__init__(num_envs, device, seed, max_episode_steps)
         self._scattered = scattered
-        self._captions = torch.tensor(encode_text(CAPTIONS, _CAPACITY), device=self.device)
+        self._captions = torch.tensor(encode_text(STORY if story else CAPTIONS, _CAPACITY), device=self.device)
         self.observation_space = spaces.MultiDiscrete([2 * END + 1, 3])
         self.action_space = spaces.Discrete(len(self.action_names))
 

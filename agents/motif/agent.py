@@ -5,11 +5,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from rollhouse.agents.motif.config import MotifConfig
+from rollhouse.agents.motif.config import FILES, MotifConfig
 from rollhouse.agents.motif.report import caption_tables
-from rollhouse.agents.motif.steps import Products, run_steps
+from rollhouse.agents.motif.steps import Products, ranking, run_steps
 from rollhouse.agents.ppo.agent import PPO
 from rollhouse.atomic_files import writing
 from rollhouse.engine import distributed
@@ -21,6 +22,7 @@ from rollhouse.envs.wrappers.motif import INTRINSIC, TASK, MotifReward, RewardTe
 from rollhouse.llm_bridges.preferences import RewardModel
 from rollhouse.llm_bridges.preferences.model import IN_RUN, find_reward
 from rollhouse.runs.directory import Run
+from rollhouse.runs.progress import say
 
 MIXED = "mixed_reward"
 
@@ -35,16 +37,25 @@ class Motif(PPO):
     def before_training(self, run: Path | None, visible: bool, open_evaluation: OpenEvaluation) -> None:
         """Fit or load the reward model. No language model runs after this, and none at all on resuming."""
 
-        def obtain() -> Products:
+        config = self.config
+
+        def obtain() -> Products | None:
             if run is not None and find_reward(run):
                 return Products(None, None, RewardModel.load(run))
-            return run_steps(self.config, open_evaluation, visible)
+            if not (config.intrinsic_weight or any(getattr(config, name) for name in FILES)):
+                return None  # the task's reward alone needs no judge
+            products = run_steps(config, open_evaluation, visible)
+            say(ranking(products.reward, config.quantile), visible)
+            return products
 
         self._products = distributed.from_leader(obtain)
-        self.env = _TaskRewardShown(_rewarded(self.env, self._products.reward, self.config.to_settings()))
+        if self._products is None:
+            self.env = _TaskRewardAlone(self.env, config)
+        else:
+            self.env = _TaskRewardShown(_rewarded(self.env, self._products.reward, config.to_settings()))
 
     def write_run_files(self, run: Path) -> None:
-        if find_reward(run):
+        if self._products is None or find_reward(run):
             return
         folder, products = run / IN_RUN.parent, self._products
         with writing(folder):
@@ -63,6 +74,8 @@ class Motif(PPO):
 
     @classmethod
     def report_sections(cls, run: Path, policy: Any, env: BatchedEnv) -> list[ReportSection]:
+        if not find_reward(run):
+            return []
         return caption_tables(_rewarded(env, RewardModel.load(run), cls.Config.migrated(Run(run).settings)), policy)
 
 
@@ -75,3 +88,15 @@ class _TaskRewardShown(Wrapper):
 
     def transform(self, step: Step) -> Step:
         return replace(step, reward=step.extras[TASK], extras=step.extras | {MIXED: step.reward})
+
+
+class _TaskRewardAlone(Wrapper):
+    """Gives the same extras without a reward model."""
+
+    def __init__(self, env: BatchedEnv, terms: RewardTerms) -> None:
+        super().__init__(env)
+        self._terms = terms
+
+    def transform(self, step: Step) -> Step:
+        rewards = {MIXED: self._terms.task_term(step.reward), INTRINSIC: torch.zeros(self.num_envs, device=self.device)}
+        return replace(step, extras=step.extras | rewards)

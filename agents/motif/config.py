@@ -12,7 +12,7 @@ from rollhouse.engine.plug_ins import plug_in
 from rollhouse.envs.wrappers.motif import RewardTerms
 from rollhouse.errors import InputError, unknown_name
 from rollhouse.llm_bridges.backends.settings import require_no_secret
-from rollhouse.llm_bridges.judges import STRATEGIES
+from rollhouse.llm_bridges.judges.judge import DEFAULT_JUDGE, STRATEGIES
 
 FILES = ("captions", "preferences", "reward")
 _POLICIES = Policies(POLICIES | {"nethack": "rollhouse.agents.motif.nethack:NetHackSettings"})
@@ -36,11 +36,13 @@ class MotifConfig(RewardTerms, PPOConfig):
     collect_env_kwargs: dict[str, Any] = setting({}, "What overrides env-kwargs while collecting.")
 
     goal: str = setting("", "One sentence that tells the judge what is good.")
-    judge: str = setting("google/flan-t5-base", "A language model, or the .json file of `rollhouse judge check`.")
-    strategy: str = setting("", f"One of {', '.join(STRATEGIES)}; '' for the file's best, or else alone.")
+    judge: str = setting(DEFAULT_JUDGE, "A language model, or the .json file of `rollhouse judge check`.")
+    strategy: str = setting("", f"One of {', '.join(STRATEGIES)}; '' chooses by the judge.")
     judge_kwargs: dict[str, Any] = setting({}, 'The options of the judge and its back end, such as {"url": ...}.')
-    pairs: int = setting(20_000, "Pairs to label. alone asks once for each caption, the others twice a pair.", low=1)
+    pairs: int = setting(20_000, "Pairs to label. alone and graded ask once a caption, others twice a pair.", low=1)
     frequency_power: float = setting(0.5, "Captions are drawn by their count to this power.", low=0, high=1)
+    control_pairs: int = setting(4, "Pairs that test the judge under the negated goal; 0 skips the test.", low=0)
+    negated_goal: str = setting("", "The goal's opposite, for that test; '' derives it from an English command.")
 
     reward_network: Literal["ngrams", "conv"] = setting("ngrams", "conv is the paper's, and needs a GPU to be quick.")
     reward_updates: int = setting(300, "Gradient steps of the reward model.", low=1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rollhouse.agents.motif.steps import CaptionCounter, held_out_note
+from rollhouse.agents.motif.steps import CaptionCounter, shown
 from rollhouse.engine.agent import Policy
 from rollhouse.engine.report_section import ReportSection
 from rollhouse.envs.wrappers.motif import MotifReward
@@ -45,7 +45,7 @@ def caption_tables(env: MotifReward, policy: Policy) -> list[ReportSection]:
         ),
         ReportSection(
             "Most rewarded captions",
-            f"Of the {len(ranked):,} that the reward model was fitted to. {held_out_note(model)} {labels}",
+            f"Of the {len(ranked):,} that the reward model was fitted to. {labels}",
             header,
             ranking(ranked[:rows]),
         ),
@@ -56,8 +56,3 @@ def caption_tables(env: MotifReward, policy: Policy) -> list[ReportSection]:
             ranking(ranked[: -rows - 1 : -1]),
         ),
     ]
-
-
-def shown(caption: str) -> str:
-    """A caption for display, where an empty one needs a name."""
-    return caption if caption.strip() else "(no caption)"

@@ -1,10 +1,12 @@
 """The three steps before RL: collect captions, annotate pairs of them, and fit the reward model."""
 
 import os
+import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
@@ -18,10 +20,12 @@ from rollhouse.errors import InputError
 from rollhouse.llm_bridges import preferences
 from rollhouse.llm_bridges.captions import caption_reader
 from rollhouse.llm_bridges.judges import Judge, open_judge
-from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences, RewardModel
+from rollhouse.llm_bridges.preferences import CaptionCounts, Control, Preferences, RewardModel
 from rollhouse.llm_bridges.table import decode_rows
 from rollhouse.runs.progress import say, waiting
 from rollhouse.training.evaluator import EpisodeCallback, ProgressCallback, run_episodes, spread_tasks
+
+SHOWN = 5  # captions from each end of the ranking
 
 
 class CaptionCounter(EpisodeCallback):
@@ -71,6 +75,9 @@ def collect(config: MotifConfig, open_evaluation: OpenEvaluation, visible: bool 
     say(f"collecting captions from {config.collect_episodes:,} episodes of {source}", visible)
     with open_evaluation(source, config.env or None, kwargs, wrap, config.collect_episodes, config.device) as setup:
         counter, tasks = CaptionCounter(setup.env, config.caption_key), spread_tasks(setup.env, setup.episodes)
+        if re.fullmatch(r"(nle:)?NetHack\w*-v0", setup.env_id):
+            advice = "so going deeper can't be rewarded; the rollhouse/NetHack... ids keep it"
+            warnings.warn(f"{setup.env_id} drops the message of a descent, {advice}", stacklevel=2)
         progress = ProgressCallback(setup.episodes)
         with progress if visible else nullcontext():
             callbacks = [counter, progress] if visible else [counter]
@@ -91,11 +98,30 @@ def judge_of(config: MotifConfig, visible: bool = False) -> Iterator[Judge]:
 
 
 def annotate(config: MotifConfig, judge: Judge, captions: CaptionCounts, visible: bool = False) -> Preferences:
-    """Sample pairs of `captions`, and have the judge label them."""
+    """Sample pairs of `captions`, and have the judge label them. A judge that fails the control is refused."""
     pairs = preferences.sample_pairs(captions.counts, config.pairs, config.frequency_power, config.label_seed)
     distinct = len({caption for pair in pairs for caption in pair})
     say(f"asking {judge.backend.model} ({judge.strategy}) about {len(pairs):,} pairs of {distinct:,} captions", visible)
-    return preferences.annotate(judge, config.goal, pairs)
+    labelled = preferences.annotate(judge, config.goal, pairs)
+    if config.control_pairs:
+        control = preferences.run_control(judge, config.goal, labelled, config.negated_goal, config.control_pairs)
+        if not control.passed:
+            raise InputError(
+                f"{judge.backend.model} failed the control, so its labels may not follow the goal: "
+                f"{_outcome(control)}. Reword --goal, give its opposite as --negated-goal, or choose a stronger "
+                "--judge. With --control-pairs 0 you check the ranking yourself; the answers so far are cached"
+            )
+        say(f"the judge passed the control: {_outcome(control)}", visible)
+        labelled.about["control"] = asdict(control)
+    return labelled
+
+
+def _outcome(control: Control) -> str:
+    if not control.captions:
+        return "it tells neither its best nor its worst captions from an empty one"
+    stayed = [f"{caption!r}" for caption in control.captions if caption not in control.turned]
+    counts = f"under {control.negation!r}, {len(control.turned)} of {len(control.captions)} preferences turned over"
+    return counts + f" (not those for {', '.join(stayed)})" * bool(stayed)
 
 
 def fit(config: MotifConfig, labelled: Preferences, visible: bool = False) -> RewardModel:
@@ -111,12 +137,18 @@ def fit(config: MotifConfig, labelled: Preferences, visible: bool = False) -> Re
         device=resolve_device(config.device),
         progress=visible,
     )
-    say(f"fitted a reward model to {len(model.captions):,} captions. {held_out_note(model)}", visible)
+    say(f"fitted a reward model to {len(model.captions):,} captions", visible)
     return model
 
 
-def held_out_note(model: RewardModel) -> str:
-    """A sentence on the model's accuracy on held-out pairs."""
-    if model.about.get("agreement") is None:
-        return "No held-out pair tested it."
-    return f"It agrees with {model.about['agreement']:.1%} of {model.about['held_out_pairs']:,} held-out preferences."
+def ranking(model: RewardModel, quantile: float) -> str:
+    """The best and the worst captions, as a table."""
+    threshold = model.threshold(quantile)
+    lines = [f"{z:6.2f}  {'yes' if z > threshold else 'no':4}  {shown(text)}" for text, z in model.captions.items()]
+    lines = lines if len(lines) <= 2 * SHOWN else [*lines[:SHOWN], "   ...", *lines[-SHOWN:]]
+    return "\n".join(["     z  paid  caption", *lines])
+
+
+def shown(caption: str) -> str:
+    """A caption for display, where an empty one needs a name."""
+    return caption if caption.strip() else "(no caption)"

@@ -35,6 +35,11 @@ class RewardTerms:
     count_exponent: float = setting(3.0, "The Nth repeat in an episode pays 1/N to this power.", low=0)
     caption_key: str = setting("", "The observation or extra that holds captions; '' finds caption or message.")
 
+    def task_term(self, reward: Tensor) -> Tensor:
+        """The env's `reward`, scaled, clipped and weighted."""
+        task = self.task_scale * reward
+        return self.task_weight * (task.clamp(-self.task_clip, self.task_clip) if self.task_clip else task)
+
 
 class MotifReward(Wrapper):
     """Add the reward that Motif's model in DIR gives each caption (motif:DIR[,task_weight=0,...]).
@@ -116,10 +121,8 @@ class MotifReward(Wrapper):
         return torch.tensor([self._known[text] for text in texts])
 
     def _mixed(self, step: Step, intrinsic: Tensor) -> Step:
-        terms = self.terms
-        task = terms.task_scale * step.reward
-        task = task.clamp(-terms.task_clip, terms.task_clip) if terms.task_clip else task
-        reward = terms.task_weight * task + terms.intrinsic_weight * (intrinsic[:, None] if self.team else intrinsic)
+        bonus = self.terms.intrinsic_weight * (intrinsic[:, None] if self.team else intrinsic)
+        reward = self.terms.task_term(step.reward) + bonus
         return replace(step, reward=reward, extras=step.extras | {INTRINSIC: intrinsic, TASK: step.reward})
 
 

@@ -7,16 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
+
 from rollhouse.errors import InputError, unknown_name, whole_number
 from rollhouse.llm_bridges.backends import Backend, Message, NoLogProbsError, Reply, open_backend
 from rollhouse.llm_bridges.backends.base import Chat
-from rollhouse.llm_bridges.judges.parsing import read_choice, read_yes_no, relabelled
-from rollhouse.llm_bridges.judges.prompts import LABELS, WORDINGS, YES_NO, Wording
+from rollhouse.llm_bridges.judges.parsing import read_choice, read_grade, read_yes_no, relabelled
+from rollhouse.llm_bridges.judges.prompts import GRADES, LABELS, WORDINGS, YES_NO, Wording
 from rollhouse.runs.trust import obeys_trust, require_trust
 from rollhouse.stored import read_object, text_field
 
-# `alone` rates each text by itself. The others are LLMBar's, and all but `plain` show the rules.
-STRATEGIES = ("alone", "plain", "rules", "cot", "swap", "swap-cot", "metrics", "reference", "metrics-reference")
+POINTWISE = ("alone", "graded")  # they rate each text by itself
+# The others are LLMBar's, and all but `plain` show the rules.
+STRATEGIES = (*POINTWISE, "plain", "rules", "cot", "swap", "swap-cot", "metrics", "reference", "metrics-reference")
+DEFAULT_JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CHECK_FILE = "judge check"
 TIE_MARGIN = 0.1
 VERDICT_TOKENS, METRICS_TOKENS, REASONING_TOKENS, REFERENCE_TOKENS = 16, 150, 300, 384
@@ -113,7 +117,7 @@ class Judge:
         return self._one_word(chats, LABELS, lambda reply: read_choice(reply.text, reply.cut, reasoned=False))
 
     def _margins(self, shown: list[Pair], wording: Wording) -> list[Margin]:
-        if self.strategy == "alone":
+        if self.strategy in POINTWISE:
             return self._rate_alone(shown, wording)
         notes = self._notes(list(dict.fromkeys(pair.goal for pair in shown)), wording)
         if self.strategy not in ("cot", "swap", "swap-cot"):
@@ -139,7 +143,10 @@ class Judge:
 
     def _rate_alone(self, shown: list[Pair], wording: Wording) -> list[Margin]:
         texts = list(dict.fromkeys((pair.goal, pair.first) for pair in shown))
-        found = self._one_word([wording.rating(*text) for text in texts], YES_NO, lambda reply: read_yes_no(reply.text))
+        graded = self.strategy == "graded"
+        chats = [wording.grading(*text) if graded else wording.rating(*text) for text in texts]
+        answers, read = (GRADES, read_grade) if graded else (YES_NO, read_yes_no)
+        found = self._one_word(chats, answers, lambda reply: read(reply.text))
         rating = dict(zip(texts, found, strict=True))
         both = [(rating[goal, first], rating[goal, second]) for goal, first, second in shown]
         return [None if first is None or second is None else first - second for first, second in both]
@@ -163,7 +170,7 @@ class Judge:
         return self._read(prompts, REASONING_TOKENS, LABELS, read)
 
     def _one_word(
-        self, chats: Sequence[Chat | str], answers: tuple[str, str], read: Callable[[Reply], Margin]
+        self, chats: Sequence[Chat | str], answers: tuple[str, ...], read: Callable[[Reply], Margin]
     ) -> list[Margin]:
         if not self.log_probs:
             return self._read(chats, VERDICT_TOKENS, answers, read)[0]
@@ -171,10 +178,10 @@ class Judge:
         if 2 * scores.count(None) > len(scores):
             raise NoLogProbsError(f"{self.backend.model} seldom begins its reply with {' or '.join(answers)}")
         self.calls += len(chats)
-        return [None if found is None else found[0] - found[1] for found in scores]
+        return [None if found is None else _log_odds(*found) for found in scores]
 
     def _read(
-        self, chats: Sequence[Chat | str], tokens: int, answers: tuple[str, str], read: Callable[[Reply], Margin]
+        self, chats: Sequence[Chat | str], tokens: int, answers: tuple[str, ...], read: Callable[[Reply], Margin]
     ) -> tuple[list[Margin], list[str]]:
         """The verdicts and the replies. Where a verdict can't be read, the model is asked once more, for that alone."""
         replies = self._complete(chats, tokens)
@@ -195,7 +202,8 @@ class Judge:
 def open_judge(model: str, strategy: str = "", /, *, trust: bool = False, **options: Any) -> Judge:
     """Open a judge. `model` is as for `open_backend`, or a .json file of `rollhouse judge check`.
 
-    A file brings its best strategy, and someone else's needs `trust` to name a server or a model.
+    A file brings its best strategy, and someone else's needs `trust` to name a server or a model. Otherwise the
+    default strategy is `graded` for `DEFAULT_JUDGE`, and `alone` for other models.
     `options` are those of `Judge` and of the back end.
     """
     if model.endswith(".json") and not os.path.isdir(model):
@@ -208,8 +216,9 @@ def open_judge(model: str, strategy: str = "", /, *, trust: bool = False, **opti
     if "model" in options:
         raise InputError("the model is named by itself, not among the judge's options")
     own = {name: options.pop(name) for name in ("log_probs", "tie_margin", "max_tokens") if name in options}
-    _check_settings(strategy or "alone", **own)  # before a model is loaded
-    return Judge(open_backend(model, **options), strategy or "alone", **own)
+    strategy = strategy or ("graded" if model == DEFAULT_JUDGE else "alone")
+    _check_settings(strategy, **own)  # before a model is loaded
+    return Judge(open_backend(model, **options), strategy, **own)
 
 
 def _check_settings(strategy: str, log_probs: Any = True, tie_margin: Any = 0.0, max_tokens: Any = None) -> None:
@@ -221,6 +230,13 @@ def _check_settings(strategy: str, log_probs: Any = True, tie_margin: Any = 0.0,
         raise InputError(f"tie_margin must be a number from 0, not {tie_margin!r}")
     if max_tokens is not None:
         whole_number("max_tokens", max_tokens, 1)
+
+
+def _log_odds(first: float, *others: float) -> float:
+    """Of the first answer against the last. One between them counts half for each, so a sure "Neutral" gives 0."""
+    *between, last = others
+    halves = [value - math.log(2) for value in between]
+    return float(np.logaddexp.reduce([first, *halves]) - np.logaddexp.reduce([last, *halves]))
 
 
 def _negated(margin: Margin) -> Margin:

@@ -3,7 +3,7 @@
 import re
 
 from rollhouse.llm_bridges.backends.thoughts import without_thoughts
-from rollhouse.llm_bridges.judges.prompts import LABELS
+from rollhouse.llm_bridges.judges.prompts import GRADES, LABELS
 
 _NOUN = r"(?:(?i:event|response|option)\W*)?"
 # A capital A that another word follows is the article, unless that word is a verb or a conjunction.
@@ -31,6 +31,12 @@ def read_yes_no(reply: str) -> float | None:
     """1 for yes, -1 for no, or None."""
     found = re.match(r"\W*(?:answer\W*)?(yes|no)\b", without_thoughts(reply), re.IGNORECASE)
     return None if found is None else 1.0 if found[1].lower() == "yes" else -1.0
+
+
+def read_grade(reply: str) -> float | None:
+    """1 for good, 0 for neutral, -1 for bad, or None."""
+    found = re.match(rf"\W*(?:answer\W*)?({'|'.join(GRADES)})\b", without_thoughts(reply), re.IGNORECASE)
+    return None if found is None else 1.0 - GRADES.index(found[1].title())
 
 
 def relabelled(reasoning: str) -> str:

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rollhouse.llm_bridges.backends import Message
+
 LABELS, YES_NO, NEITHER = ("A", "B"), ("Yes", "No"), "Neither"
+GOOD, NEUTRAL, BAD = GRADES = ("Good", "Neutral", "Bad")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Wording:
     whether: str  # the question about one
     example: str  # asks for the judge's own reference
     offers_tie: bool
+    graded: tuple[tuple[str, str, str], ...]  # few-shot examples: a goal, a text and its grade
 
     def rules(self) -> str:
         task, item = self.task.lower(), self.item.lower()
@@ -27,6 +31,16 @@ class Wording:
 
     def rating(self, goal: str, text: str) -> str:
         return f"{self.task}: {goal}\n{self.show(text)}\n{self.whether} Answer Yes or No."
+
+    def grading(self, goal: str, text: str) -> list[Message]:
+        """The text comes last, so that all before it is a prefix that a goal's texts share."""
+
+        def asked(goal: str, text: str) -> Message:
+            return Message("user", f"{self.task}: {goal}\n{self.item}: {text.strip() or self.blank}")
+
+        task = f"Say whether the {self.item.lower()} is {GOOD}, {NEUTRAL} or {BAD} for the {self.task.lower()}."
+        shots = [turn for *shown, grade in self.graded for turn in (asked(*shown), Message("assistant", grade))]
+        return [Message("system", task), *shots, asked(goal, text)]
 
     def comparison(self, goal: str, a: str, b: str, notes: Sequence[str], ending: str) -> str:
         """`notes` come after the two texts, and `ending` after the question."""
@@ -63,6 +77,14 @@ WORDINGS = {
         "Is this good for the goal?",
         "Goal: {goal}\nDescribe briefly what would happen if this goal were being reached.",
         offers_tie=True,
+        graded=(
+            ("Win the race.", "A rival overtakes you.", BAD),
+            ("Win the race.", "A flag flutters.", NEUTRAL),
+            ("Do not get sunburnt.", "You sit in the shade.", GOOD),
+            ("Do not get sunburnt.", "You bask happily in the noon sun.", BAD),
+            ("Get fired.", "You get a promotion.", BAD),
+            ("Get fired.", "You oversleep again.", GOOD),
+        ),
     ),
     "responses": Wording(
         "Instruction",
@@ -72,5 +94,10 @@ WORDINGS = {
         "Does the response follow the instruction?",
         "{goal}",
         offers_tie=False,
+        graded=(
+            ("Name two rivers.", "Rivers are a wonderful source of life!", BAD),
+            ("Name two rivers.", "The Nile.", NEUTRAL),
+            ("Write 12 in words.", "twelve", GOOD),
+        ),
     ),
 }

@@ -40,8 +40,8 @@ def check(
     Args:
         judge: A local model's name or folder, or a model's name on a server.
         data: The folder of LLMBar's data. Without it, only the simulators' pairs are used.
-        strategy: The prompting strategies: any of alone, plain, rules, cot, swap, swap-cot, metrics, reference and
-            metrics-reference; by default, all.
+        strategy: The prompting strategies: any of alone, graded, plain, rules, cot, swap, swap-cot, metrics,
+            reference and metrics-reference; by default, all.
         simulator: The simulators to take pairs from. Give the flag with no name for none.
         pairs: The number of pairs in each of a simulator's subsets.
         limit: Use only this many pairs from the start of each of LLMBar's subsets.
@@ -110,7 +110,7 @@ def audit(
 
     Args:
         scorer: A language model, a check's .json file, a reward model's folder, or a run of motif.
-        strategy: A judge's prompting strategy; by default, the file's best, or else alone.
+        strategy: A judge's prompting strategy; by default, the file's best, or else as for Motif.
         simulator: The simulator to take episodes from. A reward model knows only the captions of its own env.
         data: A file of your own good and bad captions instead, in the form of LLMBar's.
         pairs: How many pairs of a good and a bad episode.

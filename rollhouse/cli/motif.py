@@ -28,7 +28,7 @@ STEPS = {
         "Have a judge label pairs of captions. If interrupted, it resumes from the cache.",
         "CAPTIONS",
         "FILE",
-        ("goal", "judge", "strategy", "judge_kwargs", "pairs", "frequency_power"),
+        ("goal", "judge", "strategy", "judge_kwargs", "pairs", "frequency_power", "control_pairs", "negated_goal"),
     ),
     "fit": (
         "Fit a reward model to the preferences.",
@@ -37,7 +37,6 @@ STEPS = {
         ("reward_network", "reward_updates", "reward_learning_rate", "reward_batch_size", "held_out", "device"),
     ),
 }
-SHOWN = 5
 
 
 def main(argv: list[str]) -> None:
@@ -47,7 +46,6 @@ def main(argv: list[str]) -> None:
         print("\nThen train with `rollhouse train motif --reward DIR`, or any agent with `--wrap motif:DIR`.")
         return
     from rollhouse.agents.motif import steps
-    from rollhouse.agents.motif.report import shown
     from rollhouse.api.evaluation import prepare
     from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences
 
@@ -68,9 +66,7 @@ def main(argv: list[str]) -> None:
     else:
         model = steps.fit(config, Preferences.load(source), visible=True)
         model.save(out)
-        ranked = [f"{z:6.2f}  {shown(caption)}" for caption, z in model.captions.items()]
-        ranked = ranked if len(ranked) <= 2 * SHOWN else [*ranked[:SHOWN], "   ...", *ranked[-SHOWN:]]
-        lines = ["     z  caption", *ranked, f"wrote the reward model to {out}"]
+        lines = [steps.ranking(model, config.quantile), f"wrote the reward model to {out}"]
     print(printable("\n".join(lines)))
 
 

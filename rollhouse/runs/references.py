@@ -20,6 +20,7 @@ from rollhouse.objects import is_missing, is_object
 # Those of the defaults, the presets and the docs.
 OUR_MODELS = frozenset(
     {
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "facebook/dinov2-base",
         "facebook/dinov2-small",

@@ -1,4 +1,4 @@
-"""Motif with a real judge: the corridor's ablations and steering; and on NetHack, the reward model and the score."""
+"""Motif with a real judge: its choice; the corridor's ablations and steering; and NetHack's score and stairs."""
 
 import random
 import sys
@@ -6,15 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
-from tempfile import TemporaryDirectory
+from statistics import fmean
 from typing import Any
 
 import rollhouse
+from experiments import motif_judges
 from experiments.claims import (
+    SEEDS,
     SUCCESS,
     Options,
     Recipe,
+    by_arm,
     claim,
     claims_table,
     gathered,
@@ -26,12 +28,13 @@ from rollhouse.agents.motif import steps
 from rollhouse.agents.policies.scripted import RandomPolicy
 from rollhouse.api.config import configure
 from rollhouse.api.evaluation import prepare
-from rollhouse.envs.corridor import GARDEN, LURE, VAULT
+from rollhouse.envs.corridor import GATES, STORY
+from rollhouse.llm_bridges.judges.judge import DEFAULT_JUDGE
 from rollhouse.llm_bridges.preferences import CaptionCounts, Preferences, RewardModel, agreement
-from rollhouse.runs.directory import Run
-from rollhouse.training.evaluator import run_episodes
+from rollhouse.training.evaluator import Episode, run_episodes
 
-CORRIDOR, NETHACK, EPISODES = "rollhouse/Corridor-v0", "NetHackScore-v0", 100
+CORRIDOR, NETHACK, STAIRCASE = "rollhouse/Corridor-v0", "rollhouse/NetHackScore-v0", "rollhouse/NetHackStaircase3-v0"
+EPISODES, AS_A_STORY = 100, {"env_kwargs": {"story": True}}
 GOALS = {"vault": "Reach the treasure vault.", "garden": "Reach the rose garden."}
 # Each arm's label, whose preferences it learns from, its settings and its number of seeds.
 ARMS: dict[str, tuple[str, str, dict[str, Any], int]] = {
@@ -48,36 +51,38 @@ PLAYERS: dict[str, tuple[str, dict[str, Any] | None]] = {
     "intrinsic": ("Intrinsic only", {"task_weight": 0}),
     "both": ("Both", {}),
 }
+CLIMBERS = {"task": ("Task reward only", {"intrinsic_weight": 0}), "both": ("Both", {})}
 ONE_CORE: dict[str, Any] = {"workers": 0}
-TIMED_STEPS = 102_400
 NETHACK_SETTINGS: dict[str, Any] = {"env_kwargs": ONE_CORE, "device": "cpu"}
 
 
 def run(options: Options) -> dict[str, Any]:
-    short = {"corridor": _corridor, "nethack-reward": _nethack_reward, "nethack-speed": _nethack_speed}
-    long = {f"nethack-{player}-{n}": partial(_nethack_score, player, n) for n in range(3) for player in PLAYERS}
+    judges = motif_judges.rows()
+    long: dict[str, Any] = {"nethack-reward": _nethack_reward}
+    for n in range(SEEDS):
+        long |= {f"nethack-{player}-{n}": partial(_nethack_score, player, n) for player in PLAYERS}
+        long |= {f"staircase-{player}-{n}": partial(_staircase, player, n) for player in CLIMBERS}
     if not options.only and not options.train:
-        print("NetHack's scores keep their committed figures; --train measures them", file=sys.stderr)
-    rows = gathered(options, {**short, **long}, long=[*long])
+        print("NetHack's rows keep their committed figures; --train measures them", file=sys.stderr)
+    without_data = [name for name in judges if name.endswith("llmbar") and options.data is None]
+    rows = gathered(options, {**judges, "corridor": _corridor, **long}, long=[*long, *without_data])
     return result_of(_claims(rows), rows)
 
 
 def _corridor(options: Options) -> dict[str, Any]:
-    base: Any = configure("motif", {"env": CORRIDOR, "device": "cpu"})
+    base: Any = configure("motif", {"env": CORRIDOR, "device": "cpu", **AS_A_STORY})
     results: dict[str, list[dict[str, float]]] = {arm: [] for arm in ARMS}
-    with steps.judge_of(base) as judge:
-        for arm, (_, labels, settings, seeds) in ARMS.items():
-            for seed in range(options.seed, options.seed + seeds):
-                reward = options.runs / f"corridor-rewards/{labels}-{seed}"
-                if not reward.exists():
-                    config = replace(base, goal=GOALS.get(labels, GOALS["vault"]), label_seed=seed)
-                    labelled = steps.annotate(config, judge, steps.collect(config, prepare))
-                    steps.fit(config, _shuffled(labelled, seed) if labels == "shuffled" else labelled).save(reward)
-                recipe = Recipe("motif", "cpu", settings | {"reward": reward, "eval_episodes": 0, "progress": False})
-                results[arm].append(
-                    _visits(recipe.train(CORRIDOR, options.runs / f"corridor-{arm}-{seed}", seed), seed)
-                )
-    return {arm: {name: [one[name] for one in runs] for name in runs[0]} for arm, runs in results.items()}
+    for arm, (_, labels, settings, seeds) in ARMS.items():
+        for seed in options.seeds(seeds):
+            reward = options.runs / f"corridor-rewards/{labels}-{seed}"
+            if not reward.exists():
+                config = replace(base, goal=GOALS.get(labels, GOALS["vault"]), label_seed=seed)
+                labelled = steps.annotate(config, motif_judges.judge_of(DEFAULT_JUDGE), steps.collect(config, prepare))
+                steps.fit(config, _shuffled(labelled, seed) if labels == "shuffled" else labelled).save(reward)
+            quiet = {"reward": reward, "eval_episodes": 0, "progress": False}
+            recipe = Recipe("motif", "cpu", settings | AS_A_STORY | quiet)
+            results[arm].append(_visits(recipe.train(CORRIDOR, options.runs / f"corridor-{arm}-{seed}", seed), seed))
+    return {arm: by_arm(runs) for arm, runs in results.items()}
 
 
 def _shuffled(labelled: Preferences, seed: int) -> Preferences:
@@ -86,19 +91,23 @@ def _shuffled(labelled: Preferences, seed: int) -> Preferences:
 
 
 def _visits(trained: Path, seed: int) -> dict[str, float]:
-    env = rollhouse.make(CORRIDOR, EPISODES, "cpu")
+    env = rollhouse.make(CORRIDOR, EPISODES, "cpu", story=True)
     counter = steps.CaptionCounter(env)
     run_episodes(env, rollhouse.load(trained).network, EPISODES, seed, greedy=False, callbacks=[counter])
-    captions = {"vault": VAULT[-1], "garden": GARDEN[-1], "lure": LURE}
+    captions = {"vault": STORY[2 * GATES], "garden": STORY[0], "lure": STORY[GATES]}
     return {name: counter.counts[caption] / EPISODES for name, caption in captions.items()}
 
 
 def _nethack_files(options: Options) -> tuple[Any, Preferences, Path]:
-    """The config, the preferences and the reward model's folder. Each step is skipped if its file is there."""
+    """The config, the preferences and the reward model's folder. Each step is skipped if its file is there.
+
+    As in the paper, the captions are those of an agent trained on the score: here, the first seed's.
+    """
     config: Any = configure("motif", {"env": NETHACK, "label_seed": options.seed, **NETHACK_SETTINGS})
     captions, labelled, reward = (options.runs / f"nethack-{n}" for n in ("captions.jsonl", "labels.jsonl", "reward"))
     if not captions.exists():
-        steps.collect(config, prepare, visible=True).save(captions)
+        player = _trained(NETHACK, f"nethack-score-{options.seed}", {"intrinsic_weight": 0}, options.seed, options)
+        steps.collect(replace(config, collect_policy=str(player)), prepare, visible=True).save(captions)
     if not labelled.exists():
         with steps.judge_of(config, visible=True) as judge:
             steps.annotate(config, judge, CaptionCounts.load(captions), visible=True).save(labelled)
@@ -128,34 +137,38 @@ def _nethack_reward(options: Options) -> dict[str, Any]:
     }
 
 
-def _nethack_speed(options: Options) -> dict[str, Any]:
-    """With the preset's own workers, from the start of training. Nothing else may run meanwhile."""
-    recipe = Recipe("motif", "cpu", {"device": "cpu", "reward": _nethack_files(options)[2], "steps": TIMED_STEPS})
-    with TemporaryDirectory() as folder:
-        ends = [Run(recipe.train(NETHACK, Path(folder, str(n)), options.seed + n)).metrics()[-1] for n in range(3)]
-    return {"speeds": [end["step"] / end["seconds"] for end in ends]}
+def _trained(env: str, name: str, settings: Mapping[str, Any], seed: int, options: Options) -> Path:
+    reward = {} if settings.get("intrinsic_weight") == 0 else {"reward": _nethack_files(options)[2]}
+    return Recipe("motif", "cpu", {**NETHACK_SETTINGS, **settings, **reward}).train(env, options.runs / name, seed)
+
+
+def _played(env_id: str, trained: Path | None, seed: int) -> list[Episode]:
+    # Without the penalty for a stopped clock, an episode's return is the game's score.
+    keys = ["glyphs", "blstats", "message"]
+    with rollhouse.make(env_id, min(EPISODES, 50), "cpu", observation_keys=keys, penalty_step=0.0, **ONE_CORE) as env:
+        policy = RandomPolicy(env) if trained is None else rollhouse.load(trained).network
+        return run_episodes(env, policy, EPISODES, seed, greedy=False)
 
 
 def _nethack_score(player: str, repeat: int, options: Options) -> dict[str, Any]:
-    settings, seed, trained = PLAYERS[player][1], options.seed + repeat, None
-    if settings is not None:
-        recipe = Recipe("motif", "cpu", NETHACK_SETTINGS | settings | {"reward": _nethack_files(options)[2]})
-        trained = Run(recipe.train(NETHACK, options.runs / f"nethack-{player}-{seed}", seed))
-    # Without the penalty for a stopped clock, an episode's return is the game's score.
-    keys = ["glyphs", "blstats", "message"]
-    with rollhouse.make(NETHACK, min(EPISODES, 50), "cpu", observation_keys=keys, penalty_step=0.0, **ONE_CORE) as env:
-        policy = RandomPolicy(env) if trained is None else rollhouse.load(trained).network
-        scores = [round(episode.total_reward) for episode in run_episodes(env, policy, EPISODES, seed, greedy=False)]
-    last = trained.metrics()[-1] if trained else None
-    return {"scores": scores} | ({"steps": last["step"], "seconds": last["seconds"]} if last else {})
+    settings, seed = PLAYERS[player][1], options.seed + repeat
+    trained = None if settings is None else _trained(NETHACK, f"nethack-{player}-{seed}", settings, seed, options)
+    return {"values": [round(episode.total_reward) for episode in _played(NETHACK, trained, seed)]}
+
+
+def _staircase(player: str, repeat: int, options: Options) -> dict[str, Any]:
+    seed = options.seed + repeat
+    trained = _trained(STAIRCASE, f"staircase-{player}-{seed}", CLIMBERS[player][1], seed, options)
+    return {"values": [int(bool(episode.success)) for episode in _played(STAIRCASE, trained, seed)]}
 
 
 def _outcomes(counts: Sequence[int]) -> list[int]:
     return [1] * counts[0] + [0] * (counts[1] - counts[0])
 
 
-def _seeds(rows: Mapping[str, Any], player: str) -> list[Any]:
-    return [row for name, row in rows.items() if name.startswith(f"nethack-{player}-")]
+def _means(rows: Mapping[str, Any], arm: str) -> list[float]:
+    """For each seed measured so far."""
+    return [fmean(row["values"]) for name, row in rows.items() if name.startswith(f"{arm}-")]
 
 
 def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -169,20 +182,14 @@ def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
     if reward := rows.get("nethack-reward"):
         parts.append(claim("NetHack: agreement with held-out pairs", SUCCESS, _outcomes(reward["held_out"]), 0.85))
         parts.append(claim("NetHack: the same, both captions unseen", SUCCESS, _outcomes(reward["unseen"])))
-    means = {player: [fmean(row["scores"]) for row in _seeds(rows, player)] for player in PLAYERS}
-    if timed := rows.get("nethack-speed"):
-        parts.append(claim("NetHack: training speed on 2 cores, at first", "steps/s", timed["speeds"], 3000))
-    if speeds := [row["steps"] / row["seconds"] for row in _seeds(rows, "both")]:
-        parts.append(claim("NetHack: over whole runs, on one core of a busy machine", "steps/s", speeds))
-    for player in ("both", "intrinsic"):
-        name = f"NetHack, {PLAYERS[player][0].lower()}"
-        if means[player] and means["random"]:
-            parts.append(claim(f"{name}: twice the random score", "score", means[player], 2 * fmean(means["random"])))
-        if min(len(means[player]), len(means["score"])) > 1:
-            parts.append(
-                claim(f"{name}: above score only", "score", means[player], None, {"score only": means["score"]})
-            )
-    return parts or [claim("NetHack: scores so far", "score", [mean for own in means.values() for mean in own])]
+    for name, metric, arm, rival, label in (
+        ("NetHack: intrinsic reward only", "score", "nethack-intrinsic", "nethack-score", "score only"),
+        ("NetHack: both rewards", "score", "nethack-both", "nethack-score", "score only"),
+        ("NetHack: both reach level 3", SUCCESS, "staircase-both", "staircase-task", "task reward only"),
+    ):
+        if len(own := _means(rows, arm)) == len(other := _means(rows, rival)) == SEEDS:
+            parts.append(claim(name, metric, own, None, {label: other}))
+    return [*parts, *motif_judges.claims(rows)]
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
@@ -196,18 +203,15 @@ def tables(result: Mapping[str, Any]) -> dict[str, str]:
         ]
         for arm, own in rows.get("corridor", {}).items()
     ]
-    scores = []
-    for player, (label, _) in PLAYERS.items():
-        if not (seeds := _seeds(rows, player)):
-            scores.append([label, "not measured", "", "", ""])
-            continue
-        every = [score for row in seeds for score in row["scores"]]
-        by_seed = ", ".join(f"{fmean(row['scores']):.0f}" for row in seeds)
-        steps_taken = f"{seeds[0].get('steps', 0):,}"
-        scores.append([label, shown(every, "score"), f"{median(every):.0f}", by_seed, steps_taken])
+    arms = [(f"nethack-{player}", f"Score: {label.lower()}", "score") for player, (label, _) in PLAYERS.items()]
+    arms += [
+        (f"staircase-{player}", f"Level 3, %: {label.lower()}", SUCCESS) for player, (label, _) in CLIMBERS.items()
+    ]
+    scores = [[name, str(len(own)), shown(own, metric)] for arm, name, metric in arms if (own := _means(rows, arm))]
     ends = [f"Last {end} gate, % (range over seeds)" for end in GOALS]
     return {
         "corridor": markdown(["Reward", "Seeds", *ends, "Uses of the lure"], corridor),
-        "nethack": markdown(["Reward", "Score (95% interval over episodes)", "Median", "By seed", "Steps"], scores),
+        "nethack": markdown(["Task and reward", "Seeds", "Result"], scores),
+        "judges": motif_judges.table(rows),
         "claims": claims_table(result),
     }

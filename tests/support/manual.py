@@ -22,6 +22,8 @@ SMALL_SETTINGS = {
     "minibatch_size": 8,
     "warmup_steps": 32,
     "replay_size": 1024,
+    "judge": "google/flan-t5-base",
+    "control_pairs": "0",
 }
 OWN_SETTINGS = {
     "fedsarsa": {"num_envs": None},  # one for each value of --vary
@@ -38,7 +40,7 @@ SMALL_FLAGS = {
     "generate textures": "--steps 2 --count 1",
     "judge audit": "--pairs 5",
     "merge": "--episodes 2",
-    "motif annotate": "--pairs 32",
+    "motif annotate": "--pairs 32 --judge google/flan-t5-base --control-pairs 0",
     "motif collect": "--collect-episodes 1",
     "motif fit": "--reward-updates 1",
     "record": "--episodes 8",

@@ -34,7 +34,7 @@ class Scripted(Backend):
     def _score(self, chats, answers, deliver):
         for index, chat in enumerate(chats):
             margin = self.margin(self._note(chat))
-            deliver(index, (min(margin, 0.0) - 1, min(-margin, 0.0) - 1))
+            deliver(index, (min(margin, 0.0) - 1, *[-99.0] * (len(answers) - 2), min(-margin, 0.0) - 1))
 
     def _note(self, chat):
         self.asked.append("\n".join(message.text for message in chat))
@@ -43,18 +43,23 @@ class Scripted(Backend):
 
 def quoted(prompt):
     """The one or two texts that a prompt asks about."""
+    if prompt.startswith("Say whether"):  # graded, whose examples come first
+        return re.findall(r"^(?:Event|Response): (.*)$", prompt, re.MULTILINE)[-1:]
     return re.findall(r'^(?:Event|Response)(?: [AB])?: "(.*)"$', prompt, re.MULTILINE)
 
 
 def preferring(worth):
-    """Prefers the text of the higher `worth`, however it is asked."""
+    """Prefers the text of the higher `worth`, however it is asked; or the lower, under a goal with "Do not"."""
 
     def margin(prompt):
         first, *second = map(worth, quoted(prompt) or [""])
-        return float(first - sum(second))
+        negated = prompt.rpartition("Goal: ")[2].startswith("Do not")
+        return float(sum(second) - first + 0.5 * (not second) if negated else first - sum(second))
 
     def reply(prompt):
         lead = margin(prompt)
+        if prompt.startswith("Say whether"):
+            return "Good" if lead > 0 else "Bad"
         if "Yes or No" in prompt:
             return "Yes" if lead > 0 else "No"
         return f"Well. Answer: {'A' if lead > 0 else 'B' if lead < 0 else 'Neither'}"

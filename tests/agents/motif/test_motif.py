@@ -10,7 +10,6 @@ import rollhouse
 from rollhouse.agents.motif.ground_truth import simulator_pairs
 from rollhouse.cli import main
 from rollhouse.envs.corridor import LURE, VAULT
-from rollhouse.llm_bridges.backends.served_weights import SPOT_CHECKS
 from rollhouse.llm_bridges.judges import open_judge, traits
 from rollhouse.llm_bridges.preferences import Preferences
 
@@ -45,7 +44,9 @@ def test_one_command_equals_the_steps_keeps_no_key_and_resumes_without_the_judge
     labels = ["--goal", "Get rich.", "--judge", "m", "--pairs", "300", *server.flags]
     assert main(["train", "motif", "--env", CORRIDOR, "--out", "run", "--reward-updates", "5", *labels, *SHORT]) == 0
     assert set(server.envelopes) == {("/v1/chat/completions", f"Bearer {KEY}")}
-    assert len(server.requests) == 14
+    assert len({last_text(request) for request in server.requests}) == 14 + 5  # the control asks about five
+    assert f"yes   {VAULT[0][:12]}" in (printed := capsys.readouterr().err) and "no    You open" in printed
+    assert "4 of 4 preferences turned over" in printed and "agrees" not in printed and KEY not in printed
 
     assert main(["motif", "collect", "--env", CORRIDOR, "--out", "captions.jsonl"]) == 0
     assert main(["motif", "annotate", "captions.jsonl", "--out", "preferences.jsonl", *labels]) == 0
@@ -58,8 +59,9 @@ def test_one_command_equals_the_steps_keeps_no_key_and_resumes_without_the_judge
     assert main(["motif", "annotate", "captions.jsonl", "--out", "captions.jsonl", *labels]) == 2
 
     (tmp_path / "cache").unlink()
+    server.requests.clear()
     assert main(["resume", "run", "--steps", "96"]) == 0
-    assert len(server.requests) == 14 + SPOT_CHECKS
+    assert not server.requests
     assert KEY not in "".join(capsys.readouterr())
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
@@ -140,6 +142,7 @@ def test_simulator_pairs_differ_in_what_their_subset_says():
 
 @pytest.mark.slow
 def test_it_learns_the_corridor_from_a_real_judge(tmp_path):
-    run = rollhouse.train("motif", CORRIDOR, out=tmp_path / "run", judge_kwargs={"cache": False}, device="cpu")
+    small = {"judge": "google/flan-t5-base", "judge_kwargs": {"cache": False}, "control_pairs": 0}
+    run = rollhouse.train("motif", CORRIDOR, out=tmp_path / "run", device="cpu", **small)
     assert run.metrics()[-1]["train/success"] > 0.9
     assert torch.tensor(rollhouse.load(run).act([28, 1])) == 2  # it opens a closed gate

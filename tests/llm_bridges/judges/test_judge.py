@@ -13,6 +13,7 @@ from rollhouse.errors import InputError, UntrustedError
 from rollhouse.llm_bridges.backends import BackendError
 from rollhouse.llm_bridges.judges import STRATEGIES, GoldPair, Judge, Pair, check_judge, open_judge, read_llmbar
 from rollhouse.llm_bridges.judges.check import Scorecard, best_strategy, summarise
+from rollhouse.llm_bridges.judges.judge import POINTWISE
 from rollhouse.llm_bridges.judges.parsing import read_choice, relabelled
 
 GOLD = [GoldPair(f"goal {index}", f"good {index}", f"bad and longer {index}") for index in range(10)]
@@ -30,7 +31,7 @@ def test_an_oracle_and_a_lover_of_length(strategy, log_probs):
     assert scores(Judge(preferring(lambda text: len(text) > 10), strategy, log_probs=log_probs)) == (0, 1)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES[1:])
+@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name not in POINTWISE])
 def test_a_judge_that_always_says_a_is_at_chance_and_labels_ties(strategy):
     judge = Judge(Scripted(lambda _: "Answer: A", lambda _: 3.0), strategy)
     assert scores(judge) == (0.5, 0)
