@@ -22,6 +22,7 @@ OUR_MODELS = frozenset(
     {
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
         "facebook/dinov2-base",
         "facebook/dinov2-small",
         "google/flan-t5-base",
