@@ -6,6 +6,7 @@ Layers that read a frozen model's activations get badly scaled, correlated input
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from rollhouse.engine.tensors import Tensors, on_host, prefixed
 from rollhouse.nn.optim import FlatAdam, Rate
 
 LARGEST_SIDE = 1024  # a longer side of a matrix is not rotated
+LARGEST_HOST_SIDE = 192  # up to this, a GPU leaves the eigenvectors to the host
 WARMUP_STEPS = 20
 _STATISTICS_DECAY, _STEPS_PER_BASIS, _EARLY_BASES = 0.97, 25, (1, 4, 10)
 
@@ -52,15 +54,33 @@ class _Bases:
 def _refresh(all_bases: list[_Bases]) -> None:
     """Find the eigenvectors of all the statistics, those of one size in one call."""
     pairs = [(bases.statistics[axis], bases.vectors[axis]) for bases in all_bases for axis in bases.axes]
-    for _, group in groupby(sorted(pairs, key=lambda pair: len(pair[0])), lambda pair: len(pair[0])):
-        statistics, kept = zip(*group, strict=True)
-        # A non-finite gradient is left to reach the weights, where the driver reports it.
-        scaled = torch.stack([matrix / matrix.trace() for matrix in statistics]).nan_to_num(0, 0, 0)
-        scaled.diagonal(0, 1, 2).add_(1e-9)
-        found = _eigenvectors(scaled).contiguous()
+    ordered = sorted(pairs, key=lambda pair: len(pair[0]))
+    groups = [[*group] for _, group in groupby(ordered, lambda pair: len(pair[0]))]
+    # A non-finite gradient is left to reach the weights, where the driver reports it.
+    stacks = [torch.stack([matrix / matrix.trace() for matrix, _ in group]).nan_to_num(0, 0, 0) for group in groups]
+    for stack in stacks:
+        stack.diagonal(0, 1, 2).add_(1e-9)
+    small = [stack for stack in stacks if not on_host(stack) and stack.shape[1] <= LARGEST_HOST_SIDE]
+    solved = [*_eigenvectors_by_host(small), *map(_eigenvectors, stacks[len(small) :])]
+    for group, found in zip(groups, map(Tensor.contiguous, solved), strict=True):
         # Eigenvectors are not unique, so processes on different hardware could choose differently.
         distributed.share_from(0, [found])
-        torch._foreach_copy_(kept, found.unbind())
+        torch._foreach_copy_([kept for _, kept in group], found.unbind())
+
+
+def _eigenvectors_by_host(stacks: list[Tensor]) -> list[Tensor]:
+    """With one wait for the device, where its own solver waits for each size, and is no faster on small ones."""
+    if not stacks:
+        return []
+    sizes = [stack.numel() for stack in stacks]
+    parts = np.split(
+        torch.cat([stack.flatten() for stack in stacks]).numpy(force=True), np.cumsum(sizes[:-1], dtype=int)
+    )
+    vectors = [
+        np.linalg.eigh(part.reshape(stack.shape)).eigenvectors for part, stack in zip(parts, stacks, strict=True)
+    ]
+    found = torch.from_numpy(np.concatenate(vectors, axis=None)).to(stacks[0].device)
+    return [part.view_as(stack) for part, stack in zip(found.split(sizes), stacks, strict=True)]
 
 
 def _eigenvectors(matrices: Tensor) -> Tensor:

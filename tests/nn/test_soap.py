@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from rollhouse.engine.execution import Execution, executing
 from rollhouse.nn.optim import FlatAdam
 from rollhouse.nn.soap import LARGEST_SIDE, WARMUP_STEPS, FlatSoap
 
@@ -33,6 +34,25 @@ def test_it_solves_a_badly_conditioned_regression_that_stalls_adam():
     twin = copy.deepcopy(layer)
     soap, adam = fit(FlatSoap(layer, 0, eps=1e-8), layer, loss, 400), fit(FlatAdam(twin, 0, eps=1e-8), twin, loss, 400)
     assert soap < 0.02 and adam > 3 * soap
+
+
+def test_a_device_leaves_small_matrices_to_the_host_and_steps_alike(monkeypatch):
+    def weights(rehearse):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(12, 5), nn.Tanh(), nn.Linear(5, 3))
+        optimizer = FlatSoap(network, 0)
+        for bases in optimizer._bases:  # of full rank, so that the eigenvectors are unique up to sign
+            for statistics in bases.statistics.values():
+                statistics.copy_(torch.randn(len(statistics), 40).cov())
+        with executing(Execution(False, rehearse=rehearse)):
+            fit(optimizer, network, regression(), 5)
+        return optimizer.weights
+
+    expected, sizes, eigh = weights(False), [], torch.linalg.eigh
+    monkeypatch.setattr("rollhouse.nn.soap.LARGEST_HOST_SIDE", 5)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda stack: sizes.append(stack.shape[1]) or eigh(stack))
+    torch.testing.assert_close(weights(True), expected, atol=1e-3, rtol=0)
+    assert set(sizes) == {12}
 
 
 def test_what_is_not_rotated_gets_adamw():
