@@ -59,7 +59,7 @@ class HASACConfig(CooperativeConfig):
     tune_temperature: bool = setting(True, "Tune alpha for each agent, towards a target entropy.")
     temperature_learning_rate: float = setting(3e-4, "The learning rate of log alpha.", low=0)
     entropy_share: float = setting(
-        0.0, "Discrete actions' target entropy, as a fraction of the maximum.", low=0, high=1
+        0.0, "Discrete actions' target entropy, as a fraction of the most that the masks allow.", low=0, high=1
     )
     exploration_noise: Literal["white", "pink"] = setting("white", "pink correlates a Box's actions over time.")
     discrete_gradient: Literal["exact", "gumbel"] = setting("exact", "Sum over an agent's actions, or sample one.")
@@ -177,7 +177,7 @@ class HASAC(CooperativeAgent):
             actions[agent], entropies[agent], keys = self._take_turn(
                 batch, features, others, keys, actor_lr, agent=agent, last=agent == order[-1]
             )
-        return results | {"entropy": self._tune([entropies[agent] for agent in self._agents])}
+        return results | {"entropy": self._tune(batch, [entropies[agent] for agent in self._agents])}
 
     def temperatures(self) -> Tensor:
         """`[agents + 1]`: SAC's alpha for each actor and then for the critics, in units of scaled reward."""
@@ -266,11 +266,11 @@ class HASAC(CooperativeAgent):
         entropy = torch.where(alive.any(), -_masked_mean(log_prob.detach(), alive), self.target_entropy[agent])
         return _masked_mean(loss, alive), entropy
 
-    def tune_temperatures(self, entropies: list[Tensor]) -> Tensor:
+    def tune_temperatures(self, batch: Tensors, entropies: list[Tensor]) -> Tensor:
         """Move each temperature towards its target entropy. Returns the actors' entropies as one tensor."""
         entropy = torch.stack(entropies)
         if self.config.tune_temperature:
-            excess = entropy - self.target_entropy
+            excess = entropy - self._target_entropies(batch)
             torch.cat([excess, excess.sum(0, keepdim=True)], out=self.temperature_optimizer.gradient)
             self.temperature_optimizer.step(self.config.temperature_learning_rate)
         return entropy
@@ -351,6 +351,20 @@ class HASAC(CooperativeAgent):
     def _next_keys(self, agent: int, keys: Tensor) -> tuple[Tensor, Tensor]:
         keys = random.fold(keys, -2)
         return keys, random.fold(keys, agent)
+
+    @fused
+    def _target_entropies(self, batch: Tensors) -> Tensor:
+        """Masks lower the maximum entropy. A target above it can't be met, and alpha would grow without bound."""
+        if "mask" not in batch or not self.config.entropy_share:
+            return self.target_entropy
+        targets = [*self.target_entropy]
+        for agent, actor in enumerate(self.policy.members):
+            if isinstance(actor.head, GumbelCategorical):
+                alive, most = batch["acting"][:, agent], actor.head.max_entropy(batch["mask"][:, agent])
+                targets[agent] = (self.config.entropy_share * _masked_mean(most, alive)).where(
+                    alive.any(), targets[agent]
+                )
+        return torch.stack(targets)
 
     def _project(self, agent: int, batch: Tensors, distance: Distance) -> None:
         """Move the actor's weights back towards the old ones, until its policy lies in the neighbourhood."""

@@ -14,6 +14,7 @@ from rollhouse.agents.hasac.networks import (
     MIN_LOG_STD,
     Actor,
     Critics,
+    GumbelCategorical,
     SquashedGaussian,
     critic_inputs,
     inputs_of,
@@ -65,11 +66,13 @@ class Kernels:
     def _differentiate_actor(
         self, actor: int, batch: Tensors, features: Tensor, others: list[Tensor], keys: Tensor
     ) -> Tensor:
-        agent, arguments = self.agent, (actor, batch, features, others, keys)
+        agent, config, arguments = self.agent, self.agent.config, (actor, batch, features, others, keys)
         if (optimizer := agent.actor_optimizers.members[actor]) not in self._compared:
             return self._compare(optimizer, partial(agent._differentiate_actor, *arguments))
         if self._is_gaussian(actor) and not agent.drift:
             return self._differentiate_gaussian(*arguments)
+        if self._is_discrete(actor) and not agent.drift and config.discrete_gradient == "exact" and config.hidden_sizes:
+            return self._differentiate_discrete(actor, batch, features, others)
         loss, entropy = agent.actor_loss(*arguments)  # autograd takes it as far as the network's outputs
         self._actors[actor].backward(torch.autograd.grad(loss, self._latest_outputs)[0].contiguous().numpy())
         return entropy
@@ -93,9 +96,13 @@ class Kernels:
 
     def _choose(self, actor: int, batch: Tensors, keys: Tensor) -> tuple[Tensor, Tensor]:
         head = self.agent.policy.members[actor].head
-        if not self._is_gaussian(actor):
+        if self._is_gaussian(actor):
+            choices, log_probs = _squash(self._forward(actor, batch), random.normal(keys, head.feature_size).numpy())
+        elif self._is_discrete(actor):
+            noise = random.uniform(keys, head.feature_size).log_().neg_().log_().numpy()
+            choices, log_probs = _gumbel_max(self._log_probs(actor, batch), noise)
+        else:
             return head.sample(self._outputs(actor, batch), mask_of(actor, batch), keys)
-        choices, log_probs = _squash(self._forward(actor, batch), random.normal(keys, head.feature_size).numpy())
         return torch.from_numpy(choices), torch.from_numpy(log_probs)
 
     def _differentiate_gaussian(
@@ -106,10 +113,31 @@ class Kernels:
         choices, log_probs = _squash(outputs, noise)
         self._min_q(agent.critics, features, [*others[:actor], torch.from_numpy(choices), *others[actor:]])
         d_choices = self._min_q_gradient(sum(own.shape[1] for own in (features, *others[:actor])), noise.shape[1])
-        count = int(np.count_nonzero(acting := batch["acting"].numpy()[:, actor]))
-        weights, temperature = acting / np.float32(max(1, count)), float(agent.temperatures()[actor])
+        weights, temperature = _sample_weights(actor, batch), float(agent.temperatures()[actor])
         self._actors[actor].backward(_squashed_gradient(outputs, noise, choices, d_choices, temperature, weights))
-        return torch.from_numpy(np.asarray(-(log_probs * weights).sum())) if count else agent.target_entropy[actor]
+        return self._entropy(actor, log_probs, weights)
+
+    def _differentiate_discrete(self, actor: int, batch: Tensors, features: Tensor, others: list[Tensor]) -> Tensor:
+        """The critics rate only the legal actions, in the samples where the agent acts."""
+        log_probs, weights = self._log_probs(actor, batch), _sample_weights(actor, batch)
+        probs, values = np.exp(log_probs), np.zeros_like(log_probs)
+        rows, choices = np.nonzero(probs * weights[:, None])
+        joined = torch.cat([features, *others[:actor], torch.from_numpy(values), *others[actor:]], -1)
+        columns = choices + sum(own.shape[1] for own in (features, *others[:actor]))
+        first, second = (twin.forward_one_hot(joined, rows, columns) for twin in self._twins[self.agent.critics])
+        values[rows, choices] = np.minimum(first, second)[:, 0]
+        losses = float(self.agent.temperatures()[actor]) * log_probs - values
+        expected = np.einsum("ij,ij->i", probs, losses)
+        self._actors[actor].backward(weights[:, None] * probs * (losses - expected[:, None]))
+        return self._entropy(actor, np.einsum("ij,ij->i", probs, log_probs), weights)
+
+    def _entropy(self, actor: int, log_probs: Floats, weights: Floats) -> Tensor:
+        return torch.from_numpy(np.asarray(-log_probs @ weights)) if weights.any() else self.agent.target_entropy[actor]
+
+    def _log_probs(self, actor: int, batch: Tensors) -> Floats:
+        outputs, head = torch.from_numpy(self._forward(actor, batch)), self.agent.policy.members[actor].head
+        log_probs: Floats = head.logits(outputs, mask_of(actor, batch))[:, 0].log_softmax(-1).numpy()
+        return log_probs
 
     def _forward(self, actor: int, batch: Tensors) -> Floats:
         return self._actors[actor].forward(join(self.agent.policy.members[actor].encoder(inputs_of(actor, batch))))
@@ -125,6 +153,10 @@ class Kernels:
 
     def _is_gaussian(self, actor: int) -> bool:
         return unchanged(self.agent.policy.members[actor].head, SquashedGaussian, "sample", "_split")
+
+    def _is_discrete(self, actor: int) -> bool:
+        head = self.agent.policy.members[actor].head
+        return unchanged(head, GumbelCategorical, "sample", "alternatives") and head.parts == 1
 
     def _fits(self) -> bool:
         agent = self.agent
@@ -156,6 +188,19 @@ def _covers(networks: Sequence[Any], optimizer: FlatAdam) -> bool:
     weights = {tensor for network in networks for tensor in network.parameters()}
     plain = all(map(supports, networks)) and unchanged(optimizer, FlatAdam, "differentiate")
     return plain and weights == {*optimizer.parameters}
+
+
+def _sample_weights(actor: int, batch: Tensors) -> Floats:
+    """Those of a mean over the samples in which the agent acts."""
+    acting = batch["acting"].numpy()[:, actor]
+    weights: Floats = acting / np.float32(max(1, np.count_nonzero(acting)))
+    return weights
+
+
+def _gumbel_max(log_probs: Floats, noise: Floats) -> tuple[Floats, Floats]:
+    """One-hot choices, and their log-probabilities. `noise` is minus a Gumbel draw."""
+    chosen = (log_probs - noise).argmax(1)[:, None] == np.arange(noise.shape[1])
+    return chosen.astype(np.float32), log_probs[chosen]
 
 
 @njit()

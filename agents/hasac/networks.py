@@ -101,6 +101,11 @@ class GumbelCategorical(Categorical):
     def target_entropy(self, share: float) -> float:
         return share * sum(map(math.log, self.sizes))
 
+    def max_entropy(self, mask: Tensor) -> Tensor:
+        """`[B]`: the entropy of a uniform choice among the legal actions."""
+        zeros = torch.zeros(len(mask), self.input_size, device=mask.device)
+        return self.logits(zeros, mask).logsumexp(-1).clamp(min=0).sum(-1)
+
     def alternatives(self, features: Tensor) -> Tensor:
         """`[B, input_size, input_size]`: for each choice of each part, `features` with that part changed to it."""
         part = torch.zeros(self.input_size, dtype=torch.int64, device=features.device)

@@ -104,12 +104,32 @@ class Backprop:
         if len(self._kept) > CACHED_SIZES:
             del self._kept[next(iter(self._kept))]
         self._inputs, self._buffers = inputs, self._kept[rows]
+        return self._pass(inputs)
+
+    def forward_one_hot(self, inputs: Tensor, rows: Integers, columns: Integers) -> Floats:
+        """The outputs for `inputs[rows]`, each with 1 added in one of the `columns`. They have no backward pass.
+
+        The first layer's product is taken once for each row of `inputs`. It needs a hidden layer.
+        """
+        first, size = self._layers[0], len(inputs)
+        shared, added = (inputs @ first.transposed).numpy(), first.weights.T.copy()
+        self._buffers = self._kept.get(size) or [_Buffer.of(layer, size) for layer in self._layers]
+        outputs = np.empty((len(rows), len(self._layers[-1].bias)), np.float32)
+        for start in range(0, len(rows), size):  # in parts that fit the buffers, and so the processor's cache
+            part = slice(start, start + size)
+            _add_rows(shared, rows[part], added, columns[part], self._buffers[0].normed)
+            outputs[part] = self._pass(inputs, summed=True)[: len(rows) - start]
+        return outputs
+
+    def _pass(self, inputs: Tensor, summed: bool = False) -> Floats:
+        """If `summed`, the first layer's product is in its buffer already."""
         for layer, own in zip(self._layers[:-1], self._buffers, strict=False):
-            torch.mm(inputs, layer.transposed, out=own.summed)
+            if not summed:
+                torch.mm(inputs, layer.transposed, out=own.summed)
             if layer.eps:
                 _normalize(own.normed, own.activated, own.scale, layer.bias, layer.gain, layer.eps)
             _activate(own.activated, layer.shift if layer.eps else layer.bias, layer.tanh)
-            inputs = own.output
+            inputs, summed = own.output, False
         last, own = self._layers[-1], self._buffers[-1]
         if self._narrow_output:
             _narrow_linear(self._buffers[-2].activated, last.weights, last.bias, own.activated)
@@ -219,6 +239,16 @@ def _outer_sum(narrow: Floats, wide: Floats, out: Floats) -> None:
             factor, own = narrow[row, part], out[part]
             for column in range(len(line)):
                 own[column] += factor * line[column]
+
+
+@kernel
+def _add_rows(first: Floats, rows: Integers, second: Floats, second_rows: Integers, out: Floats) -> None:
+    """`first[rows] + second[second_rows]`, and zeros in the rest of `out`."""
+    out[len(rows) :] = 0
+    for index in range(len(rows)):
+        line, one, other = out[index], first[rows[index]], second[second_rows[index]]
+        for column in range(len(line)):
+            line[column] = one[column] + other[column]
 
 
 @kernel

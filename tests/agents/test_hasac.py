@@ -118,6 +118,7 @@ def test_an_actor_stays_in_its_neighbourhood(distance):
         ("SpeakerListener-v0", {"continuous_actions": True}, {"drift": "kl", "actor_steps": 2}),
         ("SpeakerListener-v0", {"continuous_actions": True}, {}),
         ("Skirmish-v0", {}, {}),
+        ("SpeakerListener-v0", {}, {"drift": "kl"}),
         ("Spread-v0", {}, {"discrete_gradient": "gumbel"}),
     ],
 )
@@ -254,6 +255,13 @@ def test_the_temperature_is_tuned_towards_the_target_entropy(share):
     settings = {"entropy_share": share, "temperature": 0.5, "temperature_learning_rate": 0.03}
     agent, collector = learner(HASAC, Signal(32, sign="binary"), **QUICK | settings)
     assert learn(agent, collector, 25)["policy/entropy"].item() == pytest.approx(share * math.log(3), abs=0.12)
+
+
+def test_the_target_entropy_is_a_share_of_what_the_masks_allow():
+    env = rollhouse.make("rollhouse/Skirmish-v0", num_envs=8, device="cpu")
+    agent, collector = learner(HASAC, env, replay_size=512, **QUICK | STILL, entropy_share=0.98)
+    assert learn(agent, collector, 1)["policy/entropy"] < 0.9 * math.log(8)  # uniform over the legal ones of 8 actions
+    assert (agent.temperatures() < QUICK["temperature"]).all()
 
 
 def test_it_trains_on_a_real_pettingzoo_env_with_unequal_spaces(tmp_path):
