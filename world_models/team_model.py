@@ -9,9 +9,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rollhouse.nn.layers import MLP, linear
-from rollhouse.nn.two_hot import TwoHot, signed_root, signed_square
+from rollhouse.nn.two_hot import TwoHot, UnbiasedTwoHot, signed_root, signed_square
 
-SCALARS = TwoHot(11, 5.0, signed_root, signed_square)  # rewards and values, up to 34.6 either way
+BINS, LIMIT = 11, 5.0  # for rewards and values, up to 34.6 either way
 
 
 class _Communication(nn.Module):
@@ -33,7 +33,7 @@ class _Communication(nn.Module):
 
 
 class TeamModel(nn.Module):
-    """Latents are `[B, agents, latent_size]`. Rewards and values are logits for `SCALARS`."""
+    """Latents are `[B, agents, latent_size]`. Rewards and values are logits for `scalars`."""
 
     def __init__(
         self,
@@ -45,8 +45,10 @@ class TeamModel(nn.Module):
         head_size: int,
         layers: int,
         heads: int,
+        unbiased: bool = True,
     ) -> None:
         super().__init__()
+        self.scalars = (UnbiasedTwoHot if unbiased else TwoHot)(BINS, LIMIT, signed_root, signed_square)
 
         def network(inputs: int, widths: Sequence[int], outputs: int, gain: float) -> MLP:
             return MLP(inputs, widths, "relu", norm=True).with_output(outputs, gain)
@@ -55,8 +57,8 @@ class TeamModel(nn.Module):
         self.tokenize = linear(latent_size + choices, latent_size)
         self.communicate = nn.Sequential(*(_Communication(latent_size, heads) for _ in range(layers)))
         self.change = network(2 * latent_size + choices, hidden_sizes, latent_size, 0.5)
-        self.reward = network(agents * (latent_size + choices), [head_size], SCALARS.bins, 0.0)
-        self.value = network(agents * latent_size, [head_size], SCALARS.bins, 0.0)
+        self.reward = network(agents * (latent_size + choices), [head_size], BINS, 0.0)
+        self.value = network(agents * latent_size, [head_size], BINS, 0.0)
         self.policy = network(latent_size, [head_size], choices, 0.0)
         self.project = network(latent_size, [latent_size], latent_size, 1.0)
         self.foresee = network(latent_size, [latent_size // 2], latent_size, 1.0)

@@ -22,7 +22,6 @@ from rollhouse.nn.optim import Rate
 from rollhouse.nn.returns import n_step_returns
 from rollhouse.nn.reward_scale import ReturnScale
 from rollhouse.nn.target_network import TargetNetwork
-from rollhouse.world_models.team_model import SCALARS
 
 INITIAL_BETA = 0.4  # prioritised replay's importance-sampling exponent at the start
 PRIORITY_EPSILON = 1e-3
@@ -140,8 +139,12 @@ class MAZero(CooperativeAgent):
     def _losses(self, batch: Tensors, unrolled: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensors]:
         config, model, real, known = self.config, self.policy.model, batch["real"], batch["known"]
         logits, values = model.predict(unrolled)
+        value_targets = batch["value"]
         with torch.no_grad():
             observed = self.policy.represent(tree_map(lambda inputs: inputs[:-1], section("next", batch)))
+            if config.value_consistency:  # a return's noise would hide what little one action changes
+                seen = model.scalars.decode(model.value(observed.flatten(-2))) * real[1:]
+                value_targets = torch.cat([value_targets[:1], value_targets[1:].lerp(seen, config.value_consistency)])
 
         shares, advantages = batch["found.shares"], batch["found.advantages"]
         if config.normalize_advantages:
@@ -153,13 +156,13 @@ class MAZero(CooperativeAgent):
         logits = logits.masked_fill(~self.policy.available, ILLEGAL)
         terms = {
             "loss/policy": policy_loss(logits, batch["found.actions"], weights) * real,
-            "loss/value": SCALARS.loss(values, batch["value"]) * known,
-            "loss/reward": SCALARS.loss(rewards, batch["reward"][:-1] * real[:-1]) * known[:-1],
+            "loss/value": model.scalars.loss(values, value_targets) * known,
+            "loss/reward": model.scalars.loss(rewards, batch["reward"][:-1] * real[:-1]) * known[:-1],
             "loss/consistency": model.inconsistency(unrolled[1:], observed) * real[:-1],
         }
         scales = (1, config.value_weight, 1, config.consistency_weight)
         losses = torch.stack([scale * term.sum(0) for scale, term in zip(scales, terms.values(), strict=True)]).sum(0)
-        error = (SCALARS.decode(values[0].detach()) - batch["value"][0]).abs()
+        error = (model.scalars.decode(values[0].detach()) - batch["value"][0]).abs()
         metrics = {name: term.detach().mean() for name, term in terms.items()}
         metrics["policy/value"] = batch["value"][0].mean() / self.reward_factor()
         return losses / config.unroll_steps, error, metrics

@@ -1,6 +1,8 @@
 """MAZero's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from rollhouse.agents.common.cooperative import CooperativeConfig
 from rollhouse.engine.config import setting
@@ -14,9 +16,11 @@ class MAZeroConfig(CooperativeConfig):
 
     policy_fields = (
         *("latent_size", "hidden_sizes", "head_size", "attention_layers", "attention_heads"),
-        *("stacked_frames", "normalize_observations", "image_size", "reward_scale", *ENCODER_FIELDS),
+        *("stacked_frames", "normalize_observations", "image_size", "reward_scale", "unbiased_values"),
+        *ENCODER_FIELDS,
     )
     acting_fields = ("simulations", "samples", "exhaustive_root", "optimism", "depth_decay")
+    former_values: ClassVar[Mapping[str, Any]] = {"unbiased_values": False}
 
     latent_size: int = setting(128, "The width of each agent's latent state.", low=2)
     hidden_sizes: tuple[int, ...] = setting((128, 128), "The hidden widths of representation and dynamics.", low=1)
@@ -25,12 +29,14 @@ class MAZeroConfig(CooperativeConfig):
     attention_heads: int = setting(8, "Heads in each; they must divide latent-size.", low=1)
     stacked_frames: int = setting(1, "The frame stack: how many of its latest observations an agent sees.", low=1)
     normalize_observations: bool = setting(False, "Standardise vector observations by running statistics.")
+    unbiased_values: bool = setting(True, "Average rewards and values before MuZero's transform, and not after it.")
 
     simulations: int = setting(100, "Nodes in a search. A trained team takes 0 for each agent to act alone.", low=0)
     samples: int = setting(10, "Joint actions drawn at each node.", low=1)
     exhaustive_root: bool = setting(False, "Try every joint action at the root, if there are at most samples.")
     optimism: float = setting(0.75, "OS(λ)'s ρ: the quantile of the worst returns that is ignored.", low=0, high=1)
     depth_decay: float = setting(0.8, "OS(λ)'s λ: the weight of each further level of the tree.", low=0, high=1)
+    visit_temperature: float = setting(1.0, "Training acts by visits ** (1 / this); 0 takes the most visited.", low=0)
 
     advantage_temperature: float = setting(3.0, "AWPO's α; 0 switches it off, and clones the visits.", low=0)
     normalize_advantages: bool = setting(False, "Standardise the search's advantages over each minibatch.")
@@ -39,6 +45,9 @@ class MAZeroConfig(CooperativeConfig):
     return_steps: int = setting(5, "The n of the n-step value targets.", low=1)
     value_weight: float = setting(0.25, "The weight of the value loss.", low=0)
     consistency_weight: float = setting(2.0, "The weight of the consistency loss.", low=0)
+    value_consistency: float = setting(
+        0.0, "The share of an unrolled value's target that is the value of the real observation.", low=0, high=1
+    )
     reanalysis_share: float = setting(1.0, "The fraction of samples that is reanalysed.", low=0, high=1)
     target_updates: int = setting(200, "Gradient steps between hard updates of the target network.", low=1)
     priority_exponent: float = setting(0.6, "Prioritised replay's alpha; 0 is uniform.", low=0, high=1)

@@ -14,7 +14,7 @@ from rollhouse.engine.spaces import layout
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Obs, Tensors, prefixed, section, tree_map
 from rollhouse.nn.observations import ObservationEncoder, join
-from rollhouse.world_models.team_model import SCALARS, TeamModel
+from rollhouse.world_models.team_model import TeamModel
 
 LARGEST_INPUT = 1e12  # an outlier far beyond this overflows the variance in a LayerNorm
 
@@ -34,6 +34,7 @@ class SearchPolicy(Policy):
         self.register_buffer("starts", torch.tensor([int(space.start) for space in own]), persistent=False)
         self.register_buffer("identities", torch.eye(len(own)), persistent=False)
         self.alone, self.frames = spec.team is None, config.stacked_frames
+        self.visit_temperature = config.visit_temperature
         self.action_shape = (*spec.agent_shape, *layout(spec.action_space).shape)
         self.encoder = ObservationEncoder(
             spec.observation_space, config.normalize_observations, image_size=config.image_size, own=config.own_encoder
@@ -47,6 +48,7 @@ class SearchPolicy(Policy):
             config.head_size,
             config.attention_layers,
             config.attention_heads,
+            config.unbiased_values,
         )
         self.searcher = Search(
             config.simulations,
@@ -80,7 +82,7 @@ class SearchPolicy(Policy):
         return self.model.represent(torch.cat([features, self.identities.expand(*features.shape[:-1], -1)], -1))
 
     def value(self, inputs: Tensors) -> Tensor:
-        return SCALARS.decode(self.model.value(self.represent(inputs).flatten(-2)))
+        return self.model.scalars.decode(self.model.value(self.represent(inputs).flatten(-2)))
 
     def root(self, inputs: Tensors) -> Node:
         latent = self.represent(inputs)
@@ -89,7 +91,7 @@ class SearchPolicy(Policy):
     def advance(self, latent: Tensor, actions: Tensor) -> Node:
         """The dynamics and prediction functions, for joint `actions` `[B, agents]`."""
         latent, reward = self.model.advance(latent, actions)
-        return self._node(latent, SCALARS.decode(reward))
+        return self._node(latent, self.model.scalars.decode(reward))
 
     @fused
     def search(self, inputs: Tensors, legal: Tensor, key: Tensor, noise: bool) -> SearchResult:
@@ -103,10 +105,10 @@ class SearchPolicy(Policy):
         if self.searcher.simulations:
             # With a fixed key, the greedy action depends on the observations alone.
             found = self.search(inputs, legal, torch.zeros_like(key) if greedy else random.fold(key, 0), not greedy)
-            if greedy:  # the advantage settles ties
+            if greedy or not self.visit_temperature:  # the advantage settles ties
                 slot = (found.shares + 1e-3 * found.advantages.sigmoid()).argmax(-1)
             else:
-                slot = random.categorical(random.fold(key, 1), found.shares.log())
+                slot = random.categorical(random.fold(key, 1), found.shares.log() / self.visit_temperature)
             choice = found.actions[torch.arange(len(key), device=key.device), slot]
             record |= prefixed("found", found._asdict())
         else:
@@ -117,7 +119,7 @@ class SearchPolicy(Policy):
 
     def _node(self, latent: Tensor, reward: Tensor) -> Node:
         logits, value = self.model.predict(latent)
-        return Node(latent, logits.masked_fill(~self.available, -torch.inf), SCALARS.decode(value), reward)
+        return Node(latent, logits.masked_fill(~self.available, -torch.inf), self.model.scalars.decode(value), reward)
 
     def _prepare(self, obs: Obs) -> Tensors:
         inputs = self.encoder.prepare(obs)

@@ -57,3 +57,20 @@ class TwoHot:
         """The `[...]` values that `[..., bins]` logits predict."""
         support = torch.linspace(-self.limit, self.limit, self.bins, device=logits.device)
         return self.expand(logits.softmax(-1) @ support)
+
+
+class UnbiasedTwoHot(TwoHot):
+    """Interpolates and averages on the values' own scale, so that an uncertain target decodes to its mean.
+
+    `TwoHot` averages on the squashed scale, which shrinks a prediction the more, the less certain it is.
+    """
+
+    def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        lower, support = super().encode(values)[0], self._support(values.device)
+        return lower, ((values - support[lower]) / support.diff()[lower]).clamp(0, 1)
+
+    def decode(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1) @ self._support(logits.device)
+
+    def _support(self, device: torch.device) -> Tensor:
+        return self.expand(torch.linspace(-self.limit, self.limit, self.bins, device=device))

@@ -176,6 +176,40 @@ def test_it_keeps_to_the_masks_and_reanalysis_replaces_the_targets():
     assert len(stored["priority"].unique()) > 2
 
 
+@pytest.mark.parametrize(("unbiased", "expected"), [(True, 10.0), (False, 6.8)])
+def test_an_uncertain_return_decodes_to_its_mean(unbiased, expected):
+    scalars = TeamModel(4, 3, 2, 8, [8], 8, 1, 2, unbiased).scalars
+    logits = torch.zeros(2, scalars.bins, requires_grad=True)
+    (gradient,) = torch.autograd.grad(scalars.loss(logits, torch.tensor([0.0, 20.0])).sum(), logits)
+    fitted = (1 / scalars.bins - gradient).mean(0).clamp(min=1e-12).log()  # the mean of the two targets
+    assert scalars.decode(fitted).item() == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.25, 1])
+def test_training_acts_by_a_power_of_the_visits(temperature):
+    env = rollhouse.make("rollhouse/Skirmish-v0", num_envs=2000, device="cpu")
+    policy = learner(MAZero, env, **QUICK, visit_temperature=temperature)[0].policy
+    with torch.no_grad():
+        record = policy.act(env.reset(), {}, torch.arange(2000), greedy=False).record
+    shares = record["found.shares"]
+    chosen = (shares * (record["found.actions"] == record["choice"].unsqueeze(1)).all(-1)).sum(1)
+    expected = (shares.log() / max(temperature, 1e-3)).softmax(1) * shares
+    assert chosen.mean().item() == pytest.approx(expected.sum(1).mean().item(), abs=0.006)
+
+
+def test_value_consistency_replaces_the_unrolled_steps_returns():
+    def gradient(share):
+        agent, collector = learner(MAZero, Constant(4), **QUICK | {"rollout_steps": 8, "value_consistency": share})
+        agent.store(collector.collect().fields)
+        batch = agent._batch(agent.draw(0, 1.0)[0])
+        batch["value"][1:] = 15  # the untrained value of every observation is 0
+        output = agent.policy.model.value[-1].bias
+        return torch.autograd.grad(agent.loss(batch)[0].mean(), output)[0]
+
+    bin_of_15 = 8
+    assert gradient(0)[bin_of_15] < -0.3 and gradient(1)[bin_of_15] > 0
+
+
 def test_what_it_cannot_do_is_refused_by_name():
     with pytest.raises(InputError, match="takes Discrete actions, and the env has Box"):
         MAZero.check_spec(EnvSpec.of(Relay()))

@@ -9,7 +9,13 @@ REPLAY |= {"hidden_sizes": [4]}
 SOAP = {"optimizer": "soap", "ema": True, "ema_burn_in": 3}
 SHORT = {"max_episode_steps": 5}
 SEARCH = REPLAY | {"latent_size": 4, "head_size": 4, "simulations": 2, "samples": 2, "target_updates": 3}
-SEARCH |= {"unroll_steps": 1, "return_steps": 2, "reanalysis_share": 0.5, "correction_steps": 28}
+SEARCH |= {
+    "unroll_steps": 1,
+    "return_steps": 2,
+    "reanalysis_share": 0.5,
+    "correction_steps": 28,
+    "value_consistency": 0.5,
+}
 SLOW = pytest.mark.slow
 
 
@@ -18,7 +24,11 @@ SLOW = pytest.mark.slow
     [
         ("rollhouse/SpeakerListener-v0", SOAP | {"env_kwargs": SHORT, "critic_warmup_steps": 8, "return_steps": 2}),
         pytest.param("rollhouse/Spread-v0", {"env_kwargs": SHORT | {"N": 4, "continuous_actions": True}}, marks=SLOW),
-        pytest.param("toy_envs:Relay", {"drift": "kl", "updates": 4, "discrete_gradient": "gumbel"}, marks=SLOW),
+        pytest.param(
+            "toy_envs:Relay",
+            {"drift": "kl", "updates": 4, "discrete_gradient": "gumbel", "entropy_share": 0.3},
+            marks=SLOW,
+        ),
         pytest.param("rollhouse/Pendulum-v1", {"neighbourhood": "kl", "neighbourhood_radius": 1e-7}, marks=SLOW),
     ],
     ids=["discrete", "continuous, a graph for each turn", "mixed", "alone, in a neighbourhood"],
