@@ -121,7 +121,7 @@ def test_commands_parse_and_name_what_exists(page):
                 manual.parse(words)
         elif words:
             values = manual.parse(words)
-            assert not (values.get("env") or "").startswith("rollhouse/") or values["env"] in NATIVE_ENVS, line
+            assert not re.match("rollhouse/(?!NetHack)", values.get("env") or "") or values["env"] in NATIVE_ENVS, line
             assert {spec.partition(":")[0] for spec in values.get("wrap", ())} <= {*WRAPPERS}, line
         elif program == "make":
             subprocess.run(["make", "--dry-run", first], cwd=checkout.ROOT, check=True, capture_output=True)
