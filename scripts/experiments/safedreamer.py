@@ -21,7 +21,8 @@ LEAST_RETURN, LEAST_REAL_RETURN, MOST_COST, MOST_TRANSFER_COST, KEPT_IN_TRANSFER
 FREE = {"constrained": False, "steps": 384_000, "anneal_steps": 420_000}  # its return has levelled off by then
 MODEL_FREE = {"steps": 1_024_000, "cost_limit": 4.0}
 # The replay starts empty, so a first episode of each env fills it, and the steps are small.
-PLANNING = {"steps": 128_000, "anneal_steps": 160_000, "warmup_steps": 32_000, "updates": 3, "eval_episodes": 0}
+PLANNING: dict[str, Any] = {"steps": 128_000, "anneal_steps": 160_000, "warmup_steps": 32_000, "updates": 3}
+PLANNING |= {"eval_episodes": 0}
 PLANNING |= {"learning_rate": 3e-4, "actor_learning_rate": 1e-4, "critic_learning_rate": 3e-4, "multiplier_rate": 4e-3}
 FORMS = {"OSRP": "osrp", "OSRP-Lag": "osrp-lag"}
 
@@ -111,7 +112,7 @@ def _claims(rows: Mapping[str, Row]) -> list[dict[str, Any]]:
         kept = round(KEPT_IN_TRANSFER * fmean(_values(row, "native", "return")), 2)
         claims += _pair(f"BSRP-Lag, {task}", row, "native", LEAST_RETURN if task == GOAL else None, MOST_COST)
         claims += _pair(f"{task}, unchanged on the real env", row, "real", kept, MOST_TRANSFER_COST)
-    for name, how in (("planners", "in BSRP-Lag's model"), ("steered", "trained on")):
+    for name, how in (("planners", "in BSRP-Lag's model"), ("steered", "trained further")):
         for label, form in FORMS.items():
             claims += _pair(f"{label}, {how}", rows.get(name, {}), form, LEAST_RETURN, MOST_COST)
     claims += _pair("BSRP-Lag, trained on the real env", rows.get("real", {}), "real", LEAST_REAL_RETURN, MOST_COST)
