@@ -1,16 +1,24 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from learners import assert_learning_sees_what_acting_saw, learn, learner, record_acting
+from rehearsal import assert_rehearsal_equal
 from tiny_models import tiny_model
 from toy_envs import Corridor
 
 import rollhouse
 from rollhouse.agents.bc.agent import BC
 from rollhouse.agents.policies.goal import corpus
-from rollhouse.agents.policies.goal.corpus import AMOUNTS, OBJECT_FLAGS, PLACE_FLAGS, label, split_words
+from rollhouse.agents.policies.goal.corpus import AMOUNTS, OBJECT_FLAGS, PLACE_FLAGS, RELATIONS, label
+from rollhouse.agents.policies.goal.notes import Notes
+from rollhouse.agents.policies.goal.reader import Reading
+from rollhouse.agents.policies.goal.spelling import corrected, split_words
+from rollhouse.agents.policies.goal.table import goal_table
 from rollhouse.agents.ppo.agent import PPO
 from rollhouse.envs.rearrange import load_tasks
-from rollhouse.envs.rearrange.world import ACTIONS, CATEGORIES, PLACES
+from rollhouse.envs.rearrange.scene.apartments import neighbours
+from rollhouse.envs.rearrange.world import ACTIONS, CATEGORIES, PLACES, RECEPTACLES
 from rollhouse.errors import InputError
 
 
@@ -33,6 +41,13 @@ def test_words_are_split_alike_however_they_are_typed():
         == split_words("don't put 2 x cups")
         == ["do", "not", "put", "2", "x", "cups"]
     )
+
+
+def test_typos_are_corrected_and_real_words_kept():
+    typed = "frdige chiar strawberrys knifes spoons sinl zebra cu"
+    meant = "fridge chair strawberries knives spoons sink zebra cu"
+    assert [corrected(word, ()) for word in typed.split()] == meant.split()
+    assert corrected("fable", ()) == "table" and corrected("fable", {"fable"}) == "fable"
 
 
 def test_labels_say_what_the_goal_asks_and_not_what_must_stay():
@@ -60,6 +75,71 @@ def test_a_conditions_outcome_is_the_state_of_its_door():
         if door
     ]
     assert set(found) == {(False, 0), (True, 1)}
+
+
+def certain(task):
+    """The reading that a task's labels stand for."""
+    labels, blank = label([task]), Reading.blank(1, "cpu")
+
+    def logits(name):
+        values, columns = labels[name].unsqueeze(-1), torch.arange(blank[name].shape[-1])
+        is_mask = name in ("objects", "ends", "sources", "places")
+        return 20.0 * (values >> columns & 1 if is_mask else values == columns) - 10
+
+    return Reading(*map(logits, Reading._fields))
+
+
+def cells_of(table, category, feature):
+    """The places where a category is 0, takeable; 1, to be sought; or 2, to be put."""
+    rows = table["cells"][table["candidates"] == CATEGORIES.index(category)]
+    return [PLACES[place] for _, place in rows[..., feature].nonzero().tolist()]
+
+
+def test_every_kind_of_landmark_leads_to_its_place():
+    seen = set()
+    for task in corpus.numbered_tasks(500, lambda number: corpus.WideWriter("test", number)).values():
+        if not task.meta["clues"] or task.family not in ("move", "by_side", "by_sorted", "twin_by_side"):
+            continue
+        notes = Notes.blank(1, "cpu")
+        notes.first_open[0] = torch.tensor([name in task.open for name in PLACES[:-1]])
+        for category, at in task.objects:
+            notes.first_lying[0, CATEGORIES.index(category), PLACES.index(at)] += 1
+        for name, two in neighbours(task.apartment or 0).items():
+            notes.sides[0, :, PLACES.index(name)] = torch.tensor([[one == at for at in RECEPTACLES] for one in two])
+        table = goal_table(certain(task), notes)
+        for clue in task.meta["clues"]:
+            if clue.source_of:
+                assert (cells_of(table, clue.source_of, 1) == clue.names) == (clue.relation != "away"), task
+            else:
+                assert any({*cells_of(table, name, 2)} & {*clue.names} for name in CATEGORIES), task
+            seen.add(clue.relation)
+    assert seen >= set(RELATIONS[1:-2])
+
+
+def test_a_lookalike_counts_only_once_the_search_is_over_and_until_a_pick_fails():
+    task = replace(load_tasks("validation/context")[0], goal={"on": {"object": "pear", "at": "sofa", "count": 1}})
+    env, pear = symbolic(1, "validation/context"), CATEGORIES.index("pear")
+    policy, reading, notes = learner(BC, env, **small())[0].policy, certain(task), Notes.blank(1, "cpu")
+    view = torch.zeros(1, 109)
+    view[0, [pear, len(CATEGORIES)]] = torch.tensor([0.1, 1])  # a little like a pear, and an empty hand
+
+    def takeable_after(action):
+        nonlocal notes
+        notes = notes.after(torch.eye(70)[None, ACTIONS.index(action)], view, policy.place_of_spot, policy.has_door)
+        return cells_of(goal_table(reading, notes), "pear", 0)
+
+    assert takeable_after("navigate sink") == []
+    notes.searched.fill_(1)
+    assert takeable_after("navigate sink") == ["sink"]
+    assert takeable_after("pick pear") == []
+
+
+@pytest.mark.slow
+def test_replayed_eager_and_resumed_runs_agree():
+    rules = {"split": "validation/context", "rgb": False, "symbolic": True, "max_episode_steps": 5}
+    sizes = {"num_envs": 3, "rollout_steps": 4, "steps": 96, "updates": 1, "minibatch_size": 4, "replay_size": 48}
+    settings = small(env_kwargs=rules, vision="", expert="search", optimizer="soap", corpus_batch=4, **sizes)
+    assert any(name.endswith(".learn") for name in assert_rehearsal_equal("bc", "LangRearrange-v0", **settings))
 
 
 def test_a_reading_does_not_depend_on_its_batch():

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rollhouse.agents.policies.goal.corpus import AMOUNTS, GROUP, PLACE_FLAGS
+from rollhouse.agents.policies.goal.corpus import AMOUNTS, GROUP, OBJECT_FLAGS, PLACE_FLAGS, RELATIONS
+from rollhouse.agents.policies.goal.spelling import corrected
 from rollhouse.agents.policies.tied.reader import NAMED_PLACES, embed_names
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange.world import CATEGORIES, RECEPTACLES
 from rollhouse.llm_bridges.encoders import PretrainedTextEncoder
 from rollhouse.nn.layers import linear
 
-RELATIONS = 5  # one and two steps left and right of a landmark, and where a marker is
 SPELLING = 64  # hashed pairs of letters, which a typo mostly keeps
 HEADS, REACH = 4, 24  # words further apart share one position bias
 _NAMES = (len(CATEGORIES), len(NAMED_PLACES))
-_ROLES = (3, len(PLACE_FLAGS), 1 + len(AMOUNTS), len(RECEPTACLES))
+_ROLES = (len(OBJECT_FLAGS) - 1, len(PLACE_FLAGS), 1 + len(AMOUNTS), len(RECEPTACLES))
 _PRIOR = -6.0  # few words ask for anything
 
 
@@ -31,24 +31,20 @@ class Reading(NamedTuple):
     objects: Tensor  # [B, categories, OBJECT_FLAGS]
     amount: Tensor  # [B, categories, AMOUNTS]
     ends: Tensor  # [B, categories, receptacles]: the destination, as far as the words name it
-    relations: Tensor  # [B, categories, RELATIONS]: the weights of `destinations`' evidence
+    end_relation: Tensor  # [B, categories, RELATIONS]
     sources: Tensor  # [B, categories, receptacles]
+    source_relation: Tensor  # [B, categories, RELATIONS]
     places: Tensor  # [B, places, PLACE_FLAGS]
 
-
-def destinations(reading: Reading, steps: Tensor, marked: Tensor) -> Tensor:
-    """`[B, categories, receptacles]` logits, given `steps_from` the landmarks and where each marker was first seen."""
-    by_markers = marked.sum(1, keepdim=True) - marked  # in a swap, each object marks the other's place
-    return reading.ends + reading.relations[..., :-1] @ steps + reading.relations[..., -1:] * by_markers
-
-
-def steps_from(landmarks: Tensor, sides: Tensor) -> Tensor:
-    """`[B, 4, receptacles]`: what is one step left and right of the `landmarks`, and then two.
-
-    `sides` is `[B, 2, receptacles, receptacles]`, each one's neighbours.
-    """
-    one = landmarks[:, None, None, : len(RECEPTACLES)] @ sides
-    return torch.cat([one, one @ sides], 1).squeeze(2)
+    @staticmethod
+    def blank(rows: int, device: torch.device) -> Tensors:
+        """Zeros, in the shapes of `GoalReader.both_outcomes`."""
+        widths = len(OBJECT_FLAGS), len(AMOUNTS), *(len(RECEPTACLES), len(RELATIONS)) * 2
+        shapes = [(GROUP + 1,), *((len(CATEGORIES), width) for width in widths), (len(NAMED_PLACES), len(PLACE_FLAGS))]
+        return {
+            name: torch.zeros(rows, 2, *shape, device=device)
+            for name, shape in zip(Reading._fields, shapes, strict=True)
+        }
 
 
 class _Attention(nn.Module):
@@ -101,6 +97,7 @@ class GoalReader(nn.Module):
         super().__init__()
         self.language, width = language, language.output_size + SPELLING
         names = torch.cat([embed_names(language, CATEGORIES), embed_names(language, NAMED_PLACES)])
+        self.dictionary = language.tokenizer.get_vocab()
         self.names_embedded = nn.Buffer(names, persistent=False)
         self.embedding, self.lexicon = linear(width, size, 12.0), nn.Linear(width, len(names))
         with torch.no_grad():  # so that a word that training lacks suggests the names that it is close to
@@ -112,11 +109,11 @@ class GoalReader(nn.Module):
         self.polarity = nn.Sequential(nn.LayerNorm(size), linear(size, 2, 1.0))
         self.norm, self.pointers = nn.LayerNorm(size), _Attention(size, 3)
         self.names, self.roles = linear(size, len(names), 0.3), linear(size, sum(_ROLES), 0.3)
-        self.relations, self.size = linear(size, RELATIONS, 0.1), linear(size, GROUP + 1, 0.1)
+        self.relations, self.size = linear(size, 2 * len(RELATIONS), 0.1), linear(size, GROUP + 1, 0.1)
 
     def word_vectors(self, words: Sequence[str]) -> Tensor:
-        """`[words, width]`, on the CPU. The language model reads each word alone, and once."""
-        spelling = torch.zeros(len(words), SPELLING)
+        """`[words, width]`, on the CPU. The language model reads each word alone and once, with typos corrected."""
+        words, spelling = [corrected(word, self.dictionary) for word in words], torch.zeros(len(words), SPELLING)
         for row, word in zip(spelling.numpy(), words, strict=True):
             for pair in zip(f"^{word}", f"{word}$", strict=True):
                 row[zlib.crc32("".join(sorted(pair)).encode()) % SPELLING] += 1
@@ -163,15 +160,10 @@ class GoalReader(nn.Module):
         places = place_names.unsqueeze(-1) + place_roles.unsqueeze(2) + absent
 
         receptacles = place_names[..., : len(RECEPTACLES)]
-        of_words = [
-            details,
-            to_end @ receptacles + unnamed_end,
-            to_end @ (4 * self.relations(words)),
-            to_source @ receptacles - 4,
-        ]
+        end_relations, source_relations = (4 * self.relations(words)).chunk(2, -1)
+        of_words = [details, to_end @ receptacles + unnamed_end, to_end @ end_relations]
+        of_words += [to_source @ receptacles - 4, to_source @ source_relations]
         of_objects = objects[..., 0].softmax(1).mT @ torch.cat(of_words, -1)
-        optional, amount, ends, relations, sources = of_objects.split(
-            [1, len(AMOUNTS), len(RECEPTACLES), RELATIONS, len(RECEPTACLES)], -1
-        )
+        optional, *fields = of_objects.split([1, len(AMOUNTS), *(len(RECEPTACLES), len(RELATIONS)) * 2], -1)
         flags = torch.cat([objects.logsumexp(1), optional], -1)
-        return Reading(2 * self.size(words[:, 0]), flags, amount, ends, relations, sources, places.logsumexp(1))
+        return Reading._make([2 * self.size(words[:, 0]), flags, *fields, places.logsumexp(1)])

@@ -1,35 +1,47 @@
 """The `open` split's writer, with further wording and more of what is slow to learn."""
 
+import re
 import tomllib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rollhouse.envs.rearrange.scene.apartments import TRAIN_APARTMENTS, neighbours
 from rollhouse.envs.rearrange.tasks.families import on
+from rollhouse.envs.rearrange.tasks.open_set.grammar import FOLDER
 from rollhouse.envs.rearrange.tasks.open_set.instructions import Writer
 from rollhouse.envs.rearrange.tasks.open_set.operators import Outline, Request
 from rollhouse.envs.rearrange.tasks.open_set.requests import Said
-from rollhouse.envs.rearrange.tasks.open_set.words import Phrase, Place
-from rollhouse.envs.rearrange.tasks.staging import door_is
+from rollhouse.envs.rearrange.tasks.open_set.words import NAME, Phrase, Place
+from rollhouse.envs.rearrange.tasks.scripts import enact
+from rollhouse.envs.rearrange.tasks.staging import CONTAINERS, door_is, on_any
 from rollhouse.envs.rearrange.tasks.task import Goal, Task
-from rollhouse.envs.rearrange.world import DOORS
+from rollhouse.envs.rearrange.world import DOORS, SURFACES
 
-WORDINGS = Path(__file__).with_name("wordings.toml")
-_FURTHER = 0.35  # the chance of a further wording, where there is one
-_STRESSED = 0.45  # the share of tasks that are replaced by one of these:
+_WORDINGS = Path(__file__).with_name("wordings.toml")
+GRAMMAR_FILES = [_WORDINGS, *sorted(FOLDER.glob("*.toml"))]
+_FURTHER = 0.45  # the chance of a further wording, where there is one
+_RENAMED = 0.12  # and of a further name
+_STRESSED = 0.58  # the share of tasks that are replaced by one of these:
+_KINDS = ("need", "need", "every", "spread", "several", "by_marker", "by_sorted", "twin_by_side", "twin_by_marker")
 _STRESSES: list[tuple[Any, ...]] = [
     *[("conditional", Request("move"))] * 5,
+    *[("", Request("scripted"))] * 7,
     *[("", Request("move", landmark=True)), ("", Request("move", described=True)), ("remark", Request("move"))] * 2,
-    *[("", Request(kind)) for kind in ("need", "need", "every", "spread", "several", "by_side", "by_marker")],
+    *[("", Request("move", landmark=True, located=True)), ("", Request("by_side")), ("", Request("move"))] * 2,
+    *[("", Request(kind)) for kind in _KINDS],
+    ("", Request("twin_by_side", landmark=True)),
+    ("", Request("move", located=True)),
+    ("", Request("move", sourced=True)),
     ("", Request("move"), Request("several")),
 ]
+_ROLES = {"c d": CONTAINERS, "drawer other": CONTAINERS[1:], "s t": (*SURFACES, "chair")}
 
 
 @cache
 def _wordings() -> dict[str, Any]:
-    return tomllib.loads(WORDINGS.read_text("utf-8"))
+    return tomllib.loads(_WORDINGS.read_text("utf-8"))
 
 
 def without_negations(check: Goal) -> tuple[Goal, bool]:
@@ -41,39 +53,95 @@ def without_negations(check: Goal) -> tuple[Goal, bool]:
 
 
 class WideWriter(Writer):
-    """A task's `meta` has `group`, whether its words may fit categories that its goal leaves out, and `negative`,
-    whether the condition that it states first is that a door is closed or an object missing.
+    """A task's `meta` has its `clues`; `sources`, the places that the words leave open for a category; `group`, whether
+    they may fit categories that its goal leaves out; and `negative`, whether the condition that they state first is
+    that a door is closed or an object missing.
     """
 
-    _group = _negative = False
+    _group = _negative = _branches = False
     _clauses: tuple[tuple[str, bool], ...] = ()  # a condition's wordings, and whether each is negative
+
+    def __init__(self, *stream: str | int) -> None:
+        super().__init__(*stream)
+        self._sources: dict[str, Sequence[str]] = {}
 
     def write(self, outline: Outline) -> str:
         frame = ""
         if self.chance(_STRESSED):
             frame, *requests = self.choice(_STRESSES)
-            outline.requests, outline.style = [replace(request) for request in requests], "plain"
+            outline.requests = [replace(request) for request in requests]
+            outline.style = self.choice(("plain",) * 8 + ("terse", "chatty"))
             outline.frame = frame if frame == "conditional" else ""
         text = self._with_remark(outline) if frame == "remark" else super().write(outline)
         stated = [(text.index(clause), negative) for clause, negative in self._clauses if clause in text]
         self._negative = min(stated, default=(0, False))[1]
+        outline.frame = "conditional" if self._branches else outline.frame
         return text
 
     def task(self, instruction: str, **fields: Any) -> Task:
-        return super().task(instruction, **fields | {"meta": {"group": self._group, "negative": self._negative}})
+        meta = {"clues": self.clues, "sources": self._sources, "group": self._group, "negative": self._negative}
+        return super().task(instruction, **fields | {"meta": meta})
+
+    def look_for(self, category: str, at: str, places: Sequence[str]) -> None:
+        if places != SURFACES:
+            self._sources[category] = places
+        super().look_for(category, at, places)
+
+    def scripted(self, _: Request) -> Said:
+        scripts, patterns = self.choice(list(_wordings()["scripts"].items()))
+        roles = {"x": self.thing(), "y": self.thing()}
+        for two, pool in _ROLES.items():
+            roles |= zip(two.split(), self.shuffled(pool), strict=False)
+        script, self._branches = self.choice(scripts.split(" / ")), " / " in scripts
+        slots: dict[str, Any] = {role: self.mention(roles[role], the=0.85) for role in "xy"} | self.nouns(roles["x"])
+        slots |= {f"{slot}y": noun for slot, noun in self.nouns(roles["y"]).items()}
+        slots |= {role: self.named(name) for role, name in roles.items() if role not in slots}
+        enact(self, re.sub(r"\w+", lambda word: roles.get(word[0], word[0]), script))
+        return Said(self.say(patterns, **slots), "statement")
 
     def by_side(self, _: Request) -> Said:
-        self.apartment, side = self.choice(TRAIN_APARTMENTS), self.choice((0, 1))
-        mark, end = self.choice([(name, two[side]) for name, two in neighbours(self.apartment).items() if two[side]])
-        self.use([mark, str(end)])
-        self.checks.append({"robot_at": mark})
-        slots = {"x": self._sent(Place("", [str(end)])), "at": self.named(mark), "side": ("left", "right")[side]}
-        return Said(self.say(_wordings()["landmarks"]["side"], **slots), "statement")
+        side, far = self.choice(("left", "right")), self.chance(0.35)
+        clue, (at,) = self.neighbour(f"far_{side}" if far else side)
+        return self._landmark("far" if far else "side", x=self._sent(Place("", clue.names)), at=at, side=side)
 
     def by_marker(self, _: Request) -> Said:
-        to = self.by_object()
-        y = self.mention(self.objects[-1][0], the=1.0)
-        return Said(self.say(_wordings()["landmarks"]["marker"], y=y, x=self._sent(to)), "statement")
+        at, y = self.marked_place()
+        return self._landmark("marker", y=y, x=self._sent(Place("", [at])))
+
+    def by_sorted(self, _: Request) -> Said:
+        clue, at = self.one_of_sort()
+        near = self._near("furniture", clue.relation == "beside")
+        return self._landmark("sort", x=self._sent(Place("", clue.names)), at=at, sort=clue.sort, near=near)
+
+    def twin_by_side(self, request: Request) -> Said:
+        to, category, side = self.destination(request), self.thing(), self.choice(("left", "right"))
+        clue, (at,) = self.neighbour(side, category)
+        self.goal.append(on_any(category, to.names))
+        self.one_of_two(category, clue.names[0], to)
+        return self._landmark("twin_by_side", x=self.mention(category), at=at, side=side, to=to, **self.nouns(category))
+
+    def twin_by_marker(self, request: Request) -> Said:
+        to, category, is_meant = self.destination(request), self.thing(), self.chance(0.5)
+        self.goal.append(on_any(category, to.names))
+        y, near = self.beside_marker(category, to, is_meant), self._near("object", is_meant)
+        return self._landmark("twin_by_marker", x=self.mention(category), y=y, near=near, to=to, **self.nouns(category))
+
+    def _landmark(self, kind: str, **slots: Any) -> Said:
+        return Said(self.say(_wordings()["landmarks"][kind], **slots), "statement")
+
+    def _near(self, kind: str, is_true: bool) -> str:
+        return ("" if is_true else "not ") + self.say(_wordings()["near"][kind])
+
+    def name(self, category: str) -> str:
+        return self._further_name(category) or super().name(category)
+
+    def named(self, place: str) -> Place:
+        usual, name = super().named(place), self._further_name(place)
+        return Place(f"the {NAME.format(name)}", usual.names) if name else usual
+
+    def _further_name(self, thing: str) -> str:
+        names = _wordings()["names"].get(thing)
+        return self.choice(names.split("|")) if names and self.chance(_RENAMED) else ""
 
     def group(self) -> dict[str, Any]:
         self._group = True
@@ -107,6 +175,13 @@ class WideWriter(Writer):
         remark = self.say("remark", y=self.mention(category, the=0.7), at=at)
         joint = self.choice((". ", ". ", ". ", ", and ", ", but ", "; ", ". anyway, ", ". now ", ". just "))
         return joint.join(self.shuffled([remark, super().write(outline)]))
+
+    def _not_done(self, request: Request) -> str:
+        """Its doors get no label: one that is not to be closed need not be opened."""
+        before = len(self.goal)
+        text = super()._not_done(request)
+        self.goal[before:] = [part for part in self.goal[before:] if "on" in part]
+        return text
 
     def _condition(self, holds: bool) -> tuple[str, str]:
         clauses = super()._condition(holds)

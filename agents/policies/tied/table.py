@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rollhouse.agents.policies.actor_critic import ActorCritic
 from rollhouse.agents.policies.tied.reader import NAMED_PLACES
-from rollhouse.agents.pretrained.eyes import OUTPUTS, Eyes
+from rollhouse.agents.pretrained.eyes import OUTPUTS, RoomEncoder
 from rollhouse.engine.agent import Encoder
 from rollhouse.engine.spaces import Space, leaves
 from rollhouse.engine.spec import EnvSpec
@@ -47,10 +47,11 @@ class TablePolicy(ActorCritic):
 
     def __init__(self, name: str, spec: EnvSpec, vision: Encoder | None, sizes: tuple[int, ...]) -> None:
         keys = set(leaves(spec.observation_space))
-        if keys != {"instruction", "symbolic" if vision is None else "rgb"} or not isinstance(vision, Eyes | None):
+        parts = {"instruction", "symbolic" if vision is None else "rgb"}
+        if keys != parts or not isinstance(vision, RoomEncoder | None):
             raise InputError(
-                f"the {name} policy is for LangRearrange: its frames through pretrained:rearrange-eyes, "
-                "or symbolic alone"
+                f"the {name} policy is for LangRearrange: its frames through pretrained:rearrange-eyes "
+                "or pretrained:rearrange-eyes-robust, or symbolic alone"
             )
         super().__init__(spec, ObservationEncoder(spec.observation_space, False, vision, hash_words=False))
         if len(set(sizes)) != 1:
@@ -79,14 +80,24 @@ class TablePolicy(ActorCritic):
         self.by_object, self.by_place = _scorer(size, 1), _scorer(size, len(_PLACE_VERBS))
         self.by_table, self.critic = _scorer(size, 2), _scorer(size, 1)
 
-    def score(self, table: Tensor, candidates: Tensor, place_penalty: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        """The actions' logits and the critic's input, from `[B, candidates, places, size]` and the rows' categories."""
+    def score(
+        self, table: Tensor, candidates: Tensor, place_penalty: Tensor | float = 0.0, idle_at: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The actions' logits and the critic's input, from `[B, candidates, places, size]` and the rows' categories.
+
+        Where the env has no `stop`, a policy that would stop navigates to the place `idle_at` `[B, 1]`, if given.
+        """
         table = self.exchanges(table)
         objects, places = table.max(2).values, table.max(1).values
         whole = objects.max(1).values
         other_pick, stop = self.by_table(whole).split(1, -1)
         picks = other_pick.expand(-1, len(CATEGORIES)).scatter(1, candidates, self.by_object(objects).squeeze(-1))
-        outputs = torch.cat([(self.by_place(places) - place_penalty).flatten(1), picks, stop], 1)
+        by_place = self.by_place(places) - place_penalty
+        if idle_at is not None and self._knows_stop and self.head.input_size == STOP:
+            is_idle = (torch.arange(len(NAMED_PLACES), device=table.device) == idle_at).unsqueeze(-1)
+            walks, others = by_place.split([2, len(_PLACE_VERBS) - 2], -1)
+            by_place = torch.cat([torch.where(is_idle, walks.logaddexp(stop.unsqueeze(1)), walks), others], -1)
+        outputs = torch.cat([by_place.flatten(1), picks, stop], 1)
         return outputs[:, self.output_of_action[: self.head.input_size]], whole
 
     def here(self, view: Tensor) -> Tensor:

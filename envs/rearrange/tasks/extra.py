@@ -23,7 +23,8 @@ _ROLES = {
 }
 
 
-def _scripted(stage: str, split: str, index: int, text: str, script: str) -> Task:
+def scripted_task(stage: str, split: str, index: int, text: str, script: str) -> Task:
+    """The task that a script describes, in one of the stage's apartments. It has no id or split yet."""
     draft = Stage(stage, split, index)
     draft.apartment = STAGES[stage][index % len(STAGES[stage])]
     enact(draft, script)
@@ -43,12 +44,12 @@ def _containers(stage: str) -> Iterator[Task]:
         text = text.format_map({role: (THINGS | FURNITURE)[name] for role, name in roles.items()})
         for script in scripts:
             filled = "".join(roles.get(word, word) for word in re.split(r"(\W)", script))
-            yield _scripted(stage, "containers", index, text, filled)
+            yield scripted_task(stage, "containers", index, text, filled)
 
 
 def _free_wording(stage: str) -> Iterator[Task]:
     for index, (text, script) in enumerate(templates("free_wording")[stage]):
-        yield _scripted(stage, "free_wording", index, text, script)
+        yield scripted_task(stage, "free_wording", index, text, script)
 
 
 _LANDMARKS = {"with_object": 20, "from_object": 24, "side_of_object": 24, "sort": 16, "far": 16}
