@@ -56,7 +56,7 @@ class Config:
     # The inherited fields that `without` has turned into constants.
     constants: ClassVar[tuple[str, ...]] = ()
 
-    env: str = setting("", "The env: a Gymnasium id, module:Name, pettingzoo:MODULE or vmas:SCENARIO.")
+    env: str = setting("", "A Gymnasium id, module:Name, pettingzoo:MODULE, vmas:SCENARIO or habitat:CONFIG.")
     env_kwargs: dict[str, Any] = setting({}, "The env's arguments.")
     wrap: tuple[str, ...] = setting((), "A wrapper, as NAME[:ARG] or module:Name[:ARG]. May be repeated.")
     measure: tuple[str, ...] = setting((), "A key of extras or info to log, as KEY[:last|rate|sum|mean|min|max].")

@@ -72,7 +72,8 @@ def write_pointnav(
     folder.mkdir()
     for split, own in splits.items():
         (folder / f"{split}.json.gz").write_bytes(gzip.compress(json.dumps({"episodes": own}).encode(), mtime=0))
-    paths = {"data_path": folder / "{split}.json.gz", "scenes_dir": scene.parent}
+    literal = str(folder).replace("{", "{{").replace("}", "}}")  # habitat-lab formats this path
+    paths = {"data_path": literal + "/{split}.json.gz", "scenes_dir": scene.parent}
     quoted = {name: json.dumps(str(path), ensure_ascii=False) for name, path in paths.items()}
     first = "train" if "train" in splits else min(splits)
     folder.with_suffix(".yaml").write_text(_CONFIG.format(split=first, **quoted), encoding="utf-8")

@@ -53,7 +53,9 @@ def test_each_rank_draws_on_its_own_gpu(monkeypatch, has_cuda, library, index, e
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    return str(export_habitat(tmp_path_factory.mktemp("lab") / "a b", [0, 1, 2000], EPISODES).parent / "pointnav.yaml")
+    return str(
+        export_habitat(tmp_path_factory.mktemp("lab") / "é {b}", [0, 1, 2000], EPISODES).parent / "pointnav.yaml"
+    )
 
 
 @pytest.fixture
