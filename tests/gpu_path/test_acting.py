@@ -50,7 +50,7 @@ CASES = {
         FITTING | {"equation": "burgers"},
     ),
     "llcp": ("llcp", "rollhouse/Roundabout-v0", {}, FITTING),
-    "bilevel": ("bilevel", "rollhouse/Detour-v0", SHORT, {"features": ("progress",)}),
+    "bilevel": ("bilevel", "rollhouse/Detour-v0", SHORT, {"features": ("progress",), "trial_share": 0}),
     "--policy compact": ("ppo", TOY, {}, {}),
     "--policy transformer": ("ppo", CARTPOLE, SHORT, {"policy": "transformer", "context_steps": 4}),
     "--policy graph": ("ppo", "rollhouse/Evacuation-v0", {"agents": 4}, {"policy": "graph"}),
