@@ -100,10 +100,10 @@ class PromptStates(Frozen):
         nodes: dict[tuple[int, int, int], int] = {}  # by parent, token and position
         paths = []
         for sequence in sequences:
-            path = [-1]
+            chain = [-1]
             for position, token in enumerate(sequence):
-                path.append(nodes.setdefault((path[-1], token, position), len(nodes)))
-            paths.append(torch.tensor(path[1:], device=self.model.device))
+                chain.append(nodes.setdefault((chain[-1], token, position), len(nodes)))
+            paths.append(torch.tensor(chain[1:], device=self.model.device))
         _, ids, positions = torch.tensor(list(nodes), device=self.model.device).T.unsqueeze(1)
         tree = {}
         if len(paths) > 1:

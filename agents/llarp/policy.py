@@ -99,7 +99,7 @@ class LanguageModelPolicy(TextPolicy):
         if settings.avoid_repeats and not isinstance(spec.action_space, spaces.Discrete):
             raise InputError("avoid_repeats is for Discrete actions")
         self.avoid_repeats, self.context_steps = settings.avoid_repeats, settings.context_steps
-        texts = [leaves(spec.observation_space)[key] for key in self.encoder.text_keys]
+        texts = [leaf for leaf in leaves(spec.observation_space).values() if isinstance(leaf, spaces.Text)]
         self.instruction_tokens = settings.instruction_tokens or 2 + sum(text_capacity(text) + 1 for text in texts)
         self.backbone, self.adapter_scale = backbone, settings.adapter_scale
         self.adapter = nn.Sequential(

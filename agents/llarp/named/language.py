@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from torch.nn import functional
 from rollhouse.engine import random
 from rollhouse.engine.tensors import Floats
 from rollhouse.llm_bridges.encoders import PretrainedTextEncoder
-from rollhouse.llm_bridges.pretrained import load_tokenizer
 from rollhouse.llm_bridges.prompt_states import PromptStates, text_tokens
 
 MOST_KEPT = 20_000  # instructions in memory
@@ -38,7 +37,6 @@ class Language(nn.Module, ABC):
 
     width: int
     scores: int
-    tokenizer: Any
 
     def __init__(self, arguments: Sequence[str]) -> None:
         super().__init__()
@@ -47,8 +45,8 @@ class Language(nn.Module, ABC):
         self._vectors: dict[str, Tensor] = {}
 
     @abstractmethod
-    def embed_tokens(self, ids: list[int]) -> Tensor:
-        """`[tokens, size]` input embeddings, centred."""
+    def embed_pieces(self, word: str) -> Tensor:
+        """`[pieces, size]` embeddings, without context."""
 
     @abstractmethod
     def read(self, texts: list[str], words: list[list[re.Match[str]]]) -> list[tuple[Tensor, Tensor]]:
@@ -71,8 +69,7 @@ class Language(nn.Module, ABC):
     def word_vectors(self, words: Sequence[str]) -> Tensor:
         """`[words, size]` unit vectors, whatever the case and the context."""
         for word in {word.lower() for word in words} - self._vectors.keys():
-            ids = text_tokens(self.tokenizer, [f" {word}"]).input_ids[0] or [0]
-            self._vectors[word] = functional.normalize(self.embed_tokens(ids).sum(0), dim=0)
+            self._vectors[word] = functional.normalize(self.embed_pieces(word).sum(0), dim=0)
         return torch.stack([self._vectors[word.lower()] for word in words]) if words else self._name_vectors[:0]
 
     def _mentions(self, words: list[str]) -> Tensor:
@@ -105,19 +102,21 @@ class CausalLanguage(Language):
 
     def __init__(self, arguments: Sequence[str], model: PromptStates) -> None:
         super().__init__(arguments)
-        self.model, self.tokenizer, self._table = model, model.tokenizer, _Table(model.model)
+        self.model, self.tokenizer, self._table = model, model.tokenizer, _Table(model)
         (empty,) = model.read([""])
         self.scores, self.width = len(empty["ends"]), empty["tokens"].shape[1]
         outputs = model.model.get_output_embeddings().weight
         self._spellings = [[outputs[self._first_tokens(w)].float() for w in a.split()] for a in arguments]
         self._prior = CALIBRATION * self._logits(empty["ends"][None])
 
-    def embed_tokens(self, ids: list[int]) -> Tensor:
-        return self._table(ids)
+    def embed_pieces(self, word: str) -> Tensor:
+        return self._table(word)
 
     def read(self, texts: list[str], words: list[list[re.Match[str]]]) -> list[tuple[Tensor, Tensor]]:
         found, offsets = self.model.read(texts), text_tokens(self.tokenizer, texts).offset_mapping
-        states = [own["tokens"][_last_tokens(*pair)].float() for own, *pair in zip(found, offsets, words, strict=True)]
+        states = [
+            own["tokens"][last].float() for own, last in zip(found, map(_last_tokens, offsets, words), strict=True)
+        ]
         return list(zip(states, self._logits(torch.stack([own["ends"] for own in found])) - self._prior, strict=True))
 
     def _first_tokens(self, word: str) -> list[int]:
@@ -142,14 +141,12 @@ class EncoderLanguage(Language):
     def __init__(self, arguments: Sequence[str], model: PretrainedTextEncoder) -> None:
         super().__init__(arguments)
         self.model, self.tokenizer, self.width = model, model.tokenizer, model.output_size
-        self._table, self._names = _Table(model.model), torch.zeros(0, self.width)
-        if arguments:
-            names = sum(model.embed([form.format(name) for name in arguments]) for form in ("{}", "a {}", "the {}"))
-            assert isinstance(names, Tensor)
-            self._names = functional.normalize(names - names.mean(0), dim=1)
+        forms = [model.embed([form.format(name) for name in arguments]) for form in ("{}", "a {}", "the {}")]
+        names = torch.stack(forms).sum(0)
+        self._table, self._names = _Table(model), functional.normalize(names - names.mean(0), dim=1)
 
-    def embed_tokens(self, ids: list[int]) -> Tensor:
-        return self._table(ids)
+    def embed_pieces(self, word: str) -> Tensor:
+        return self._table(word)
 
     def read(self, texts: list[str], words: list[list[re.Match[str]]]) -> list[tuple[Tensor, Tensor]]:
         found = []
@@ -164,16 +161,14 @@ class EncoderLanguage(Language):
 
 
 class NoLanguage(Language):
-    """Only a model's tokenizer. Each token is a random vector, so a name matches its own spelling alone."""
+    """No model: a word is the sum of random vectors for its character n-grams, so like spellings match."""
 
     width, scores = SCRATCH_WIDTH, 0
 
-    def __init__(self, arguments: Sequence[str], name: str) -> None:
-        super().__init__(arguments)
-        self.tokenizer = load_tokenizer(name)
-
-    def embed_tokens(self, ids: list[int]) -> Tensor:
-        return random.normal(random.fold(torch.tensor(ids), 0), self.width)
+    def embed_pieces(self, word: str) -> Tensor:
+        marked = f" {word}"
+        grams = [marked[start : start + size] for size in (3, 4) for start in range(len(marked) - size + 1)]
+        return random.normal(torch.tensor([random.derive_seed(0, gram) for gram in grams or [marked]]), self.width)
 
     def read(self, texts: list[str], words: list[list[re.Match[str]]]) -> list[tuple[Tensor, Tensor]]:
         return [(self.word_vectors([word[0] for word in own]), torch.zeros(len(self.arguments), 0)) for own in words]
@@ -182,11 +177,12 @@ class NoLanguage(Language):
 class _Table:
     """A model's input embeddings as whitened unit vectors. In the raw ones, all common words are alike."""
 
-    def __init__(self, model: Any) -> None:
-        self._layer = model.get_input_embeddings()
+    def __init__(self, frozen: PromptStates | PretrainedTextEncoder) -> None:
+        self._layer, self._tokenizer = frozen.model.get_input_embeddings(), frozen.tokenizer
         sample = self._layer.weight[:: max(1, len(self._layer.weight) // WHITENING_ROWS)].detach().float()
         variances, axes = torch.linalg.eigh(sample.T.cov())
         self._mean, self._whiten = sample.mean(0), axes / (variances + variances.mean() / 10).sqrt()
 
-    def __call__(self, ids: list[int]) -> Tensor:
+    def __call__(self, word: str) -> Tensor:
+        ids = text_tokens(self._tokenizer, [f" {word}"]).input_ids[0] or [0]
         return functional.normalize((self._layer.weight[ids].float().cpu() - self._mean) @ self._whiten, dim=1)

@@ -5,6 +5,7 @@ noise it learns to weigh the language model's scores, and to try the next likeli
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,14 +48,14 @@ class Noise:
         mass = np.exp(own.logits[alike] - own.logits.max(0)).sum(0)
         is_asked = mass >= mass.max(initial=0) / 4  # a prompt that asks for another kind would know nothing
         lead = generator.exponential(HIDDEN_LEAD) * (-1 if generator.random() < HIDDEN_MISSES else 1)
-        logits = own.logits + generator.normal(0, 1, (len(named), 1))
+        logits: NDArray[Any] = own.logits + generator.normal(0, 1, (len(named), 1))
         logits[named] = np.where(is_asked, logits[rivals].max(0) + lead, generator.choice(logits[rivals]))
         kept = own.mentions[:, named].max(1, keepdims=True) <= NAMED
         return Evidence(own.states * kept, own.mentions * kept, logits)
 
     def _add_stray_words(self, own: Evidence, other: Evidence, generator: np.random.Generator) -> Evidence:
         """A span with at most one name, before or after the instruction."""
-        length = generator.integers(*STRAY_WORDS)
+        length = int(generator.integers(*STRAY_WORDS))
         start = generator.integers(max(1, len(other.states) - length + 1))
         names = other.mentions[start : start + length].sum(1).cumsum()
         span, logits = slice(start, start + (names < 1 + NAMED).sum()), own.logits.copy()

@@ -39,10 +39,8 @@ _OF_EPISODE = ("seed", "other")
 class NamedSettings(PolicySettings):
     """`--policy named`."""
 
-    needs_language_model = True
-
     reading: Literal["causal", "encoder", "scratch"] = setting(
-        "causal", "The language model is causal, or a sentence encoder, or gives only its tokenizer."
+        "causal", "What the language model is: causal, or a sentence encoder. scratch uses none."
     )
     prompts: tuple[str, ...] = setting(
         ('A person tells an agent: "{}" The agent should choose the',),
@@ -69,7 +67,9 @@ class NamedSettings(PolicySettings):
 
     def _language(self, config: NetworkConfig, names: ActionNames) -> Language:
         if self.reading == "scratch":
-            return NoLanguage(names.arguments, config.language_model)
+            return NoLanguage(names.arguments)
+        if not config.language_model:
+            raise InputError("the named policy needs a language_model, by name or folder")
         if self.reading == "encoder":
             return EncoderLanguage(names.arguments, config.load_language_encoder())
         dtype = choose_dtype(config.dtype, config.device)

@@ -14,6 +14,10 @@ def scores(source, episodes=50, **options):
         return summarise(run_episodes(setup.env, setup.policy, episodes))
 
 
+def slow_if_large(name):
+    return pytest.param(name, marks=[pytest.mark.slow] * name.endswith("llarp"))
+
+
 def success_rate(source, wrap=(), **env_kwargs):
     return scores(source, wrap=wrap, env_kwargs=env_kwargs)["success_rate"]
 
@@ -33,7 +37,7 @@ def test_safedreamer_reaches_goals_and_keeps_off_hazards():
     assert summary["return_mean"] > 10 and summary["cost_mean"] < 8
 
 
-@pytest.mark.parametrize("name", [name for name in pretrained_runs() if "rearrange" in name])
+@pytest.mark.parametrize("name", [slow_if_large(name) for name in pretrained_runs() if "rearrange" in name])
 def test_each_follows_instructions_in_new_apartments(name):
     assert success_rate(name, split="validation/new_scenes") >= 0.8
 
