@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 import rollhouse
-from experiments.claims import SUCCESS, Options, by_arm, claim, claims_table, markdown, result_of, shown
+from experiments.claims import SUCCESS, Options, by_arm, claim, claims_table, gathered, markdown, result_of, shown
 from experiments.cloning import clone, task_file
 from rollhouse.api.evaluation import prepare
+from rollhouse.engine import random
 from rollhouse.engine.spec import EnvSpec
 from rollhouse.engine.tensors import Tensors
 from rollhouse.envs.rearrange import load_tasks
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 SEEDS = 6
 FALLBACK, BUDGET, EACH, ROLLOUTS = "expert:search", 0.2, 400, 40
+SHIPPED, SHIPPED_SEEDS, SHIPPED_EPISODES = "pretrained:rearrange-compact", 5, 200
 UNFAMILIAR = ("referring_expressions", "context", "irrelevant_text", "multiple_rearrangements")
 BUDGETS = (0.0, 0.1, BUDGET, 0.3, 0.45, 0.6, 0.8, 1.0)
 SCORES = {
@@ -48,7 +50,14 @@ SCORES = {
 
 
 def run(options: Options) -> dict[str, Any]:
-    rows = by_arm([_seed(options, seed) for seed in options.seeds(SEEDS)])
+    found = gathered(
+        options,
+        {
+            "plug-in": lambda _: by_arm([_seed(options, seed) for seed in options.seeds(SEEDS)]),
+            "disagreement": lambda _: by_arm([*map(_disagreement, options.seeds(SHIPPED_SEEDS))]),
+        },
+    )
+    rows, default = found["plug-in"], found["disagreement"]
     rivals = {SCORES[name].lower(): rows[name] for name in ("confidence", "ratio")}
     rate, helped = zip(*(curve[BUDGETS.index(BUDGET)] for curve in rows["rule"]), strict=True)
     by_chance = [
@@ -59,8 +68,34 @@ def run(options: Options) -> dict[str, Any]:
         claim("The loss-based plug-in", "area under risk and coverage", rows["loss"], None, rivals, False),
         claim("With a budget of 20%", SUCCESS, helped, None, {"as many hand-overs at random": by_chance}),
         claim("The rate that it came to", "share of steps (success), %", rate),
+        claim("Disagreement", SUCCESS, default["rule"], None, {"as many hand-overs at random": default["random"]}),
+        claim("Its rate", "share of steps (success), %", default["rate"]),
     ]
-    return result_of(parts, rows)
+    return result_of(parts, found)
+
+
+def _disagreement(seed: int) -> dict[str, float]:
+    """The default estimator, with the threshold that the budget's share of validation's states exceed."""
+
+    def play(setup: Any, rule: Rule, kind: Any, draw: int) -> tuple[Any, float]:
+        callback = kind(policy := _helped(setup, rule))
+        episodes = run_episodes(setup.env, policy, setup.episodes, random.derive_seed(seed, draw), callbacks=[callback])
+        return callback, summarise(episodes)["success_rate"]
+
+    with prepare(SHIPPED, env_kwargs={"split": "validation"}, episodes=SHIPPED_EPISODES // 2) as setup:
+        seen, held_out = (play(setup, at_random(BUDGET), StateRecorder, half)[0].states() for half in (0, 1))
+    torch.manual_seed(seed)
+    rejector, key = Rejector(seen["features"].shape[1] + 1, Terms("disagreement")), torch.tensor(seed)
+    rejector.fit_disagreement(seen, held_out, key)
+    scores = rejector.sample(held_out["confidence"], held_out["features"], random.bits(key, len(held_out["features"])))
+    with prepare(SHIPPED, env_kwargs={"split": "test"}, episodes=SHIPPED_EPISODES) as setup:
+        counter, success = play(setup, above(rejector, scores.quantile(1 - BUDGET).item()), HandOverCounter, 2)
+        by_chance = play(setup, at_random(counter.rate), HandOverCounter, 2)[1]
+    return {"rule": success, "rate": counter.rate, "random": by_chance}
+
+
+def _helped(setup: Any, rule: Rule) -> HandOver:
+    return HandOver(setup.policy, rule, open_fallback(FALLBACK, EnvSpec.of(setup.env), setup.env))
 
 
 def _mixed(stage: str, seed: int) -> list[Task]:
@@ -80,12 +115,9 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
     found = Calibration.load(fitted)
 
     def states(setup: Any) -> Tensors:
-        recorder = StateRecorder(policy := helped(setup, at_random(BUDGET)))
+        recorder = StateRecorder(policy := _helped(setup, at_random(BUDGET)))
         run_episodes(setup.env, policy, 2 * EACH, seed, callbacks=[recorder])
         return recorder.states()
-
-    def helped(setup: Any, rule: Rule) -> HandOver:
-        return HandOver(setup.policy, rule, open_fallback(FALLBACK, EnvSpec.of(setup.env), setup.env))
 
     with prepare(trained) as home:
         inliers = states(home)["features"]
@@ -94,7 +126,7 @@ def _seed(options: Options, seed: int) -> dict[str, Any]:
         for name in ("rule", "random"):
             curve = []
             for budget in BUDGETS:
-                policy = helped(
+                policy = _helped(
                     away, above(found.rejector, found.threshold(budget)) if name == "rule" else at_random(budget)
                 )
                 episodes = run_episodes(
@@ -129,13 +161,13 @@ def _scores(fitted: Rejector, inliers: torch.Tensor, confidence: torch.Tensor, f
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
     others = [*SCORES.items()][1 + len(result["baselines"]) :]  # the first are the main claim and its baselines
-    lines = [[label, shown(result["rows"][name], "area")] for name, label in others]
+    lines = [[label, shown(result["rows"]["plug-in"][name], "area")] for name, label in others]
     return {"claims": claims_table(result), "areas": markdown(["Other scores", "Area"], lines)}
 
 
 def plot(result: Mapping[str, Any], figure: "Figure") -> None:
     lines = {}
     for name, label in (("rule", "loss-based plug-in"), ("random", "at random")):
-        points = [*zip(*result["rows"][name], strict=True)]
+        points = [*zip(*result["rows"]["plug-in"][name], strict=True)]
         lines[label] = [fmean(p[0] for p in own) for own in points], [fmean(p[1] for p in own) for own in points]
     draw([Panel("share of steps handed over", "success on test instructions", lines)], figure)

@@ -87,6 +87,12 @@ def test_continuous_actions_are_handed_over_where_the_fallback_differs(tmp_path)
     assert handed[0] < 0.2 and handed[1] > 0.7
 
 
+@pytest.mark.parametrize("terms", [{"costs": (0.2, 0.2)}, {"outlier_weight": 0.5}])
+def test_terms_about_outliers_choose_the_loss_estimator(terms, tmp_path):
+    with pytest.raises(InputError, match="the loss estimator needs a deployment"):
+        rollhouse.fit_hand_over("pretrained:rearrange-compact", tmp_path / "rule", **terms)
+
+
 def test_a_threshold_divides_equal_scores_in_proportion():
     rejector, keys = Rejector(2, Terms("norm")), random.bits(torch.tensor(0), 2000)
     scores = rejector.sample(torch.ones(2000), torch.ones(2000, 2), keys)

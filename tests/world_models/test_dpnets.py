@@ -125,7 +125,7 @@ def test_fit_on_a_dataset_resume_and_report(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("env", "settings", "cause"),
     [
-        ("rollhouse/RandomMDP-v0", {"env_kwargs": {"states": 600}}, "up to 512 numbers"),
+        ("rollhouse/Pendulum-v1", {"wrap": ["task-sequence:size=600"]}, "up to 512 numbers"),
         ("rollhouse/Pendulum-v1", {"ema": True}, "does not apply to DPNet"),
         ("rollhouse/Pendulum-v1", {"sde": "torch:sin"}, "must map states"),
         ("rollhouse/Pendulum-v1", {"lag": 9, "env_kwargs": {"max_episode_steps": 5}}, "shorter than the lag"),
