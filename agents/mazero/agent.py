@@ -139,12 +139,8 @@ class MAZero(CooperativeAgent):
     def _losses(self, batch: Tensors, unrolled: Tensor, rewards: Tensor) -> tuple[Tensor, Tensor, Tensors]:
         config, model, real, known = self.config, self.policy.model, batch["real"], batch["known"]
         logits, values = model.predict(unrolled)
-        value_targets = batch["value"]
         with torch.no_grad():
             observed = self.policy.represent(tree_map(lambda inputs: inputs[:-1], section("next", batch)))
-            if config.value_consistency:  # a return's noise would hide what little one action changes
-                seen = model.scalars.decode(model.value(observed.flatten(-2))) * real[1:]
-                value_targets = torch.cat([value_targets[:1], value_targets[1:].lerp(seen, config.value_consistency)])
 
         shares, advantages = batch["found.shares"], batch["found.advantages"]
         if config.normalize_advantages:
@@ -156,7 +152,7 @@ class MAZero(CooperativeAgent):
         logits = logits.masked_fill(~self.policy.available, ILLEGAL)
         terms = {
             "loss/policy": policy_loss(logits, batch["found.actions"], weights) * real,
-            "loss/value": model.scalars.loss(values, value_targets) * known,
+            "loss/value": model.scalars.loss(values, batch["value"]) * known,
             "loss/reward": model.scalars.loss(rewards, batch["reward"][:-1] * real[:-1]) * known[:-1],
             "loss/consistency": model.inconsistency(unrolled[1:], observed) * real[:-1],
         }

@@ -45,9 +45,6 @@ class MAZeroConfig(CooperativeConfig):
     return_steps: int = setting(5, "The n of the n-step value targets.", low=1)
     value_weight: float = setting(0.25, "The weight of the value loss.", low=0)
     consistency_weight: float = setting(2.0, "The weight of the consistency loss.", low=0)
-    value_consistency: float = setting(
-        0.0, "The share of an unrolled value's target that is the value of the real observation.", low=0, high=1
-    )
     reanalysis_share: float = setting(1.0, "The fraction of samples that is reanalysed.", low=0, high=1)
     target_updates: int = setting(200, "Gradient steps between hard updates of the target network.", low=1)
     priority_exponent: float = setting(0.6, "Prioritised replay's alpha; 0 is uniform.", low=0, high=1)

@@ -197,19 +197,6 @@ def test_training_acts_by_a_power_of_the_visits(temperature):
     assert chosen.mean().item() == pytest.approx(expected.sum(1).mean().item(), abs=0.006)
 
 
-def test_value_consistency_replaces_the_unrolled_steps_returns():
-    def gradient(share):
-        agent, collector = learner(MAZero, Constant(4), **QUICK | {"rollout_steps": 8, "value_consistency": share})
-        agent.store(collector.collect().fields)
-        batch = agent._batch(agent.draw(0, 1.0)[0])
-        batch["value"][1:] = 15  # the untrained value of every observation is 0
-        output = agent.policy.model.value[-1].bias
-        return torch.autograd.grad(agent.loss(batch)[0].mean(), output)[0]
-
-    bin_of_15 = 8
-    assert gradient(0)[bin_of_15] < -0.3 and gradient(1)[bin_of_15] > 0
-
-
 def test_what_it_cannot_do_is_refused_by_name():
     with pytest.raises(InputError, match="takes Discrete actions, and the env has Box"):
         MAZero.check_spec(EnvSpec.of(Relay()))

@@ -9,13 +9,7 @@ REPLAY |= {"hidden_sizes": [4]}
 SOAP = {"optimizer": "soap", "ema": True, "ema_burn_in": 3}
 SHORT = {"max_episode_steps": 5}
 SEARCH = REPLAY | {"latent_size": 4, "head_size": 4, "simulations": 2, "samples": 2, "target_updates": 3}
-SEARCH |= {
-    "unroll_steps": 1,
-    "return_steps": 2,
-    "reanalysis_share": 0.5,
-    "correction_steps": 28,
-    "value_consistency": 0.5,
-}
+SEARCH |= {"unroll_steps": 1, "return_steps": 2, "reanalysis_share": 0.5, "correction_steps": 28}
 SLOW = pytest.mark.slow
 
 
