@@ -76,7 +76,7 @@ def test_only_the_named_rows_are_measured_and_the_others_keep_their_figures(scri
     with pytest.raises(InputError, match="unknown row 'c'"):
         gathered(only=("c",))
     with pytest.raises(InputError, match="takes no --only"):
-        script("reproduce").reproduce("mazero", out=tmp_path / "out.json", only=("a",))
+        script("reproduce").reproduce("forgetting", out=tmp_path / "out.json", only=("a",))
 
 
 @pytest.mark.parametrize(
