@@ -1,13 +1,19 @@
-"""LLaRP beside its baselines and the other shipped policies, on the test splits; and learning by PPO alone."""
+"""LLaRP beside its baselines and the other shipped policies, on the test splits; and learning by PPO alone.
+
+Settings are chosen on validation. Each run's last checkpoint acts greedily, once on each test task. Seed 0 ships.
+"""
 
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from experiments.claims import (
+    SEEDS,
     SUCCESS,
     Options,
     Recipe,
@@ -16,11 +22,13 @@ from experiments.claims import (
     gathered,
     markdown,
     result_of,
+    shown,
 )
 from experiments.rearranging import (
     ENV,
     FIRST_TRY,
     KEYWORD,
+    MEANS,
     RELEASED_SPLITS,
     Source,
     play,
@@ -32,9 +40,14 @@ from experiments.rearranging import (
 from experiments.reward_tasks import moves, reduced
 
 TEST, EXTRA = {"split": "test"}, {"split": "extra"}
-SEEN = "new_scenes"  # the one split that the total leaves out
+HARDER = TEST | {"require_stop": True, "fatal_invalid": True}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ONE_CORE = {"threads": 1}  # so that minutes are CPU minutes
+ONE_CORE: dict[str, Any] = {"threads": 1}  # so that minutes are CPU minutes
+FIRST_TRY_AIM, SUCCESS_AIM, LEAD_AIM = 0.45, 0.55, 0.08
+ARMS = {"named": "LLaRP", "named-scratch": "Transformer from scratch", "named-minilm": "GRU over MiniLM"}  # by preset
+OPEN_DATA = {"split": "open", "instructions": 1024}
+FURTHER: dict[str, Any] = {"init": "pretrained:rearrange-llarp", "imitation_learning_rate": 3e-3}
+FURTHER |= dict.fromkeys(("steps", "imitation_steps"), 20_480)
 
 
 @dataclass(frozen=True)
@@ -44,27 +57,38 @@ class Row:
     shipped: str | None = None  # what stands for it without training
     env_kwargs: Mapping[str, Any] = field(default_factory=lambda: TEST)
     options: Mapping[str, Any] = field(default_factory=dict)
+    trained_on: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0  # added to the experiment's
     run_of: str | None = None  # another row's policy
     tasks: Callable[[Path], tuple[Mapping[str, Any], Mapping[str, Any]]] | None = None  # to train on, and to score on
 
 
 ROWS = {
     "keyword": Row(f"`{KEYWORD}`", None, KEYWORD),
+    **{
+        f"{preset}-{seed}": Row(
+            label,
+            Recipe("llarp", preset, ONE_CORE),
+            "pretrained:rearrange-llarp" if (preset, seed) == ("named", 0) else None,
+            seed=seed,
+        )
+        for preset, label in ARMS.items()
+        for seed in range(SEEDS)
+    },
+    "harder": Row(
+        "LLaRP, harder variant", Recipe("llarp", "named", ONE_CORE), None, HARDER, trained_on={"require_stop": True}
+    ),
+    "keyword-harder": Row("the script, harder variant", None, KEYWORD, HARDER),
+    "open": Row("LLaRP on open data", Recipe("llarp", "named", ONE_CORE | FURTHER), trained_on=OPEN_DATA),
     "best": Row("`rearrange-best`", Recipe("bc", "tied", ONE_CORE), "pretrained:rearrange-best"),
     "best-fatal": Row(
         "the same, `fatal_invalid`", None, "pretrained:rearrange-best", TEST | {"fatal_invalid": True}, run_of="best"
     ),
-    "llarp": Row("`rearrange-llarp`", Recipe("llarp", "cpu", ONE_CORE), "pretrained:rearrange-llarp"),
-    "llarp-plain": Row(
-        "the same, repeats allowed",
-        None,
-        "pretrained:rearrange-llarp",
-        options={"switch_off": ["avoid_repeats"]},
-        run_of="llarp",
-    ),
-    "scratch": Row("Transformer from scratch", Recipe("llarp", "scratch", ONE_CORE)),
-    "recurrent": Row("GRU over MiniLM", Recipe("bc", "minilm", ONE_CORE)),
     "compact": Row("`rearrange-compact`", Recipe("bc", "cpu", ONE_CORE), "pretrained:rearrange-compact"),
+    "cpu": Row("`llarp --preset cpu`", Recipe("llarp", "cpu", ONE_CORE)),
+    "cpu-plain": Row("the same, repeats allowed", options={"switch_off": ["avoid_repeats"]}, run_of="cpu"),
+    "scratch": Row("`llarp --preset scratch`", Recipe("llarp", "scratch", ONE_CORE)),
+    "recurrent": Row("`bc --preset minilm`", Recipe("bc", "minilm", ONE_CORE)),
     "zero-shot": Row(
         "SmolLM2-135M, prompted",
         None,
@@ -91,59 +115,88 @@ def run(options: Options) -> dict[str, Any]:
 
 def _measure(name: str, options: Options) -> dict[str, Any]:
     row = ROWS[name]
-    trained_on, scored_on = row.tasks(options.runs) if row.tasks else ({}, row.env_kwargs)
+    trained_on, scored_on = row.tasks(options.runs) if row.tasks else (row.trained_on, row.env_kwargs)
+    is_new, start = not (options.runs / name).exists(), time.process_time()
     source = _source(name, options, trained_on)
+    cost = training_cost(source) if row.recipe else None
+    if cost and isinstance(source, Path) and is_new:
+        cost["minutes"] = (time.process_time() - start) / 60
     episodes = play(source, scored_on, options.seed, **row.options)
     if scored_on == TEST and not row.run_of:
         episodes += play(source, EXTRA, options.seed, **row.options)
-    return scores(episodes) | {"training": training_cost(source) if row.recipe else None}
+    return scores(episodes) | {"training": cost}
 
 
 def _source(name: str, options: Options, env_kwargs: Mapping[str, Any]) -> Source:
     row = ROWS[name]
     trained = row.run_of or name
     if (options.train or not row.shipped) and (recipe := ROWS[trained].recipe):
-        return recipe.train(ENV, options.runs / trained, options.seed, env_kwargs=dict(env_kwargs))
+        return recipe.train(ENV, options.runs / trained, options.seed + row.seed, env_kwargs=dict(env_kwargs))
     assert row.shipped is not None
     return row.shipped
 
 
-def _total(row: Mapping[str, Any]) -> list[int]:
-    return total(row["splits"])
+def _by_label(rows: Mapping[str, Any], *names: str) -> dict[str, list[Any]]:
+    """The rows whose names begin so, with a policy's seeds together."""
+    found: dict[str, list[Any]] = {}
+    for name in (name for name in rows if name.startswith(names)):
+        found.setdefault(ROWS[name].label, []).append(rows[name])
+    return found
+
+
+def _totals(seeds: Sequence[Any], key: str) -> Sequence[float]:
+    """Each seed's rate over the nine unseen splits, or a lone seed's episodes."""
+    return [fmean(total(row[key])) for row in seeds] if len(seeds) > 1 else total(seeds[0][key])
 
 
 def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
-    script = {"the script": total(rows["keyword"]["first_try"])}
+    arms = _by_label(rows, "named")
+    rivals = {label: _totals(seeds, "first_try") for label, seeds in arms.items()}
+    own, script = rivals.pop("LLaRP"), {"the script": total(rows["keyword"]["first_try"])}
     parts = [
-        claim(f"{ROWS[name].label}: total", FIRST_TRY, total(rows[name]["first_try"]), baselines=script)
-        for name in ("llarp", "best")
+        claim("LLaRP: nine unseen splits", FIRST_TRY, own, FIRST_TRY_AIM),
+        claim("LLaRP: nine unseen splits", SUCCESS, _totals(arms["LLaRP"], "splits"), SUCCESS_AIM),
     ]
-    for name, seen_aim, total_aim in (("llarp", 0.8, 0.42), ("best", 0.95, 0.6), ("best-fatal", None, 0.5)):
-        if name in rows:
-            label = "`rearrange-best`, `fatal_invalid`" if name == "best-fatal" else ROWS[name].label
-            parts.append(claim(f"{label}: total", SUCCESS, _total(rows[name]), total_aim))
-            if seen_aim:
-                parts.append(claim(f"{label}: `{SEEN}`", SUCCESS, rows[name]["splits"][SEEN], seen_aim))
-    if {"llarp", "scratch"} <= rows.keys():
-        scratch = {"from scratch": _total(rows["scratch"])}
-        parts.append(
-            claim("`rearrange-llarp`: total, at equal steps", SUCCESS, _total(rows["llarp"]), baselines=scratch)
-        )
-    parts += [claim(ROWS[name].label, SUCCESS, _total(rows[name]), 0.8) for name in rows if name.startswith("ppo-")]
-    return parts
+    for label, theirs in rivals.items():
+        lead = [100 * (ours - other) for ours, other in zip(own, theirs, strict=True)]
+        parts.append(claim(f"LLaRP: lead over the {label}", "points on the first try", lead, 100 * LEAD_AIM))
+    parts.append(claim("LLaRP: at equal steps", FIRST_TRY, own, baselines=rivals))
+    parts.append(claim("`rearrange-llarp`", FIRST_TRY, total(rows["named-0"]["first_try"]), baselines=script))
+    by_reward = _by_label(rows, "ppo-")
+    return parts + [claim(label, SUCCESS, _totals(seeds, "splits"), 0.8) for label, seeds in by_reward.items()]
+
+
+def _pooled(seeds: Sequence[Any]) -> dict[str, Any]:
+    return {
+        key: {split: [each for row in seeds for each in row[key][split]] for split in seeds[0][key]}
+        for key in ("splits", "first_try")
+    }
+
+
+def _summary(label: str, seeds: Sequence[Any]) -> list[str]:
+    first, costs = seeds[0], [row["training"] for row in seeds]
+    rates = [shown(_totals(seeds, key), SUCCESS) if key in first else "–" for key in ("first_try", "splits")]
+    means = [
+        written(fmean(row["means"][name] for row in seeds)) if "means" in first else "–"
+        for name, (_, written) in MEANS.items()
+    ]
+    if not costs[0]:
+        return [label, *rates, *means, "", ""]
+    minutes = fmean(cost["minutes"] * cost["threads"] for cost in costs)
+    return [label, *rates, *means, f"{costs[0]['steps']:,}", f"{minutes:.1f}" if minutes < 10 else f"{minutes:.0f}"]
 
 
 def tables(result: Mapping[str, Any]) -> dict[str, str]:
-    rows = {ROWS[name].label: row for name, row in result["rows"].items() if not name.startswith("ppo-")}
-    extra = [split for split in result["rows"]["keyword"]["splits"] if split not in RELEASED_SPLITS]
-    costs = [
-        [ROWS[name].label, f"{cost['steps']:,}", f"{cost['minutes'] * cost['threads'] / 60:.2f}"]
-        for name, row in result["rows"].items()
-        if (cost := row["training"])
-    ]
+    rows = result["rows"]
+    detailed = _by_label(rows, "keyword", "named", "harder", "open", "best", "compact")
+    columns = {label: _pooled(seeds) for label, seeds in detailed.items() if label != ROWS["best-fatal"].label}
+    extra = [split for split in rows["keyword"]["splits"] if split not in RELEASED_SPLITS]
+    header = ["Nine unseen splits", "First try, %", "Success, %", "Path-weighted, %", "Wrong objects moved"]
+    header += ["Invalid actions", "Env steps", "CPU minutes"]
+    policies = _by_label(rows, *(name for name in ROWS if not name.startswith("ppo-")))
     return {
-        "splits": splits_table(rows, RELEASED_SPLITS, with_total=True),
-        "extra": splits_table(rows, extra),
-        "training": markdown(["Policy", "Env steps", "CPU hours"], costs),
+        "totals": markdown(header, [_summary(*pair) for pair in policies.items()]),
+        "splits": splits_table(columns, RELEASED_SPLITS),
+        "extra": splits_table(columns, extra),
         "claims": claims_table(result),
     }
