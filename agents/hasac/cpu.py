@@ -193,7 +193,7 @@ def _covers(networks: Sequence[Any], optimizer: FlatAdam) -> bool:
 def _sample_weights(actor: int, batch: Tensors) -> Floats:
     """Those of a mean over the samples in which the agent acts."""
     acting = batch["acting"].numpy()[:, actor]
-    weights: Floats = acting / np.float32(max(1, np.count_nonzero(acting)))
+    weights: Floats = acting / np.float32(max(1, int(np.count_nonzero(acting))))
     return weights
 
 

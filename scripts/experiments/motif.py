@@ -177,8 +177,8 @@ def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
         rivals = {ARMS[arm][0].lower(): arms[arm]["vault"] for arm in ("task", "no-counts", "shuffled")}
         parts.append(claim("Corridor: Motif reaches the vault", SUCCESS, arms["motif"]["vault"], 0.9, rivals))
         for end, arm, other in (("vault", "intrinsic", "garden"), ("garden", "garden", "intrinsic")):
-            name, rival = f"Corridor: the {end} as the goal, intrinsic only", {"the other goal": arms[other][end]}
-            parts.append(claim(name, SUCCESS, arms[arm][end], 0.9, rival))
+            name, rivals = f"Corridor: the {end} as the goal, intrinsic only", {"the other goal": arms[other][end]}
+            parts.append(claim(name, SUCCESS, arms[arm][end], 0.9, rivals))
     if reward := rows.get("nethack-reward"):
         parts.append(claim("NetHack: agreement with held-out pairs", SUCCESS, _outcomes(reward["held_out"]), 0.85))
         parts.append(claim("NetHack: the same, both captions unseen", SUCCESS, _outcomes(reward["unseen"])))
@@ -187,8 +187,8 @@ def _claims(rows: Mapping[str, Any]) -> list[dict[str, Any]]:
         ("NetHack: both rewards", "score", "nethack-both", "nethack-score", "score only"),
         ("NetHack: both reach level 3", SUCCESS, "staircase-both", "staircase-task", "task reward only"),
     ):
-        if len(own := _means(rows, arm)) == len(other := _means(rows, rival)) == SEEDS:
-            parts.append(claim(name, metric, own, None, {label: other}))
+        if len(own := _means(rows, arm)) == len(theirs := _means(rows, rival)) == SEEDS:
+            parts.append(claim(name, metric, own, None, {label: theirs}))
     return [*parts, *motif_judges.claims(rows)]
 
 

@@ -24,8 +24,8 @@ AIM = 0.85
 
 def rows() -> dict[str, Callable[[Options], Any]]:
     """Their names are `judge-CANDIDATE-PART`."""
-    parts = {"choosing": partial(_goals, "choosing"), "test": partial(_goals, "test"), "control": _control}
-    parts["llmbar"] = _llmbar
+    parts: dict[str, Callable[..., Any]] = {half: partial(_goals, half) for half in ("choosing", "test")}
+    parts |= {"control": _control, "llmbar": _llmbar}
     return {f"judge-{name}-{part}": partial(parts[part], model) for name, model in CANDIDATES.items() for part in parts}
 
 
