@@ -89,6 +89,7 @@ nav:
       - safe-envs.md
   - Methods:
       - methods.md
+      - results.md
       - Train one agent: [agents.md, gva.md, llarp.md]
       - Train a team: [hasac.md, mazero.md]
       - Keep a cost limit: [safedreamer.md, llcp.md, scod.md]

@@ -40,6 +40,7 @@ def reproduce(
     import torch
     from benchmarks.harness import hardware, versions
     from experiments.claims import Options, result_text
+    from experiments.curves import keep_curves
 
     if name not in NAMES:
         raise unknown_name("experiment", name, NAMES)
@@ -54,11 +55,14 @@ def reproduce(
     if only and not {"gathered", "measured"} & vars(experiment).keys():
         raise InputError(f"{name} is measured whole, so it takes no --only")
     start = time.perf_counter()
-    result = experiment.run(Options(seed, train, runs or Path("runs", f"{name}-seed-{seed}"), only, stored, data))
+    runs = runs or Path("runs", f"{name}-seed-{seed}")
+    result = experiment.run(Options(seed, train, runs, only, stored, data))
     result = {"format_version": FORMAT_VERSION, **result, "name": name, "claim": result["name"], "seed": seed}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     result |= {"seconds": time.perf_counter() - start, "hardware": hardware(device), "versions": versions()}
     out.write_text(result_text(result))
+    if out == committed:
+        keep_curves(name, runs)
     print("\n\n".join(experiment.tables(result).values()))
 
 

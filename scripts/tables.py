@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmark_tables import benchmark_tables
-from experiments.claims import claim_cells, markdown, rejudged, result_text
-from experiments.methods import METHODS, NEAREST
+from experiments.claims import claim_cells, claims_table, markdown, rejudged, result_text
+from experiments.methods import HEADLINES, METHODS, NEAREST
 from reproduce import NAMES
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,11 +44,21 @@ def methods_table() -> str:
     return markdown(["Method", "The paper claims", "Our closest test, and its aim", "Holds", "Tests that hold"], rows)
 
 
+def headline_table(name: str) -> str:
+    """The claims of an agent that its `HEADLINES` pattern finds."""
+    result = stored(name)
+    parts = [result | {"name": result["claim"]}, *result["parts"]]
+    first, *others = (part for part in parts if re.search(HEADLINES[name], part["name"]))
+    return claims_table(first | {"claim": first["name"], "parts": others})
+
+
 def with_current_tables(page: str) -> str:
     def fill(block: re.Match[str]) -> str:
         opening, name, part, closing = block.groups()
         if name == "methods":
             return f"{opening}{methods_table()}\n{closing}"
+        if name == "headlines":
+            return f"{opening}{headline_table(part)}\n{closing}"
         table = benchmark_tables(stored(name)) if name.startswith("benchmark-") else experiment_tables(name)[part]
         return f"{opening}{table}\n{closing}"
 

@@ -42,3 +42,13 @@ METHODS = {
 }
 # Where an experiment's first claim is not the one that tests the paper's: how that one's name ends.
 NEAREST = {"llarp": "at equal steps", "finetuning-probe": "come last"}
+# The claims on the page of the agents' results.
+HEADLINES = {
+    "llarp": "^LLaRP:",
+    "safedreamer": "PointGoal1|pixels|frames",
+    "mazero": "",
+    "hasac": "steps|MAPPO",
+    "fedsarsa": "fixed step|MountainCar",
+    "motif": "reaches|test goals",
+    "gva": "is better",
+}
