@@ -6,7 +6,7 @@ import checkout
 
 def write_run(folder, steps, returns):
     folder.mkdir(parents=True)
-    (folder / "config.toml").write_text(f'version = 1\nagent = "fedsarsa"\nsteps = {steps}\n')
+    (folder / "config.toml").write_text(f'version = 1\nagent = "fedsarsa"\nenv = "car"\nsteps = {steps}\n')
     rows = ({"step": step, "train/return": value, "version": 1} for step, value in returns.items())
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
