@@ -47,7 +47,6 @@ FIRST_TRY_AIM, SUCCESS_AIM, LEAD_AIM = 0.45, 0.55, 0.08
 ARMS = {"named": "LLaRP", "named-scratch": "Transformer from scratch", "named-minilm": "GRU over MiniLM"}  # by preset
 OPEN_DATA = {"split": "open", "instructions": 1024}
 FURTHER: dict[str, Any] = {"init": "pretrained:rearrange-llarp", "imitation_learning_rate": 3e-3}
-FURTHER |= dict.fromkeys(("steps", "imitation_steps"), 20_480)
 
 
 @dataclass(frozen=True)
