@@ -13,7 +13,7 @@ from experiments.methods import METHODS
 from rollhouse.errors import InputError, unknown_name
 
 ROOT = Path(__file__).resolve().parent.parent
-NAMES = ("language-rearrangement", "open-track", "standard-benchmarks", *METHODS)
+NAMES = ("language-rearrangement", "open-track", "standard-benchmarks", "habitat", *METHODS)
 FORMAT_VERSION = 1
 
 
