@@ -70,7 +70,7 @@ def _paired_frames(envs: int, steps: int, **kwargs: Any) -> list[Tensors]:
     seen = []
     for renderer in RENDERERS:
         with rollhouse.make(ENV, envs, "cpu", split="validation", renderer=renderer, **kwargs) as env:
-            frames = [env.reset().obs]
+            frames: list[Any] = [env.reset().obs]
             frames += [env.step(env.expert_action()).obs for _ in range(steps - 1)]
         seen.append({key: torch.cat([frame[key] for frame in frames]) for key in frames[0]})
     return seen

@@ -12,7 +12,10 @@ from rollhouse.api.registry import AGENTS, MODELS, agent_class
 from rollhouse.cli import arguments, main
 
 # What only a user can supply: a server, a model or data of their own, a large download, or many processes.
-ONLY_PARSED = re.compile(r'MODEL|BASE|LLMBAR|SmolLM2|ddpm-cifar10|tuned/step|"url"|runs/large|per-node (8|10)|--help')
+ONLY_PARSED = re.compile(
+    r'MODEL|BASE|LLMBAR|SmolLM2|ddpm-cifar10|tuned/step|"url"|runs/large|per-node (8|10)|--help'
+    r'|"habitat"|habitat:|mine --objects'
+)
 # Each setting that an agent or a model has is shrunk to this.
 SMALL_SETTINGS = {
     **dict.fromkeys(("steps", "task_steps", "imitation_steps", "states", "frames", "episodes", "pairs"), 64),
