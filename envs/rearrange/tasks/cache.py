@@ -10,7 +10,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
-from rollhouse.atomic_files import replace_atomically
+from rollhouse.atomic_files import cache_folder, replace_atomically
 from rollhouse.engine.jit import source_stamp
 from rollhouse.engine.tensors import Tensors
 
@@ -23,7 +23,7 @@ def cached_tensors(name: str, generate: Callable[[], Tensors], data: list[Path])
     Processes that ask at once wait for one of them. Where nothing can be written, each generates its own.
     """
     digest = hashlib.sha256(source_stamp(generate.__module__).encode() + b"".join(map(Path.read_bytes, data)))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "rollhouse" / "tasks"
+    folder = cache_folder() / "tasks"
     path = folder / f"{name}-{digest.hexdigest()[:16]}.safetensors"
     with ExitStack() as held:
         with suppress(OSError):
